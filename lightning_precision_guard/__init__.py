@@ -1,0 +1,70 @@
+"""TF32 speed without the risk, for PyTorch Lightning and Fabric."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._adapters.callback import PrecisionGuard
+    from ._adapters.plugin import PrecisionGuardPlugin
+    from ._emulator import emulate_tf32
+    from ._errors import PrecisionDivergenceError, PrecisionDivergenceWarning, PrecisionGuardWarning
+    from ._holds import precision_policy
+    from ._policy import Policy
+    from ._probe import precision_state
+    from ._records import Check, Culprit, PrecisionState, Report
+    from ._replay.sandbox import in_shadow
+    from ._strict.region import strict_fp32
+    from ._tools.audit import assert_precision_safe, audit, replay_failure
+    from ._tools.compare import compare_policies
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Check",
+    "Culprit",
+    "Policy",
+    "PrecisionDivergenceError",
+    "PrecisionDivergenceWarning",
+    "PrecisionGuard",
+    "PrecisionGuardPlugin",
+    "PrecisionGuardWarning",
+    "PrecisionState",
+    "Report",
+    "assert_precision_safe",
+    "audit",
+    "compare_policies",
+    "emulate_tf32",
+    "in_shadow",
+    "precision_policy",
+    "precision_state",
+    "replay_failure",
+    "strict_fp32",
+]
+
+# Names load on first use, so that `precision-guard --help` needs no torch and `strict_fp32` no Lightning.
+_HOMES = {
+    "._adapters.callback": ["PrecisionGuard"],
+    "._adapters.plugin": ["PrecisionGuardPlugin"],
+    "._emulator": ["emulate_tf32"],
+    "._errors": ["PrecisionDivergenceError", "PrecisionDivergenceWarning", "PrecisionGuardWarning"],
+    "._holds": ["precision_policy"],
+    "._policy": ["Policy"],
+    "._probe": ["precision_state"],
+    "._records": ["Check", "Culprit", "PrecisionState", "Report"],
+    "._replay.sandbox": ["in_shadow"],
+    "._strict.region": ["strict_fp32"],
+    "._tools.audit": ["assert_precision_safe", "audit", "replay_failure"],
+    "._tools.compare": ["compare_policies"],
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(home, __name__), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,51 @@
+"""Precision policies, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ._choices import choose
+
+_ALIASES = {"high": "tf32", "highest": "fp32", "ieee": "fp32"}
+
+
+def _word(option: str, value: object, choices: tuple[str, ...]) -> str:
+    if isinstance(value, bool) and option != "policy":
+        return "tf32" if value else "fp32"
+    word = choose(option, value, (*choices, *_ALIASES))
+    return _ALIASES.get(word, word)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How float32 matmuls and convolutions may be computed.
+
+    Args:
+        matmul: "tf32", "fp32", "medium" (TF32 on CUDA, bfloat16 on a CPU) or "inherit" (leave as it is).
+        conv: "tf32", "fp32" or "inherit". It covers cuDNN's RNNs too.
+    """
+
+    matmul: str = "inherit"
+    conv: str = "inherit"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "matmul", _word("matmul", self.matmul, ("tf32", "fp32", "medium", "inherit")))
+        object.__setattr__(self, "conv", _word("conv", self.conv, ("tf32", "fp32", "inherit")))
+
+    def __str__(self) -> str:
+        names = [name for name, policy in _NAMED.items() if policy == self]
+        return names[0] if names else f"matmul={self.matmul}, conv={self.conv}"
+
+
+TF32 = Policy("tf32", "tf32")
+FP32 = Policy("fp32", "fp32")
+INHERIT = Policy("inherit", "inherit")
+_NAMED = {"tf32": TF32, "fp32": FP32, "medium": Policy("medium", "tf32"), "inherit": INHERIT}
+
+
+def as_policy(value: object) -> Policy:
+    """The policy for a name, a :class:`Policy`, or the mapping that a config file gives for one."""
+    if isinstance(value, Policy):
+        return value
+    if isinstance(value, Mapping):
+        return Policy(**{choose("a policy's key", key, ("matmul", "conv")): word for key, word in value.items()})
+    return _NAMED[_word("policy", value, tuple(_NAMED))]

@@ -1,0 +1,127 @@
+"""What the guard finds, as plain data."""
+
+import os
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class PrecisionState:
+    """The flags, the environment, the hardware and what the probe measured, at one moment on one device."""
+
+    device: str
+    device_name: str
+    torch_version: str
+    has_tf32: bool
+    """Whether the hardware has TF32."""
+    policy: str
+    """The policy nearest to the flags."""
+    flags: dict[str, str]
+    """"ieee", "tf32" or "bf16" for CUDA's matmul, conv and rnn, and for cpu_matmul, cpu_conv and cpu_rnn."""
+    environment: dict[str, str]
+    """Those variables that bear on precision and are set."""
+    measured: dict[str, bool | None]
+    """For matmul, conv and rnn, whether the probe saw rounding. None where it could not run."""
+
+    @property
+    def tf32_matmul(self) -> bool:
+        return self.flags["matmul"] == "tf32"
+
+    @property
+    def tf32_conv(self) -> bool:
+        return "tf32" in (self.flags["conv"], self.flags["rnn"])
+
+    @property
+    def tf32_active(self) -> bool:
+        return any(self.measured.values())
+
+    def __str__(self) -> str:
+        from ._wording import describe_state
+
+        return describe_state(self)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One step replayed as trained and in strict FP32. Errors are relative, and None where they do not apply."""
+
+    step: int
+    stage: str
+    loss: float | None = None
+    loss_fp32: float | None = None
+    loss_error: float | None = None
+    grad_error: float | None = None
+    metric_errors: dict[str, float] | None = None
+    loss_tolerance: float | None = None
+    grad_tolerance: float | None = None
+    metric_tolerance: float | None = None
+    suspicious: bool = False
+    """Whether an error was over its tolerance, and more than harmless rounding explains."""
+    format: str = "TF32"
+    rank: int = 0
+    batch_share: float = 1.0
+    """Under 1 where memory sufficed for only a part of the batch."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A function or submodule that has to run in FP32."""
+
+    name: str
+    file: str
+    line: int
+    kind: str = "function"
+    """"function" or "module"."""
+    target: str | None = None
+    """Its entry for ``strict_functions`` or ``strict_modules``. None for a function that no dotted path reaches."""
+    source: str = ""
+    """Its source text, starting at ``line``."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """A change of the precision in force. ``kind`` is "start", "schedule", "flags", "pin" or "fallback"."""
+
+    step: int
+    kind: str
+    text: str
+
+
+@dataclass(repr=False)
+class Report:
+    """What a guard or an audit found."""
+
+    diverged: bool = False
+    checks: list[Check] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    """The reasons for which checks were skipped, each once."""
+    culprits: list[Culprit] = field(default_factory=list)
+    message: str = ""
+    """The text of the divergence warning."""
+    events: list[Event] = field(default_factory=list)
+    state: PrecisionState | None = None
+    emulated: bool = False
+    time_share: float | None = None
+    """The share of the run's wall time that went to checks."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as JSON (``.json``), one self-contained page (``.html``) or a plot (``.png``)."""
+        from ._report.files import save
+
+        save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Report":
+        """Read a report that was saved as JSON."""
+        from ._report.files import load
+
+        return load(path)
+
+    def __repr__(self) -> str:
+        from ._report.text import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from ._report.page import as_fragment
+
+        return as_fragment(self)

@@ -1,0 +1,84 @@
+"""Private torch names that the core relies on, apart from the precision switches in ``_flags``.
+
+``tests/test_private_names.py`` says which one an upgrade broke.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+_C: Any = torch._C
+
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+current_node: Callable[[], Node] = _C._current_autograd_node
+current_backward_id: Callable[[], int] = _C._current_graph_task_id
+function_mode_count: Callable[[], int] = _C._len_torch_function_stack
+function_mode_at: Callable[[int], object] = _C._get_function_stack_at
+no_function_modes = _C.DisableTorchFunction
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
+norms: Callable[[list[Tensor]], list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
+differences: Callable[[list[Tensor], list[Tensor]], list[Tensor]] = torch._foreach_sub  # type: ignore[assignment]
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def version(tensor: Tensor) -> int:
+    """A counter of in-place writes. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call at the end of the running backward pass. If that raises, torch drops the callback without a call."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost pack and unpack hooks, as non-reentrant checkpointing sets them.
+
+    torch before 2.8 tells only whether there are any. Hooks that simply keep the tensor then stand in for them.
+    """
+    autograd = _C._autograd
+    if hasattr(autograd, "_top_saved_tensors_default_hooks"):
+        return autograd._top_saved_tensors_default_hooks(True)
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return None
+    try:
+        autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return Tensor.detach, Tensor.detach
+    finally:
+        autograd._saved_tensors_hooks_enable()
+    return None
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def storage_has_tensors(storage: torch.UntypedStorage) -> bool:
+    return _C._storage_Use_Count(storage._cdata) > 1
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a dispatched operator writes to."""
+    if not operator._schema.is_mutable:
+        return []
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]

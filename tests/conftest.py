@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from lightning_precision_guard import _flags, _holds
+from lightning_precision_guard._probe import has_tf32
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and has_tf32(torch.device("cuda"))):
+        pytest.skip("needs a GPU that has TF32")
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks(tmp_path, monkeypatch):
+    """Runs each test in its own folder, and fails it if it leaves flags, holds or modes behind."""
+    monkeypatch.chdir(tmp_path)
+    before, environment = _flags.snapshot(), dict(os.environ)
+    yield
+    after, holds = _flags.snapshot(), list(_holds._holds)
+    _holds._holds.clear()
+    _flags.write(after, before)
+    os.environ.clear()
+    os.environ.update(environment)
+    assert after == before
+    assert not holds
+    assert torch._C._len_torch_dispatch_stack() == torch._C._len_torch_function_stack() == 0
+
+
+@pytest.fixture
+def free_flags():
+    """For a test that writes torch's flags itself."""
+    with _holds.precision_policy("inherit"):
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Finds test material that is kept beside the checkout, and skips the test without it."""
+
+    def find(relative):
+        if not (SHARED / relative).exists():
+            pytest.skip(f"../shared/{relative} is absent")
+        return SHARED / relative
+
+    return find
