@@ -1,0 +1,101 @@
+"""Finds out which line changed a precision flag. It costs nothing until one of torch's setters is called."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _flags
+
+_HISTORY = 100
+_BYSTANDERS = ("torch", "contextlib", __package__)
+# These put the flags back as they found them, so the line that called them changed nothing.
+_SELF_RESTORING = ("torch._dynamo.convert_frame", "torch._inductor", "torch.export")
+
+_lock = threading.RLock()
+_watches: list["FlagWatch"] = []
+_wrapped: list[tuple[object, str, object, object]] = []
+
+
+class Write(NamedTuple):
+    """A call of a setter that changed what the kernels may do."""
+
+    file: str
+    line: int
+    before: _flags.Flags
+    after: _flags.Flags
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class FlagWatch:
+    """Records, between :meth:`start` and :meth:`stop`, the writes that change a flag, on any thread."""
+
+    def __init__(self) -> None:
+        self.writes: deque[Write] = deque(maxlen=_HISTORY)
+
+    @property
+    def last(self) -> str | None:
+        """The latest write as "file:line"."""
+        return self.writes[-1].place if self.writes else None
+
+    def start(self) -> None:
+        with _lock:
+            if not _watches:
+                _wrap_setters()
+            if self not in _watches:
+                _watches.append(self)
+
+    def stop(self) -> None:
+        with _lock:
+            if self in _watches:
+                _watches.remove(self)
+            if not _watches:
+                _unwrap_setters()
+
+
+def _wrap_setters() -> None:
+    for owner, name in _flags.setter_slots():
+        setter = getattr(owner, name)
+        wrapper = _watched(setter)
+        _wrapped.append((owner, name, setter, wrapper))
+        setattr(owner, name, wrapper)
+
+
+def _unwrap_setters() -> None:
+    while _wrapped:
+        owner, name, setter, wrapper = _wrapped.pop()
+        if getattr(owner, name) is wrapper:  # Otherwise somebody's later patch holds ours, which is now idle.
+            setattr(owner, name, setter)
+
+
+def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return setter(*args, **kwargs)
+        before = _flags.read()
+        result = setter(*args, **kwargs)
+        after = _flags.read()
+        if after != before and (frame := _author(sys._getframe(1))):
+            for watch in list(_watches):
+                watch.writes.append(Write(frame.f_code.co_filename, frame.f_lineno, before, after))
+        return result
+
+    return wrapper
+
+
+def _author(frame: FrameType | None) -> FrameType | None:
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_SELF_RESTORING):
+            return None
+        if module.partition(".")[0] not in _BYSTANDERS:
+            return frame
+        frame = frame.f_back
+    return None

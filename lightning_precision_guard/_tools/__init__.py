@@ -1,0 +1,1 @@
+"""Tools that need no guard in a Trainer: doctor, audit, compare and the demo."""
