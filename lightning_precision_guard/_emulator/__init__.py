@@ -8,16 +8,27 @@ from .._eager import eagerly
 from .._holds import holding
 from .._policy import Policy, as_policy
 from ._mode import Emulator
+from ._rounding import ROUNDINGS, Round
+from ._switches import tracking_origins
 
 __all__ = ["emulate_tf32"]
 
 
 def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> AbstractContextManager[None]:
-    """Round the operands of every operation that a GPU may run in TF32."""
-    return _emulating(as_policy(policy), choose("rounding", rounding, ("nearest", "truncate")))
+    """Inside a ``with`` block, round the operands of every operation that a GPU may run in TF32.
+
+    Each operation reads torch's CUDA flags when it runs, as on a GPU, so strict regions work inside the block.
+    It covers this thread and the backward passes that it starts. Compiled code runs eagerly meanwhile.
+
+    Args:
+        policy: The policy to apply in the block. "inherit" keeps the flags as they are.
+        rounding: "nearest" (ties away from zero) as in NVIDIA's libraries, or "truncate" as in Triton and on AMD's
+            MI300. In nested blocks the innermost wins.
+    """
+    return _emulating(as_policy(policy), ROUNDINGS[choose("rounding", rounding, ROUNDINGS)])
 
 
 @contextmanager
-def _emulating(policy: Policy, rounding: str) -> Iterator[None]:
-    with holding(policy), eagerly(), Emulator(rounding):
+def _emulating(policy: Policy, tf32: Round) -> Iterator[None]:
+    with holding(policy), eagerly(), tracking_origins(), Emulator(tf32):
         yield

@@ -1,38 +1,84 @@
-"""The dispatch mode."""
+"""The dispatch mode that takes each operation to its rule."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._flags import allows_tf32
-from .._torch_private import TorchDispatchMode
-from ._rounding import to_tf32
+from .._torch_private import no_function_modes
+from . import _dispatcher, _switches
+from ._dispatcher import Arguments, Keywords, Operator
+from ._operations import CONTAINERS, CONTROL_FLOW, RULES, Rule
+from ._rounding import DTYPES, Round
 
-aten = torch.ops.aten
-_TABLE = {
-    aten.mm: ("matmul", (0, 1)),
-    aten.bmm: ("matmul", (0, 1)),
-    aten.addmm: ("matmul", (1, 2)),
-    aten.baddbmm: ("matmul", (1, 2)),
-    aten.convolution: ("conv", (0, 1)),
-    aten.convolution_backward: ("conv", (0, 1, 2)),
-}
+_Handler = Callable[["Emulator", Arguments, Keywords], Any]
+
+# By id, since hashing an operator runs Python code. Each entry keeps its operator alive.
+_routes: dict[int, tuple[Callable[..., Any] | None, _Handler | None, Operator]] = {}
 
 
-class Emulator(TorchDispatchMode):
-    def __init__(self, rounding: str) -> None:
+class Emulator(_dispatcher.Mode):
+    """Rounds operands wherever torch's CUDA flags allow TF32. Rounding twice changes nothing, so these nest."""
+
+    def __init__(self, tf32: Round) -> None:
         super().__init__()
-        self.rounding = rounding
+        self.tf32 = tf32
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        builtin, handler, _ = _routes.get(id(func)) or _route(func)
         kwargs = kwargs or {}
-        if entry := _TABLE.get(func.overloadpacket):
-            if allows_tf32(entry[0]):
-                args = [to_tf32(a, self.rounding) if i in entry[1] else a for i, a in enumerate(args)]
-        elif torch._C._dispatch_has_kernel(func.name()) and func.has_kernel_for_dispatch_key(_KEY):
-            with self:
-                return func._op_dk(_KEY, *args, **kwargs)
-        return func(*args, **kwargs)
+        if types and any(kind is not Tensor for kind in types):
+            if handler is None or any(map(_dispatcher.is_symbolic, types)):
+                return func(*args, **kwargs)
+            return NotImplemented  # The subclass goes first, and what it does to its plain tensors comes back here.
+        if builtin is None:
+            return handler(self, args, kwargs) if handler else func(*args, **kwargs)
+        with no_function_modes():  # They have had their turn.
+            return handler(self, args, kwargs) if handler else builtin(*args, **kwargs)
 
 
-_KEY = torch._C.DispatchKey.CompositeImplicitAutograd
+def _route(operator: Operator) -> tuple[Callable[..., Any] | None, _Handler | None, Operator]:
+    name, builtin = _dispatcher.name_of(operator), _dispatcher.builtin_call(operator)
+    handler: _Handler | None = None
+    if name in RULES:
+        handler = partial(_by_rule, operator, builtin, RULES[name])
+    elif name in _switches.COMPOSITES:
+        handler = partial(_under_flag, operator, _switches.COMPOSITES[name])
+    elif name in CONTAINERS or _dispatcher.is_composite(operator):
+        handler = partial(_look_inside, operator, CONTAINERS.get(name, operator.name()))
+    elif name in CONTROL_FLOW:
+        handler = partial(_follow_branches, operator)
+    _routes[id(operator)] = route = builtin, handler, operator
+    return route
+
+
+def _by_rule(operator: Operator, kernel: Any, rule: Rule, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    for argument in args[:3]:
+        if isinstance(argument, Tensor):
+            if argument.is_nested:
+                return _look_inside(operator, operator.name(), mode, args, kwargs)
+            if argument.dtype not in DTYPES or argument.layout != torch.strided:
+                return kernel(*args, **kwargs)
+    return rule.compute(kernel, mode.tf32, *args, **kwargs) if rule.applies(args) else kernel(*args, **kwargs)
+
+
+def _look_inside(operator: Operator, entry: str, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    with _dispatcher.callers_keys(entry):
+        # Some kernels take another path under a mode, so it stays away unless it may have work to do.
+        if not any(map(allows_tf32, ("matmul", "conv", "rnn"))):
+            return operator(*args, **kwargs)
+        with _dispatcher.resumed(mode):
+            return _dispatcher.call_kernel(operator, args, kwargs)
+
+
+def _under_flag(operator: Operator, flag: str | None, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    with _switches.following(flag):
+        return _look_inside(operator, operator.name(), mode, args, kwargs)
+
+
+def _follow_branches(operator: Operator, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    emulated = _dispatcher.resumed(mode)
+    return operator(*(emulated(argument) if callable(argument) else argument for argument in args), **kwargs)

@@ -1,0 +1,146 @@
+"""The private parts of torch's dispatcher that only the emulator needs.
+
+``tests/emulator/test_dispatcher.py`` says which one an upgrade broke.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, partial, reduce
+from operator import or_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import HigherOrderOperator, OpOverload, _higher_order_ops
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from .._torch_private import no_function_modes
+
+Operator = Any
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+_C: Any = torch._C
+_Key, _Keys = _C.DispatchKey, _C.DispatchKeySet
+_COMPOSITE = _Key.CompositeImplicitAutograd
+_BELOW_MODES = _C._dispatch_keyset_full_after(_Key.Python)
+_DEVICES = ("CPU", "CUDA", "XPU", "MPS")
+_NEEDED_INSIDE = ("Conjugate", "Negative", "ZeroTensor", "PythonTLSSnapshot")
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that accepts higher-order operators and is only ever run eagerly."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch would wrap each call to keep the compiler out, which is off already.
+        return False
+
+    def __enter__(self) -> Any:
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+            # Older torch wants a rule for each pair of operator and mode class.
+            for operator in _higher_order_ops.values():
+                if type(self) not in operator.python_key_table:
+                    operator.py_impl(type(self))(partial(_dispatch_higher_order, operator))
+        return super().__enter__()
+
+
+def _dispatch_higher_order(operator: Operator, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(operator, (), args, kwargs)
+
+
+@contextmanager
+def resumed(mode: Mode) -> Iterator[None]:
+    """Put a mode back while it handles an operation. Entering it would not be safe on two autograd threads."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        _pop_mode()
+
+
+def name_of(operator: Operator) -> str:
+    """The qualified name without the overload, such as "aten::mm"."""
+    return f"higher_order::{operator.name()}" if is_higher_order(operator) else operator.name().partition(".")[0]
+
+
+def is_higher_order(operator: Operator) -> bool:
+    return isinstance(operator, HigherOrderOperator)
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether the operator is made of others. A mode sees such a one whole where autograd is off."""
+    return type(operator) is OpOverload and not operator.is_view and _has_kernel(operator.name(), _COMPOSITE)
+
+
+def _has_kernel(name: str, key: Any) -> bool:
+    return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def builtin_call(operator: Operator) -> Callable[..., Any] | None:
+    """The function behind one of torch's own operators, which saves a Python frame on each call."""
+    return operator._op if type(operator) is OpOverload and operator.namespace == "aten" else None
+
+
+def is_symbolic(kind: type) -> bool:
+    """Whether tensors of this class hold no values, and need a mode of their own below ours."""
+    return issubclass(kind, FakeTensor | FunctionalTensor)
+
+
+def call_kernel(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run the device's kernel past all modes. The operations that it calls do reach them."""
+    keys = _Keys(_Key.Undefined)
+    for argument in args:
+        for item in argument if isinstance(argument, list) else (argument,):
+            if isinstance(item, Tensor):
+                keys = keys | _C._dispatch_keys(item)
+    keys = keys & _BELOW_MODES
+    if keys.highestPriorityTypeId() == _Key.Undefined:
+        return call_composite(operator, args, kwargs)
+    return operator.redispatch(keys, *args, **kwargs)
+
+
+def call_composite(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    with no_function_modes():
+        return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+@contextmanager
+def callers_keys(entry: str) -> Iterator[None]:
+    """Give a kernel back the lazy conjugation and the autocast that torch turns off inside a mode.
+
+    Args:
+        entry: The operator that the user called. If autocast has a rule for it, that rule is already applied.
+    """
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    with _C._RestorePythonTLSSnapshot():
+        were_on = _keys_needed_inside(entry) - _C._dispatch_tls_local_exclude_set()
+        with _C._ForceDispatchKeyGuard(included, excluded - were_on):
+            yield
+
+
+@cache
+def _keys_needed_inside(entry: str) -> Any:
+    autocast = (_C._parse_dispatch_key(f"Autocast{device}") for device in _DEVICES)
+    keys = [*map(_C._parse_dispatch_key, _NEEDED_INSIDE), *(key for key in autocast if not _has_kernel(entry, key))]
+    return reduce(or_, map(_Keys, keys))
+
+
+def wrap_composites(wrappers: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
+    """Call ``wrapper(operator, args, kwargs)`` where autograd would take an operator apart. Returns the undo."""
+    library = torch.library.Library("aten", "IMPL")
+    for name, wrapper in wrappers.items():
+        packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
+        for overload in packet.overloads():
+            operator = getattr(packet, overload)
+            for device in _DEVICES if is_composite(operator) else ():
+                library.impl(operator, partial(_as_kernel, wrapper, operator), f"Autograd{device}")
+    return library._destroy
+
+
+def _as_kernel(wrapper: Callable[..., Any], operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper(operator, args, kwargs)
