@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
-import torch
+from torch.compiler import is_compiling
 
 from . import _flags
 
@@ -76,8 +76,9 @@ def _unwrap_setters() -> None:
 
 
 def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
+    # After a graph break Dynamo compiles any frame that names the torch module, so this one must not.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return setter(*args, **kwargs)
         before = _flags.read()
         result = setter(*args, **kwargs)
@@ -87,6 +88,8 @@ def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
                 watch.writes.append(Write(frame.f_code.co_filename, frame.f_lineno, before, after))
         return result
 
+    # Dynamo lists torch's functions once, at its first use. Without this it would list the wrapper for good.
+    wrapper._torchdynamo_inline = setter  # type: ignore[attr-defined]
     return wrapper
 
 
@@ -95,7 +98,8 @@ def _author(frame: FrameType | None) -> FrameType | None:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(_SELF_RESTORING):
             return None
-        if module.partition(".")[0] not in _BYSTANDERS:
+        generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+        if not generated and module.partition(".")[0] not in _BYSTANDERS:
             return frame
         frame = frame.f_back
     return None

@@ -1,0 +1,133 @@
+"""The words and figures that the text, the page and the plot share."""
+
+import math
+
+from .._records import Check, Culprit, PrecisionState, Report
+
+OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
+MEASURED = {True: "rounds", False: "exact", None: "could not run"}
+EMULATED = "TF32 was emulated, so these figures approximate what a GPU computes."
+
+_NOTHING = "-"
+
+
+def verdict(report: Report) -> str:
+    total, suspicious = len(report.checks), sum(check.suspicious for check in report.checks)
+    formats = dict.fromkeys(check.format for check in report.checks if check.suspicious or not suspicious)
+    under = f" under {' and '.join(formats)}" if formats else ""
+    if report.diverged:
+        return f"The result{under} differs from FP32."
+    if not total:
+        return "Nothing was checked, so this report says nothing about safety."
+    if suspicious:
+        return f"No divergence was confirmed{under}, but {suspicious} of {count(total, 'check')} went over tolerance."
+    return f"No divergence in {count(total, 'check')} of {' and '.join(formats)} against FP32."
+
+
+def tone(report: Report) -> str:
+    """One of "bad", "unsure" and "good"."""
+    if report.diverged:
+        return "bad"
+    return "unsure" if not report.checks or any(check.suspicious for check in report.checks) else "good"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount} {noun}{'' if amount == 1 else 's'}"
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return _NOTHING
+    return "NaN" if math.isnan(value) else f"{value:.4g}"
+
+
+def percent(share: float) -> str:
+    value = 100 * share
+    if not math.isfinite(value):
+        return number(value)
+    return f"{value:.0f}%" if 10 <= abs(value) < 1e6 else f"{value:.2g}%"
+
+
+def worst_metric(check: Check) -> tuple[str, float] | None:
+    return max((check.metric_errors or {}).items(), key=lambda item: _size(item[1]), default=None)
+
+
+def errors(check: Check) -> dict[str, tuple[float | None, float | None]]:
+    """Each kind of error, with its tolerance."""
+    metric = worst_metric(check)
+    return {
+        "loss error": (check.loss_error, check.loss_tolerance),
+        "gradient error": (check.grad_error, check.grad_tolerance),
+        "metric error": (metric[1] if metric else None, check.metric_tolerance),
+    }
+
+
+def notable(checks: list[Check], limit: int) -> list[Check]:
+    """At most ``limit`` checks, in their order: the first suspicious one, the worst ones and the latest."""
+    indices = range(len(checks))
+    first = [index for index in indices if checks[index].suspicious][:1]
+    worst = sorted(indices, key=lambda index: _severity(checks[index]), reverse=True)[: limit // 3]
+    chosen = list(dict.fromkeys([*first, *worst, *reversed(indices)]))[:limit]
+    return [checks[index] for index in sorted(chosen)]
+
+
+def table(checks: list[Check]) -> tuple[list[str], list[list[str]]]:
+    """The heading and one row for each check, without the columns that no check fills."""
+    rows = [_row(check) for check in checks]
+    heading = [name for name in (rows[0] if rows else ()) if any(row[name] not in ("", _NOTHING) for row in rows)]
+    return heading, [[row[name] for name in heading] for row in rows]
+
+
+def table_title(shown: int, total: int) -> str:
+    which = "" if shown == total else f", the worst and the latest {shown} of {total}"
+    return f"Checks{which} (tolerances in brackets)"
+
+
+def fix(culprit: Culprit) -> str:
+    if culprit.kind == "module":
+        return f'pass strict_modules=["{culprit.target or culprit.name}"]'
+    return "decorate it with @strict_fp32" + (f', or pass strict_functions=["{culprit.target}"]' * bool(culprit.target))
+
+
+def source_lines(culprit: Culprit, limit: int) -> list[tuple[str, str]]:
+    """Each line's number and text, with a last one that counts those left out."""
+    lines = culprit.source.rstrip().expandtabs(4).split("\n") if culprit.source.strip() else []
+    shown = [(str(culprit.line + offset), text) for offset, text in enumerate(lines[:limit])]
+    return shown if len(lines) <= limit else [*shown, ("", f"... {count(len(lines) - limit, 'more line')}")]
+
+
+def state_rows(state: PrecisionState) -> dict[str, str]:
+    rows = {
+        "device": f"{state.device} ({state.device_name}), which has {'' if state.has_tf32 else 'no '}TF32",
+        "torch": state.torch_version,
+        "policy": state.policy,
+        "flags": ", ".join(f"{name} {value}" for name, value in state.flags.items()),
+        "probe": ", ".join(f"{OPERATIONS.get(name, name)} {MEASURED[seen]}" for name, seen in state.measured.items()),
+        "environment": ", ".join(f"{name}={value}" for name, value in state.environment.items()),
+    }
+    return {name: text for name, text in rows.items() if text}
+
+
+def _size(error: float) -> float:
+    return math.inf if math.isnan(error) else error
+
+
+def _severity(check: Check) -> tuple[bool, float]:
+    ratios = [_size(error / (tolerance or 1)) for error, tolerance in errors(check).values() if error is not None]
+    return check.suspicious, max(ratios, default=0.0)
+
+
+def _row(check: Check) -> dict[str, str]:
+    row = {"step": str(check.step), "stage": check.stage, "loss": number(check.loss), "FP32": number(check.loss_fp32)}
+    for name, (error, tolerance) in errors(check).items():
+        bound = "" if tolerance is None else f" ({percent(tolerance)})"
+        row[name] = _NOTHING if error is None else percent(error) + bound
+    metric = worst_metric(check)
+    row["worst metric"] = metric[0] if metric else _NOTHING
+    notes = {
+        "over tolerance": check.suspicious,
+        f"rank {check.rank}": check.rank != 0,
+        f"{percent(check.batch_share)} of the batch": check.batch_share < 1,
+    }
+    row["note"] = ", ".join(note for note, applies in notes.items() if applies)
+    return row

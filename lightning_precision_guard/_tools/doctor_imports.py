@@ -1,0 +1,102 @@
+"""Imports a module for ``precision-guard doctor``, and notes what that did to the flags."""
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import _environment, _flags
+from .._flag_watch import FlagWatch
+
+Differences = dict[str, tuple[str | None, str | None]]
+
+
+@dataclass(frozen=True)
+class FlagWrite:
+    file: str
+    line: int
+    flags: Differences
+
+
+@dataclass(frozen=True)
+class Import:
+    """What one import did. ``flags`` and ``environment`` hold the values before and after, where they differ."""
+
+    module: str
+    writes: list[FlagWrite]
+    flags: Differences
+    environment: Differences
+    error: str | None
+
+
+def watch_import(module: str) -> Import:
+    flags, environment = _flags.read(), _environment.variables()
+    watch, error = FlagWatch(), None
+    watch.start()
+    try:
+        with _as_if_run_here(module) as name, _stdout_to_stderr():
+            importlib.import_module(name)
+    except (Exception, SystemExit) as failure:
+        error = _describe(failure)
+    finally:
+        watch.stop()
+    writes = [
+        FlagWrite(write.file, write.line, _differences(write.before._asdict(), write.after._asdict()))
+        for write in watch.writes
+    ]
+    changed = _differences(flags._asdict(), _flags.read()._asdict())
+    return Import(module, writes, changed, _differences(environment, _environment.variables()), error)
+
+
+def _differences(before: dict[str, str], after: dict[str, str]) -> Differences:
+    pairs = {name: (before.get(name), after.get(name)) for name in before | after}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _describe(failure: BaseException) -> str:
+    text = " ".join(f"{type(failure).__name__}: {failure}".split())
+    frames = [
+        f" ({frame.f_code.co_filename}:{line})"
+        for frame, line in traceback.walk_tb(failure.__traceback__)
+        if frame.f_code.co_name == "<module>"
+    ]
+    return text + "".join(frames[-1:])
+
+
+@contextmanager
+def _as_if_run_here(module: str) -> Iterator[str]:
+    """Give the module's name, with its folder on the path and none of our arguments for it to parse."""
+    folders = [os.getcwd()]
+    if module.endswith(".py") and os.path.isfile(module):
+        folders.insert(0, str(Path(module).absolute().parent))
+        module = Path(module).stem
+    argv, sys.argv = sys.argv, [module]
+    sys.path[:0] = folders
+    importlib.invalidate_caches()
+    try:
+        yield module
+    finally:
+        sys.argv = argv
+        for folder in folders:
+            if folder in sys.path:
+                sys.path.remove(folder)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """The descriptor too, for the output of extensions and child processes."""
+    stdout = sys.stdout
+    stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
