@@ -1,6 +1,7 @@
 """A report as builtin types and back. The records' annotations are the schema."""
 
 import math
+from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from reprlib import repr as brief
@@ -15,7 +16,7 @@ VERSION = 1
 # JSON has no such numbers. These spellings suit both Python's float() and JavaScript's Number().
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list"}
-_hints = cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def to_plain(report: Report, *, finite: bool = False) -> dict[str, Any]:

@@ -1,0 +1,85 @@
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+
+from lightning_precision_guard import Check, Culprit, Report
+from lightning_precision_guard._records import Event
+from lightning_precision_guard._report.page import as_fragment, as_page
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_shows_every_part_of_the_report(report):
+    page = Parsed(as_page(report))
+    expected = [
+        "differs from FP32",
+        "TF32 was emulated",
+        report.message,
+        "vamp_score runs in FP32",
+        "scores.py:48",
+        'strict_functions=["scores.vamp_score"]',
+        "50    return (torch.linalg.inv(c00)",
+        report.skipped[0],
+        "-1e+18",
+        "2.3% of the run's time",
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1",
+    ]
+    assert [part for part in expected if part not in page.text] == []
+    assert page.tags.count("svg") == 4
+    assert page.attributes.count(("class", "lpg-change")) == 4 * 3
+
+
+def test_the_page_runs_and_fetches_nothing(report):
+    html = as_page(report)
+    page = Parsed(html)
+    assert not {"script", "link", "img", "iframe"} & set(page.tags)
+    assert not {"src", "href"} & {name for name, _ in page.attributes}
+    assert not re.search(r"://|url\(|@import", html)
+
+
+@pytest.mark.parametrize("render", [as_page, as_fragment])
+def test_names_and_source_stay_text(render, report):
+    text = '"></svg></pre><mark>{{ 6 * 7 }}&amp;'
+    check = Check(0, text, 1.0, 1.0, metric_errors={text: 1.0}, format=text)
+    state = replace(report.state, device_name=text, environment={text: text})
+    culprit = Culprit(text, text, 1, "module", text, text)
+    page = Parsed(render(Report(True, [check, check], [text], [culprit], text, [Event(0, text, text)], state)))
+    assert "mark" not in page.tags
+    assert page.text.count(text) == page.text.count("<mark>") > 10
+
+
+def test_the_styles_of_a_fragment_stay_inside_it(report):
+    html = report._repr_html_()
+    (style,) = re.findall(r"<style>(.*?)</style>", html, re.DOTALL)
+    selectors = [selector.strip() for rule in re.findall(r"([^{}]+)\{", style) for selector in rule.split(",")]
+    assert selectors
+    assert all(selector.startswith(".lpg-report") for selector in selectors)
+    assert not {"html", "head", "body"} & set(Parsed(html).tags)
+
+
+def test_a_page_without_checks_says_so_and_draws_nothing():
+    page = Parsed(as_page(Report()))
+    assert "Nothing was checked" in page.text
+    assert ("class", "lpg-unsure") in page.attributes
+    assert "svg" not in page.tags
+    assert "emulated" not in page.text
+
+
+def test_a_single_check_is_drawn_on_the_page_and_not_in_a_notebook():
+    report = Report(checks=[Check(0, "train", 1.0, 1.0)])
+    assert "circle" in Parsed(as_page(report)).tags
+    assert "svg" not in Parsed(as_fragment(report)).tags

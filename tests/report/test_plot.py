@@ -1,0 +1,48 @@
+import io
+import sys
+
+import matplotlib
+import pytest
+from matplotlib.image import imread
+
+from lightning_precision_guard import Check, Report
+from lightning_precision_guard._report.plot import as_figure, as_png
+
+
+def test_the_plot_shows_every_part_of_the_report(report):
+    figure = as_figure(report)
+    assert [axes.get_title("left").split()[0] for axes in figure.axes] == ["Loss", "Loss", "Gradient", "Metric"]
+    assert figure.axes[0].get_legend_handles_labels()[1] == ["under TF32", "in FP32"]
+    assert figure.axes[1].get_legend_handles_labels()[1] == ["error", "tolerance", "over tolerance"]
+    text = "\n".join(item.get_text() for item in figure.texts)
+    expected = [
+        "differs from FP32",
+        "emulated",
+        "step 44",
+        "scores.py:48",
+        "def vamp_score",
+        "not repeatable",
+        "x86_64",
+    ]
+    assert [part for part in expected if part not in text] == []
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+def test_the_users_settings_neither_break_the_plot_nor_change(report):
+    assert r"$\bad$" in report.culprits[0].source
+    with matplotlib.rc_context({"text.usetex": True, "savefig.facecolor": "black"}):
+        image = imread(io.BytesIO(as_png(report)))
+        assert matplotlib.rcParams["text.usetex"]
+    assert image[0, 0].tolist() == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("checks", "charts"), [([], 0), ([Check(0, "train", 0.0, 0.0, 0.0)], 2)])
+def test_a_report_with_little_to_draw_is_still_a_picture(checks, charts):
+    assert len(as_figure(Report(checks=checks)).axes) == charts
+    assert imread(io.BytesIO(as_png(Report(checks=checks)))).std() > 0
+
+
+def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ModuleNotFoundError, match=r'needs matplotlib.*pip install "\.\[plot\]"'):
+        Report().save("r.png")
