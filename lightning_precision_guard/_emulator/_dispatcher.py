@@ -14,9 +14,7 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload, _higher_order_ops
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
-
-from .._torch_private import no_function_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _pop_mode_temporarily, _push_mode
 
 Operator = Any
 Arguments = tuple[Any, ...]
@@ -28,6 +26,8 @@ _COMPOSITE = _Key.CompositeImplicitAutograd
 _BELOW_MODES = _C._dispatch_keyset_full_after(_Key.Python)
 _DEVICES = ("CPU", "CUDA", "XPU", "MPS")
 _NEEDED_INSIDE = ("Conjugate", "Negative", "ZeroTensor", "PythonTLSSnapshot")
+
+no_function_modes = _C.DisableTorchFunction
 
 
 class Mode(TorchDispatchMode):
@@ -77,6 +77,13 @@ def is_composite(operator: Operator) -> bool:
     return type(operator) is OpOverload and not operator.is_view and _has_kernel(operator.name(), _COMPOSITE)
 
 
+def may_hide_matmuls(operator: Operator) -> bool:
+    """Whether the operator is a composite other than plain arithmetic, or a user's own, written in Python."""
+    if is_composite(operator):
+        return not _C._should_allow_numbers_as_tensors(name_of(operator).removeprefix("aten::"))
+    return type(operator) is OpOverload and operator._defined_in_python
+
+
 def _has_kernel(name: str, key: Any) -> bool:
     return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
 
@@ -100,7 +107,9 @@ def call_kernel(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
                 keys = keys | _C._dispatch_keys(item)
     keys = keys & _BELOW_MODES
     if keys.highestPriorityTypeId() == _Key.Undefined:
-        return call_composite(operator, args, kwargs)
+        # No tensor names a device, so this is a factory, with nothing to round.
+        with _pop_mode_temporarily():
+            return operator(*args, **kwargs)
     return operator.redispatch(keys, *args, **kwargs)
 
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from .._flags import allows_tf32
-from .._torch_private import no_function_modes
 from . import _dispatcher, _switches
-from ._dispatcher import Arguments, Keywords, Operator
-from ._operations import CONTAINERS, CONTROL_FLOW, RULES, Rule
+from ._dispatcher import Arguments, Keywords, Operator, no_function_modes
+from ._operations import CONTAINERS, CONTROL_FLOW, RULES, SHIELDED, Rule
 from ._rounding import DTYPES, Round
 
 _Handler = Callable[["Emulator", Arguments, Keywords], Any]
@@ -43,11 +42,14 @@ class Emulator(_dispatcher.Mode):
 def _route(operator: Operator) -> tuple[Callable[..., Any] | None, _Handler | None, Operator]:
     name, builtin = _dispatcher.name_of(operator), _dispatcher.builtin_call(operator)
     handler: _Handler | None = None
-    if name in RULES:
+    # A generated out= variant only calls the plain operator and copies the result.
+    if name in RULES and torch.Tag.generated not in operator.tags:
         handler = partial(_by_rule, operator, builtin, RULES[name])
     elif name in _switches.COMPOSITES:
         handler = partial(_under_flag, operator, _switches.COMPOSITES[name])
-    elif name in CONTAINERS or _dispatcher.is_composite(operator):
+    elif name in SHIELDED:
+        handler = partial(_stay_outside, operator)
+    elif name in RULES or name in CONTAINERS or _dispatcher.may_hide_matmuls(operator):
         handler = partial(_look_inside, operator, CONTAINERS.get(name, operator.name()))
     elif name in CONTROL_FLOW:
         handler = partial(_follow_branches, operator)
@@ -72,6 +74,11 @@ def _look_inside(operator: Operator, entry: str, mode: Emulator, args: Arguments
             return operator(*args, **kwargs)
         with _dispatcher.resumed(mode):
             return _dispatcher.call_kernel(operator, args, kwargs)
+
+
+def _stay_outside(operator: Operator, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    with _dispatcher.callers_keys(operator.name()):
+        return operator(*args, **kwargs)
 
 
 def _under_flag(operator: Operator, flag: str | None, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:

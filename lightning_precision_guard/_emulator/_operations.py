@@ -72,9 +72,14 @@ CONTAINERS: dict[str, str] = {
     "aten::conv_tbc": "aten::conv_tbc",
     "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
     "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
+    "aten::linear": "aten::linear",  # With out=, or of nested tensors.
     "aten::linear_backward": "aten::linear_backward",  # Of nested tensors, like the next.
     "aten::matmul_backward": "aten::matmul_backward",
 }
+
+# Kernels that use no TF32 and that a mode would disturb. The first two need lazy conjugation, and under a mode the
+# others would compute vectors too, by another algorithm.
+SHIELDED = frozenset({"aten::linalg_pinv", "aten::linalg_lstsq", "aten::linalg_svdvals", "aten::linalg_eigvalsh"})
 
 # Higher-order operators that call the functions which they are given.
 CONTROL_FLOW = frozenset({"higher_order::cond", "higher_order::while_loop"})
