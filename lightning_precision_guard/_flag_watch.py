@@ -22,12 +22,12 @@ _wrapped: list[tuple[object, str, object, object]] = []
 
 
 class Write(NamedTuple):
-    """A call of a setter that changed what the kernels may do."""
+    """A call of a setter that changed the flags, with their fingerprints."""
 
     file: str
     line: int
-    before: _flags.Flags
-    after: _flags.Flags
+    before: tuple[str, ...]
+    after: tuple[str, ...]
 
     @property
     def place(self) -> str:
@@ -76,13 +76,13 @@ def _unwrap_setters() -> None:
 
 
 def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
-    # After a graph break Dynamo compiles any frame that names the torch module, so this one must not.
+    # Dynamo may be shown this frame and those it calls. It leaves them alone if none names torch or is a generator.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return setter(*args, **kwargs)
-        before = _flags.read()
+        before = _flags.fingerprint()
         result = setter(*args, **kwargs)
-        after = _flags.read()
+        after = _flags.fingerprint()
         if after != before and (frame := _author(sys._getframe(1))):
             for watch in list(_watches):
                 watch.writes.append(Write(frame.f_code.co_filename, frame.f_lineno, before, after))

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 
 import pytest
 import torch
@@ -30,9 +31,7 @@ def watch():
 
 
 def run(source):
-    namespace = {"torch": torch, "__name__": "torch_user"}
-    exec(compile(source, "user.py", "exec"), namespace)
-    return namespace
+    exec(compile(source, "user.py", "exec"), {"torch": torch, "__name__": "torch_user"})
 
 
 def setters():
@@ -46,15 +45,14 @@ def test_every_public_way_of_writing_is_traced_to_its_line(watch, statement):
 
 
 def test_a_write_holds_the_flags_before_and_after(watch):
+    before = _flags.fingerprint()
     run(LEGACY[1])
-    (write,) = watch.writes
-    assert (write.before.matmul, write.after.matmul) == ("ieee", "tf32")
+    assert list(watch.writes) == [("user.py", 1, before, _flags.fingerprint())]
 
 
 def test_writes_that_change_nothing_and_the_packages_own_are_not_recorded(watch):
-    torch.set_float32_matmul_precision("highest")
     with precision_policy("medium"):
-        pass
+        torch.set_float32_matmul_precision("medium")
     assert watch.last is None
 
 
@@ -101,22 +99,28 @@ def test_dynamos_own_restoring_is_not_blamed_on_the_user(watch):
     assert watch.last is None
 
 
-def compiled_outcome(statement):
-    graphs = []
-    function = run(f"def function(x):\n    x = x + 1\n    {statement}\n    return x * 2")["function"]
+def compiled_outcome(statement, fullgraph):
+    graphs, defined = [], {}
+    exec(f"def function(x):\n    x = x + 1\n    {statement}\n    return x * 2", globals(), defined)
+    function = torch.compile(
+        defined["function"], backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=fullgraph
+    )
     with precision_policy("inherit"):
-        torch.compile(function, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(1))
+        with suppress(torch._dynamo.exc.Unsupported):
+            function(torch.ones(1))
         torch.compiler.reset()
+        assert graphs or fullgraph
         return len(graphs), _flags.read()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("statement", LEGACY + TREE[:2] * _flags.HAS_TREE)
-def test_compiled_code_behaves_the_same_under_a_watch(statement):
-    expected, watch = compiled_outcome(statement), FlagWatch()
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_code_behaves_the_same_under_a_watch(statement, fullgraph):
+    expected, watch = compiled_outcome(statement, fullgraph), FlagWatch()
     watch.start()
     try:
-        assert compiled_outcome(statement) == expected
+        assert compiled_outcome(statement, fullgraph) == expected
     finally:
         watch.stop()
 

@@ -45,11 +45,17 @@ def watch_import(module: str) -> Import:
     finally:
         watch.stop()
     writes = [
-        FlagWrite(write.file, write.line, _differences(write.before._asdict(), write.after._asdict()))
+        FlagWrite(write.file, write.line, differences)
         for write in watch.writes
+        if (differences := _differences(_named(write.before), _named(write.after)))
     ]
     changed = _differences(flags._asdict(), _flags.read()._asdict())
     return Import(module, writes, changed, _differences(environment, _environment.variables()), error)
+
+
+def _named(fingerprint: tuple[str, ...]) -> dict[str, str]:
+    """A flag that was never set acts as "ieee", so setting it to that changes nothing."""
+    return _flags.Flags(*("ieee" if value == "none" else value for value in fingerprint))._asdict()
 
 
 def _differences(before: dict[str, str], after: dict[str, str]) -> Differences:

@@ -113,6 +113,11 @@ def test_an_import_by_path_reports_its_writes_and_variables_as_json(doctor):
     assert (entry["flags"], entry["environment"]) == (flags, {"NVIDIA_TF32_OVERRIDE": [None, "0"]})
 
 
+def test_an_import_that_sets_what_was_in_force_changed_nothing(doctor):
+    Path("patient.py").write_text("import torch\ntorch.set_float32_matmul_precision('highest')\n")
+    assert "patient changed no flag" in doctor("--import", "patient")[1]
+
+
 def test_flags_that_an_import_puts_back_are_no_warning(doctor):
     Path("patient.py").write_text("import torch\nwith torch.backends.cudnn.flags(allow_tf32=False):\n    pass\n")
     out = doctor("--import", "patient")[1]
