@@ -8,7 +8,8 @@ from .._eager import eagerly
 from .._holds import holding
 from .._policy import Policy, as_policy
 from ._mode import Emulator
-from ._rounding import ROUNDINGS, Round
+from ._recycling import RecyclingRounding
+from ._rounding import ROUNDINGS
 from ._switches import tracking_origins
 
 __all__ = ["emulate_tf32"]
@@ -25,10 +26,10 @@ def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> Ab
         rounding: "nearest" (ties away from zero) as in NVIDIA's libraries, or "truncate" as in Triton and on AMD's
             MI300. In nested blocks the innermost wins.
     """
-    return _emulating(as_policy(policy), ROUNDINGS[choose("rounding", rounding, ROUNDINGS)])
+    return _emulating(as_policy(policy), choose("rounding", rounding, ROUNDINGS))
 
 
 @contextmanager
-def _emulating(policy: Policy, tf32: Round) -> Iterator[None]:
-    with holding(policy), eagerly(), tracking_origins(), Emulator(tf32):
+def _emulating(policy: Policy, rounding: str) -> Iterator[None]:
+    with holding(policy), eagerly(), tracking_origins(), Emulator(RecyclingRounding(rounding)):
         yield

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._rounding import Round
+from ._rounding import Rounding
 
 _CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
 
@@ -31,7 +31,7 @@ def _looks_channels_last(tensor: Tensor) -> bool:
 
 
 def backward(
-    kernel: Callable[..., Any], tf32: Round, gradient: Tensor, inputs: Tensor, weight: Tensor, *rest: Any
+    kernel: Callable[..., Any], tf32: Rounding, gradient: Tensor, inputs: Tensor, weight: Tensor, *rest: Any
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     *settings, (for_inputs, for_weight, for_bias) = rest
     inputs_gradient = weight_gradient = bias_gradient = None

@@ -28,6 +28,7 @@ _DEVICES = ("CPU", "CUDA", "XPU", "MPS")
 _NEEDED_INSIDE = ("Conjugate", "Negative", "ZeroTensor", "PythonTLSSnapshot")
 
 no_function_modes = _C.DisableTorchFunction
+no_dispatch_modes = _C._DisableTorchDispatch
 
 
 class Mode(TorchDispatchMode):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._rounding import Round
+from ._rounding import Rounding
 
 
 class _Step(NamedTuple):
@@ -18,7 +18,7 @@ class _Step(NamedTuple):
     cell: Tensor
 
 
-def forward(kernel: Callable[..., Any], tf32: Round, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def forward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     inputs, input_weight, hidden_weight, input_bias, hidden_bias, hidden, cell, reverse = args[:8]
     bias = input_bias + hidden_bias if args[12] else None
     # The kernel runs too, for the workspace that it will need if the backward pass is in FP32.
@@ -29,7 +29,7 @@ def forward(kernel: Callable[..., Any], tf32: Round, *args: Any) -> tuple[Tensor
     return output, last_hidden.copy_(hidden), last_cell.copy_(cell), workspace
 
 
-def backward(kernel: Callable[..., Any], tf32: Round, *args: Any) -> tuple[Tensor, ...]:
+def backward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Tensor, ...]:
     inputs, input_weight, hidden_weight = map(tf32, args[:3])
     input_bias, hidden_bias, hidden, cell = args[3:7]
     for_output, for_hidden, for_cell = (
@@ -61,7 +61,7 @@ def backward(kernel: Callable[..., Any], tf32: Round, *args: Any) -> tuple[Tenso
 
 
 def _steps(
-    tf32: Round,
+    tf32: Rounding,
     inputs: Tensor,
     input_weight: Tensor,
     hidden_weight: Tensor,

@@ -11,7 +11,7 @@ from .._flags import allows_tf32
 from . import _dispatcher, _switches
 from ._dispatcher import Arguments, Keywords, Operator, no_function_modes
 from ._operations import CONTAINERS, CONTROL_FLOW, RULES, SHIELDED, Rule
-from ._rounding import DTYPES, Round
+from ._rounding import DTYPES, Rounding
 
 _Handler = Callable[["Emulator", Arguments, Keywords], Any]
 
@@ -22,7 +22,7 @@ _routes: dict[int, tuple[Callable[..., Any] | None, _Handler | None, Operator]] 
 class Emulator(_dispatcher.Mode):
     """Rounds operands wherever torch's CUDA flags allow TF32. Rounding twice changes nothing, so these nest."""
 
-    def __init__(self, tf32: Round) -> None:
+    def __init__(self, tf32: Rounding) -> None:
         super().__init__()
         self.tf32 = tf32
 

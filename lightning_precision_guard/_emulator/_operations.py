@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from . import _attention, _convolution, _lstm
 from ._dispatcher import Arguments
-from ._rounding import Round
+from ._rounding import Rounding
 from ._switches import allowed, matmul_allowed
 
 
@@ -17,7 +17,7 @@ class Rule(NamedTuple):
 
 
 def _operands(first: int, second: int) -> Callable[..., Any]:
-    def compute(kernel: Callable[..., Any], tf32: Round, /, *args: Any, **kwargs: Any) -> Any:
+    def compute(kernel: Callable[..., Any], tf32: Rounding, /, *args: Any, **kwargs: Any) -> Any:
         rounded = list(args)
         rounded[first], rounded[second] = tf32(args[first]), tf32(args[second])
         return kernel(*rounded, **kwargs)

@@ -103,7 +103,7 @@ def _run_composite(operator: Operator, args: Arguments, kwargs: Keywords) -> Any
 def _mark_rnn(start: set[Node], stop: set[Node]) -> None:
     pending, seen = list(start - stop), start | stop
     while pending:
-        node = pending.pop()
+        node: Any = pending.pop()
         if node.name() in _RNN_PRODUCTS:
             node.metadata[_IN_RNN] = True
             node.register_hook(_mark_double_backward)
@@ -126,7 +126,7 @@ def _earlier(node: Node) -> set[Node]:
     return {earlier for earlier, _ in node.next_functions if earlier is not None}
 
 
-def _flag_of(node: Node) -> str | None:
+def _flag_of(node: Any) -> str | None:
     name = node.name()
     if name in GUARDED_DERIVATIVES and not _recomputing():
         return None

@@ -10,11 +10,12 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_precision_guard import emulate_tf32
-from lightning_precision_guard._emulator._rounding import nearest
+from lightning_precision_guard._emulator._rounding import Rounding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype stage|beta state|invariant checks)")
 in_both_scopes = pytest.mark.parametrize("scope", [nullcontext, torch.inference_mode])
 
+nearest = Rounding("nearest")
 A, B = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
 ROUNDED = nearest(A) @ nearest(B)
 
@@ -148,6 +149,7 @@ def test_function_transforms_are_rounded():
     torch.testing.assert_close((mapped[0], gradient), (ROUNDED, ROUNDED))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_a_traced_convolution_is_rounded():
     x, weight = A[None, None], B[None, None, :3, :3]
@@ -170,3 +172,19 @@ def test_flex_attention_runs():
     with emulate_tf32():
         result = flex_attention(x, x, x)
     torch.testing.assert_close(result, F.scaled_dot_product_attention(x, x, x), rtol=0, atol=1e-2)
+
+
+@torch.library.custom_op("emulator_tests::product", mutates_args=())
+def custom_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a @ b
+
+
+@in_both_scopes
+def test_matmuls_inside_a_custom_operator_are_rounded(scope):
+    with emulate_tf32(), scope():
+        assert torch.equal(custom_product(A, B), ROUNDED)
+
+
+def test_a_factory_made_of_other_operators_runs_in_inference_mode():
+    with emulate_tf32(), torch.inference_mode():
+        assert torch.result_type(1, 2.0) == torch.float32

@@ -10,6 +10,8 @@ NAMES = [
     "torch._C:DispatchKey.Python",
     "torch._C:DispatchKey.Undefined",
     "torch._C:DispatchKeySet.highestPriorityTypeId",
+    "torch._C:DisableTorchFunction",
+    "torch._C:_DisableTorchDispatch",
     "torch._C:_ForceDispatchKeyGuard",
     "torch._C:_RestorePythonTLSSnapshot",
     "torch._C:_dispatch_has_kernel",
@@ -19,6 +21,7 @@ NAMES = [
     "torch._C:_dispatch_tls_local_exclude_set",
     "torch._C:_dispatch_tls_local_include_set",
     "torch._C:_parse_dispatch_key",
+    "torch._C:_should_allow_numbers_as_tensors",
     "torch._ops:HigherOrderOperator.py_impl",
     "torch._ops:OpOverload.redispatch",
     "torch._ops:_higher_order_ops",
@@ -26,9 +29,11 @@ NAMES = [
     "torch._subclasses.functional_tensor:FunctionalTensor",
     "torch.library:Library._destroy",
     "torch.utils._python_dispatch:_pop_mode",
+    "torch.utils._python_dispatch:_pop_mode_temporarily",
     "torch.utils._python_dispatch:_push_mode",
     "torch:ops.aten._safe_softmax",
     "torch:ops.aten._softmax_backward_data",
+    "torch:ops.aten.mm.default._defined_in_python",
     "torch:ops.aten.mm.default._op",
     "torch:ops.aten.mm.default._op_dk",
 ]
@@ -40,14 +45,15 @@ def test_the_name_exists(name):
 
 
 def test_the_tables_name_real_operators():
-    from lightning_precision_guard._emulator._operations import CONTAINERS, RULES
+    from lightning_precision_guard._emulator._operations import CONTAINERS, RULES, SHIELDED
     from lightning_precision_guard._emulator._switches import COMPOSITES
 
-    names = {*RULES, *CONTAINERS, *CONTAINERS.values(), *COMPOSITES}
+    names = {*RULES, *CONTAINERS, *CONTAINERS.values(), *COMPOSITES, *SHIELDED}
     assert not [name for name in names if not hasattr(torch.ops.aten, name.removeprefix("aten::"))]
 
 
 def test_the_tables_name_real_autograd_nodes():
     from lightning_precision_guard._emulator._switches import _RNN_PRODUCTS, GUARDED_DERIVATIVES
 
-    assert not [name for name in GUARDED_DERIVATIVES | _RNN_PRODUCTS if not hasattr(torch._C._functions, name)]
+    names = (GUARDED_DERIVATIVES | _RNN_PRODUCTS) - {"CholeskyBackward0"}  # New torch has no torch.cholesky.
+    assert not [name for name in names if not hasattr(torch._C._functions, name)]

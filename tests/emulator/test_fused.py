@@ -55,6 +55,14 @@ def test_flash_attention_rounds_like_the_math_back_end(name):
     assert [result.stride() for result in fused] == [result.stride() for result in exact]
 
 
+def test_long_sequences_are_attended_a_part_of_the_batch_at_a_time(monkeypatch):
+    mask = torch.randn(2, 1, 1, 7)
+    with emulate_tf32():
+        whole = attend(SDPBackend.FLASH_ATTENTION, attn_mask=mask)
+        monkeypatch.setattr("lightning_precision_guard._emulator._attention._SCORES_AT_ONCE", 1)
+        assert distance(attend(SDPBackend.FLASH_ATTENTION, attn_mask=mask), whole) < 5e-5
+
+
 @pytest.mark.parametrize("options", [{}, {"bias": False}, {"batch_first": True}, {"bidirectional": True}], ids=str)
 def test_the_fused_lstm_rounds_like_the_plain_one(options, monkeypatch):
     lstm = nn.LSTM(6, 5, 2, **options)

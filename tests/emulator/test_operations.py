@@ -8,10 +8,11 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import Policy, emulate_tf32, precision_policy
-from lightning_precision_guard._emulator._rounding import nearest
+from lightning_precision_guard._emulator._rounding import Rounding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype", "ignore:.*is deprecated")
 
+nearest = Rounding("nearest")
 ONLY = {"matmul": Policy("tf32", "fp32"), "conv": Policy("fp32", "tf32")}
 SQUARE, BATCH, IMAGE = (8, 8), (3, 8, 8), (2, 4, 6, 6)
 
@@ -95,6 +96,10 @@ EXEMPT = {
     "float16": (lambda a, b: a.half() @ b.half(), SQUARE, SQUARE),
     "matrix_exp": (linalg.matrix_exp, SQUARE),
     "pinv": (linalg.pinv, SQUARE),
+    "complex pinv": (lambda a, b: linalg.pinv(torch.complex(a, b)).imag, SQUARE, SQUARE),
+    "svdvals": (linalg.svdvals, SQUARE),
+    "eigvalsh": (linalg.eigvalsh, SQUARE),
+    "subtract": (lambda a: torch.subtract(a, 2), SQUARE),
     "solve": (linalg.solve, SQUARE, SQUARE),
     "solve_triangular": (lambda a, b: linalg.solve_triangular(a, b, upper=True), SQUARE, SQUARE),
     "triangular_solve": (lambda a, b: torch.triangular_solve(a, b)[0], SQUARE, SQUARE),

@@ -6,7 +6,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lightning_precision_guard._emulator._rounding import ROUNDINGS
+from lightning_precision_guard._emulator._rounding import ROUNDINGS, Rounding
 
 pytestmark = pytest.mark.parametrize("rounding", ROUNDINGS)
 
@@ -30,11 +30,11 @@ near_ties = st.builds(lambda high, low: high << 13 | low, st.integers(0, 2**19 -
 def test_agrees_with_a_float64_reference(rounding, patterns):
     values = torch.from_numpy(np.array(patterns, dtype=np.uint32).view(np.float32))
     expected = [reference(value, rounding) for value in values.tolist()]
-    assert list(map(repr, ROUNDINGS[rounding](values).tolist())) == list(map(repr, expected))
+    assert list(map(repr, Rounding(rounding)(values).tolist())) == list(map(repr, expected))
 
 
 def test_complex_numbers_are_rounded_part_by_part(rounding):
-    tf32, values = ROUNDINGS[rounding], torch.randn(9, dtype=torch.complex64)
+    tf32, values = Rounding(rounding), torch.randn(9, dtype=torch.complex64)
     expected = torch.complex(tf32(values.real), tf32(values.imag))
     assert torch.equal(tf32(values), expected)
     assert torch.equal(tf32(values.conj()), expected.conj())
@@ -43,4 +43,4 @@ def test_complex_numbers_are_rounded_part_by_part(rounding):
 @pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 1, 1), (2, 1, 4, 5)])
 def test_strides_are_kept(rounding, shape):
     values = torch.randn(shape).to(memory_format=torch.channels_last)
-    assert ROUNDINGS[rounding](values).stride() == values.stride()
+    assert Rounding(rounding)(values).stride() == values.stride()
