@@ -1,0 +1,110 @@
+"""From the runs to a summary of each policy and a recommendation."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from statistics import median
+
+from . import noise
+from .results import Comparison, Run, Score, Summary
+
+BASELINE = "fp32"
+_FALSE_ALARM_RATE = 0.05
+_WORTHWHILE_SPEEDUP = 1.03
+
+
+def conclude(
+    runs: list[Run], *, device: str, emulated: bool, tolerance: float, higher_is_better: Mapping[str, bool]
+) -> Comparison:
+    finished: dict[str, dict[int, Run]] = {run.policy: {} for run in runs}
+    for run in runs:
+        if run.error is None:
+            finished[run.policy][run.seed] = run
+    baseline = finished[BASELINE]
+    seeds_matter = len(baseline) < 2 or len({repr(run.metrics_fp32) for run in baseline.values()}) > 1
+    names = list(dict.fromkeys(name for run in runs for name in run.metrics_fp32))
+    # One rate for the whole table, or a model that logs many metrics would always show harm in some.
+    alpha = _FALSE_ALARM_RATE / max(1, len(names) * (len(finished) - 1))
+
+    def score(policy: str, name: str) -> Score:
+        own = finished[policy]
+        as_trained = [run.metrics.get(name, math.nan) for run in own.values()]
+        in_fp32 = [run.metrics_fp32.get(name, math.nan) for run in own.values()]
+        paired = [seed for seed in own if seed in baseline]
+        values, base = ([side[seed].metrics_fp32.get(name, math.nan) for seed in paired] for side in (own, baseline))
+        higher = higher_is_better.get(name, noise.guess_higher_is_better(name))
+        verdict = "baseline" if policy == BASELINE else noise.verdict(values, base, higher, tolerance, alpha)
+        if not seeds_matter and verdict in ("better", "worse", "differs") and all(map(math.isfinite, values)):
+            verdict = "cannot tell"
+        differs = noise.scoring_differs(as_trained, in_fp32, tolerance)
+        return Score(noise.spread(in_fp32), noise.spread(as_trained), verdict, differs)
+
+    summaries = {
+        policy: Summary(policy, len(own), _time(own.values()), None, {name: score(policy, name) for name in names})
+        for policy, own in finished.items()
+        if own
+    }
+    if not emulated and (reference := _time(baseline.values())):
+        for policy, summary in summaries.items():
+            if summary.seconds_per_step:
+                summaries[policy] = replace(summary, speedup=reference / summary.seconds_per_step)
+
+    recommended, advice = _recommend(summaries, list(finished), len(names))
+    if names and not seeds_matter:
+        advice += " Every seed gave FP32 the same result, so the noise is unknown: does the model fix its own seed?"
+    return Comparison(runs, summaries, recommended, advice, device, emulated)
+
+
+def _time(runs: Iterable[Run]) -> float | None:
+    times = [run.seconds_per_step for run in runs if run.seconds_per_step is not None]
+    return median(times) if times else None
+
+
+def _recommend(summaries: dict[str, Summary], policies: list[str], metrics: int) -> tuple[str | None, str]:
+    if BASELINE not in summaries:
+        return None, "No recommendation: no FP32 run finished, so there is nothing to compare with."
+    if not metrics:
+        return None, "No recommendation: the model logs no validation metric. Call self.log in validation_step."
+
+    safe, unclear, grounds = [], [], []
+    for policy in (policy for policy in policies if policy != BASELINE):
+        summary = summaries.get(policy)
+        if summary is None or summary.seeds < summaries[BASELINE].seeds:
+            grounds.append(f"Under {policy}, runs failed that finish in FP32.")
+        elif worse := _named(summary, "worse"):
+            grounds.append(f"Under {policy}, the seeds' spread does not explain a worse {worse}.")
+        elif changed := _named(summary, "differs"):
+            grounds.append(f"Under {policy}, the seeds' spread does not explain the change in {changed}.")
+        elif _named(summary, "cannot tell"):
+            unclear.append(summary)
+        else:
+            safe.append(summary)
+
+    worthwhile = [summary for summary in safe if summary.speedup is None or summary.speedup >= _WORTHWHILE_SPEEDUP]
+    if worthwhile:
+        best = worthwhile[0]
+        for other in worthwhile[1:]:  # A later policy has to earn its place by more than timing noise.
+            if other.speedup and best.speedup and other.speedup >= _WORTHWHILE_SPEEDUP * best.speedup:
+                best = other
+        return best.policy, " ".join([_in_favour_of(best), *grounds])
+    grounds += [f"{summary.policy} does no harm, but is not faster here." for summary in safe]
+    if unclear:
+        doubts = "; ".join(f"{summary.policy}: {_named(summary, 'cannot tell')}" for summary in unclear)
+        headline = f"The seeds cannot tell a change from noise ({doubts}). Run more seeds, or longer."
+        return None, " ".join([headline, *grounds])
+    return BASELINE, " ".join([f"Recommended: {BASELINE}.", *grounds])
+
+
+def _named(summary: Summary, verdict: str) -> str:
+    return ", ".join(name for name, score in summary.scores.items() if score.verdict == verdict)
+
+
+def _in_favour_of(best: Summary) -> str:
+    speed = f"a step is {best.speedup:.2f}x as fast" if best.speedup else "its speed is yet to be measured on a GPU"
+    text = f"Recommended: {best.policy}. Its models are as good as FP32's, and {speed}."
+    if differing := ", ".join(name for name, score in best.scores.items() if score.scoring_differs):
+        text += (
+            f" But scoring under {best.policy} changes {differing}, so evaluate in FP32: "
+            'strict_stages=["validate", "test", "predict"].'
+        )
+    return text

@@ -1,0 +1,131 @@
+"""Builds what a LightningCLI config describes, with Lightning's own parser."""
+
+import importlib
+import tempfile
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from .sources import BadSource, Job, lightning_package
+
+_SUBCOMMANDS = ("fit", "validate", "test", "predict")
+# Every run starts afresh from the comparison's own seed.
+_UNUSED_KEYS = (*_SUBCOMMANDS, "subcommand", "seed_everything", "ckpt_path", "weights_only", "verbose")
+# Dropped unread: building a logger may create folders or a remote run, and these may name what is not installed.
+_UNUSED_TRAINER_KEYS = ("logger", "profiler", "strategy")
+_GUARD = "lightning_precision_guard.PrecisionGuard"
+
+
+def from_config(
+    path: Path, overrides: Sequence[str], model_class: Any, data_class: Any, cli_class: Any
+) -> Callable[[int], Job]:
+    """A function from a seed to a job. Mistakes in the config are raised here, before any training."""
+    if find_spec("jsonargparse") is None:
+        raise ModuleNotFoundError(
+            'Reading a LightningCLI config needs jsonargparse. In a clone of the project: pip install ".[cli]"',
+            name="jsonargparse",
+        )
+    importlib.import_module("..._adapters.callback", __package__)  # A short class_path finds only imported classes.
+    config = _read(path)
+    classes: dict[str, Any] = {}
+    for key, given, argument in (("model", model_class, "model_class"), ("data", data_class, "datamodule_class")):
+        section = config.get(key)
+        named = isinstance(section, str) or (isinstance(section, dict) and "class_path" in section)
+        named = named or any(word.partition("=")[0] == f"--{key}" for word in overrides)
+        if given is None and not named and (section or key == "model"):
+            raise BadSource(f"{path} has no {key}.class_path. Name the class with --{key}-class FILE.py:CLASS.")
+        if given is not None:
+            classes.update({argument: given, f"subclass_mode_{key}": named})
+
+    package = lightning_package(model_class, "LightningModule") if isinstance(model_class, type) else None
+    package = package or _package_of(config.get("model"))
+    reader = _reader(path, cli_class or importlib.import_module(f"{package}.cli").LightningCLI)
+
+    def read(build: bool) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, path.name)
+            copy.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+            return reader([f"--config={copy}", *overrides], build, **classes)
+
+    def build(seed: int) -> Job:
+        cli = read(build=True)
+        return Job(cli.model, datamodule=cli.datamodule, trainer=cli.trainer)
+
+    read(build=False)
+    return build
+
+
+def _read(path: Path) -> dict[str, Any]:
+    config = _load(path)
+    if isinstance(config.get("fit"), dict):
+        config = config["fit"]
+    elif others := [name for name in _SUBCOMMANDS if name in config and "model" not in config]:
+        raise BadSource(f"{path} configures {others[0]!r} only. A comparison trains, so it needs the config of 'fit'.")
+    config = {key: value for key, value in config.items() if key not in _UNUSED_KEYS and value is not None}
+    for key, value in config.items():
+        if isinstance(value, str) and value.endswith((".yaml", ".yml")):
+            config[key] = _load(path.parent / value)
+        elif key in ("trainer", "precision_guard") and not isinstance(value, dict):
+            raise BadSource(f"{path}: {key!r} has to hold options by name, and not {value!r}.")
+
+    trainer = {key: value for key, value in config.get("trainer", {}).items() if key not in _UNUSED_TRAINER_KEYS}
+    if guard := config.pop("precision_guard", None):
+        callbacks = trainer.get("callbacks") or []
+        entry = guard if "class_path" in guard else {"class_path": _GUARD, "init_args": guard}
+        trainer["callbacks"] = [*(callbacks if isinstance(callbacks, list) else [callbacks]), entry]
+    return {**config, "trainer": trainer}
+
+
+def _load(path: Path) -> dict[str, Any]:
+    text = path.read_text(encoding="utf-8-sig")
+    try:
+        config = yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise BadSource(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(config, dict):
+        raise BadSource(f"{path} is not a LightningCLI config, which has keys such as 'model' and 'trainer'.")
+    if "${" in text and find_spec("omegaconf"):
+        omegaconf = importlib.import_module("omegaconf").OmegaConf
+        return omegaconf.to_container(omegaconf.create(text), resolve=True)
+    return config
+
+
+def _package_of(model: Any) -> str:
+    class_path = model.get("class_path") if isinstance(model, dict) else model
+    home, _, name = str(class_path).rpartition(".")
+    cls = getattr(importlib.import_module(home), name, None) if home else None
+    return (isinstance(cls, type) and lightning_package(cls, "LightningModule")) or "lightning.pytorch"
+
+
+def _reader(path: Path, base: Any) -> Any:
+    def refuse(message: str, *_: Any) -> NoReturn:
+        raise BadSource(
+            f"{path}: {message}\nIf your own LightningCLI subclass adds or links arguments, name it with --cli-class."
+        )
+
+    class Reader(base):
+        """A CLI that stops short of the Trainer, and leaves its arguments in ``trainer``."""
+
+        def __init__(self, words: list[str], build: bool, **classes: Any) -> None:
+            self.words, self.builds = words, build
+            super().__init__(run=False, seed_everything_default=False, save_config_callback=None, **classes)
+
+        def parse_arguments(self, parser: Any, args: Any) -> None:
+            parser.error = refuse
+            self.config = parser.parse_args(self.words)
+
+        def instantiate_classes(self) -> None:
+            if self.builds:
+                super().instantiate_classes()
+
+        def instantiate_trainer(self, **_: Any) -> dict[str, Any]:
+            options = dict(vars(self.config_init["trainer"]))
+            callbacks = options.get("callbacks") or []
+            extra = [self.config_init.get(key) for key in self.parser.callback_keys]
+            options["callbacks"] = [*(callbacks if isinstance(callbacks, list) else [callbacks]), *filter(None, extra)]
+            return options
+
+    return Reader

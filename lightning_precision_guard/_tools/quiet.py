@@ -1,0 +1,59 @@
+"""Lets a tool run many Trainers without their chatter, and without a trace in the process."""
+
+import logging
+import os
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import lightning  # noqa: F401  It sets its loggers' levels on import, which has to come first.
+import numpy as np
+import torch
+
+from .._holds import precision_policy
+
+_LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+_CHATTER = ("does not have many workers", "smaller than the logging interval", "LeafSpec.* is deprecated")
+_SET_BY_LIGHTNING = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG")
+
+
+@contextmanager
+def quietly(*more_loggers: str) -> Iterator[None]:
+    """Hide Lightning's notices. Warnings about the user's own code still show."""
+    with ExitStack() as stack:
+        for logger in map(logging.getLogger, (*_LIGHTNING_LOGGERS, *more_loggers)):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        stack.enter_context(warnings.catch_warnings())
+        for text in _CHATTER:
+            warnings.filterwarnings("ignore", f".*{text}")
+        yield
+
+
+@contextmanager
+def without_trace() -> Iterator[None]:
+    """Give back what seeding, a Trainer's constructor and the user's script change for the whole process."""
+    with ExitStack() as stack:
+        stack.enter_context(precision_policy("inherit"))
+        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+        if torch.backends.mps.is_available():
+            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        stack.callback(
+            torch.use_deterministic_algorithms,
+            torch.are_deterministic_algorithms_enabled(),
+            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        for name in _SET_BY_LIGHTNING:
+            stack.callback(_put_variable, name, os.environ.get(name))
+        yield
+
+
+def _put_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
