@@ -12,7 +12,7 @@ def add_demo(subparsers: Any) -> None:
         description="Train a small model in FP32, under TF32, with one line marked, and with the guard's own fix. "
         "It uses real TF32 where the device has it, and the emulator elsewhere.",
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="save the last run's curves (needs matplotlib)")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="plot the unmarked TF32 run (needs matplotlib)")
     parser.set_defaults(run=_demo)
 
 

@@ -1,0 +1,151 @@
+"""``precision-guard demo``: one small model, trained four times."""
+
+import warnings
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from lightning.pytorch import Trainer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from torch.utils.data import DataLoader
+
+from .._adapters.callback import PrecisionGuard
+from .._errors import PrecisionDivergenceWarning
+from .._holds import precision_policy
+from .._probe import precision_state
+from .._records import Report
+from .demo_model import Locator, sightings, to_map
+from .quiet import quietly, without_trace
+
+_STEPS, _BATCH_SIZE, _CHECK_EVERY = 400, 128, 10
+_HARM = 2.0
+"""A model counts as harmed when it misses by this many times as much as the FP32 one."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    report: Report
+    warned: list[str]
+    last_loss: float
+    miss: float
+    """The mean distance from the survey on new data, in metres, computed in FP32."""
+
+
+def run_demo(plot: Path | None = None) -> int:
+    if plot is not None:
+        _check_plot(plot)
+    console = Console(highlight=False, markup=False)
+    state = precision_state()
+    device, emulate = (state.device, False) if state.has_tf32 else ("cpu", True)
+    console.print(
+        f"{state.device_name} has no TF32, so this demo emulates it on the CPU."
+        if emulate
+        else f"{state.device_name} has TF32, so this demo uses the real thing."
+    )
+    console.print("A network locates vehicles. One matmul, in to_map, puts them on a city map.")
+
+    def act(name: str, code: str, policy: str = "tf32", marked: bool = False, on_divergence: str = "warn") -> Outcome:
+        console.print(f"\n{name}: ", style="bold", end="")
+        console.print(code, style="cyan")
+        guard = PrecisionGuard(policy, check_every_n_steps=_CHECK_EVERY, on_divergence=on_divergence, emulate=emulate)
+        outcome = _train(name, guard, marked, torch.device(device))
+        for text in outcome.warned:
+            console.print(text, style="yellow", soft_wrap=True)
+        if not outcome.warned:
+            checks = len(outcome.report.checks)
+            console.print(f"No warning in {checks} checks." if checks else "Nothing to check.", style="green")
+        return outcome
+
+    with without_trace(), quietly("lightning_precision_guard"):
+        reference = act("FP32", 'PrecisionGuard("fp32")', policy="fp32")
+        harmed = act("TF32", "PrecisionGuard()")
+        marked = act("TF32, marked", "@strict_fp32 above to_map", marked=True)
+        healed = act("TF32, self-healing", 'PrecisionGuard(on_divergence="pin"), and no edit', on_divergence="pin")
+
+    console.print(_table([reference, harmed, marked, healed]))
+    if plot is not None:
+        harmed.report.save(plot)
+        console.print(f"The unmarked TF32 run is plotted in {plot}.", soft_wrap=True)
+    surprises = find_surprises(reference, harmed, marked, healed)
+    for surprise in surprises:
+        console.print(f"Unexpected: {surprise}.", style="red")
+    if surprises and not emulate:
+        console.print("A GPU picks its kernels by shape and version, and may not have used TF32 for this matmul.")
+    elif not surprises:
+        console.print(
+            f"Under TF32 the run looked fine, and its model missed by {harmed.miss / reference.miss:.0f} times as "
+            "much. One function in FP32 cured it, and the network stayed on TF32."
+        )
+    return int(emulate and bool(surprises))
+
+
+def find_surprises(reference: Outcome, harmed: Outcome, marked: Outcome, healed: Outcome) -> list[str]:
+    """Each point at which the runs depart from the story."""
+    limit = _HARM * reference.miss
+    culprits = [culprit.name.rpartition(".")[2] for culprit in healed.report.culprits]
+    story = {
+        "TF32 did no harm": harmed.miss > limit,
+        "the guard did not warn under TF32": harmed.report.diverged and bool(harmed.warned),
+        "the marked run was not checked, or warned": bool(marked.report.checks) and not marked.warned,
+        "marking did not cure the model": marked.miss <= limit,
+        f"the guard blamed {culprits or 'nothing'} and not {to_map.__name__}": culprits == [to_map.__name__],
+        "the self-healing run did not recover": healed.miss <= limit,
+    }
+    return [surprise for surprise, happened in story.items() if not happened]
+
+
+def _check_plot(plot: Path) -> None:
+    if plot.suffix.lower() != ".png":
+        raise ValueError(f"--plot {plot}: the name has to end in '.png'.")
+    if not plot.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {str(plot.parent)!r} for {plot.name}.")
+    if find_spec("matplotlib") is None:
+        raise ModuleNotFoundError(
+            '--plot needs matplotlib. In a clone of the project: pip install ".[plot]"', name="matplotlib"
+        )
+
+
+def _train(name: str, guard: PrecisionGuard, marked: bool, device: torch.device) -> Outcome:
+    torch.manual_seed(0)
+    model = Locator(marked)
+    batches: DataLoader = DataLoader([sightings(_BATCH_SIZE) for _ in range(_STEPS)], batch_size=None)  # type: ignore[arg-type]
+    trainer = Trainer(
+        callbacks=[guard],
+        accelerator=device.type,
+        devices=1,
+        max_steps=_STEPS,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", PrecisionDivergenceWarning)
+        trainer.fit(model, batches)
+
+    ranges, surveyed = sightings(2000)
+    with torch.no_grad(), precision_policy("fp32"):
+        miss = (model.cpu()(ranges) - surveyed).norm(dim=1).mean().item()
+    warned = [str(warning.message) for warning in caught if issubclass(warning.category, PrecisionDivergenceWarning)]
+    return Outcome(name, guard.report, warned, float(trainer.callback_metrics["loss"]), miss)
+
+
+def _table(outcomes: list[Outcome]) -> Table:
+    table = Table("run", "the guard", box=box.SIMPLE_HEAD)
+    table.add_column("last training loss", justify="right")
+    table.add_column("true error", justify="right")
+    for outcome in outcomes:
+        report = outcome.report
+        said = "warned" if report.diverged else "silent"
+        reactions = {event.kind for event in report.events}
+        if "fallback" in reactions:
+            said = "fell back to FP32"
+        elif "pin" in reactions:
+            said = "pinned " + ", ".join(culprit.name for culprit in report.culprits)
+        style = "red" if outcome.miss > _HARM * outcomes[0].miss else ""
+        table.add_row(outcome.name, said, f"{outcome.last_loss:.4f}", f"{100 * outcome.miss:.1f} cm", style=style)
+    return table

@@ -1,0 +1,67 @@
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lightning_precision_guard import precision_state
+from lightning_precision_guard._tools import demo, demo_model, subcommands
+
+emulated = pytest.mark.skipif(precision_state().has_tf32, reason="the demo uses this GPU and not the emulator")
+
+
+def command(*words):
+    parser = argparse.ArgumentParser()
+    subcommands.add_demo(parser.add_subparsers())
+    args = parser.parse_args(["demo", *words])
+    return args.run(args)
+
+
+@emulated
+def test_the_demo_warns_is_cured_by_a_mark_and_heals_itself(capsys):
+    rng = torch.get_rng_state()
+    assert command("--plot", "demo.png") == 0
+    out = capsys.readouterr().out
+    assert "emulates it" in out
+    harmed, rest = out.split("\nTF32: ")[1].split("\nTF32, marked: ")
+    marked, healed = rest.split("\nTF32, self-healing: ")
+    assert "differs from FP32" in harmed
+    assert "to_map (demo_model.py:" in harmed
+    assert "No warning in" in marked
+    assert "pinned to_map" in healed
+    assert os.listdir() == ["demo.png"]
+    assert Path("demo.png").read_bytes().startswith(b"\x89PNG")
+    assert torch.equal(torch.get_rng_state(), rng)
+
+
+@emulated
+def test_the_demo_fails_when_tf32_does_no_harm(monkeypatch, capsys):
+    monkeypatch.setattr(demo_model, "_EAST", 0.0)
+    monkeypatch.setattr(demo_model, "_NORTH", 0.0)
+    monkeypatch.setattr(demo, "_STEPS", 20)
+    assert command() == 1
+    assert "Unexpected: TF32 did no harm." in capsys.readouterr().out
+    assert os.listdir() == []
+
+
+@pytest.mark.gpu
+def test_the_demo_uses_real_tf32_on_a_gpu(capsys):
+    assert command() == 0
+    assert "has TF32" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("path", "error", "message"),
+    [
+        ("demo.pdf", ValueError, r"end in '\.png'"),
+        ("absent/demo.png", FileNotFoundError, "no folder 'absent'"),
+        ("demo.png", ModuleNotFoundError, r'pip install "\.\[plot\]"'),
+    ],
+)
+def test_a_plot_that_cannot_be_made_is_refused_before_training(monkeypatch, capsys, path, error, message):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(error, match=message):
+        command("--plot", path)
+    assert capsys.readouterr().out == ""
