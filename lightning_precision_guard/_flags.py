@@ -68,8 +68,12 @@ def fingerprint() -> tuple[str, ...]:
     return ("ieee" if word == "highest" else "tf32", cudnn, cudnn, "bf16" if word == "medium" else "ieee", *_FULL)
 
 
+def as_flags(fingerprint: tuple[str, ...]) -> Flags:
+    return Flags(*("ieee" if value in _FULL else value for value in fingerprint))
+
+
 def read() -> Flags:
-    return Flags(*("ieee" if value in _FULL else value for value in fingerprint()))
+    return as_flags(fingerprint())
 
 
 def all_strict() -> bool:

@@ -22,6 +22,10 @@ class Hold:
             _holds.append(self)
             _flags.write(self.found, _flags.under(self.found, policy))
 
+    @property
+    def is_innermost(self) -> bool:
+        return _holds[-1:] == [self]
+
     def release(self) -> None:
         """Give the flags back as they were found. A second call does nothing."""
         with _lock:

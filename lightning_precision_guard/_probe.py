@@ -33,7 +33,9 @@ def precision_state(device: torch.device | str | int | None = None) -> Precision
         policy=str(flags.policy),
         flags=flags._asdict(),
         environment=_environment.variables(),
-        measured={name: _rounds(probe, device) for name, probe in (("matmul", _matmul), ("conv", _conv), ("rnn", _rnn))},
+        measured={
+            name: _rounds(probe, device) for name, probe in (("matmul", _matmul), ("conv", _conv), ("rnn", _rnn))
+        },
     )
 
 

@@ -22,10 +22,9 @@ current_node: Callable[[], Node] = _C._current_autograd_node
 current_backward_id: Callable[[], int] = _C._current_graph_task_id
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 function_mode_at: Callable[[int], object] = _C._get_function_stack_at
-no_function_modes = _C.DisableTorchFunction
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 norms: Callable[[list[Tensor]], list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
-differences: Callable[[list[Tensor], list[Tensor]], list[Tensor]] = torch._foreach_sub  # type: ignore[assignment]
+subtract_from: Callable[[list[Tensor], list[Tensor]], None] = torch._foreach_sub_  # type: ignore[assignment]
 
 
 def sequence_number(node: Any) -> int:
@@ -65,6 +64,35 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
     return None
 
 
+def demands_full_graph(compiler: Any) -> bool:
+    """Whether one of dynamo's contexts came from ``fullgraph=True``."""
+    converter = getattr(getattr(compiler, "callback", None), "_torchdynamo_orig_callable", None)
+    switches = ((compiler, "fullgraph"), (compiler, "error_on_graph_break"), (converter, "_one_graph"))
+    return any(getattr(owner, name, None) is True for owner, name in switches)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def reset_sharded_module(module: Any) -> None:
+    """Leave an FSDP2 module as between two steps, also after a forward pass that raised."""
+    state = module._get_fsdp_state()
+    idle = type(state._training_state).IDLE
+    state._training_state, state._state_ctx.iter_forward_root = idle, None
+    getattr(state, "_modules_to_run_forward", set()).clear()
+    for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+        group._training_state = idle
+        group._post_forward_indices.clear()
+        group.comm_ctx.__dict__.get("post_forward_order", []).clear()
+        group.wait_for_unshard()
+    module.reshard()
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
@@ -82,3 +110,8 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
         for index, argument in enumerate(operator._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
+
+
+def wrapped_by_transform(tensor: Tensor) -> Tensor | None:
+    """The tensor one level below a wrapper of ``torch.func``, which has an autograd graph of its own."""
+    return _C._functorch.get_unwrapped(tensor) if _C._functorch.is_functorch_wrapped_tensor(tensor) else None

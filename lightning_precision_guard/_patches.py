@@ -1,0 +1,50 @@
+"""Temporary changes to other people's objects."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+_ABSENT = object()
+
+
+def patch(undo: ExitStack, owner: object, name: str, value: Any) -> None:
+    """Set an attribute of the instance itself, past any ``__setattr__``, until ``undo`` closes."""
+    attributes = vars(owner)
+    previous = attributes.get(name, _ABSENT)
+
+    def put_back() -> None:
+        attributes = vars(owner)
+        if previous is _ABSENT:
+            attributes.pop(name, None)
+        else:
+            attributes[name] = previous
+
+    undo.callback(put_back)
+    attributes[name] = value
+
+
+def assign(undo: ExitStack, owner: object, name: str, value: Any) -> None:
+    """Assign to an existing attribute in the ordinary way, until ``undo`` closes."""
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Route calls of a method through ``wrapper(method, *args, **kwargs)``, until ``undo`` closes."""
+    patch(undo, owner, name, _Wrapped(wrapper, getattr(owner, name)))
+
+
+class _Wrapped:
+    def __init__(self, wrapper: Callable[..., Any], method: Callable[..., Any]) -> None:
+        self.wrapper, self.__wrapped__ = wrapper, method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.wrapper(self.__wrapped__, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the owner gets the plain method."""
+        return _same, (self.__wrapped__,)
+
+
+def _same(method: Callable[..., Any]) -> Callable[..., Any]:
+    return method

@@ -1,0 +1,1 @@
+"""Strict FP32: regions of code that run in full precision, forward and backward."""

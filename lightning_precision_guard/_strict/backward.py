@@ -1,0 +1,152 @@
+"""Keeps a region's autograd nodes strict. Backward reads the flags when it runs, long after the region closed."""
+
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+from torch.autograd.graph import Node, saved_tensors_hooks
+
+from .._autocast import autocast_devices, switch_autocast
+from .._holds import Hold
+from .._policy import FP32
+from .._torch_private import (
+    after_backward,
+    current_backward_id,
+    current_node,
+    next_sequence_number,
+    saved_tensor_hooks,
+    sequence_number,
+)
+
+MakeMode = Callable[[], AbstractContextManager[Any]]
+
+# No derivative of these, of any order, has a matmul. Leaving them unhooked only saves time.
+_ELEMENTWISE = frozenset(
+    f"{name}Backward{variant}"
+    for name in """Add Sub Rsub Mul Div Neg Pow Sqrt Rsqrt Reciprocal Abs Exp Log Sin Cos Tanh Sigmoid Relu Gelu Silu
+    Elu Softmax LogSoftmax Clamp ClampMin ClampMax Where MaskedFill Sum Mean Max Min LinalgVectorNorm Trace View
+    UnsafeView ReshapeAlias Expand Permute Transpose T Squeeze Unsqueeze Slice Select Index Split Unbind Cat Stack
+    Diagonal DiagEmbed Clone ToCopy Alias""".split()  # noqa: SIM905
+    for variant in range(3)
+)
+
+
+def mark(
+    roots: Iterable[Node | None],
+    first: int,
+    *,
+    older: Iterable[Node | None] = (),
+    recomputes: bool = False,
+    make_mode: MakeMode | None = None,
+) -> None:
+    """Hook the nodes that lead to ``roots`` and were made on this thread since sequence number ``first``.
+
+    Args:
+        roots: The nodes of the region's results.
+        first: The sequence number at the region's start.
+        older: Nodes at which to stop, though their numbers, which another thread gave, may fall in the range.
+        recomputes: Whether the region holds a checkpoint, whose recomputation any node can set off.
+        make_mode: Makes a mode that a recomputation needs in order to match the forward pass.
+    """
+    end = next_sequence_number()
+    enter = partial(_enter_node, make_mode)
+    pending, seen = list(roots), {None, *older}
+    while pending:
+        node = pending.pop()
+        if node in seen or node is None or not first <= sequence_number(node) < end:
+            continue
+        seen.add(node)
+        if recomputes or type(node).__name__ not in _ELEMENTWISE:
+            node.register_prehook(enter)
+            node.register_hook(_leave_node)
+        pending += [child for child, _ in node.next_functions]
+
+
+class _RunningNode:
+    __slots__ = ("first", "hold", "make_mode", "mode")
+
+    def __init__(self, make_mode: MakeMode | None) -> None:
+        self.first, self.make_mode = next_sequence_number(), make_mode
+        self.open()
+
+    def open(self) -> None:
+        self.hold = Hold(FP32)
+        self.mode = self.make_mode() if self.make_mode else None
+        if self.mode:
+            self.mode.__enter__()
+
+    def close(self) -> None:
+        if self.mode:
+            self.mode.__exit__(None, None, None)
+        self.hold.release()
+
+
+class _BackwardPass:
+    """Owned by the autograd engine, which drops it when the pass ends.
+
+    No hook runs after a node that raises, so being dropped is the only sign that the flags are due back. The engine
+    restores thread-local state, such as autocast and modes, after each node by itself.
+    """
+
+    def __init__(self) -> None:
+        self.running: list[_RunningNode] = []
+
+    def __call__(self) -> None:
+        while self.running:
+            self.running.pop().hold.release()
+
+    __del__ = __call__
+
+
+_passes: WeakValueDictionary[tuple[int, int], _BackwardPass] = WeakValueDictionary()
+
+
+def _running_nodes() -> list[_RunningNode]:
+    key = current_backward_id(), threading.get_ident()
+    backward_pass = _passes.get(key)
+    if backward_pass is None:
+        backward_pass = _passes[key] = _BackwardPass()
+        after_backward(backward_pass)
+    return backward_pass.running
+
+
+def _enter_node(make_mode: MakeMode | None, _gradients: Any) -> None:
+    switch_autocast(autocast_devices(), False)
+    _running_nodes().append(_RunningNode(make_mode))
+
+
+def _leave_node(produced: tuple[Tensor | None, ...], received: tuple[Tensor | None, ...]) -> None:
+    running = _running_nodes().pop()
+    running.close()
+    if next_sequence_number() > running.first:  # It built a graph, for double backward.
+        node = current_node()
+        older = [node, *(child for child, _ in node.next_functions), *_nodes_of(received)]
+        mark(_nodes_of(produced), running.first, older=older, make_mode=running.make_mode)
+
+
+def _nodes_of(gradients: tuple[Tensor | None, ...]) -> list[Node | None]:
+    return [gradient.grad_fn for gradient in gradients if gradient is not None]
+
+
+def shield_outer_checkpoint(outermost: bool) -> saved_tensors_hooks | None:
+    """Hooks for a region inside a checkpoint, so that recomputing the code around it does not turn strict too."""
+    hooks = saved_tensor_hooks()
+    if hooks is None:
+        return None
+    pack, unpack = hooks
+    return saved_tensors_hooks(pack, partial(_unpack_unstrictly, unpack) if outermost else unpack)
+
+
+def _unpack_unstrictly(unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+    running = _running_nodes() if current_backward_id() != -1 else []
+    for node in reversed(running):
+        node.close()
+    try:
+        return unpack(packed)
+    finally:
+        for node in running:
+            node.open()

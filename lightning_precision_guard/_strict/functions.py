@@ -1,0 +1,137 @@
+"""Marks functions as strict from the outside, wherever they were imported."""
+
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from difflib import get_close_matches
+from functools import lru_cache
+from importlib import import_module
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._choices import quoted
+from .._patches import assign, patch
+from . import ambient
+from .operations import StrictOperations
+from .region import call_strictly, check_markable, strict_fp32
+
+originals: dict[int, Callable[..., Any]] = {}
+"""The real body of each function whose code is swapped out now."""
+_keys = itertools.count()
+_swapped: set[Callable[..., Any]] = set()
+
+_TRAMPOLINE = """
+def outer({cells}):
+    def trampoline(*args, **kwargs):
+        if False:
+            [{cells}]
+        from {module} import call_original
+        return call_original("key", args, kwargs)
+    return trampoline
+"""
+
+
+def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
+    is_torchs = originals[key].__module__.startswith("torch.")
+    if is_torchs and not torch.compiler.is_compiling() and ambient.thread.regions and not StrictOperations.active():
+        return originals[key](*args, **kwargs)
+    return call_strictly(originals[key], args, kwargs)
+
+
+def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
+    """The function at a dotted path. A module class stands for its ``forward``.
+
+    Args:
+        path: Such as ``"scores.vamp_score"`` or ``"losses.Chamfer.forward"``.
+        near: Modules and functions in use. Their files are found even if they were loaded without an import.
+    """
+    parts = path.replace(":", ".").split(".")
+    if len(parts) < 2 or not all(parts):
+        raise ValueError(f"strict_functions: {path!r} is not a dotted path such as 'package.module.function'.")
+    found, rest = _longest_module(path, parts, _namespaces(near))
+    for index, name in enumerate(rest):
+        if not hasattr(found, name):
+            nearest = get_close_matches(name, dir(found), n=3, cutoff=0.3)
+            owner = ".".join(parts[: len(parts) - len(rest) + index])
+            hint = f" The nearest names are {quoted(nearest)}." if nearest else ""
+            raise ValueError(f"strict_functions: {path!r} does not exist, as {owner!r} has no {name!r}.{hint}")
+        found = getattr(found, name)
+    if inspect.isclass(found) and issubclass(found, nn.Module):
+        found = found.forward
+    found = getattr(found, "__func__", found)
+    try:
+        check_markable(found)
+    except TypeError as error:
+        raise ValueError(f"strict_functions: {path!r} cannot be marked. {error}") from None
+    if inspect.ismethoddescriptor(found):
+        raise ValueError(f"strict_functions: {path!r} is a built-in method. Name the function that calls it.")
+    return found
+
+
+def _namespaces(near: Iterable[object]) -> dict[str, dict[str, Any]]:
+    functions: list[object] = []
+    for owner in {type(item) if isinstance(item, nn.Module) else item for item in near}:
+        functions += vars(owner).values() if isinstance(owner, type) else [owner]
+    functions = [inspect.unwrap(function) for function in functions if isinstance(function, FunctionType)]
+    return {f.__globals__.get("__name__", ""): f.__globals__ for f in functions if isinstance(f, FunctionType)}
+
+
+def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str, Any]]) -> tuple[Any, list[str]]:
+    for length in range(len(parts) - 1, 0, -1):
+        name = ".".join(parts[:length])
+        if name in namespaces:
+            return SimpleNamespace(**namespaces[name]), parts[length:]
+        try:
+            return import_module(name), parts[length:]
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise ValueError(f"strict_functions: {path!r} cannot be imported: {error}.") from error
+    raise ValueError(f"strict_functions: {path!r} does not exist, as there is no module {parts[0]!r}.")
+
+
+def mark_function(function: Callable[..., Any], undo: ExitStack) -> None:
+    if function in _swapped:
+        return
+    _swapped.add(function)
+    undo.callback(_swapped.discard, function)
+    if isinstance(function, FunctionType):
+        _swap_code(function, undo)
+    else:
+        _rebind_everywhere(function, undo)
+
+
+def _swap_code(function: FunctionType, undo: ExitStack) -> None:
+    """Change the function object itself, so that every name for it is covered."""
+    code, key = function.__code__, next(_keys)
+    body = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    originals[key] = body
+    undo.callback(originals.pop, key)
+    patch(undo, function, "__signature__", inspect.signature(function))
+    template = _trampoline(len(code.co_freevars))
+    constants = tuple(key if constant == "key" else constant for constant in template.co_consts)
+    assign(undo, function, "__code__", template.replace(co_consts=constants, co_name=code.co_name))
+
+
+@lru_cache
+def _trampoline(cell_count: int) -> CodeType:
+    """Python accepts new code for a function only if it has as many free variables as the old."""
+    source = _TRAMPOLINE.format(cells=", ".join(f"cell{index}" for index in range(cell_count)), module=__name__)
+    namespace: dict[str, Any] = {}
+    exec(compile(source, __file__, "exec"), namespace)
+    return namespace["outer"](*[None] * cell_count).__code__
+
+
+def _rebind_everywhere(function: Callable[..., Any], undo: ExitStack) -> None:
+    """A built-in has no code to swap, so replace it in each module that has a name for it."""
+    strict = strict_fp32(function)
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            for name in [name for name, value in list(vars(module).items()) if value is function]:
+                patch(undo, module, name, strict)
