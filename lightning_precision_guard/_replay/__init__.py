@@ -1,0 +1,1 @@
+"""Isolated re-runs of a step, and their comparison."""

@@ -1,0 +1,122 @@
+"""The values that one replay produces."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autocast import no_autocast
+from .gradients import Backward
+from .stand_ins import do_nothing
+
+LOSS = "<loss>"
+GRADIENT = "<gradient>"
+
+Value = Tensor | float
+
+
+class Recording:
+    def __init__(self, backward: Backward | None, keeps_logs: bool) -> None:
+        self.backward, self._keeps_logs = backward, keeps_logs
+        self.values: dict[str, Value] = {}
+        self._logged_metrics: dict[str, Any] = {}
+        self._losses = 0
+
+    def stand_in_for(self, module: Any) -> None:
+        """Take over a LightningModule's effects. Call it only once the module's attributes are the replay's own."""
+        vars(module).update(log=self.log, log_dict=self.log_dict, manual_backward=self.manual_backward)
+        vars(module).update(print=do_nothing, clip_gradients=do_nothing)
+
+    def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._keeps_logs:
+            return
+        if hasattr(value, "compute"):
+            self._logged_metrics[name] = value
+        else:
+            self.keep(name, value)
+
+    def log_dict(self, dictionary: Any, *args: Any, **kwargs: Any) -> None:
+        for name, value in dictionary.items():
+            self.log(name, value)
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Each loss counts, and the gradient is their sum, all at the same weights."""
+        self._losses += 1
+        self.keep(LOSS if self._losses == 1 else f"loss {self._losses}", loss)
+        if self.backward:
+            self.backward.run(
+                loss, last=False, retain_graph=bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
+            )
+
+    @property
+    def has_loss(self) -> bool:
+        return LOSS in self.values
+
+    def keep(self, name: str, tree: Any) -> None:
+        for path, value in named_values(name, tree):
+            self.values[path] = value.detach().clone() if isinstance(value, Tensor) else value
+
+    def compute_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Evaluate, on this batch alone, the torchmetrics objects that the step logged or updated."""
+        logged = {id(metric) for metric in self._logged_metrics.values()}
+        updated = {
+            name: metric for name, metric in metrics.items() if metric.update_called and id(metric) not in logged
+        }
+        if not (updated or logged):
+            return
+        # One batch may be too little for a metric, which is not the user's concern. Lightning computes without autocast.
+        with warnings.catch_warnings(), no_autocast():
+            warnings.simplefilter("ignore")
+            for name, metric in {**updated, **self._logged_metrics}.items():
+                with suppress(RuntimeError, ValueError, IndexError, ZeroDivisionError):
+                    result = metric.compute()
+                    # Curves and tables change their shape or their small entries with any rounding.
+                    for path, value in named_values(name, result):
+                        if not isinstance(value, Tensor) or value.numel() == 1:
+                            self.keep(path, value)
+
+
+def named_values(name: str, tree: Any) -> Iterator[tuple[str, Value]]:
+    if isinstance(tree, Tensor):
+        if tree.numel() and not tree.is_nested and not tree.is_meta:
+            yield name, tree.full_tensor() if hasattr(tree, "full_tensor") else tree
+    elif isinstance(tree, Real):
+        yield name, float(tree)
+    elif isinstance(tree, Mapping):
+        for key, item in tree.items():
+            yield from named_values(f"{name}.{key}", item)
+    elif isinstance(tree, (tuple, list)):
+        for index, item in enumerate(tree):
+            yield from named_values(f"{name}.{index}", item)
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        for field in dataclasses.fields(tree):
+            yield from named_values(f"{name}.{field.name}", getattr(tree, field.name))
+    elif type(tree).__name__ == "ndarray" and tree.dtype.kind in "fiub":
+        yield from named_values(name, torch.tensor(tree.copy()))
+
+
+def loss_in(result: Any) -> Tensor | None:
+    """The result if it is one number, or else its ``loss`` entry or its first item."""
+    if isinstance(result, Mapping):
+        result = result.get("loss")
+    elif isinstance(result, (tuple, list)):
+        result = result[0] if result else None
+    elif not isinstance(result, Tensor):
+        result = getattr(result, "loss", None)
+    return result if isinstance(result, Tensor) and result.numel() == 1 and result.is_floating_point() else None
+
+
+def stand_in_loss(result: Any) -> Tensor | None:
+    """A fixed random projection of the outputs. Their plain sum has no gradient after a softmax or a normalisation."""
+    generator, total = torch.Generator().manual_seed(0), None
+    for _, output in named_values("", result):
+        if isinstance(output, Tensor) and output.requires_grad and output.is_floating_point():
+            direction = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")
+            term = (output * direction.to(output.device)).sum()
+            total = term if total is None else total + term
+    return total

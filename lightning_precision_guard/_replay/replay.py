@@ -1,0 +1,154 @@
+"""Runs a step again in a sandbox."""
+
+import traceback
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autocast import no_autocast
+from .._errors import UnsafeToReplay
+from .._holds import holding
+from .._patches import assign
+from .._policy import FP32, INHERIT
+from .._strict import ambient
+from .._strict.modules import is_metric, named_modules
+from .._strict.operations import StrictOperations
+from .._team import Team
+from .._torch_private import reset_sharded_module
+from .collectives import GuardedCollectives
+from .copier import Copier
+from .gradients import Backward, Gradient, norm
+from .recording import LOSS, Recording, Value, loss_in, stand_in_loss
+from .rng import draws_in_float32
+from .sandbox import sandbox
+from .step import Step
+from .tensors import TensorCopies
+from .variants import Variant, batch_size, leading_part
+
+
+@dataclass
+class Outcome:
+    values: dict[str, Value]
+    gradient: Gradient = field(default_factory=dict)
+    """Kept only for a reference."""
+    gradient_size: Tensor | None = None
+    """A reference's norm, or the distance from the reference."""
+    drew_random_numbers: bool = False
+
+
+@dataclass
+class Replayer:
+    """Replays one step. Its settings hold for all variants, so that their outcomes can be compared."""
+
+    step: Step
+    team: Team
+    batch_share: float = 1.0
+    matches_draws: bool = False
+    widens: bool = False
+    """For a step that casts to 16 bits itself, and counts on autocast to make the types agree."""
+
+    def run(
+        self, variant: Variant, reference: Outcome | None = None, observer: AbstractContextManager[Any] | None = None
+    ) -> Outcome:
+        """Replay, measuring the gradient against ``reference``. With an ``observer``, only the forward pass runs."""
+        step = self.step
+        tensors = TensorCopies(variant.alteration(), share_parameters=bool(step.sharded))
+        with holding(FP32 if variant.dtype else INHERIT), sandbox(tensors, step.device) as copier:
+            try:
+                return self._run(copier, variant, reference, observer)
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the copies and the activations.
+                raise
+
+    def _run(
+        self, copier: Copier, variant: Variant, reference: Outcome | None, observer: AbstractContextManager[Any] | None
+    ) -> Outcome:
+        step = self.step
+        scale = None if variant.dtype else step.scale_loss
+        backward = Backward(copier.tensors.trainable, reference.gradient if reference else None, scale)
+        takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or observer)
+        recording = Recording(backward if takes_gradient else None, keeps_logs=step.compares == "logs")
+        function, args, kwargs = self._isolate(copier, recording)
+        metrics = self._fresh_metrics(copier) if step.compares == "logs" else {}
+        random_state = torch.get_rng_state()
+        with ExitStack() as stack:
+            backward.watch_direct_calls(stack)
+            self._enter_modes(stack, variant)
+            with torch.set_grad_enabled(step.needs_grad and not step.sharded), observer or nullcontext():
+                with no_autocast() if variant.dtype else step.context():
+                    result = function(*args, **kwargs)
+                loss = self._record(result, recording)
+                if loss is not None and takes_gradient:
+                    backward.run(loss, last=True)
+                recording.compute_metrics(metrics)
+        outcome = Outcome(recording.values)
+        outcome.drew_random_numbers = step.device.type != "cpu" or not random_state.equal(torch.get_rng_state())
+        if backward.ran and reference is None:
+            outcome.gradient = backward.gradient()
+            outcome.gradient_size = norm(list(outcome.gradient.values()))
+        elif backward.ran:
+            outcome.gradient_size = backward.distance()
+        return outcome
+
+    def _isolate(self, copier: Copier, recording: Recording) -> tuple[Any, Any, Any]:
+        step = self.step
+        if step.prepare:
+            step.prepare(copier, recording)
+        for module in step.modules:
+            copier.copy(module)
+        function, args, kwargs = copier.copy(step.function), copier.copy(step.args), copier.copy(step.kwargs)
+        copier.follow_closures(function)
+        if self.batch_share < 1:
+            size = batch_size((args, kwargs))
+            if size == 1:
+                raise UnsafeToReplay("a replay ran out of memory, and the batch cannot be split")
+            with torch.enable_grad():
+                args, kwargs = leading_part((args, kwargs), size, max(1, int(size * self.batch_share)))
+        return function, args, kwargs
+
+    def _fresh_metrics(self, copier: Copier) -> dict[str, Any]:
+        """Empties the copies of all torchmetrics objects, and returns the outermost ones by name."""
+        metrics: list[Any] = [module for module in copier.modules if is_metric(module)]
+        if not metrics:
+            return {}
+        for metric in metrics:
+            metric.reset()
+            metric.distributed_available_fn = bool  # Says no: each rank judges its own batch.
+        inner = {id(part) for metric in metrics for part in metric.modules() if part is not metric}
+        named = {name: module for root in self.step.modules for name, module in named_modules(root).items()}
+        return {name: module for name, module in named.items() if is_metric(module) and id(module) not in inner}
+
+    def _enter_modes(self, stack: ExitStack, variant: Variant) -> None:
+        step = self.step
+        if variant.dtype:
+            assign(stack, ambient.thread, "is_reference", True)
+            assign(stack, ambient.run, "half_weights", None)
+            if variant.dtype == torch.float64 or torch.get_default_dtype() != torch.float64:
+                torch.set_default_dtype(variant.dtype)
+            if self.widens:
+                stack.enter_context(StrictOperations())
+        for module in step.sharded:
+            stack.callback(reset_sharded_module, module)
+        if self.team.in_process_group:
+            live = [weight for module in step.modules for weight in module.parameters()] if step.sharded else []
+            stack.enter_context(GuardedCollectives(self.team, live))
+        if self.matches_draws:
+            stack.enter_context(draws_in_float32())
+
+    def _record(self, result: Any, recording: Recording) -> Tensor | None:
+        """Keep what is to be compared, and return what is left to differentiate."""
+        compares = self.step.compares
+        if recording.has_loss:  # The step ran its own backward.
+            return None
+        loss = loss_in(result)
+        if loss is not None:
+            recording.keep(LOSS, loss)
+        if compares == "outputs" or (compares == "result" and (loss is None or not loss.requires_grad)):
+            if result is not loss:
+                recording.keep("output", result)
+            if loss is None and recording.backward:
+                return stand_in_loss(result)
+        return loss

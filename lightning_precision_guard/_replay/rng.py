@@ -1,0 +1,64 @@
+"""The global random streams, and draws that do not depend on the dtype."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .._autocast import HALF_DTYPES
+from .._torch_private import TorchDispatchMode, tree_leaves, tree_map_only, written_arguments
+
+_OTHER_FLOATS = (*HALF_DTYPES, torch.float64)
+
+
+@dataclass
+class RandomState:
+    python: Any
+    numpy: Any
+    cpu: Tensor
+    accelerators: dict[torch.device, Tensor]
+
+    @classmethod
+    def capture(cls, device: torch.device) -> "RandomState":
+        devices = {device} if device.type not in ("cpu", "meta") else set()
+        if torch.cuda.is_initialized():
+            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        accelerators = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), accelerators)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
+        for device, state in self.accelerators.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def draws_in_float32() -> Iterator[None]:
+    """One seed gives other numbers in other dtypes and in fused attention. That would read as a precision error."""
+    with _Float32Draws(), sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+class _Float32Draws(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags or "rnn" in func.__name__:
+            return func(*args, **kwargs)
+        dtypes = [tensor.dtype for tensor in tree_leaves(args) if isinstance(tensor, Tensor)]
+        dtype = kwargs.get("dtype") or next(iter(dtypes), torch.get_default_dtype())
+        if dtype not in _OTHER_FLOATS or func.__name__.startswith(("randint", "randperm")):
+            return func(*args, **kwargs)
+        options = {**kwargs, "dtype": torch.float32} if "device" in kwargs or "dtype" in kwargs else kwargs
+        operands = tree_map_only(Tensor, lambda t: t.float() if t.dtype in _OTHER_FLOATS else t, args)
+        result = func(*operands, **options)
+        if written_arguments(func, args, kwargs) and result is operands[0]:
+            return args[0].copy_(result)
+        return tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 else t, result)

@@ -1,0 +1,109 @@
+"""The ranks of a job, and the one way in which they talk during a check.
+
+Each message carries a tag that says where its sender is. A rank that fails anywhere sends one last message. So every
+rank's next exchange is always answered, and all ranks leave a failed check at the same exchange.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._errors import UnsafeToReplay
+from ._torch_private import default_store
+
+_FAILED = "failed"
+
+
+class Aborted(Exception):
+    """The work failed on some rank, and every rank knows it."""
+
+    def __init__(self, reason: str, out_of_memory: bool = False) -> None:
+        super().__init__(reason)
+        self.reason, self.out_of_memory = reason, out_of_memory
+
+    @property
+    def is_from_user_code(self) -> bool:
+        return not isinstance(self.__cause__, UnsafeToReplay)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory")
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(sign in str(error) for sign in signs)
+
+
+def describe_error(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+class Team:
+    """Args:
+    rank: This process's rank in the job.
+    world_size: The job's size.
+    alone: Act as a team of one, for work that the other ranks take no part in.
+    """
+
+    def __init__(self, rank: int = 0, world_size: int = 1, alone: bool = False) -> None:
+        self.rank, self.world_size = rank, world_size
+        self.in_process_group = dist.is_available() and dist.is_initialized()
+        self.talks = world_size > 1 and self.in_process_group and not alone
+        self._aborted: Aborted | None = None
+        self._missed_meetings = 0
+
+    def alone(self) -> "Team":
+        return Team(self.rank, self.world_size, alone=True) if self.talks else self
+
+    def exchange(self, tag: object, payload: Any = None) -> list[Any]:
+        """Every rank's payload. Raises :class:`Aborted` on all ranks unless all are at the same ``tag``."""
+        if not self.talks:
+            return [payload]
+        if self._aborted is None:
+            messages: list[Any] = [None] * self.world_size
+            with torch.inference_mode(False):
+                dist.all_gather_object(messages, (tag, payload))
+            failures = [(rank, *failure) for rank, (at, failure) in enumerate(messages) if at == _FAILED]
+            if failures:
+                rank, reason, out_of_memory = failures[0]
+                where = "" if len(failures) == self.world_size else f"on rank {rank}, "
+                self._aborted = Aborted(where + reason, out_of_memory)
+            elif any(at != tag for at, _ in messages):
+                self._aborted = Aborted("the ranks' replays did not communicate in the same way")
+            else:
+                return [payload for _, payload in messages]
+        raise self._aborted
+
+    def any(self, question: str, answer: object) -> bool:
+        return any(self.exchange(question, bool(answer)))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Turns an exception on any rank into :class:`Aborted` on all. Blocks do not nest."""
+        try:
+            try:
+                yield
+                self.exchange("done")
+            except Exception as error:
+                reason = str(error) if isinstance(error, UnsafeToReplay) else f"a replay raised {describe_error(error)}"
+                self.exchange(_FAILED, (reason, is_out_of_memory(error)))
+                raise Aborted(reason, is_out_of_memory(error)) from error
+        finally:
+            self._aborted = None
+
+    def everyone_comes(self, meeting: str) -> bool:
+        """Whether all ranks arrive here soon. Unlike a collective, it is safe in code that only some ranks run."""
+        if not self.talks:
+            return True
+        store, key = default_store(), f"precision_guard/{meeting}"
+        if store.add(f"{key}/arrived", 1) == self.world_size:
+            return store.compare_set(key, "", "all") == b"all"
+        deadline = time.monotonic() + (3.0 if self._missed_meetings < 2 else 0.05)
+        while time.monotonic() < deadline and not store.check([key]):
+            time.sleep(0.002)
+        # The first write wins, so a rank that gives up and one that arrives late reach the same answer.
+        met = store.compare_set(key, "", "some") == b"all"
+        self._missed_meetings = 0 if met else self._missed_meetings + 1
+        return met
