@@ -1,0 +1,1 @@
+"""When to check, the verdict, the reaction and the report."""

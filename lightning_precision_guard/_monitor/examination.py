@@ -1,0 +1,208 @@
+"""One check: the two replays, and the second opinions that keep harmless rounding from raising an alarm."""
+
+import gc
+import math
+from collections.abc import Callable
+
+import torch
+
+from .._errors import UnsafeToReplay
+from .._records import Check
+from .._replay.comparison import Difference, compare
+from .._replay.recording import GRADIENT, LOSS
+from .._replay.replay import Outcome, Replayer
+from .._replay.step import Step
+from .._replay.variants import AS_TRAINED, DOUBLE, NUDGED, STRICT, Variant, batch_size
+from .._team import Aborted, Team, is_out_of_memory
+from .judge import Judge, Tolerances, errors
+
+_MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
+_SMALLEST_BATCH_SHARE = 1 / 64
+_CONTROL_FACTOR = 4
+_MOST_METRICS = 32
+
+
+class Examination:
+    """Args:
+    failure: What the real step raised. A replay that raises the same counts as an infinite error.
+    """
+
+    def __init__(
+        self, step: Step, team: Team, judge: Judge, tolerances: Tolerances, failure: BaseException | None = None
+    ) -> None:
+        self.step, self.team, self.judge, self.tolerances, self.failure = step, team, judge, tolerances, failure
+        self.replayer = Replayer(step, team)
+        self.differences: dict[str, Difference] = {}
+        self.errors: dict[str, float] = {}
+        self.suspects: set[str] = set()
+        """The names of the errors that are over tolerance, and that nothing excuses."""
+        self.harmless: dict[str, float] = {}
+        """For each name, the error up to which the control excuses it."""
+        self._scales: dict[str, float] = {}
+        self._reference: Outcome | None = None
+
+    def conduct(self) -> None:
+        """Raises :class:`Aborted`, on every rank alike, if the check cannot be made."""
+        while True:
+            try:
+                with self.team.together():
+                    return self._conduct()
+            except Aborted as aborted:
+                self._reference = None
+                if not self._adapt_to(aborted):
+                    raise
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _adapt_to(self, aborted: Aborted) -> bool:
+        replayer = self.replayer
+        if aborted.out_of_memory and replayer.batch_share > _SMALLEST_BATCH_SHARE:
+            replayer.batch_share /= 2
+            return True
+        if self.step.half and not replayer.widens and any(w in aborted.reason for w in ("dtype", "Half", "BFloat16")):
+            replayer.widens = True
+            return True
+        return False
+
+    def _conduct(self) -> None:
+        self._measure()
+        if not self.team.any("suspects", self.suspects):
+            return
+        if self.step.half and self.team.any("drew", self.reference().drew_random_numbers):
+            self.replayer.matches_draws = True
+            self._measure()
+        for opinion, applies in self._second_opinions():
+            if self.team.any(opinion.__name__, [name for name in self.suspects if applies(name)]):
+                opinion()
+
+    def _measure(self) -> None:
+        self._reference = None
+        differences = self._differences(AS_TRAINED)
+        gradient = differences.get(GRADIENT)
+        if gradient and self.step.scale_loss and math.isinf(gradient.distance):
+            del differences[GRADIENT]  # A scaler finds its scale by overflowing now and then, and skips those steps.
+        self.differences = {name: found for name, found in differences.items() if math.isfinite(found.size)}
+        if differences and not self.differences:
+            raise UnsafeToReplay("the step is not finite in FP32 either, so precision is not the cause")
+        self._scales = self.judge.scales(self.differences)
+        self.errors = errors(self.differences, self._scales)
+        self.suspects = {name for name, error in self.errors.items() if error > self.tolerances.of(name)}
+
+    def reference(self) -> Outcome:
+        if self._reference is None:
+            self._reference = self.replayer.run(STRICT)
+        return self._reference
+
+    def _differences(self, variant: Variant) -> dict[str, Difference]:
+        reference = self.reference()
+        try:
+            return compare(self.replayer.run(variant, reference), reference)
+        except Exception as error:
+            if variant.dtype or type(error) is not type(self.failure) or is_out_of_memory(error):
+                raise
+        values = compare(reference, reference)
+        values.pop(GRADIENT, None)
+        nothing = {LOSS: Difference(math.inf, 1.0)}
+        return {name: found._replace(distance=math.inf, value=math.nan) for name, found in values.items()} or nothing
+
+    def errors_of(self, variant: Variant) -> dict[str, float]:
+        return errors(self._differences(variant), self._scales)
+
+    def _second_opinions(self) -> list[tuple[Callable[[], None], Callable[[str], bool]]]:
+        def finite(name: str) -> bool:
+            return math.isfinite(self.errors[name])
+
+        # A line search cannot absorb noise, however harmless its source.
+        return [
+            (self._excuse_by_control, lambda name: finite(name) and not self.step.line_search),
+            (self._excuse_counts, lambda name: finite(name) and name != GRADIENT),
+            (self._excuse_unrepeatable, finite),
+        ]
+
+    def _excuse_by_control(self) -> None:
+        """Some models, deep ReLU networks above all, move this far for any weights that are one rounding away."""
+        gradient = self.reference().gradient
+        large = sum(tensor.numel() for tensor in gradient.values()) > 2**18
+        shrinks = self.team.any("shrinks", large and self.errors.get(GRADIENT, 0) > 0.05)
+        if shrinks:  # Makes room for the moved weights. So large an error does not need the low bits.
+            for key, tensor in gradient.items():
+                gradient[key] = tensor.bfloat16() if tensor.dtype == torch.float32 else tensor
+        control = self.errors_of(Variant(torch.float32, weight_noise_bits=_MANTISSA_BITS[self.step.half]))
+        if shrinks:
+            self._reference = None
+        for name, moved in control.items():
+            if math.isfinite(moved):
+                # A number that moves by a tenth is itself mostly noise, and one draw of noise can be small by chance.
+                self.harmless[name] = moved * (30 if name != GRADIENT and moved > 0.1 else _CONTROL_FACTOR)
+        self.suspects = {name for name in self.suspects if self.errors[name] > self.harmless.get(name, 0)}
+
+    def _excuse_counts(self) -> None:
+        """An accuracy jumps by a whole sample when a near tie falls the other way."""
+        samples = max(1.0, batch_size((self.step.args, self.step.kwargs)) * self.replayer.batch_share)
+        few = min(0.5, 3 / samples + 0.01)
+        for name, nudged in self._differences(NUDGED).items():
+            if name in self.suspects and name != GRADIENT:
+                found = self.differences[name]
+                largest = max(found.size, abs(found.value or 0))
+                whole = 1 if largest <= 1 and not _are_whole(found) else samples if _are_whole(found) else 100
+                is_noise = nudged.distance > 0.1 * self._scales[name] and found.distance < 30 * nudged.distance
+                if is_noise or (nudged.distance == 0 and found.distance <= few * whole and _may_be_count(found)):
+                    self.suspects.remove(name)
+
+    def _excuse_unrepeatable(self) -> None:
+        """A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too."""
+        plain_numbers = {name for name, value in self.reference().values.items() if isinstance(value, float)}
+        for name, moved in self.errors_of(STRICT).items():
+            if name in self.suspects and moved > (1e-4 if name in plain_numbers else self.errors[name] / 100):
+                self.suspects.remove(name)
+
+    @property
+    def excess(self) -> float:
+        """How many times over its tolerance the worst suspect is."""
+        return max((self.errors[name] / self.tolerances.of(name) for name in self.suspects), default=0.0)
+
+    def float64_errors(self) -> dict[str, float]:
+        """How far FP32 is from float64, or nothing where the device or an operation has no float64."""
+        replayer = Replayer(self.step, self.team, self.replayer.batch_share, matches_draws=True)
+        self._reference = None
+        try:
+            with self.team.together():
+                exact = replayer.run(DOUBLE)
+                differences = compare(replayer.run(STRICT, exact), exact)
+        except Aborted:
+            return {}
+        finite = {name: found for name, found in differences.items() if math.isfinite(found.size)}
+        return errors(finite, Judge(peak_gradient=self.judge.peak_gradient).scales(finite))
+
+    def as_check(self, format: str) -> Check:
+        loss = self.differences.get(LOSS)
+        metrics = [name for name in self.errors if name not in (LOSS, GRADIENT)]
+        if len(metrics) > _MOST_METRICS:
+            metrics = sorted(metrics, key=self.errors.__getitem__, reverse=True)[:_MOST_METRICS]
+        return Check(
+            step=self.step.number,
+            stage=self.step.stage,
+            loss=loss.value if loss else None,
+            loss_fp32=loss.reference if loss else None,
+            loss_error=self.errors.get(LOSS),
+            grad_error=self.errors.get(GRADIENT),
+            metric_errors={name: self.errors[name] for name in metrics} or None,
+            loss_tolerance=self.tolerances.loss,
+            grad_tolerance=self.tolerances.gradient,
+            metric_tolerance=self.tolerances.metric,
+            suspicious=bool(self.suspects),
+            format=format,
+            rank=self.team.rank,
+            batch_share=self.replayer.batch_share,
+        )
+
+
+def _are_whole(found: Difference) -> bool:
+    """Whether it reads as a number of samples rather than a share."""
+    values = (found.value, found.reference)
+    return all(value is not None and value.is_integer() for value in values) and max(found.size, found.distance) > 1
+
+
+def _may_be_count(found: Difference) -> bool:
+    """A quantity that merely ignores the nudge, such as one computed from integers, has far finer values."""
+    return found.reference is None or found.distance > 1e-3 or found.size < 1e-6

@@ -1,0 +1,162 @@
+"""A confirmed divergence: what differs, where, and the words for it."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .._locate.investigation import Blame, Investigation
+from .._locate.scopes import is_installed
+from .._options import Options
+from .._records import Check, Culprit
+from .._replay.comparison import Difference
+from .._replay.recording import GRADIENT, LOSS
+from .._team import describe_error
+from .._wording import listed, percent
+from .examination import Examination
+
+_ACTIVITIES = {"train": "training", "validate": "validation", "test": "testing"}
+_MOST_VALUES_SHOWN = 3
+
+
+@dataclass
+class Finding:
+    check: Check
+    suspects: list[str]
+    """The worst first."""
+    differences: dict[str, Difference]
+    errors: dict[str, float]
+    tolerances: dict[str, float]
+    blame: Blame
+    float64_errors: dict[str, float]
+    failure: str | None
+
+    @property
+    def can_be_pinned(self) -> bool:
+        return bool(self.blame.culprits) and self.blame.cured and not self.blame.in_full_graph
+
+
+def investigate(examination: Examination, check: Check, leads: bool, say: Callable[[str], None]) -> Finding:
+    """Call it on every rank. Only the leader's finding means anything."""
+    errors = examination.errors
+    tolerances = {name: examination.tolerances.of(name) for name in errors}
+    suspects = sorted(examination.suspects, key=lambda name: (-errors[name] / tolerances[name], name))
+    harmless = {name: examination.harmless.get(name, 0.0) for name in suspects}
+    limits = {name: max(tolerances[name], harmless[name]) for name in suspects}
+    # Well under the limit, so that the fix holds on other batches too.
+    goals = {name: max(min(tolerances[name] / 2, errors[name] / 4), harmless[name] / 2) for name in suspects}
+    blame = Investigation(examination, goals, limits, say).run(leads)
+    failure = describe_error(examination.failure) if examination.failure else None
+    return Finding(
+        check, suspects, examination.differences, errors, tolerances, blame, examination.float64_errors(), failure
+    )
+
+
+def describe(finding: Finding, options: Options, subject: str | None = None, several_ranks: bool = False) -> str:
+    """The warning's text. ``subject`` names an audited call, which has no step."""
+    check = finding.check
+    if subject:
+        headline = f"{subject} under {check.format} differs from FP32."
+    else:
+        rank = f" on rank {check.rank}" if several_ranks else ""
+        headline = f"{_ACTIVITIES[check.stage]} under {check.format} differs from FP32 at step {check.step}{rank}."
+    lines = [headline, _readings(finding), f"cause: {_cause(finding)}", f"fix: {_fix(finding, options, subject)}"]
+    if no_cure := _no_cure(finding):
+        lines.append(no_cure)
+    return "PrecisionGuard: " + "\n  ".join(lines)
+
+
+def _label(name: str) -> str:
+    return {LOSS: "loss", GRADIENT: "gradient"}.get(name, name)
+
+
+def _readings(finding: Finding) -> str:
+    if finding.failure:
+        return f"the step raises {finding.failure}\n  In FP32 it runs, so precision is the cause."
+    metrics = [name for name in finding.suspects if name not in (LOSS, GRADIENT)]
+    parts = []
+    for name in (LOSS, GRADIENT, *metrics[:_MOST_VALUES_SHOWN]):
+        if name in finding.errors:
+            found, error = finding.differences[name], f"error {percent(finding.errors[name])}"
+            tolerance = f"tolerance {percent(finding.tolerances[name])}"
+            if found.value is None:
+                parts.append(f"{_label(name)} {error} ({tolerance})")
+            else:
+                parts.append(f"{_label(name)} {found.value:.3g}, FP32 {found.reference:.3g} ({error}, {tolerance})")
+    if len(metrics) > _MOST_VALUES_SHOWN:
+        parts.append(f"and {len(metrics) - _MOST_VALUES_SHOWN} more")
+    text = "; ".join(parts)
+    if any(math.isinf(finding.errors[name]) for name in finding.suspects):
+        text += "\n  The step is not finite, and in FP32 it is, so precision is the cause."
+    return text
+
+
+def _place(culprit: Culprit) -> str:
+    file = culprit.file
+    if is_installed(file):
+        file = file.rpartition(f"-packages{os.sep}")[2]
+    elif not file.startswith("<"):
+        file = os.path.basename(file)
+    return f"{culprit.name} ({file}:{culprit.line})"
+
+
+def _cause(finding: Finding) -> str:
+    blame, format = finding.blame, finding.check.format.removesuffix(" (emulated)")
+    if blame.failure:
+        return f"unknown, as the search failed: {blame.failure}."
+    if not blame.culprits:
+        where = "is spread over the model" if blame.spread else "arises in the step's own lines or its inputs"
+        return f"no small set of functions or submodules is to blame; the error {where}."
+    text = listed([_place(culprit) for culprit in blame.culprits])
+    if blame.spread:
+        text = f"no small set of scopes is to blame; the error is spread over {text}"
+    text += "."
+    if measured := [name for name in finding.suspects if name in blame.remaining]:
+        name = GRADIENT if GRADIENT in measured else measured[0]
+        pronoun = "it" if len(blame.culprits) == 1 else "them"
+        text += f" With {pronoun} in FP32 the {_label(name)} error is {percent(blame.remaining[name])}"
+        work = "" if blame.fast_share is None else f"; {blame.fast_share:.0%} of matmul work stays on {format}"
+        text += f"{work}."
+    if blame.capped:
+        text += f" The search stopped at its cap, after {blame.replays} replays; this is its best answer so far."
+    return text
+
+
+def _fix(finding: Finding, options: Options, subject: str | None) -> str:
+    culprits, stage = finding.blame.culprits, finding.check.stage
+    if not culprits or finding.blame.in_full_graph:
+        if subject:
+            return "run the call inside `with strict_fp32():`"
+        whole = f'strict_stages=["{stage}"]'
+        if stage == "train" and finding.check.format.startswith("TF32"):
+            whole = 'policy="fp32"'
+        if not culprits:
+            return f"put the sensitive lines inside `with strict_fp32():`, or pass {whole}"
+        return f"pass {whole}, or compile without fullgraph=True and {_marking(culprits, options)}"
+    return _marking(culprits, options)
+
+
+def _marking(culprits: list[Culprit], options: Options) -> str:
+    settings = {}
+    for kind, option in (("module", "strict_modules"), ("function", "strict_functions")):
+        if targets := [culprit.target for culprit in culprits if culprit.kind == kind and culprit.target]:
+            settings[option] = json.dumps([*getattr(options, option), *targets], ensure_ascii=False)
+    code = "pass " + ", ".join(f"{option}={names}" for option, names in settings.items())
+    config = "\n  in a config file: " + "  ".join(f"{option}: {names}" for option, names in settings.items())
+    if unreachable := [culprit.name for culprit in culprits if not culprit.target]:
+        return f"decorate {listed(unreachable)} with @strict_fp32" + (f", and {code}{config}" if settings else "")
+    if all(culprit.kind == "function" and not is_installed(culprit.file) for culprit in culprits):
+        return f"decorate {'it' if len(culprits) == 1 else 'them'} with @strict_fp32, or {code}{config}"
+    return code + config
+
+
+def _no_cure(finding: Finding) -> str | None:
+    for name in finding.suspects:
+        # Twice, since a gradient that is merely sensitive can be near its tolerance in FP32 too.
+        if finding.float64_errors.get(name, 0) > 2 * max(finding.tolerances[name], 0.05):
+            return (
+                f"note: FP32 is no cure on this batch: its {_label(name)} is itself "
+                f"{percent(finding.float64_errors[name])} from float64's. Use float64 there, or a more stable formula."
+            )
+    return None

@@ -1,0 +1,89 @@
+"""One guard's life across runs. The callback and the plugin are thin shells around it."""
+
+from typing import Any
+
+from .._options import Options
+from .._records import Report
+from .courier import Courier
+from .enforcer import Enforcer
+from .host import Host
+from .memory import Memory
+from .run import Run
+from .shadow import Shadow
+
+
+class Monitor:
+    """A run has two beginnings: :meth:`open` sets the policy early, and :meth:`begin` follows once the model is whole."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._memory = Memory()
+        self._courier = Courier()
+        self._was_loaded = False
+        self.enforcer: Enforcer | None = None
+        self.run: Run | None = None
+        self.shadow: Shadow | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_memory": self.memory, "enforcer": None, "run": None, "shadow": None}
+
+    @property
+    def memory(self) -> Memory:
+        if self.run is None and (state := self._courier.receive()):
+            self._memory = Memory.from_state(state)
+            self._memory.report.time_share = state["time_share"]
+        return self._memory
+
+    @property
+    def report(self) -> Report:
+        return self.memory.report
+
+    def open(self) -> None:
+        if self.enforcer is None:
+            self.enforcer = Enforcer(self.options.policy_at(0), self.options.emulate)
+
+    def begin(
+        self, host: Host, stage: str, epoch: int, step: int, strict_stages: tuple[str, ...] = (), complete: bool = True
+    ) -> None:
+        """Args:
+        complete: Whether the host already has all its modules.
+        """
+        self.open()
+        assert self.enforcer is not None
+        model = type(host.modules[0]).__qualname__ if host.modules else None
+        starts_over = (stage == "train" and step == 0) or self.memory.model not in (None, model)
+        if starts_over and self.memory.report.events and not self._was_loaded:
+            self._memory = Memory()
+        self._memory.model, self._was_loaded = model, False
+        self.run = Run(self.options, self._memory, self.enforcer, host, stage, strict_stages)
+        self.shadow = Shadow(self.run, self._publish)
+        self.run.start(epoch, step, complete)
+        self._publish()
+
+    def close(self, completed: bool) -> None:
+        """Undo everything. A second call does nothing."""
+        enforcer, shadow = self.enforcer, self.shadow
+        try:
+            if enforcer:
+                enforcer.undo.close()
+            if shadow:
+                shadow.finish(completed)
+        finally:
+            self.enforcer = self.run = self.shadow = None
+
+    def _publish(self) -> None:
+        if self._courier.is_away and self.run and self.run.host.team.rank == 0:
+            self._courier.send({**self._memory.to_state(), "time_share": self._memory.report.time_share})
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.memory.to_state()
+
+    def load_state_dict(self, state: dict[str, Any], keep_report: bool = False) -> None:
+        """Args:
+        keep_report: Hold on to what this guard has seen, as when the best checkpoint of its own fit is tested.
+        """
+        loaded = Memory.from_state(state)
+        if keep_report and self.memory.report.checks and self.memory.model == loaded.model:
+            loaded.report = self._memory.report
+        vars(self.memory).update(vars(loaded))
+        self._was_loaded = self.run is None

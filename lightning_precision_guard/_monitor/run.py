@@ -1,0 +1,208 @@
+"""The precision in force during one run: setting it, changing it, and reporting what it really is."""
+
+from contextlib import ExitStack
+from functools import partial
+
+from .. import _environment
+from .._locate.pins import Pinner
+from .._options import Options
+from .._patches import assign
+from .._policy import FP32, Policy
+from .._probe import precision_state
+from .._records import Culprit, Event, PrecisionState
+from .._strict import ambient
+from .._strict.functions import mark_function
+from .._strict.modules import check_patterns, named_modules
+from .._wording import HALF_WEIGHTS, describe_measurement, listed
+from .enforcer import Enforcer
+from .host import Host, half_weight_type
+from .memory import Memory
+
+
+class Run:
+    """Args:
+    main_stage: What the run is for: "train", "validate", "test" or "predict".
+    strict_stages: The stages for which the flags are held strict and the framework's autocast is off.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        memory: Memory,
+        enforcer: Enforcer,
+        host: Host,
+        main_stage: str,
+        strict_stages: tuple[str, ...],
+    ) -> None:
+        self.options, self.memory, self.enforcer, self.host = options, memory, enforcer, host
+        self.main_stage = self.stage = main_stage
+        self.strict_stages = strict_stages
+        self.epoch = 0
+        self.half = host.half
+        self.is_reduced = False
+        """Whether anything rounds on any rank, outside the strict stages."""
+        self.state: PrecisionState
+        self._marks = enforcer.undo.enter_context(ExitStack())
+        self._asked = enforcer.policy
+        assign(enforcer.undo, ambient.run, "half_weights", None)
+        assign(enforcer.undo, ambient.run, "tell_half_weights", partial(host.tell, "half", HALF_WEIGHTS))
+
+    def start(self, epoch: int, step: int, complete: bool) -> None:
+        foreign_change = self.enforcer.foreign_change()
+        self.mark(complete)
+        self.resume(epoch, step)
+        self.host.say(self._start_line())
+        if foreign_change:
+            self._tell_of(foreign_change)
+        for conflict in _environment.conflicts(self.state.environment, self._asked, self.state.tf32_matmul):
+            self.host.tell(conflict, conflict)
+
+    def resume(self, epoch: int, step: int) -> None:
+        """Put in force what the memory holds: the epoch's policy, or a fallback."""
+        memory = self.memory
+        trained_policy, trained_epoch = memory.trained_policy, memory.trained_epoch
+        self.epoch = epoch if self.main_stage == "train" or trained_policy is None else trained_epoch
+        self._apply(self.options.policy_at(self.epoch))
+        self._observe(step, "start", jointly=True)
+        asked_then = self.options.policy_at(trained_epoch)
+        now = self.state.policy if asked_then == self._asked else str(asked_then)
+        if trained_policy not in (None, now) and not memory.fell_back:
+            self.host.tell(
+                "trained", f"the model was trained under policy '{trained_policy}', and this run uses '{now}'."
+            )
+
+    def mark(self, complete: bool = False) -> None:
+        """Apply the strict options and the pins. Once the host's modules are ``complete``, each has to match."""
+        options, host, pinner = self.options, self.host, Pinner(self.host.modules, self.host.near)
+        if complete:
+            modules = {name: module for root in host.modules for name, module in named_modules(root).items()}
+            check_patterns(options.strict_modules, modules)
+        for pattern in options.strict_modules:
+            pinner.mark_modules(pattern, self._marks)
+        for path in options.strict_functions if complete else ():
+            mark_function(pinner.resolve(path), self._marks)
+        missing = [culprit.name for culprit in self.memory.pins if not pinner.pin(culprit, self._marks)]
+        if missing and complete:
+            host.tell("pins", f"the model has no {listed(missing)}, which the checkpoint had pinned to FP32.")
+        self.half = host.half
+        if host.precision.endswith("16-true"):
+            ambient.run.half_weights = self.half
+        if self.strict_stages and (ambient.run.half_weights or half_weight_type(host.modules)):
+            host.tell("half", HALF_WEIGHTS)
+
+    def enter_stage(self, stage: str, step: int) -> None:
+        self.watch_flags(step)
+        self.stage = stage
+        self.enforcer.set_strict(self.is_strict(stage))
+        if stage == "train":
+            self.note_training()
+
+    def is_strict(self, stage: str) -> bool:
+        return self.memory.fell_back or stage in self.strict_stages
+
+    def set_epoch(self, epoch: int, step: int) -> None:
+        self.epoch = epoch
+        if self.options.policy_at(epoch) != self._asked:
+            self._apply(self.options.policy_at(epoch))
+            self._observe(step, "schedule", jointly=True)
+        self.note_training()
+
+    def note_training(self) -> None:
+        self.memory.trained_policy, self.memory.trained_epoch = self.state.policy, self.epoch
+
+    def watch_flags(self, step: int) -> None:
+        if change := self.enforcer.foreign_change():
+            self._observe(step, "flags", jointly=False)
+            self._tell_of(change)
+
+    def _tell_of(self, change: str) -> None:
+        self.host.tell(
+            "flags",
+            f"{change} during the run, against policy '{self._asked}'. The guard leaves the flags as they now are, "
+            "and logs them.",
+        )
+
+    def pin(self, culprits: list[Culprit], step: int) -> None:
+        pinner = Pinner(self.host.modules, self.host.near)
+        for culprit in culprits:
+            pinner.pin(culprit, self._marks)
+        self.memory.pins += culprits
+        self.memory.add_event(Event(step, "pin", f"pinned {listed([culprit.name for culprit in culprits])}"))
+
+    def fall_back(self, step: int) -> None:
+        self.memory.fell_back = True
+        self._apply(self._asked)
+        self._observe(step, "fallback", jointly=False)
+
+    def _apply(self, policy: Policy) -> None:
+        self._asked = policy
+        in_force = FP32 if self.memory.fell_back else policy
+        if in_force != self.enforcer.policy:
+            self.enforcer.set_policy(in_force)
+        self.enforcer.set_strict(self.is_strict(self.stage))
+
+    def _observe(self, step: int, cause: str, jointly: bool) -> None:
+        """Probe the device under the policy, and log what it does."""
+        strict, team, report = self.enforcer.strict, self.host.team, self.memory.report
+        lifts = strict and cause != "flags"
+        if lifts:
+            self.enforcer.set_strict(False)
+        self.state = state = precision_state(self.host.device)
+        if lifts:
+            self.enforcer.set_strict(True)
+        reduced = bool(self.half) or state.tf32_active or (state.has_tf32 and (state.tf32_matmul or state.tf32_conv))
+        if jointly:
+            ranks = team.exchange("state", (reduced, f"policy '{state.policy}', {describe_measurement(state)}"))
+            self.is_reduced = any(reduced for reduced, _ in ranks)
+            self.compare_ranks([description for _, description in ranks])
+        elif not team.talks:  # One rank must not start or stop checking on its own.
+            self.is_reduced = reduced
+        report.state, report.emulated = state, self.options.emulate
+        self.memory.add_event(Event(step, cause, "all in FP32" if cause == "fallback" else f"policy {state.policy}"))
+        self.log(step)
+
+    def compare_ranks(self, descriptions: list[str]) -> None:
+        if len(set(descriptions)) > 1:
+            groups = {text: [str(r) for r, own in enumerate(descriptions) if own == text] for text in descriptions}
+            parts = "; ".join(f"rank {listed(ranks[:8])}: {text}" for text, ranks in groups.items())
+            self.host.tell("ranks", f"the TF32 state differs between ranks ({parts}).")
+
+    def log(self, step: int, **readings: float | None) -> None:
+        state, memory, allowed = self.state, self.memory, not self.is_strict(self.main_stage)
+        values = {
+            "tf32_matmul": allowed and state.tf32_matmul,
+            "tf32_conv": allowed and state.tf32_conv,
+            "tf32_active": allowed and state.tf32_active,
+            "emulated": self.options.emulate,
+            "diverged": memory.report.diverged,
+            **readings,
+        }
+        if self.options.on_divergence in ("pin", "fallback") or memory.pins or memory.fell_back:
+            values.update(pinned=len(memory.pins), fallback=memory.fell_back)
+        self.host.log({name: float(value) for name, value in values.items() if value is not None}, step)
+
+    def why_no_shadow(self, autocast: bool = False) -> str | None:
+        if not self.options.shadow:
+            return "shadow=False"
+        if self.main_stage == "predict":
+            return "predictions are not checked"
+        if self.memory.fell_back or self.host.precision == "64-true":
+            return "everything runs in full precision"
+        return None if self.is_reduced or autocast else "nothing runs in reduced precision here"
+
+    def _start_line(self) -> str:
+        state, options, memory = self.state, self.options, self.memory
+        parts = [
+            f"policy '{self._asked}' (was '{self.enforcer.replaced}') on {state.device} ({state.device_name})",
+            describe_measurement(state) + (" (emulated)" if options.emulate else ""),
+        ]
+        if self.host.precision != "32-true":
+            parts.append(f"precision {self.host.precision}")
+        stages = dict.fromkeys((*options.strict_stages, *self.strict_stages))
+        if strict := [*stages, *options.strict_modules, *options.strict_functions, *(pin.name for pin in memory.pins)]:
+            parts.append(f"strict: {', '.join(strict)}")
+        if memory.fell_back:
+            parts.append("fallback to FP32 kept")
+        reason = self.why_no_shadow() or self.host.cannot_replay
+        parts.append(f"shadow off: {reason}" if reason else "shadow on")
+        return "; ".join(parts)

@@ -1,0 +1,220 @@
+"""When to check, and the verdict that all ranks share."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .. import _flags
+from .._errors import PrecisionDivergenceError
+from .._records import Check
+from .._replay.step import Step
+from .._team import Aborted, Team, describe_error, is_out_of_memory
+from .._wording import percent
+from .examination import Examination
+from .finding import Finding, investigate
+from .finite import FiniteWatch
+from .host import format_name
+from .judge import Judge, Tolerances
+from .reaction import Reaction
+from .run import Run
+
+_DENSE_UNTIL, _SPARSE_EVERY = 256, 500
+_FOLLOW_UPS = 2
+_MOST_DIAGNOSES = 3
+_MOST_STREAMS = 64
+_AFFORDABLE_SHARE = 0.05
+_LONG_RUN_STEPS, _LONG_RUN_SECONDS = 1000, 600
+
+
+def is_scheduled(step: int, every: int | str) -> bool:
+    """Faults grow as training proceeds, so "auto" checks at 0, 1, 2, 4 ... 256, and then every 500 steps."""
+    if isinstance(every, int):
+        return step % every == 0
+    return step & (step - 1) == 0 if step <= _DENSE_UNTIL else step % _SPARSE_EVERY == 0
+
+
+@dataclass
+class _Ballot:
+    check: Check | None
+    excess: float
+    confirmed: bool
+    has_next: bool
+    policy: str
+    unshared: Finding | None
+
+
+class Shadow:
+    def __init__(self, run: Run, publish: Callable[[], None]) -> None:
+        self._run, self._publish = run, publish
+        self._reaction = Reaction(run)
+        self.finite = FiniteWatch()
+        self._follow_ups: dict[str, int] = {}
+        self._attempts = self._made = self._diagnoses = 0
+        self._diagnosed: BaseException | None = None
+        self._started_at, self._seconds = time.perf_counter(), 0.0
+        self._first_step: int | None = None
+
+    def watches(self, stage: str, autocast: bool = False) -> bool:
+        return not (self._run.is_strict(stage) or self._run.why_no_shadow(autocast))
+
+    def has_follow_up(self, stream: str) -> bool:
+        return self._follow_ups.get(stream, 0) > 0
+
+    def is_due(self, step: int, stream: str = "train") -> bool:
+        """For a training step. The answer is the same on every rank."""
+        if is_scheduled(step, self._run.options.check_every_n_steps) or self.has_follow_up(stream):
+            return True
+        # A run that resumes from an unchecked one, or leaves FP32 by its schedule, should not wait 500 steps.
+        return not (self._attempts or self._run.memory.judges) and self._run.options.check_every_n_steps == "auto"
+
+    def check(self, step: Step, alone: bool = False) -> None:
+        """Make a check. Only a divergence under ``on_divergence="raise"`` and Ctrl-C get out of it."""
+        team = self._run.host.team.alone() if alone else self._run.host.team
+        self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
+        if reason := self._run.host.cannot_replay:
+            return self.skip(reason)
+        self._attempts += 1
+        try:
+            finding = self._judge(step, team)
+        except Aborted as aborted:
+            return self.skip(aborted.reason)
+        except Exception as error:
+            if isinstance(error, Warning):  # The user turned warnings into errors.
+                raise
+            return self.skip(f"the check raised {describe_error(error)}")
+        return self._conclude(step, team, finding, may_raise=True)
+
+    def skip(self, reason: str, quietly: bool = False) -> None:
+        self._attempts += 1
+        is_new = self._run.memory.add_skip(reason)
+        self._publish()
+        if is_new and not quietly:
+            self._run.host.tell(reason, f"a check was skipped: {reason}. Training is not affected.")
+
+    def _examination(self, step: Step, team: Team, failure: BaseException | None = None) -> Examination:
+        judges = self._run.memory.judges
+        judge = judges.setdefault(step.stream, Judge()) if len(judges) < _MOST_STREAMS else judges.get(step.stream)
+        return Examination(step, team, judge or Judge(), Tolerances.choose(self._run.options, step.half), failure)
+
+    def _as_check(self, examination: Examination) -> Check:
+        run = self._run
+        cpu_bfloat16 = run.state.policy == "medium" and run.host.device.type == "cpu"
+        return examination.as_check(format_name(examination.step.half, run.options.emulate, cpu_bfloat16))
+
+    def _judge(self, step: Step, team: Team) -> Finding | None:
+        examination = self._examination(step, team)
+        self._timed(examination.conduct, step)
+        ballots: list[_Ballot] = team.exchange("ballot", self._ballot(examination))
+        self._run.compare_ranks([f"policy '{ballot.policy}'" for ballot in ballots])
+        cast = [ballot for ballot in ballots if ballot.check]
+        if not cast:
+            self.skip(f"the {step.stage} step returned and logged nothing to compare", quietly=True)
+            return None
+        worst = max(cast, key=lambda ballot: (ballot.confirmed, ballot.excess))
+        assert worst.check is not None
+        self._record(worst.check)
+        if worst.excess and self._reaction.wants_findings and all(ballot.has_next for ballot in ballots):
+            self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage == "train" else 1
+        if not self._reaction.wants_findings:
+            return None
+        if worst.confirmed:
+            leader = ballots.index(worst)
+            leads = not team.talks or leader == team.rank
+            finding = investigate(examination, worst.check, leads, self._run.host.say)
+            return team.exchange("finding", finding if leads else None)[leader]
+        return next((ballot.unshared for ballot in ballots if ballot.unshared), None)
+
+    def _ballot(self, examination: Examination) -> _Ballot:
+        step, judge, excess = examination.step, examination.judge, examination.excess
+        check, confirmed = None, False
+        if examination.errors:
+            check = self._as_check(examination)
+            judge.note(examination.differences, check.suspicious)
+            confirmed = judge.confirms(excess, step.stage == "train", step.is_final and not step.has_next)
+        unshared = self._reaction.unshared if examination.team.talks else None
+        return _Ballot(check, excess, confirmed, step.has_next, str(_flags.read().policy), unshared)
+
+    def _record(self, check: Check) -> None:
+        self._made += 1
+        self._run.memory.add_check(check)
+
+    def _conclude(self, step: Step, team: Team, finding: Finding | None, may_raise: bool) -> None:
+        checks = self._run.memory.report.checks
+        check = checks[-1] if checks and (checks[-1].step, checks[-1].stage) == (step.number, step.stage) else None
+        message = self._reaction.react(finding, step, team) if finding else None
+        if finding:
+            self._follow_ups.clear()
+        if check or finding:
+            self._run.log(step.number, **(_readings(check) if check else {}))
+        self._publish()
+        if message:
+            self._reaction.announce(message, team, may_raise)
+
+    def diagnose(self, step: Step, failure: BaseException | None = None) -> None:
+        """The real step raised ``failure``, or else its loss was not finite. Find out whether precision is why."""
+        if failure is not None:
+            is_ours = isinstance(failure, (PrecisionDivergenceError, Warning))
+            if failure is self._diagnosed or is_ours or not isinstance(failure, Exception) or is_out_of_memory(failure):
+                return
+            self._diagnosed = failure
+        elif self._diagnoses >= _MOST_DIAGNOSES or not self._reaction.wants_findings or self._reaction.unshared:
+            return
+        if self._run.host.cannot_replay or step.sharded:
+            return
+        self._diagnoses += 1
+        team = self._run.host.team.alone()
+        try:
+            examination = self._examination(step, team, failure)
+            examination.conduct()
+            if not math.isinf(examination.excess):
+                return
+            check = self._as_check(examination)
+            self._record(check)
+            finding = investigate(examination, check, True, self._run.host.say)
+        except Exception:  # The step fails in FP32 too, or cannot be replayed. There is nothing to add.
+            return
+        self._conclude(step, team, finding, may_raise=failure is None)
+
+    def _timed(self, work: Callable[[], None], step: Step) -> None:
+        if step.device.type == "cuda":  # The last step's kernels are not the guard's time.
+            torch.cuda.current_stream(step.device).synchronize()
+        start = time.perf_counter()
+        try:
+            work()
+        finally:
+            self._seconds += time.perf_counter() - start
+        self._first_step = step.number if self._first_step is None else self._first_step
+        elapsed = self._note_time_share()
+        is_long = step.number - self._first_step >= _LONG_RUN_STEPS or elapsed >= _LONG_RUN_SECONDS
+        host = self._run.host
+        if is_long and step.number > _DENSE_UNTIL and self._seconds > _AFFORDABLE_SHARE * elapsed:
+            if "cost" not in host.told:
+                option = "Raise check_every_n_steps" if step.stage == "train" else "Validate less often"
+                host.say(f"checks took {percent(self._seconds / elapsed)} of the run so far. {option} to spend less.")
+            host.told.add("cost")
+
+    def _note_time_share(self) -> float:
+        elapsed = time.perf_counter() - self._started_at
+        self._run.memory.report.time_share = self._seconds / elapsed
+        return elapsed
+
+    def finish(self, completed: bool) -> None:
+        run = self._run
+        if run.main_stage == "train" or run.memory.report.time_share is None:
+            self._note_time_share()
+        self._reaction.save_report()
+        self._publish()
+        if completed and self._attempts and not self._made:
+            reasons = "; ".join(run.memory.report.skipped[:3])
+            run.host.tell("unchecked", f"no check could be made, so this run was never compared with FP32: {reasons}.")
+
+
+def _readings(check: Check) -> dict[str, float | None]:
+    worst_metric = max((check.metric_errors or {}).values(), default=None)
+    if check.stage != "train":  # The two curves are training's.
+        return {"metric_error": check.loss_error if worst_metric is None else worst_metric}
+    names = ("loss", "loss_fp32", "loss_error", "grad_error")
+    return {"metric_error": worst_metric, **{name: getattr(check, name) for name in names}}
