@@ -1,0 +1,1 @@
+"""The only code, beside ``cli``, that imports Lightning."""

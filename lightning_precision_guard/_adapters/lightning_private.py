@@ -1,0 +1,97 @@
+"""Private Lightning names that the adapters rely on. ``tests/test_private_names.py`` says which one an upgrade broke."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from .._patches import wrap
+from .._replay.copier import Copier
+from .._replay.stand_ins import MutedLogger
+from .._torch_private import demands_full_graph
+
+
+def logging_step(trainer: Any) -> int:
+    """Lightning's x-axis. Unlike ``global_step``, it does not count each of several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def on_any_exception(trainer: Any, undo: ExitStack, handle: Callable[[BaseException | None], None]) -> None:
+    """``on_exception`` is missed in spawned processes, under the Tuner, and after another callback's raises."""
+
+    def run_stage(method: Callable[[], Any]) -> Any:
+        try:
+            return method()
+        except BaseException as error:
+            handle(error)
+            raise
+
+    def tear_down(method: Callable[[], None]) -> None:
+        if trainer.interrupted:
+            handle(None)
+        method()
+
+    wrap(undo, trainer, "_run_stage", run_stage)
+    wrap(undo, trainer, "_teardown", tear_down)
+
+
+def callback_metrics(trainer: Any) -> dict[str, Any]:
+    """The public property would first compute, and synchronise, the values that the user has logged so far."""
+    return trainer._logger_connector._callback_metrics
+
+
+def optimizer_wrappers(trainer: Any) -> list[Any]:
+    return trainer.strategy._lightning_optimizers
+
+
+def mute_loggers(copier: Copier, owner: Any, **overrides: Any) -> None:
+    """For a Trainer or a Fabric."""
+    muted = [copier.substitute(logger, MutedLogger(logger)) for logger in owner.loggers]
+    copier.protect(owner, _loggers=muted, **overrides)
+
+
+def fabric_calling(plugin: object) -> Any:
+    """A precision plugin is given no reference to its Fabric, but is only ever called from one."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        caller = frame.f_locals.get("self")
+        if is_fabric(caller) and caller._precision is plugin:
+            return caller
+        frame = frame.f_back
+    return None
+
+
+def is_fabric(value: object) -> bool:
+    return any(cls.__name__ == "Fabric" for cls in type(value).__mro__)
+
+
+def install_stock_precision(fabric: Any, precision: Any) -> None:
+    """Give the Fabric the plugin that ``Fabric(precision=...)`` would have chosen for its device and strategy."""
+    connector = fabric._connector
+    connector._precision_instance = None
+    connector._precision_input = sys.modules[type(connector).__module__]._convert_precision_to_unified_args(precision)
+    fabric._precision = fabric.strategy.precision = connector.precision = connector._check_and_init_precision()
+
+
+def is_fabric_module(value: object) -> bool:
+    return any(cls.__name__ == "_FabricModule" for cls in type(value).__mro__)
+
+
+def original_of(wrapper: Any) -> nn.Module:
+    return wrapper._original_module
+
+
+def is_full_graph(wrapper: Any) -> bool:
+    return demands_full_graph(vars(wrapper._forward_module).get("dynamo_ctx"))
+
+
+def bypass_strategy(copier: Copier, wrapper: Any) -> bool:
+    """Have a replay call the bare module, with no DDP wrapper and no demand for ``fabric.backward``."""
+    if not is_fabric_module(wrapper):
+        return False
+    original = copier.copy(wrapper._original_module)
+    modules = {"_forward_module": original, "_original_module": original}
+    copier.protect(wrapper, _modules=modules, _register_backward_hook=lambda tensor: tensor)
+    return True

@@ -1,0 +1,193 @@
+"""Is this call safe in reduced precision? The guard's check, with no Trainer."""
+
+import inspect
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._autocast import HALF_DTYPES, autocast_dtype
+from .._emulator import emulate_tf32
+from .._holds import precision_policy
+from .._monitor.evidence import load_failure, random_state_in
+from .._monitor.examination import Examination
+from .._monitor.finding import describe, investigate
+from .._monitor.host import format_name, half_weight_type
+from .._monitor.judge import Judge, Tolerances
+from .._options import Options
+from .._policy import TF32, Policy, as_policy
+from .._probe import has_tf32, precision_state
+from .._records import Report
+from .._replay.copier import Copier
+from .._replay.recording import Recording
+from .._replay.rng import RandomState
+from .._replay.stand_ins import do_nothing
+from .._replay.step import Step
+from .._team import Aborted, Team
+from .._torch_private import tree_leaves, tree_map_only
+
+_AUTOCAST_WORDS = {
+    **dict.fromkeys(("bf16", "bfloat16", "bf16-mixed", True, torch.bfloat16), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16", "16-mixed", torch.float16), torch.float16),
+}
+_STEP_METHODS = {"train": "training_step", "validate": "validation_step", "test": "test_step"}
+
+
+def audit(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    autocast: torch.dtype | str | bool | None = None,
+    loss_tolerance: float | None = None,
+    grad_tolerance: float | None = None,
+    metric_tolerance: float | None = None,
+    **kwargs: Any,
+) -> Report:
+    """Run ``fn(*args, **kwargs)`` under TF32 and in strict FP32, compare the two, and name any culprit.
+
+    It uses real TF32 where the device has it and the emulator elsewhere. The gradient is compared too, if a weight or
+    an argument requires one. Neither the arguments nor any state are changed. If ``fn`` itself takes an argument with
+    one of the names below, bind it with :func:`functools.partial`.
+
+    Args:
+        fn: Any callable or module.
+        autocast: ``torch.bfloat16`` or ``torch.float16`` tests autocast instead of TF32, as does a call from inside
+            ``torch.autocast``.
+        loss_tolerance: For a result that is one number. The default is 0.1.
+        grad_tolerance: The default is 0.1 for TF32 and 0.3 for autocast.
+        metric_tolerance: For any other result. The default is 0.05.
+    """
+    if not callable(fn):
+        raise TypeError(f"audit takes a function or a module, not {fn!r}.")
+    word = autocast.strip().lower() if isinstance(autocast, str) else autocast
+    if word and word not in _AUTOCAST_WORDS:
+        raise ValueError(f"autocast={autocast!r} is not valid. Choose from torch.bfloat16, torch.float16 and None.")
+    options = Options(loss_tolerance=loss_tolerance, grad_tolerance=grad_tolerance, metric_tolerance=metric_tolerance)
+    half = _AUTOCAST_WORDS[word] if word else autocast_dtype()
+    return _audit(_describe(fn, args, kwargs, half), as_policy("fp32" if half else TF32), options)
+
+
+def assert_precision_safe(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Raise :class:`AssertionError` unless :func:`audit`, given the same arguments, finds the call safe."""
+    __tracebackhide__ = True
+    report = audit(fn, *args, **kwargs)
+    if report.diverged or not report.checks:
+        raise AssertionError(str(report))
+
+
+def replay_failure(
+    path: str | os.PathLike[str], *modules: nn.Module, fn: Callable[..., Any] | None = None, weights_only: bool = True
+) -> Report:
+    """Load a step that ``save_failure=True`` saved, and audit it.
+
+    Args:
+        path: The ``precision_failure.pt`` that the warning named.
+        modules: The LightningModule, or the modules in the order in which Fabric set them up. They get the saved
+            weights and keep them, so that you can go on debugging.
+        fn: The watched function, for Fabric. The default is the first module's step, or else its ``forward``.
+        weights_only: Pass False only for a file that you trust, whose batch holds your own classes.
+    """
+    saved = load_failure(path, weights_only)
+    if len(modules) != len(saved["weights"]):
+        raise ValueError(f"{os.fspath(path)} holds {len(saved['weights'])} modules, and {len(modules)} were given.")
+    for module, weights, modes in zip(modules, saved["weights"], saved["training"], strict=True):
+        module.load_state_dict(weights)
+        for part, training in zip(module.modules(), modes, strict=False):
+            part.training = training
+    step_method = getattr(modules[0], _STEP_METHODS[saved["stage"]], None) if modules and fn is None else None
+    device, training = _device_of(modules), saved["stage"] == "train"
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (saved["args"], saved["kwargs"]))
+    step = replace(
+        _describe(fn or step_method or modules[0], args, kwargs, None if half_weight_type(modules) else saved["half"]),
+        modules=modules,
+        stage=saved["stage"],
+        number=saved["step"],
+        needs_grad=training,
+        compares="result" if step_method is None else "loss" if training else "logs",
+        line_search=saved["line_search"],
+    )
+    own_random_state = RandomState.capture(device)
+    try:
+        random_state_in(saved, device).restore()
+        return _audit(step, as_policy(saved["policy"]), Options())
+    finally:
+        own_random_state.restore()
+
+
+def _describe(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Step:
+    inner = fn.func if isinstance(fn, partial) else fn
+    nearby = [inner, getattr(inner, "__self__", None), *tree_leaves((args, kwargs))]
+    with suppress(TypeError, ValueError):
+        closure = inspect.getclosurevars(inner)
+        nearby += [*closure.nonlocals.values(), *closure.globals.values()]
+    modules = list({id(value): value for value in nearby if isinstance(value, nn.Module)}.values())
+    device = _device_of(nearby)
+    half_inputs = (value.dtype for value in nearby if isinstance(value, Tensor) and value.dtype in HALF_DTYPES)
+    return Step(
+        function=fn,
+        args=args,
+        kwargs=kwargs,
+        modules=modules,
+        device=device,
+        stage="train",
+        needs_grad=torch.is_grad_enabled(),
+        context=partial(torch.autocast, device.type, autocast) if autocast else nullcontext,
+        prepare=partial(_reroute_logging, modules),
+        half=autocast or half_weight_type(modules) or next(half_inputs, None),
+        scale_loss=(lambda loss: loss * 1024.0) if autocast == torch.float16 else None,
+    )
+
+
+def _device_of(values: Any) -> torch.device:
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    tensors += [t for value in values if isinstance(value, nn.Module) for t in (*value.parameters(), *value.buffers())]
+    return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
+
+
+def _reroute_logging(modules: list[nn.Module], copier: Copier, recording: Recording) -> None:
+    for module in modules:
+        if hasattr(type(module), "log_dict"):
+            recording.stand_in_for(copier.copy(module))
+
+
+def _audit(step: Step, policy: Policy, options: Options) -> Report:
+    emulated = not has_tf32(step.device) and "tf32" in (policy.matmul, policy.conv)
+    with ExitStack() as stack:
+        stack.enter_context(emulate_tf32(policy) if emulated else precision_policy(policy))
+        report = Report(state=precision_state(step.device), emulated=emulated)
+        examination = Examination(step, Team(), Judge(), Tolerances.choose(options, step.half))
+        try:
+            _conduct(examination)
+        except Aborted as aborted:
+            report.skipped.append(aborted.reason)
+            return report
+        if not examination.errors:
+            report.skipped.append("the call returned no tensor and no number to compare")
+            return report
+        check = examination.as_check(format_name(step.half, emulated))
+        report.checks.append(check)
+        if check.suspicious:
+            finding = investigate(examination, check, True, do_nothing)
+            name = getattr(step.function, "__name__", type(step.function).__name__)
+            report.diverged, report.culprits = True, finding.blame.culprits
+            report.message = describe(finding, options, subject=name)
+        return report
+
+
+def _conduct(examination: Examination) -> None:
+    """A call that raises only in reduced precision is a finding. One that raises in FP32 too is the caller's error."""
+    try:
+        examination.conduct()
+    except Aborted as aborted:
+        if aborted.out_of_memory or not aborted.is_from_user_code:
+            raise
+        examination.failure = aborted.__cause__
+        try:
+            examination.conduct()
+        except Aborted as again:
+            raise (again.__cause__ or again) from None
