@@ -95,6 +95,7 @@ def test_harm_that_only_fp32_scoring_shows_is_found():
     score = comparison.summaries["tf32"].scores["val_loss"]
     assert score.in_fp32.mean > 10 * score.as_trained.mean
     assert (score.verdict, score.scoring_differs, comparison.recommended) == ("worse", True, "fp32")
+    assert "(tf32: val_loss), so evaluate those in FP32" in comparison.advice
 
 
 @pytest.mark.parametrize("where", ["trainer", "module"])

@@ -50,6 +50,7 @@ def conclude(
                 summaries[policy] = replace(summary, speedup=reference / summary.seconds_per_step)
 
     recommended, advice = _recommend(summaries, list(finished), len(names))
+    advice += _on_scoring(summaries.values())
     if names and not seeds_matter:
         advice += " Every seed gave FP32 the same result, so the noise is unknown: does the model fix its own seed?"
     return Comparison(runs, summaries, recommended, advice, device, emulated)
@@ -101,10 +102,18 @@ def _named(summary: Summary, verdict: str) -> str:
 
 def _in_favour_of(best: Summary) -> str:
     speed = f"a step is {best.speedup:.2f}x as fast" if best.speedup else "its speed is yet to be measured on a GPU"
-    text = f"Recommended: {best.policy}. Its models are as good as FP32's, and {speed}."
-    if differing := ", ".join(name for name, score in best.scores.items() if score.scoring_differs):
-        text += (
-            f" But scoring under {best.policy} changes {differing}, so evaluate in FP32: "
-            'strict_stages=["validate", "test", "predict"].'
-        )
-    return text
+    return f"Recommended: {best.policy}. Its models are as good as FP32's, and {speed}."
+
+
+def _on_scoring(summaries: Iterable[Summary]) -> str:
+    differing = [
+        f"{summary.policy}: {', '.join(names)}"
+        for summary in summaries
+        if (names := [name for name, score in summary.scores.items() if score.scoring_differs])
+    ]
+    if not differing:
+        return ""
+    return (
+        f" The same models score otherwise as trained than in FP32 ({'; '.join(differing)}), so evaluate those in "
+        'FP32: strict_stages=["validate", "test", "predict"].'
+    )
