@@ -18,6 +18,8 @@ Gradient = dict[int, Tensor]
 # Above this size each gradient is compared and freed as it arrives, so that two whole gradients never coexist.
 _STREAM_ABOVE = 2**18
 _WORTH_A_HOOK = 2**10
+_WORTH_THINNING = 2**14
+_THINNING = 13  # A prime that divides few layers' sizes, so that the sample covers all rows and columns.
 
 
 class Backward:
@@ -34,7 +36,8 @@ class Backward:
     ) -> None:
         self._weights, self._reference, self._scale = weights, reference, scale
         self._distances: dict[int, Tensor] = {}
-        self._scaled = False
+        self._left_by_step: Gradient = {}
+        self._factor: Tensor | None = None
         self.ran = False
         self.done_by_step: list[Tensor] = []
 
@@ -51,6 +54,7 @@ class Backward:
                     assign(undo, leaf, "grad", None)
             self.done_by_step += roots
             real_backward(tensors, *args, **kwargs)
+            self._hold_on()
 
         self._real_backward = real_backward
         assign(undo, torch.autograd, "backward", backward)
@@ -62,7 +66,7 @@ class Backward:
             return
         with no_autocast(), ExitStack() as undo:
             if self._scale:
-                loss, self._scaled = self._scale(loss), True
+                loss, self._factor = self._scale(loss), self._scale(torch.ones((), device=loss.device))
             if any("Checkpoint" in type(node).__name__ for node in _nodes([loss])):  # It refuses `inputs`.
                 torch.autograd.backward(loss, retain_graph=retain_graph)
             else:
@@ -72,39 +76,76 @@ class Backward:
                             undo.enter_context(weight.register_post_accumulate_grad_hook(partial(self._compare, key)))
                 self._real_backward(loss, inputs=list(weights.values()), retain_graph=retain_graph)
         self.ran = True
+        if not last:
+            self._hold_on()
+
+    def _hold_on(self) -> None:
+        """A step that optimizes by hand may go on to call ``self.zero_grad()``."""
+        self._left_by_step.update((key, w.grad) for key, w in self._weights.items() if w.grad is not None)
 
     def gradient(self) -> Gradient:
-        return {key: self._take(weight) for key, weight in self._weights.items() if weight.grad is not None}
+        return {key: found for key in self._weights if (found := self._take(key)) is not None}
 
     def distance(self) -> Tensor:
         reference, own = self._reference or {}, self.gradient()
-        if shared := [key for key in own if key in reference]:
-            subtract_from([own[key] for key in shared], [reference[key] for key in shared])
         missing = [tensor for key, tensor in reference.items() if key not in own and key not in self._distances]
+        shared = [key for key in own if key in reference]
+        alike = {key: own[key] for key in shared if _are_alike(own[key], reference[key])}
+        if alike:
+            subtract_from(list(alike.values()), [reference[key] for key in alike])
+        own.update({key: _difference(own[key], reference[key]) for key in shared if key not in alike})
         return norm([*own.values(), *missing, *self._distances.values()])
 
     def _compare(self, key: int, weight: Tensor) -> None:
-        if self._reference and key in self._reference and weight.grad is not None:
-            self._distances[key] = torch.linalg.vector_norm(self._take(weight).sub_(self._reference[key]))
+        if self._reference and key in self._reference and (gradient := self._take(key)) is not None:
+            self._distances[key] = torch.linalg.vector_norm(_entries(_difference(gradient, self._reference[key])))
 
-    def _take(self, weight: Any) -> Tensor:
-        gradient, weight.grad = weight.grad.detach(), None
-        if gradient.layout != torch.strided:
+    def _take(self, key: int) -> Tensor | None:
+        weight, left = self._weights[key], self._left_by_step.pop(key, None)
+        gradient = left if weight.grad is None else weight.grad
+        if gradient is None:
+            return None
+        weight.grad = None
+        if gradient.requires_grad:
+            gradient = gradient.detach()
+        if gradient.layout not in (torch.strided, torch.sparse_coo):
             gradient = gradient.to_dense()
         if gradient.element_size() < 4:
             gradient = gradient.float()
-        return (
-            gradient.div_(self._scale(torch.ones((), device=gradient.device)))
-            if self._scaled and self._scale
-            else gradient
-        )
+        return gradient if self._factor is None else gradient.div_(self._factor.to(gradient.device))
+
+
+def thin_out(gradient: Gradient) -> None:
+    """Keep a sample of each large tensor. Distances from the gradient are then estimates, good to a few percent."""
+    for key, tensor in gradient.items():
+        if tensor.numel() >= _WORTH_THINNING and not tensor.is_sparse:
+            gradient[key] = _sample(tensor)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1)[::_THINNING] * _THINNING**0.5
+
+
+def _are_alike(own: Tensor, reference: Tensor) -> bool:
+    return own.shape == reference.shape and not (own.is_sparse or reference.is_sparse)
+
+
+def _difference(own: Tensor, reference: Tensor) -> Tensor:
+    if own.is_sparse and reference.is_sparse:
+        return own.to(reference.dtype) - reference
+    own = own.to_dense()
+    return (own if own.shape == reference.shape else _sample(own)).sub_(reference)
+
+
+def _entries(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
 def norm(tensors: list[Tensor]) -> Tensor:
     if not tensors:
         return torch.zeros(())
-    device = tensors[0].device
-    return torch.linalg.vector_norm(torch.stack([part.to(device) for part in norms(tensors)]))
+    device, parts = tensors[0].device, norms(list(map(_entries, tensors)))
+    return torch.linalg.vector_norm(torch.stack([part if part.device == device else part.to(device) for part in parts]))
 
 
 def _nodes(roots: list[Tensor]) -> Iterator[Any]:

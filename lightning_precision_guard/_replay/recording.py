@@ -69,7 +69,7 @@ class Recording:
         }
         if not (updated or logged):
             return
-        # One batch may be too little for a metric, which is not the user's concern. Lightning computes without autocast.
+        # One batch may be too little for a metric, which is not the user's concern. Lightning computes with no autocast.
         with warnings.catch_warnings(), no_autocast():
             warnings.simplefilter("ignore")
             for name, metric in {**updated, **self._logged_metrics}.items():

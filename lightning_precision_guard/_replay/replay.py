@@ -20,7 +20,7 @@ from .._team import Team
 from .._torch_private import reset_sharded_module
 from .collectives import GuardedCollectives
 from .copier import Copier
-from .gradients import Backward, Gradient, norm
+from .gradients import Backward, Gradient, norm, thin_out
 from .recording import LOSS, Recording, Value, loss_in, stand_in_loss
 from .rng import draws_in_float32
 from .sandbox import sandbox
@@ -36,7 +36,16 @@ class Outcome:
     """Kept only for a reference."""
     gradient_size: Tensor | None = None
     """A reference's norm, or the distance from the reference."""
-    drew_random_numbers: bool = False
+    cpu_streams: tuple[Tensor, Tensor] | None = None
+    """The state of the CPU's generator before and after, if the step has no other."""
+
+    @property
+    def drew_random_numbers(self) -> bool:
+        return self.cpu_streams is None or not torch.equal(*self.cpu_streams)
+
+    def thin_out(self) -> None:
+        """Free most of a reference's memory. Distances from its gradient become estimates."""
+        thin_out(self.gradient)
 
 
 @dataclass
@@ -85,7 +94,8 @@ class Replayer:
                     backward.run(loss, last=True)
                 recording.compute_metrics(metrics)
         outcome = Outcome(recording.values)
-        outcome.drew_random_numbers = step.device.type != "cpu" or not random_state.equal(torch.get_rng_state())
+        if step.device.type == "cpu" and not copier.holds_generator:
+            outcome.cpu_streams = random_state, torch.get_rng_state()
         if backward.ran and reference is None:
             outcome.gradient = backward.gradient()
             outcome.gradient_size = norm(list(outcome.gradient.values()))

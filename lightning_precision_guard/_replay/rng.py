@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._autocast import HALF_DTYPES
+from .._emulator._dispatcher import callers_keys
 from .._torch_private import TorchDispatchMode, tree_leaves, tree_map_only, written_arguments
 
 _OTHER_FLOATS = (*HALF_DTYPES, torch.float64)
@@ -50,15 +51,30 @@ def draws_in_float32() -> Iterator[None]:
 class _Float32Draws(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags or "rnn" in func.__name__:
+        if dtype := _drawn_type(func, args, kwargs):
+            return _draw_in_float32(func, args, kwargs, dtype)
+        with callers_keys(func.name()):
             return func(*args, **kwargs)
-        dtypes = [tensor.dtype for tensor in tree_leaves(args) if isinstance(tensor, Tensor)]
-        dtype = kwargs.get("dtype") or next(iter(dtypes), torch.get_default_dtype())
-        if dtype not in _OTHER_FLOATS or func.__name__.startswith(("randint", "randperm")):
-            return func(*args, **kwargs)
-        options = {**kwargs, "dtype": torch.float32} if "device" in kwargs or "dtype" in kwargs else kwargs
-        operands = tree_map_only(Tensor, lambda t: t.float() if t.dtype in _OTHER_FLOATS else t, args)
-        result = func(*operands, **options)
-        if written_arguments(func, args, kwargs) and result is operands[0]:
-            return args[0].copy_(result)
-        return tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 else t, result)
+
+
+def _drawn_type(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+    """The type in which the operation would draw, if that is a float other than float32."""
+    name = func.__name__
+    if torch.Tag.nondeterministic_seeded not in func.tags or "rnn" in name or name.startswith(("randint", "randperm")):
+        return None
+    dtypes = (tensor.dtype for tensor in tree_leaves((kwargs.get("out"), args)) if isinstance(tensor, Tensor))
+    dtype = kwargs.get("dtype") or next(dtypes, torch.get_default_dtype())
+    return dtype if dtype in _OTHER_FLOATS else None
+
+
+def _draw_in_float32(func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    operands, options = tree_map_only(Tensor, lambda t: t.float() if t.dtype in _OTHER_FLOATS else t, (args, kwargs))
+    if "device" in kwargs or "dtype" in kwargs:
+        options["dtype"] = torch.float32
+    result = func(*operands, **options)
+    # Besides its result an operation may write to an argument, as RReLU does to its noise.
+    for real, wide in zip(written_arguments(func, args, kwargs), written_arguments(func, operands, options), strict=True):
+        if isinstance(real, Tensor) and real is not wide:
+            (real if real.shape == wide.shape else real.resize_(wide.shape)).copy_(wide)
+            result = real if result is wide else result
+    return tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 else t, result)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, NoReturn
 
 from .._errors import UnsafeToReplay
@@ -65,11 +66,29 @@ class MutedLogger:
         return do_nothing if callable(value) else value
 
 
+def muted_with_owner(method: MethodType, name: str) -> Callable[..., Any]:
+    """For ``self.log`` kept under another name. It goes wherever the replay has routed ``self.log``."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        stand_in = vars(method.__self__).get(name)
+        return (stand_in if isinstance(stand_in, MethodType) else method)(*args, **kwargs)
+
+    return call
+
+
 def copied_on_access(container: Any, copy: Callable[[Any], Any]) -> Any:
-    """A shallow copy of a large list, deque or dict, whose items are copied only when the step takes them out."""
+    """A shallow copy of a list, deque or dict, whose items are copied only when the step takes them out."""
     kind = type(container)
     lazy = _LAZY[kind](*_ARGUMENTS.get(kind, lambda items: (items,))(container))
-    lazy.copy_item = copy
+    real: set[int] = set()
+
+    def take(item: Any) -> Any:
+        if not real:
+            real.update(map(id, container.values() if isinstance(container, dict) else container))
+        # What the step has put in is its own, and a copy would cut it off from its graph.
+        return copy(item) if id(item) in real else item
+
+    lazy.take = take
     return lazy
 
 
@@ -77,19 +96,32 @@ def can_copy_on_access(container: object) -> bool:
     return type(container) in _LAZY
 
 
-def _copying(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args: self.copy_item(method(self, *args))
+def _lazy(kind: Any) -> type:
+    def one(name: str) -> Callable[..., Any]:
+        return lambda self, *args: self.take(getattr(kind, name)(self, *args))
 
+    def each(name: str) -> Callable[..., Any]:
+        return lambda self: map(self.take, getattr(kind, name)(self))
 
-def _copying_each(method: Callable[..., Any], collect: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self: collect(map(self.copy_item, method(self)))
+    def item_or_slice(self: Any, index: Any) -> Any:
+        found = kind.__getitem__(self, index)
+        return list(map(self.take, found)) if isinstance(index, slice) else self.take(found)
 
+    def last_pair(self: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        key, item = kind.popitem(self, *args, **kwargs)
+        return key, self.take(item)
 
-def _lazy(kind: type) -> type:
-    takers = ("__getitem__", "get", "pop", "popleft", "popitem", "setdefault")
-    methods = {name: _copying(getattr(kind, name)) for name in takers if hasattr(kind, name)}
-    walkers, collect = (("values", "items"), list) if issubclass(kind, dict) else (("__iter__", "__reversed__"), iter)
-    methods.update({name: _copying_each(getattr(kind, name), collect) for name in walkers})
+    methods = {name: one(name) for name in ("get", "pop", "popleft", "setdefault") if hasattr(kind, name)}
+    methods["__getitem__"] = item_or_slice
+    methods["copy"] = lambda self: kind(*_ARGUMENTS.get(kind, lambda items: (items,))(self))
+    if issubclass(kind, dict):
+        methods["__iter__"] = lambda self: kind.__iter__(self)  # Overriding it keeps `dict(...)` off its fast path.
+        methods["values"] = lambda self: [self[key] for key in self]
+        methods["items"] = lambda self: [(key, self[key]) for key in self]
+        methods["popitem"] = last_pair
+    else:
+        methods.update(__iter__=each("__iter__"), __reversed__=each("__reversed__"))
+        methods["__add__"] = lambda self, other: self.copy() + other
     return type(kind.__name__, (kind,), methods)
 
 

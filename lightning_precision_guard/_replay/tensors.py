@@ -21,44 +21,46 @@ class TensorCopies:
         self._originals: list[torch.UntypedStorage] = []
 
     def copy(self, tensor: Tensor) -> Tensor:
-        is_parameter = isinstance(tensor, nn.Parameter)
-        if nn.parameter.is_lazy(tensor):
+        kind = type(tensor)
+        is_plain = kind is nn.Parameter or kind is Tensor
+        if not is_plain and nn.parameter.is_lazy(tensor):
             raise UnsafeToReplay("lazy parameters were not yet initialised")
-        if is_parameter and self._share_parameters:
+        if self._share_parameters and isinstance(tensor, nn.Parameter):
             return tensor
         data = self._alter(tensor) if self._alter else None
         if data is None:
-            data = self._clone(tensor.detach())
-        if type(tensor) is nn.Parameter or (is_parameter and type(data) is not Tensor):
+            data = self._clone(tensor if is_plain else tensor.detach())
+        if kind is nn.Parameter or (type(data) is not Tensor and isinstance(tensor, nn.Parameter)):
             data = nn.Parameter(data, tensor.requires_grad)
         else:
-            data = data.as_subclass(type(tensor)) if type(data) is not type(tensor) else data
+            data = data.detach() if type(data) is kind else data.detach().as_subclass(kind)
             data.requires_grad = tensor.requires_grad
-        for name, value in vars(tensor).items():
-            vars(data).setdefault(name, value)
         if tensor.requires_grad:
             self.trainable[id(tensor)] = data
         return data
 
     def _clone(self, tensor: Tensor) -> Tensor:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            tensor = tensor.detach()
+        is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if not is_dense or type(tensor) not in (Tensor, nn.Parameter):
             return tensor.clone()
         storage = tensor.untyped_storage()
         # Memory that NumPy or another process can see is not resizable, and must never move.
         if not storage.resizable() or not (tensor.is_cpu or tensor.is_cuda) or tensor.is_conj() or tensor.is_neg():
             return tensor.clone()
-        clone = self._clones.get(storage_id(storage))
-        if clone is not None and clone.dtype == tensor.dtype:
-            # Views of one storage stay views of one storage.
-            return clone.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
-        if clone is not None:
-            return tensor.clone()
+        key = storage_id(storage)
+        if (clone := self._clones.get(key)) is not None:
+            if clone.dtype != tensor.dtype:
+                return tensor.clone()
+            # Views of one storage stay views of one storage. Through `data`, a write to one does not outdate the others.
+            return clone.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
+        self._originals.append(storage)
         try:
-            clone = self._clones[storage_id(storage)] = lazy_clone(tensor)
+            clone = self._clones[key] = lazy_clone(tensor)
         except RuntimeError:
             return tensor.clone()
-        self._originals.append(storage)
-        return clone.detach()
+        return clone
 
     def release(self) -> None:
         """Make each original the only owner of its memory again, at the address that it had.

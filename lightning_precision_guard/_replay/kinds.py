@@ -1,0 +1,42 @@
+"""What the copier needs to know of a type."""
+
+import enum
+import functools
+import pathlib
+import random
+from collections import deque
+from types import MemberDescriptorType, ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size))
+CONSTANTS = (type, ModuleType, enum.Enum, pathlib.PurePath, np.generic, frozenset, BaseException, str, int, float)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+
+_FRAMEWORKS = (
+    "lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_precision_guard.", "torch.distributed.",
+    "torch._dynamo.", "torch._ops.", "logging.", "threading.", "inspect.", "typing.", "concurrent.", "unittest.",
+)  # fmt: skip
+
+
+def is_framework(kind: type) -> bool:
+    """Whether its instances lead to the whole process rather than to the model's state."""
+    return f"{kind.__module__}.".startswith(_FRAMEWORKS)
+
+
+@functools.lru_cache(maxsize=1024)
+def slots(kind: type) -> list[MemberDescriptorType]:
+    classes = [cls for cls in kind.__mro__ if "__slots__" in vars(cls)]
+    return [slot for cls in classes for slot in vars(cls).values() if isinstance(slot, MemberDescriptorType)]
+
+
+@functools.lru_cache(maxsize=1024)
+def class_level_state(kind: type) -> list[str]:
+    """The names of mutable values in the class body, which ``self.name.append(...)`` would change."""
+    classes = [cls for cls in kind.__mro__ if not (is_framework(cls) or cls.__module__.startswith("torch."))]
+    names = {name for cls in classes for name in vars(cls) if not name.startswith("__")}
+    visible = {name: value for cls in reversed(kind.__mro__) for name, value in vars(cls).items()}
+    mutable = (list, dict, set, deque, Tensor, np.ndarray, *GENERATORS)
+    return sorted(name for name in names if issubclass(type(visible[name]), mutable))

@@ -1,0 +1,213 @@
+"""A run is bit-identical with the shadow on or off, and its checks are really made."""
+
+import itertools
+import queue
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+
+from lightning_precision_guard import in_shadow
+from tests.helpers import loader
+from tests.replay.harness import STEPS, Subject, run, run_without_trace
+from tests.replay.subjects import SUBJECTS, Metrics
+
+BY_NAME = {cls.__name__: cls for cls in SUBJECTS}
+FORMATS = {"tf32": {}, "bf16": {"precision": "bf16-mixed"}}
+either_format = pytest.mark.parametrize("options", FORMATS.values(), ids=FORMATS)
+
+
+def assert_checked(report, steps=STEPS):
+    assert report.skipped == []
+    assert [check.stage for check in report.checks] == ["train"] * steps + ["validate"]
+    assert all(check.grad_error > 0 for check in report.checks[:-1])
+    assert report.checks[-1].metric_errors
+
+
+@either_format
+@pytest.mark.parametrize("name", BY_NAME)
+def test_checks_leave_no_trace(name, options):
+    result = run_without_trace(BY_NAME[name], **options)
+    assert_checked(result.report)
+    assert not result.warnings
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_second_opinions_and_the_search_leave_no_trace(name):
+    report = run_without_trace(BY_NAME[name], fragile=True, precision="bf16-mixed", limit_train_batches=2).report
+    assert report.skipped == []
+    assert report.diverged
+
+
+@either_format
+def test_accumulation_and_clipping(options):
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "limit_train_batches": 6, **options}
+    assert_checked(run_without_trace(BY_NAME["BatchNorm"], **options).report)
+
+
+def test_grad_scaler_keeps_its_state_and_small_gradients_are_scaled():
+    class TinyLoss(Subject):
+        def loss(self, x, y):
+            return super().loss(x, y) * 1e-6
+
+    def plugins():
+        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", growth_interval=2))]
+
+    report = run_without_trace(TinyLoss, precision="16-mixed", plugins=plugins).report
+    assert_checked(report)
+    assert max(check.grad_error for check in report.checks[:-1]) < 0.01
+
+
+@pytest.mark.parametrize("name", ["BatchNorm", "Dropout", "TiedFrozenAndUnused", "WeightsWrittenInStep", "GAN"])
+def test_bfloat16_weights(name):
+    result = run_without_trace(BY_NAME[name], precision="bf16-true")
+    assert_checked(result.report)
+    assert not result.report.diverged
+
+
+def test_metrics_are_compared_in_validation():
+    errors = run(Metrics, shadow=True).report.checks[-1].metric_errors
+    assert errors.keys() == {"val_MeanAbsoluteError", "val_MeanSquaredError"}
+
+
+class Data(L.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.served, self.count = torch.Generator().manual_seed(0), [], 0
+
+    def train_dataloader(self):
+        return loader()
+
+    val_dataloader = train_dataloader
+
+
+class Collector(L.Callback):
+    def __init__(self):
+        self.items = []
+
+
+def test_the_datamodule_callbacks_and_trainer_are_isolated():
+    class Reaching(Subject):
+        def training_step(self, batch, batch_idx):
+            data = self.trainer.datamodule
+            data.count += 1
+            data.served.append(batch_idx)
+            self.trainer.callbacks[1].items.append(batch_idx)
+            self.trainer.should_stop = in_shadow()
+            return self.loss(batch[0] + torch.randn(8, generator=data.generator), batch[1])
+
+    assert_checked(run_without_trace(Reaching, datamodule=Data, callbacks=lambda: [Collector()]).report)
+
+
+@either_format
+def test_lazy_parameters_are_checked_from_the_second_step(options):
+    class Lazy(Subject):
+        def __init__(self):
+            super().__init__()
+            self.net[0] = nn.LazyLinear(32)
+
+    report = run_without_trace(Lazy, **options).report
+    assert report.skipped == ["lazy parameters were not yet initialised"]
+    assert [check.step for check in report.checks if check.stage == "train"] == [1, 2]
+
+
+class DrawsFromIterator(Subject):
+    def __init__(self):
+        super().__init__()
+        self.weights = itertools.count(1)
+
+    def loss(self, x, y):
+        return super().loss(x, y) * next(self.weights)
+
+
+class FillsQueue(Subject):
+    def __init__(self):
+        super().__init__()
+        self.queue = queue.Queue()
+
+    def loss(self, x, y):
+        self.queue.put(1)
+        return super().loss(x, y)
+
+
+class Scripted(Subject):
+    def __init__(self):
+        super().__init__()
+        self.net.append(torch.jit.script(nn.BatchNorm1d(8)))
+
+    def outside(self):
+        return self.state_dict()
+
+
+class ReadsDataloaderIter(Subject):
+    def training_step(self, dataloader_iter):
+        return self.loss(*next(dataloader_iter)[0])
+
+
+HIDDEN = {}
+
+
+class StepsHiddenOptimizer(Subject):
+    def on_train_start(self):
+        HIDDEN["optimizer"] = torch.optim.SGD(self.parameters(), 0.1)
+
+    def loss(self, x, y):
+        HIDDEN["optimizer"].step()
+        return super().loss(x, y)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:.*dataloader_iter")
+@pytest.mark.parametrize(
+    ("cls", "reason"),
+    [
+        (DrawsFromIterator, "uses a count object"),
+        (FillsQueue, "uses a Queue object"),
+        (Scripted, "TorchScript"),
+        (ReadsDataloaderIter, "dataloader_iter"),
+        (StepsHiddenOptimizer, "an optimizer that holds the real weights"),
+    ],
+)
+def test_what_is_unsafe_is_skipped_with_its_reason_told_once(cls, reason):
+    result = run_without_trace(cls, limit_val_batches=0)
+    assert not result.report.checks
+    assert [reason in skip for skip in result.report.skipped] == [True]
+    assert sum("a check was skipped" in str(warning) for warning in result.warnings) == 1
+
+
+class ShortOfMemory(Subject):
+    fits = 5
+
+    def loss(self, x, y):
+        if in_shadow() and len(x) > self.fits:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().loss(x, y)
+
+
+@either_format
+def test_out_of_memory_retries_on_a_part_of_the_batch(options):
+    report = run_without_trace(ShortOfMemory, **options).report
+    assert_checked(report)
+    assert {check.batch_share for check in report.checks} == {0.25}
+    assert not report.diverged
+
+
+def test_out_of_memory_on_a_single_sample_is_a_skip():
+    report = run_without_trace(type("Hopeless", (ShortOfMemory,), {"fits": 0})).report
+    assert not report.checks
+    assert "out of memory" in report.skipped[0]
+
+
+@either_format
+@pytest.mark.parametrize("name", ["BatchNorm", "StateOnSelf", "RecurrentState", "Hooks", "GAN"])
+def test_weights_keep_their_identity_and_address(name, options):
+    """CUDA graphs, DDP's buckets and fused optimizers hold on to addresses."""
+    places = []
+
+    class Watch(L.Callback):
+        def on_train_batch_start(self, trainer, module, *args):
+            places.append([(id(tensor), tensor.data_ptr()) for tensor in (*module.parameters(), *module.buffers())])
+
+    assert_checked(run(BY_NAME[name], shadow=True, callbacks=lambda: [Watch()], **options).report)
+    assert places == places[:1] * STEPS
