@@ -1,5 +1,6 @@
 """``PrecisionGuard``, the Trainer's callback."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -72,8 +73,10 @@ class PrecisionGuard(Callback, _StandaloneCallback):
 
     @property
     def state_key(self) -> str:
-        # Lightning refuses two callbacks with one key, in words that would not tell the user what to do.
-        return "PrecisionGuard" if self._monitor.options.enabled else f"PrecisionGuard(disabled, {id(self)})"
+        # Lightning would refuse a second guard by advising the user to change its key. `setup` says what to do.
+        if sys._getframe(1).f_code.co_name == "_validate_callbacks_list":
+            return f"PrecisionGuard {id(self)}"
+        return "PrecisionGuard"
 
     def state_dict(self) -> dict[str, Any]:
         return self._monitor.state_dict() if self._monitor.options.enabled else {}

@@ -101,9 +101,9 @@ class Investigation:
                 self._say(f"searching for the cause, replay {len(self._results)} of at most {MOST_REPLAYS + 2}")
         return self._results[key]
 
-    def _under(self, levels: dict[str, float], scopes: Sequence[Scope]) -> bool:
+    def _under(self, levels: dict[str, float], scopes: Sequence[Scope]) -> bool | None:
         errors = self._errors(scopes)
-        return all(errors.get(name, math.inf) <= level for name, level in levels.items())
+        return all(errors.get(name, math.inf) <= level for name, level in levels.items()) if errors else None
 
     def _lead(self, profiler: Profiler) -> Blame:
         # To name training_step itself would tell nothing. A function that the user chose to watch is worth naming.
@@ -111,16 +111,21 @@ class Investigation:
         for scope in scopes:
             if scope.module is None and scope.defined_by:
                 self._pinner.know(scope.culprit, scope.defined_by)
-        if not scopes or not self._under(self._limits, scopes):
+        if not scopes or self._under(self._limits, scopes) is False:
             return Blame(replays=len(self._results))
         best = self._errors(scopes)
-        goals = {name: min(max(goal, 1.5 * best[name]), self._limits[name]) for name, goal in self._goals.items()}
+        goals = {
+            name: min(max(goal, 1.5 * best.get(name, 0)), self._limits[name]) for name, goal in self._goals.items()
+        }
         search = Search(scopes, profiler.profile, profiler.modules, lambda chosen: self._under(goals, chosen))
         found = search.run()
+        cured = bool(found and self._under(self._limits, found))
+        if not (cured or search.capped):
+            found = []
         return Blame(
             culprits=[replace(scope.culprit, source=_source(scope)) for scope in found],
             remaining=self._errors(found) if found else {},
-            cured=bool(found) and self._under(self._limits, found),
+            cured=cured,
             fast_share=profiler.profile.fast_share(found),
             spread=search.spread,
             capped=search.capped,

@@ -187,7 +187,9 @@ def is_installed(file: str) -> bool:
 
 
 def _is_plumbing(file: str) -> bool:
-    if file.startswith((_TORCH, _OURS, "<frozen")):
+    if file.startswith(_OURS):
+        return not file.endswith("demo_model.py")
+    if file.startswith((_TORCH, "<frozen")):
         return True
     if is_installed(file):
         return any(name in file for name in _FRAMEWORKS) or file.endswith(f"torchmetrics{os.sep}metric.py")

@@ -27,14 +27,15 @@ class Search:
     scopes: list[Scope]
     profile: Profile
     modules: Mapping[str, nn.Module]
-    cures: Callable[[Sequence[Scope]], bool]
+    cures: Callable[[Sequence[Scope]], bool | None]
+    """None where pinning the scopes makes the step raise."""
     replays: int = 0
     capped: bool = False
     spread: bool = False
     """True if many scopes share the blame, and the answer is only a scope around them."""
 
     def run(self) -> list[Scope]:
-        """Call it once pinning all scopes is known to cure."""
+        """Call it unless pinning all scopes is known to run and not to cure."""
         found: list[Scope] = []
         candidates = self.scopes
         try:
@@ -42,7 +43,10 @@ class Search:
                 too_few = 0
                 while len(candidates) - too_few > 1:
                     middle = (too_few + len(candidates)) // 2
-                    if self._cures([*found, *candidates[:middle]]):
+                    verdict = self._cures([*found, *candidates[:middle]])
+                    if verdict is None:
+                        candidates = self._without_breaker(found, candidates, too_few, middle)
+                    elif verdict:
                         candidates = candidates[:middle]
                     else:
                         too_few = middle
@@ -58,7 +62,14 @@ class Search:
         self.spread = True
         return [around] if (around := self._parent(found)) else []
 
-    def _cures(self, scopes: Sequence[Scope]) -> bool:
+    def _without_breaker(self, found: list[Scope], candidates: list[Scope], runs: int, raises: int) -> list[Scope]:
+        """A scope whose float32 result its caller cannot take would hide every culprit after it."""
+        while raises - runs > 1:
+            middle = (runs + raises) // 2
+            runs, raises = (runs, middle) if self._cures([*found, *candidates[:middle]]) is None else (middle, raises)
+        return [*candidates[:runs], *candidates[raises:]]
+
+    def _cures(self, scopes: Sequence[Scope]) -> bool | None:
         if self.replays >= MOST_REPLAYS:
             raise _CapReached
         self.replays += 1

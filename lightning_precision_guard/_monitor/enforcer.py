@@ -57,7 +57,9 @@ class Enforcer:
         if not changes:
             return None
         changes = [change for change in changes if not change.startswith("cpu_")] or changes
-        return f"{f'the line {self._watch.last}' if self._watch.last else 'other code'} changed {', '.join(changes)}"
+        author = f"the line {self._watch.last}" if self._watch.last else "other code"
+        self._watch.writes.clear()
+        return f"{author} changed {', '.join(changes)}"
 
     def _release(self, keep: int) -> None:
         while len(self._holds) > keep:

@@ -121,14 +121,12 @@ class Examination:
 
     def _excuse_by_control(self) -> None:
         """Some models, deep ReLU networks above all, move this far for any weights that are one rounding away."""
-        gradient = self.reference().gradient
-        large = sum(tensor.numel() for tensor in gradient.values()) > 2**18
-        shrinks = self.team.any("shrinks", large and self.errors.get(GRADIENT, 0) > 0.05)
-        if shrinks:  # Makes room for the moved weights. So large an error does not need the low bits.
-            for key, tensor in gradient.items():
-                gradient[key] = tensor.bfloat16() if tensor.dtype == torch.float32 else tensor
+        reference = self.reference()
+        thins = self.team.any("thins", sum(tensor.numel() for tensor in reference.gradient.values()) > 2**18)
+        if thins:  # Makes room for the moved weights. The control needs no more than an estimate.
+            reference.thin_out()
         control = self.errors_of(Variant(torch.float32, weight_noise_bits=_MANTISSA_BITS[self.step.half]))
-        if shrinks:
+        if thins:
             self._reference = None
         for name, moved in control.items():
             if math.isfinite(moved):

@@ -1,5 +1,6 @@
 """A confirmed divergence: what differs, where, and the words for it."""
 
+import inspect
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from .._replay.recording import GRADIENT, LOSS
 from .._team import describe_error
 from .._wording import listed, percent
 from .examination import Examination
+from .host import half_weight_type
 
 _ACTIVITIES = {"train": "training", "validate": "validation", "test": "testing"}
 _MOST_VALUES_SHOWN = 3
@@ -31,6 +33,9 @@ class Finding:
     blame: Blame
     float64_errors: dict[str, float]
     failure: str | None
+    entry: str
+    """The name and the place of the function that was replayed."""
+    half_weights: bool
 
     @property
     def can_be_pinned(self) -> bool:
@@ -48,9 +53,17 @@ def investigate(examination: Examination, check: Check, leads: bool, say: Callab
     goals = {name: max(min(tolerances[name] / 2, errors[name] / 4), harmless[name] / 2) for name in suspects}
     blame = Investigation(examination, goals, limits, say).run(leads)
     failure = describe_error(examination.failure) if examination.failure else None
-    return Finding(
-        check, suspects, examination.differences, errors, tolerances, blame, examination.float64_errors(), failure
-    )
+    exact, entry = examination.float64_errors(), _entry(examination.step.function)
+    half_weights = half_weight_type(examination.step.modules) is not None
+    differences = examination.differences
+    return Finding(check, suspects, differences, errors, tolerances, blame, exact, failure, entry, half_weights)
+
+
+def _entry(function: Callable[..., object]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or is_installed(code.co_filename):
+        return "the step"
+    return _place(Culprit(code.co_name, code.co_filename, code.co_firstlineno))
 
 
 def describe(finding: Finding, options: Options, subject: str | None = None, several_ranks: bool = False) -> str:
@@ -101,12 +114,18 @@ def _place(culprit: Culprit) -> str:
     return f"{culprit.name} ({file}:{culprit.line})"
 
 
+def _share(share: float) -> str:
+    return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
 def _cause(finding: Finding) -> str:
     blame, format = finding.blame, finding.check.format.removesuffix(" (emulated)")
     if blame.failure:
         return f"unknown, as the search failed: {blame.failure}."
     if not blame.culprits:
-        where = "is spread over the model" if blame.spread else "arises in the step's own lines or its inputs"
+        where = (
+            "is spread over the model" if blame.spread else f"arises in the lines of {finding.entry}, or before them"
+        )
         return f"no small set of functions or submodules is to blame; the error {where}."
     text = listed([_place(culprit) for culprit in blame.culprits])
     if blame.spread:
@@ -116,7 +135,7 @@ def _cause(finding: Finding) -> str:
         name = GRADIENT if GRADIENT in measured else measured[0]
         pronoun = "it" if len(blame.culprits) == 1 else "them"
         text += f" With {pronoun} in FP32 the {_label(name)} error is {percent(blame.remaining[name])}"
-        work = "" if blame.fast_share is None else f"; {blame.fast_share:.0%} of matmul work stays on {format}"
+        work = "" if blame.fast_share is None else f"; {_share(blame.fast_share)} of matmul work stays on {format}"
         text += f"{work}."
     if blame.capped:
         text += f" The search stopped at its cap, after {blame.replays} replays; this is its best answer so far."
@@ -125,6 +144,8 @@ def _cause(finding: Finding) -> str:
 
 def _fix(finding: Finding, options: Options, subject: str | None) -> str:
     culprits, stage = finding.blame.culprits, finding.check.stage
+    if not culprits and finding.half_weights:
+        return 'keep the weights in float32, as precision="bf16-mixed" does'
     if not culprits or finding.blame.in_full_graph:
         if subject:
             return "run the call inside `with strict_fp32():`"

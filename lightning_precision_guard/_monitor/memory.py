@@ -9,6 +9,7 @@ from .judge import Judge
 
 VERSION = 1
 _MOST_CHECKS = 512
+_OLD_CHECKS_PER_STAGE = 64
 _MOST_NOTES = 64
 
 
@@ -26,10 +27,7 @@ class Memory:
         checks = self.report.checks
         checks.append(check)
         if len(checks) > _MOST_CHECKS:
-            # Thin out the older half, so that the curves keep their whole span and the first sign of trouble.
-            old, first_sign = checks[: _MOST_CHECKS // 2], next((c for c in checks if c.suspicious), None)
-            kept = {id(c) for stage in {c.stage for c in old} for c in [c for c in old if c.stage == stage][::2]}
-            checks[: len(old)] = [c for c in old if id(c) in kept or c is first_sign]
+            checks[: -_MOST_CHECKS // 2] = _thinned(checks[: -_MOST_CHECKS // 2])
 
     def add_event(self, event: Event) -> None:
         self.report.events.append(event)
@@ -63,3 +61,11 @@ class Memory:
             )
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"The guard's saved state is damaged: {error!r}.") from error
+
+
+def _thinned(checks: list[Check]) -> list[Check]:
+    """Checks evenly spread over the same steps, and the first sign of trouble."""
+    span = max(check.step for check in checks) + 1
+    spread = {(check.stage, check.step * _OLD_CHECKS_PER_STAGE // span): check for check in reversed(checks)}
+    kept = {id(check) for check in (*spread.values(), next((check for check in checks if check.suspicious), None))}
+    return [check for check in checks if id(check) in kept]

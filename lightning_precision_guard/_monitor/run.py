@@ -1,15 +1,15 @@
 """The precision in force during one run: setting it, changing it, and reporting what it really is."""
 
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, nullcontext, suppress
 
-from .. import _environment
+from .. import _environment, _flags
 from .._locate.pins import Pinner
 from .._options import Options
 from .._patches import assign
 from .._policy import FP32, Policy
 from .._probe import precision_state
 from .._records import Culprit, Event, PrecisionState
+from .._replay.sandbox import in_shadow
 from .._strict import ambient
 from .._strict.functions import mark_function
 from .._strict.modules import check_patterns, named_modules
@@ -45,7 +45,11 @@ class Run:
         self._marks = enforcer.undo.enter_context(ExitStack())
         self._asked = enforcer.policy
         assign(enforcer.undo, ambient.run, "half_weights", None)
-        assign(enforcer.undo, ambient.run, "tell_half_weights", partial(host.tell, "half", HALF_WEIGHTS))
+        assign(enforcer.undo, ambient.run, "tell_half_weights", self._tell_half_weights)
+
+    def _tell_half_weights(self) -> None:
+        if not in_shadow():  # The search tries regions that the user never asked for.
+            self.host.tell("half", HALF_WEIGHTS)
 
     def start(self, epoch: int, step: int, complete: bool) -> None:
         foreign_change = self.enforcer.foreign_change()
@@ -79,8 +83,9 @@ class Run:
             check_patterns(options.strict_modules, modules)
         for pattern in options.strict_modules:
             pinner.mark_modules(pattern, self._marks)
-        for path in options.strict_functions if complete else ():
-            mark_function(pinner.resolve(path), self._marks)
+        for path in options.strict_functions:
+            with nullcontext() if complete else suppress(ValueError):
+                mark_function(pinner.resolve(path), self._marks)
         missing = [culprit.name for culprit in self.memory.pins if not pinner.pin(culprit, self._marks)]
         if missing and complete:
             host.tell("pins", f"the model has no {listed(missing)}, which the checkpoint had pinned to FP32.")
@@ -88,12 +93,14 @@ class Run:
         if host.precision.endswith("16-true"):
             ambient.run.half_weights = self.half
         if self.strict_stages and (ambient.run.half_weights or half_weight_type(host.modules)):
-            host.tell("half", HALF_WEIGHTS)
+            self._tell_half_weights()
 
     def enter_stage(self, stage: str, step: int) -> None:
         self.watch_flags(step)
         self.stage = stage
         self.enforcer.set_strict(self.is_strict(stage))
+        if not self.enforcer.strict and _flags.read()._asdict() != self.state.flags:
+            self._observe(step, "flags", jointly=False)  # The end of a strict stage undid a change made during it.
         if stage == "train":
             self.note_training()
 

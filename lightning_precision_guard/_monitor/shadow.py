@@ -1,18 +1,15 @@
 """When to check, and the verdict that all ranks share."""
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import torch
 
 from .. import _flags
 from .._errors import PrecisionDivergenceError
 from .._records import Check
 from .._replay.step import Step
 from .._team import Aborted, Team, describe_error, is_out_of_memory
-from .._wording import percent
+from .cost import Cost
 from .examination import Examination
 from .finding import Finding, investigate
 from .finite import FiniteWatch
@@ -25,8 +22,6 @@ _DENSE_UNTIL, _SPARSE_EVERY = 256, 500
 _FOLLOW_UPS = 2
 _MOST_DIAGNOSES = 3
 _MOST_STREAMS = 64
-_AFFORDABLE_SHARE = 0.05
-_LONG_RUN_STEPS, _LONG_RUN_SECONDS = 1000, 600
 
 
 def is_scheduled(step: int, every: int | str) -> bool:
@@ -42,6 +37,7 @@ class _Ballot:
     excess: float
     confirmed: bool
     has_next: bool
+    wants_findings: bool
     policy: str
     unshared: Finding | None
 
@@ -54,8 +50,9 @@ class Shadow:
         self._follow_ups: dict[str, int] = {}
         self._attempts = self._made = self._diagnoses = 0
         self._diagnosed: BaseException | None = None
-        self._started_at, self._seconds = time.perf_counter(), 0.0
-        self._first_step: int | None = None
+        self._cost = Cost()
+        # A short test after a fit must not replace the fit's figure.
+        self._reports_cost = run.main_stage == "train" or run.memory.report.time_share is None
 
     def watches(self, stage: str, autocast: bool = False) -> bool:
         return not (self._run.is_strict(stage) or self._run.why_no_shadow(autocast))
@@ -106,7 +103,11 @@ class Shadow:
 
     def _judge(self, step: Step, team: Team) -> Finding | None:
         examination = self._examination(step, team)
-        self._timed(examination.conduct, step)
+        with self._cost.timing(step):
+            examination.conduct()
+        self._note_cost()
+        if advice := self._cost.advice(step.number):
+            self._run.host.say(advice)
         ballots: list[_Ballot] = team.exchange("ballot", self._ballot(examination))
         self._run.compare_ranks([f"policy '{ballot.policy}'" for ballot in ballots])
         cast = [ballot for ballot in ballots if ballot.check]
@@ -116,10 +117,10 @@ class Shadow:
         worst = max(cast, key=lambda ballot: (ballot.confirmed, ballot.excess))
         assert worst.check is not None
         self._record(worst.check)
-        if worst.excess and self._reaction.wants_findings and all(ballot.has_next for ballot in ballots):
-            self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage == "train" else 1
-        if not self._reaction.wants_findings:
+        if not any(ballot.wants_findings for ballot in ballots):
             return None
+        if worst.excess and all(ballot.has_next for ballot in ballots):
+            self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage == "train" else 1
         if worst.confirmed:
             leader = ballots.index(worst)
             leads = not team.talks or leader == team.rank
@@ -135,7 +136,8 @@ class Shadow:
             judge.note(examination.differences, check.suspicious)
             confirmed = judge.confirms(excess, step.stage == "train", step.is_final and not step.has_next)
         unshared = self._reaction.unshared if examination.team.talks else None
-        return _Ballot(check, excess, confirmed, step.has_next, str(_flags.read().policy), unshared)
+        policy = str(_flags.read().policy)
+        return _Ballot(check, excess, confirmed, step.has_next, self._reaction.wants_findings, policy, unshared)
 
     def _record(self, check: Check) -> None:
         self._made += 1
@@ -178,33 +180,13 @@ class Shadow:
             return
         self._conclude(step, team, finding, may_raise=failure is None)
 
-    def _timed(self, work: Callable[[], None], step: Step) -> None:
-        if step.device.type == "cuda":  # The last step's kernels are not the guard's time.
-            torch.cuda.current_stream(step.device).synchronize()
-        start = time.perf_counter()
-        try:
-            work()
-        finally:
-            self._seconds += time.perf_counter() - start
-        self._first_step = step.number if self._first_step is None else self._first_step
-        elapsed = self._note_time_share()
-        is_long = step.number - self._first_step >= _LONG_RUN_STEPS or elapsed >= _LONG_RUN_SECONDS
-        host = self._run.host
-        if is_long and step.number > _DENSE_UNTIL and self._seconds > _AFFORDABLE_SHARE * elapsed:
-            if "cost" not in host.told:
-                option = "Raise check_every_n_steps" if step.stage == "train" else "Validate less often"
-                host.say(f"checks took {percent(self._seconds / elapsed)} of the run so far. {option} to spend less.")
-            host.told.add("cost")
-
-    def _note_time_share(self) -> float:
-        elapsed = time.perf_counter() - self._started_at
-        self._run.memory.report.time_share = self._seconds / elapsed
-        return elapsed
+    def _note_cost(self) -> None:
+        if self._reports_cost:
+            self._run.memory.report.time_share = self._cost.share
 
     def finish(self, completed: bool) -> None:
         run = self._run
-        if run.main_stage == "train" or run.memory.report.time_share is None:
-            self._note_time_share()
+        self._note_cost()
         self._reaction.save_report()
         self._publish()
         if completed and self._attempts and not self._made:
