@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the project is developed on. `make test-versions` covers the ends of the supported range.
+TORCH ?= torch==2.13.0
+PYTEST_ARGS ?= -n 2 --dist loadfile
+BIN := $(VENV)/bin
+
+.PHONY: test demo lint docs check-wheel test-versions
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+demo: $(VENV)/.base
+	$(BIN)/precision-guard demo
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict --quiet
+
+check-wheel: $(VENV)/.dev
+	PYTHON="$(PYTHON)" TORCH="$(TORCH)" bash .ci/check-wheel $(BIN)/python
+
+test-versions: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet uv
+	bash .ci/test-versions $(BIN)/uv $(PYTEST_ARGS)
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "$(TORCH)"
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
