@@ -16,6 +16,7 @@ from ._errors import UnsafeToReplay
 from ._torch_private import default_store
 
 _FAILED = "failed"
+_PATIENT_SECONDS, _HOPEFUL_SECONDS, _BRIEF_SECONDS = 10.0, 3.0, 0.05
 
 
 class Aborted(Exception):
@@ -41,18 +42,24 @@ def describe_error(error: BaseException) -> str:
 
 
 class Team:
-    """Args:
-    rank: This process's rank in the job.
-    world_size: The job's size.
-    alone: Act as a team of one, for work that the other ranks take no part in.
+    """The ranks that take part in a check.
+
+    Args:
+        rank: This process's rank in the job.
+        world_size: The job's size.
+        alone: Act as a team of one, for work that the other ranks take no part in.
     """
+
+    _exchanges = 0
+    """The same on all ranks, so it keeps the names of meetings apart from those of earlier runs."""
 
     def __init__(self, rank: int = 0, world_size: int = 1, alone: bool = False) -> None:
         self.rank, self.world_size = rank, world_size
         self.in_process_group = dist.is_available() and dist.is_initialized()
         self.talks = world_size > 1 and self.in_process_group and not alone
         self._aborted: Aborted | None = None
-        self._missed_meetings = 0
+        self._is_together = False
+        self._missed_meetings = {True: 0, False: 0}
 
     def alone(self) -> "Team":
         return Team(self.rank, self.world_size, alone=True) if self.talks else self
@@ -61,7 +68,8 @@ class Team:
         """Every rank's payload. Raises :class:`Aborted` on all ranks unless all are at the same ``tag``."""
         if not self.talks:
             return [payload]
-        if self._aborted is None:
+        if self._aborted is None or not self._is_together:
+            Team._exchanges += 1
             messages: list[Any] = [None] * self.world_size
             with torch.inference_mode(False):
                 dist.all_gather_object(messages, (tag, payload))
@@ -82,6 +90,7 @@ class Team:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Turns an exception on any rank into :class:`Aborted` on all. Blocks do not nest."""
+        self._aborted, self._is_together = None, True
         try:
             try:
                 yield
@@ -91,19 +100,34 @@ class Team:
                 self.exchange(_FAILED, (reason, is_out_of_memory(error)))
                 raise Aborted(reason, is_out_of_memory(error)) from error
         finally:
-            self._aborted = None
+            self._aborted, self._is_together = None, False
 
-    def everyone_comes(self, meeting: str) -> bool:
-        """Whether all ranks arrive here soon. Unlike a collective, it is safe in code that only some ranks run."""
+    def everyone_comes(self, meeting: str, patient: bool = False) -> bool:
+        """Whether all ranks arrive here soon. Unlike a collective, it is safe in code that only some ranks run.
+
+        Args:
+            meeting: The same name on all ranks.
+            patient: Wait longer, as all ranks are expected.
+        """
         if not self.talks:
             return True
-        store, key = default_store(), f"precision_guard/{meeting}"
+        store, key = default_store(), _key(meeting)
         if store.add(f"{key}/arrived", 1) == self.world_size:
             return store.compare_set(key, "", "all") == b"all"
-        deadline = time.monotonic() + (3.0 if self._missed_meetings < 2 else 0.05)
+        missed = self._missed_meetings[patient]
+        seconds = _BRIEF_SECONDS if missed >= 2 else _PATIENT_SECONDS if patient else _HOPEFUL_SECONDS
+        deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not store.check([key]):
             time.sleep(0.002)
         # The first write wins, so a rank that gives up and one that arrives late reach the same answer.
         met = store.compare_set(key, "", "some") == b"all"
-        self._missed_meetings = 0 if met else self._missed_meetings + 1
+        self._missed_meetings[patient] = 0 if met else missed + 1
         return met
+
+    def is_first_to(self, deed: str) -> bool:
+        """True on one rank only between two exchanges. It waits for no one."""
+        return not self.talks or default_store().add(_key(deed), 1) == 1
+
+
+def _key(name: str) -> str:
+    return f"precision_guard/{Team._exchanges}/{name}"

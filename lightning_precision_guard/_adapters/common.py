@@ -28,10 +28,7 @@ def twin(module: str, name: str) -> type:
 
 
 def host_for(owner: Any, precision: Any, modules: list[nn.Module]) -> Host:
-    """Args:
-    owner: A Trainer or a Fabric.
-    precision: Its precision plugin.
-    """
+    """For a Trainer or a Fabric, and its precision plugin."""
     classes = [cls.__name__ for part in (owner.strategy, owner.accelerator) for cls in type(part).__mro__]
     return Host(
         team=Team(owner.global_rank, owner.world_size),

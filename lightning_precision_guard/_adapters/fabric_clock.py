@@ -8,19 +8,22 @@ from .._monitor.shadow import is_scheduled
 
 @dataclass
 class Clock:
-    """A step is one of the first optimizer that Fabric set up. Without any, each repeated training call is a step."""
+    """A step is one of the busiest optimizer. Where Fabric set up none, each repeated training call is a step."""
 
     step: int = 0
     follows_optimizer: bool = False
-    _first_optimizer: int | None = None
+    _leader: int | None = None
+    _followers: set[int] = field(default_factory=set)
     _last_call: dict[str, int] = field(default_factory=dict)
     _calls_in_step: Counter[str] = field(default_factory=Counter)
 
     def note_optimizer_step(self, optimizer: object) -> None:
         self.follows_optimizer = True
-        self._first_optimizer = self._first_optimizer or id(optimizer)
-        if id(optimizer) == self._first_optimizer:
+        if self._leader in (None, id(optimizer)) or id(optimizer) in self._followers:
+            self._leader, self._followers = id(optimizer), set()
             self.step += 1
+        else:
+            self._followers.add(id(optimizer))
 
     def note_training_call(self, stream: str) -> bool:
         """Whether it is the stream's first call in this step."""

@@ -1,4 +1,7 @@
-"""Private Lightning names that the adapters rely on. ``tests/test_private_names.py`` says which one an upgrade broke."""
+"""Private Lightning names that the adapters rely on.
+
+``tests/test_private_names.py`` says which one an upgrade broke.
+"""
 
 import sys
 from collections.abc import Callable
@@ -67,16 +70,23 @@ def is_fabric(value: object) -> bool:
     return any(cls.__name__ == "Fabric" for cls in type(value).__mro__)
 
 
-def install_stock_precision(fabric: Any, precision: Any) -> None:
+def install_stock_precision(fabric: Any, precision: str) -> None:
     """Give the Fabric the plugin that ``Fabric(precision=...)`` would have chosen for its device and strategy."""
     connector = fabric._connector
-    connector._precision_instance = None
-    connector._precision_input = sys.modules[type(connector).__module__]._convert_precision_to_unified_args(precision)
+    connector._precision_instance, connector._precision_input = None, precision
     fabric._precision = fabric.strategy.precision = connector.precision = connector._check_and_init_precision()
 
 
 def is_fabric_module(value: object) -> bool:
-    return any(cls.__name__ == "_FabricModule" for cls in type(value).__mro__)
+    return is_fabric_module_class(type(value))
+
+
+def is_fabric_module_class(kind: type) -> bool:
+    return any(cls.__name__ == "_FabricModule" for cls in kind.__mro__)
+
+
+def strategy_of(wrapper: nn.Module) -> Any:
+    return vars(wrapper).get("_strategy")
 
 
 def original_of(wrapper: Any) -> nn.Module:
@@ -87,11 +97,22 @@ def is_full_graph(wrapper: Any) -> bool:
     return demands_full_graph(vars(wrapper._forward_module).get("dynamo_ctx"))
 
 
+class _Passage(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
 def bypass_strategy(copier: Copier, wrapper: Any) -> bool:
     """Have a replay call the bare module, with no DDP wrapper and no demand for ``fabric.backward``."""
     if not is_fabric_module(wrapper):
         return False
     original = copier.copy(wrapper._original_module)
-    modules = {"_forward_module": original, "_original_module": original}
+    # Where the two differ, Fabric routes methods such as `training_step` through its autocast.
+    outer = original if wrapper._forward_module is original else _Passage(original)
+    modules = {"_forward_module": outer, "_original_module": original}
     copier.protect(wrapper, _modules=modules, _register_backward_hook=lambda tensor: tensor)
     return True

@@ -1,8 +1,12 @@
 """``PrecisionGuardPlugin``, Fabric's precision plugin."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, TypeVar, cast
+from weakref import WeakValueDictionary
 
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import Precision
@@ -14,7 +18,7 @@ from .._policy import Policy
 from .._records import Report
 from . import lightning_private
 from .common import twin
-from .fabric_run import FabricRun
+from .fabric_run import TWO_GUARDS, FabricRun
 
 if TYPE_CHECKING:
 
@@ -26,6 +30,16 @@ else:
 _F = TypeVar("_F", bound=Callable[..., Any])
 _OLD_WORDS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _PRECISIONS = (*_OLD_WORDS.values(), "16-true", "bf16-true", "transformer-engine", "transformer-engine-float16")
+
+_serials = itertools.count()
+_guards: "WeakValueDictionary[int, PrecisionGuardPlugin]" = WeakValueDictionary()
+
+
+def _revive(cls: type["PrecisionGuardPlugin"], origin: tuple[int, str, Options] | None) -> "PrecisionGuardPlugin":
+    """A spawned process imports the script again. A guard at its top level has to be the one that Fabric brings."""
+    if origin and (again := _guards.get(origin[0])) and (again._asked, again._run.monitor.options) == origin[1:]:
+        return again
+    return cls.__new__(cls)
 
 
 def _handed_over(name: str) -> Callable[..., Any]:
@@ -68,8 +82,20 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
     ) -> None:
         self._run = FabricRun(Monitor(Options.among(locals())))
         word = choose("precision", str(precision), (*_PRECISIONS, *_OLD_WORDS))
-        self.precision = _OLD_WORDS.get(word, word)  # type: ignore[assignment]
+        self._asked: Any = _OLD_WORDS.get(word, word)
+        self.precision = self._asked
         self._precision_state: dict[str, Any] = {}
+        self._serial = next(_serials)
+        _guards[self._serial] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        origin = (self._serial, self._asked, self._run.monitor.options) if get_spawning_popen() else None
+        return _revive, (type(self), origin), vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        watched = self._run.watched if "_run" in vars(self) else []
+        vars(self).update(state)
+        self._run.watched = watched
 
     @property
     def report(self) -> Report:
@@ -98,10 +124,10 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
             raise TypeError(f"attach takes a Fabric, not {fabric!r}.")
         own = fabric.strategy.precision
         if isinstance(own, PrecisionGuardPlugin) and own is not self:
-            raise ValueError("This Fabric already has a PrecisionGuardPlugin. Keep one, with all the options.")
-        if self.precision not in ("32-true", own.precision) and self._run.fabric is not fabric:
+            raise ValueError(TWO_GUARDS)
+        if self._asked not in ("32-true", own.precision) and self._run.fabric is not fabric:
             raise ValueError(
-                f"The guard has precision={self.precision!r} and the Fabric has {own.precision!r}. "
+                f"The guard has precision={self._asked!r} and the Fabric has {own.precision!r}. "
                 "With attach, give the precision to Fabric alone."
             )
         self._bind(fabric)
@@ -110,7 +136,9 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
 
     def set_epoch(self, epoch: int) -> None:
         """Apply the ``schedule``'s policy for this epoch. Call it on every rank."""
-        self._run.set_epoch(epoch)
+        if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
+            raise ValueError(f"epoch={epoch!r} is not valid. Pass an integer, counted from 0.")
+        self._run.set_epoch(operator.index(epoch))
 
     def restore(self) -> None:
         """End the run: give torch's flags back, and undo all marks and pins."""
@@ -149,7 +177,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
     def _bind(self, fabric: Any) -> None:
         was_plugged_in = fabric.strategy.precision is self
         if was_plugged_in:
-            lightning_private.install_stock_precision(fabric, self.precision)
+            lightning_private.install_stock_precision(fabric, self._asked)
         self._run.bind(fabric, for_good=was_plugged_in)
         self.precision = fabric.strategy.precision.precision
         self._load_precision_state()

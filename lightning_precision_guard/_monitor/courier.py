@@ -22,6 +22,7 @@ class Courier:
 
     def _settle(self) -> None:
         self._home = os.getpid()
+        self._visitor: int | None = None
         self._path = Path(tempfile.gettempdir(), f"precision-guard-{uuid.uuid4().hex}.json")
         weakref.finalize(self, _discard, self._path, self._home)
 
@@ -40,6 +41,10 @@ class Courier:
             write_atomically(self._path, json.dumps(state).encode())
 
     def receive(self) -> dict[str, Any] | None:
+        if self._visitor == os.getpid():  # A forked child may read what an earlier launch left, but never its own news.
+            return None
+        if os.getpid() != self._home:
+            self._visitor = os.getpid()
         try:
             state = json.loads(self._path.read_bytes())
         except (OSError, ValueError):

@@ -25,7 +25,7 @@ class Reaction:
 
     @property
     def wants_findings(self) -> bool:
-        """The same on every rank."""
+        """It differs between ranks after a check that only some of them made."""
         return self._run.options.on_divergence != "warn" or not self._run.memory.report.diverged
 
     def react(self, finding: Finding, step: Step, team: Team) -> str | None:
@@ -34,11 +34,10 @@ class Reaction:
         several_ranks = run.host.team.world_size > 1
         message = describe(finding, run.options, several_ranks=several_ranks)
         if run.host.team.talks and not team.talks:
-            is_new, self.unshared = self.unshared is None or finding.failure is not None, finding
-            return message if is_new else None
+            return self._react_alone(finding, message)
         was_announced = any(unshared is not None for unshared in team.exchange("unshared", self.unshared and True))
         self.unshared = None
-        is_first, had_pins = not report.diverged, bool(run.memory.pins)
+        is_first, had_pins = was_announced or not report.diverged, bool(run.memory.pins)
         report.diverged = True
         if finding.blame.culprits or not had_pins:
             report.culprits = list(dict.fromkeys((*run.memory.pins, *finding.blame.culprits)))
@@ -47,13 +46,24 @@ class Reaction:
             self._tell_of_further_cure(cure, step)
             return None
         if cure:
-            message += f"\n  action: {cure} The steps before step {step.number} were trained with the fault."
+            before = f"The steps before step {step.number} were" if step.number else "No step before it was"
+            message += f"\n  action: {cure} {before} trained with the fault."
         report.message = message if is_first or cure else report.message
         message += self._save_files(finding, step, team)
         if was_announced and run.options.on_divergence != "raise":
-            run.host.say(cure or f"all ranks now count the run as diverged. {message.splitlines()[-1].strip()}")
+            run.host.say(f"at step {step.number} all ranks took up the divergence. {cure or ''}".strip())
             return None
         return message
+
+    def _react_alone(self, finding: Finding, message: str) -> str | None:
+        """The run may end before the next check of all ranks, so this rank's report tells of it at once."""
+        run, report = self._run, self._run.memory.report
+        is_new, self.unshared = self.unshared is None, finding
+        if run.options.on_divergence != "warn" and not finding.failure:
+            message += "\n  action: it waits for the next check that all ranks make together."
+        if not report.diverged:
+            report.diverged, report.culprits, report.message = True, list(finding.blame.culprits), message
+        return message if finding.failure or (is_new and run.host.team.is_first_to("warn")) else None
 
     def _cure(self, finding: Finding, step: Step) -> str | None:
         run, culprits = self._run, finding.blame.culprits
@@ -99,9 +109,7 @@ class Reaction:
             _attempt("report", self._report_path, self._run.memory.report.save)
 
     def announce(self, message: str, team: Team, may_raise: bool) -> None:
-        """Args:
-        may_raise: False while the user's own exception is on its way out, which nothing may replace.
-        """
+        """``may_raise`` is False while the user's own exception is on its way out, which nothing may replace."""
         host = self._run.host
         is_shared = team.talks or not host.team.talks
         if may_raise and is_shared and self._run.options.on_divergence == "raise":

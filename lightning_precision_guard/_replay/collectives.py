@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .._emulator._dispatcher import Mode, callers_keys, is_higher_order
 from .._errors import UnsafeToReplay
 from .._team import Team
-from .._torch_private import TorchDispatchMode, local_shard, storage_id, tree_leaves, written_arguments
+from .._torch_private import local_shard, storage_id, tree_leaves, written_arguments
 
 _NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
@@ -15,10 +16,12 @@ _PAIRWISE = ("send", "recv", "isend", "irecv")
 _NEED_EQUAL_SHAPES = ("allreduce", "all_reduce", "allgather", "_allgather", "all_gather", "broadcast")
 
 
-class GuardedCollectives(TorchDispatchMode):
-    """Args:
-    team: The ranks that replay together.
-    live_weights: Sharded parameters, which the replay uses uncopied and so must not write.
+class GuardedCollectives(Mode):
+    """Holds each collective back until all ranks have announced the same one.
+
+    Args:
+        team: The ranks that replay together.
+        live_weights: Sharded parameters, which the replay uses uncopied and so must not write.
     """
 
     def __init__(self, team: Team, live_weights: Iterable[Tensor] = ()) -> None:
@@ -30,6 +33,8 @@ class GuardedCollectives(TorchDispatchMode):
         kwargs = kwargs or {}
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # It comes back as local operations and collectives.
+        if is_higher_order(func):
+            return func(*args, **kwargs)
         name = func.__name__
         if func.namespace in _NAMESPACES and not name.startswith(_LOCAL):
             if not self._team.talks or name.startswith(_PAIRWISE):
@@ -40,7 +45,8 @@ class GuardedCollectives(TorchDispatchMode):
             written = _tensors(written_arguments(func, args, kwargs))
             if any(storage_id(tensor.untyped_storage()) in self._live for tensor in written):
                 raise UnsafeToReplay("the step writes to sharded weights")
-        return func(*args, **kwargs)
+        with callers_keys(func.name()):
+            return func(*args, **kwargs)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

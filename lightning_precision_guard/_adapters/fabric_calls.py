@@ -1,0 +1,124 @@
+"""Checks the calls of set-up modules and watched functions, which are all that the guard sees of a Fabric loop."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._autocast import autocast_dtype
+from .._monitor.monitor import Monitor
+from .._monitor.run import Run
+from .._replay.recording import loss_in
+from .._replay.step import Step
+from .._strict import ambient
+from .._strict.region import call_strictly
+from . import common, lightning_private
+from .fabric_clock import Clock
+from .fabric_parts import Parts
+
+
+class _Thread(threading.local):
+    in_watched_call = False
+
+
+_thread = _Thread()
+
+
+@dataclass
+class Call:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    module_name: str | None
+    """None for a watched function."""
+    fabric: Any
+    parts: Parts
+    clock: Clock
+    trains: bool = field(default_factory=torch.is_grad_enabled)
+
+    @property
+    def stage(self) -> str:
+        return "train" if self.trains else "validate"
+
+    @property
+    def stream(self) -> str:
+        name = self.module_name or getattr(self.function, "__qualname__", type(self.function).__name__)
+        return f"{self.stage} {name}"
+
+    def as_step(self, run: Run) -> Step:
+        parts = self.parts
+        return Step(
+            function=self.function,
+            args=self.args,
+            kwargs=self.kwargs,
+            modules=parts.modules,
+            device=run.host.device,
+            stage=self.stage,
+            number=self.clock.step,
+            stream=self.stream,
+            compares="outputs" if self.module_name else "result",
+            needs_grad=self.trains,
+            prepare=partial(parts.isolate, self.fabric),
+            half=autocast_dtype() or run.half,
+            scale_loss=common.loss_scaling(self.fabric and self.fabric.strategy.precision),
+            line_search=self.trains and common.uses_line_search(list(parts.optimizers)),
+            sharded=common.sharded_modules(parts.modules),
+            full_graph=any(map(lightning_private.is_full_graph, parts.wrappers)),
+        )
+
+
+class Calls:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    @property
+    def in_watched_call(self) -> bool:
+        return _thread.in_watched_call
+
+    def make(self, call: Call, is_strict: bool) -> Any:
+        """Run a watched function, after its check. If it fails, find out whether precision is the cause."""
+        is_watched = self.check_if_due(call, is_strict)
+        function, args, kwargs = call.function, call.args, call.kwargs
+        try:
+            _thread.in_watched_call = True
+            result = call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
+        except Exception as failure:
+            if is_watched:
+                self._diagnose(call, failure=failure)
+            raise
+        finally:
+            _thread.in_watched_call = False
+        if is_watched:
+            self._diagnose(call, result)
+        return result
+
+    @torch.compiler.disable
+    def _diagnose(self, call: Call, result: Any = None, failure: Exception | None = None) -> None:
+        run, shadow = self._monitor.run, self._monitor.shadow
+        if run and shadow and (failure is not None or shadow.finite.sees_trouble(loss_in(result))):
+            shadow.diagnose(call.as_step(run), failure)
+
+    @torch.compiler.disable
+    def check_if_due(self, call: Call, is_strict: bool) -> bool:
+        """Returns whether the shadow watches calls like this one."""
+        run, shadow, clock, stream = self._monitor.run, self._monitor.shadow, call.clock, call.stream
+        if run is None or shadow is None:
+            return False
+        is_new_step = call.trains and clock.note_training_call(stream)
+        run.watch_flags(clock.step)
+        if is_new_step:
+            run.note_training()
+        if is_strict or ambient.strict_now() or not shadow.watches(call.stage, bool(run.half or autocast_dtype())):
+            return False
+        if call.trains:
+            is_due = is_new_step and shadow.is_due(clock.step, stream)
+        else:
+            is_due = clock.starts_evaluation(stream, run.options.check_every_n_steps) or shadow.has_follow_up(stream)
+        if is_due:
+            # The loop is the user's own, and may make any call on one rank only. Validation often is.
+            patient = call.trains and any(module.training for module in call.parts.modules)
+            shadow.check(call.as_step(run), alone=not run.host.team.everyone_comes(clock.name_of_call(stream), patient))
+        return True
