@@ -10,9 +10,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from .._patches import assign, patch
+from .._strict.functions import originals
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, _PACKAGE + os.sep, "<frozen")
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, _PACKAGE)
 
 
 class Closures:
@@ -54,8 +55,12 @@ class Closures:
                     if (inner := isolate(cell.cell_contents)) is not cell.cell_contents:
                         assign(self._undo, cell, "cell_contents", inner)
             scope = function.__globals__
-            if scope is not home and not _is_users(function.__code__):
+            if scope is not home and not _is_users(function):
                 continue
+            if function.__code__.co_filename.startswith(_PACKAGE):  # It is marked strict, and its body is aside.
+                for body in originals.values():
+                    if isinstance(body, FunctionType) and body.__globals__ is scope:
+                        self.add(body)
             names = _names_in(function.__code__)
             self._names.update(names)
             for name in names:
@@ -70,8 +75,8 @@ class _Namespace:
         self.__dict__ = names
 
 
-def _is_users(code: CodeType) -> bool:
-    file = code.co_filename
+def _is_users(function: FunctionType) -> bool:
+    file = function.__globals__.get("__file__") or ""
     return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
 
 
@@ -89,6 +94,6 @@ def _own_methods(kind: type) -> list[tuple[str, FunctionType]]:
             function = member.fget if type(member) is property else member
             while type(function) in (staticmethod, classmethod, FunctionType) and hasattr(function, "__wrapped__"):
                 function = function.__wrapped__  # type: ignore[union-attr]
-            if type(function) is FunctionType and _is_users(function.__code__):
+            if type(function) is FunctionType and _is_users(function):
                 methods.append((name, function))
     return methods

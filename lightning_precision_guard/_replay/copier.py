@@ -8,7 +8,7 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -126,7 +126,7 @@ class Copier:
 
     def _copy_outside(self, value: Any) -> Any:
         kind = type(value)
-        followed = issubclass(kind, (FunctionType, *_ALWAYS_ISOLATED))
+        followed = issubclass(type(value.__self__) if kind is MethodType else kind, (FunctionType, *_ALWAYS_ISOLATED))
         if followed or self.has_seen(value) or (issubclass(kind, Tensor) and value.requires_grad):
             return self.copy(value)
         return value

@@ -69,7 +69,7 @@ class Recording:
         }
         if not (updated or logged):
             return
-        # One batch may be too little for a metric, which is not the user's concern. Lightning computes with no autocast.
+        # One batch may be too little for a metric, which is not the user's concern.
         with warnings.catch_warnings(), no_autocast():
             warnings.simplefilter("ignore")
             for name, metric in {**updated, **self._logged_metrics}.items():

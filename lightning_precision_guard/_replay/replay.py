@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._autocast import no_autocast
 from .._errors import UnsafeToReplay
@@ -111,6 +111,9 @@ class Replayer:
             copier.copy(module)
         function, args, kwargs = copier.copy(step.function), copier.copy(step.args), copier.copy(step.kwargs)
         copier.follow_closures(function)
+        for module in copier.modules if step.device.type == "cuda" else ():
+            if isinstance(module, nn.RNNBase):
+                module.dropout = 0.0  # cuDNN draws its masks from a hidden state, which cannot be put back.
         if self.batch_share < 1:
             size = batch_size((args, kwargs))
             if size == 1:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class RandomState:
     numpy: Any
     cpu: Tensor
     accelerators: dict[torch.device, Tensor]
+    cuda_positions: dict[torch.device, tuple[int, int]] = field(default_factory=dict)
+    """The seed and the offset."""
 
     @classmethod
     def capture(cls, device: torch.device) -> "RandomState":
@@ -31,14 +33,25 @@ class RandomState:
         if torch.cuda.is_initialized():
             devices.add(torch.device("cuda", torch.cuda.current_device()))
         accelerators = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), accelerators)
+        cuda = {device: _cuda_generator(device) for device in devices if device.type == "cuda"}
+        positions = {device: (generator.initial_seed(), generator.get_offset()) for device, generator in cuda.items()}
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), accelerators, positions)
 
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
         for device, state in self.accelerators.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+            position = self.cuda_positions.get(device)
+            if position and position[0] == _cuda_generator(device).initial_seed():
+                # Setting the whole state would also reseed the dropout of cuDNN's RNNs, which has a state of its own.
+                _cuda_generator(device).set_offset(position[1])
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _cuda_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
 @contextmanager
@@ -73,7 +86,9 @@ def _draw_in_float32(func: Any, args: Any, kwargs: dict[str, Any], dtype: torch.
         options["dtype"] = torch.float32
     result = func(*operands, **options)
     # Besides its result an operation may write to an argument, as RReLU does to its noise.
-    for real, wide in zip(written_arguments(func, args, kwargs), written_arguments(func, operands, options), strict=True):
+    for real, wide in zip(
+        written_arguments(func, args, kwargs), written_arguments(func, operands, options), strict=True
+    ):
         if isinstance(real, Tensor) and real is not wide:
             (real if real.shape == wide.shape else real.resize_(wide.shape)).copy_(wide)
             result = real if result is wide else result

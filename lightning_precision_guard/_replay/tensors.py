@@ -53,7 +53,7 @@ class TensorCopies:
         if (clone := self._clones.get(key)) is not None:
             if clone.dtype != tensor.dtype:
                 return tensor.clone()
-            # Views of one storage stay views of one storage. Through `data`, a write to one does not outdate the others.
+            # Views of one storage stay views of one storage. With `data`, writing one does not outdate the rest.
             return clone.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
         self._originals.append(storage)
         try:

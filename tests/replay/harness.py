@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch.loggers import Logger
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_precision_guard import PrecisionGuard
 from lightning_precision_guard._replay.replay import Replayer
@@ -76,7 +77,7 @@ def frozen(value, seen=None):
         return sorted(map(repr, value))
     if dataclasses.is_dataclass(value):
         return [frozen(getattr(value, field.name), seen) for field in dataclasses.fields(value)]
-    if isinstance(value, (L.Trainer, type)) or not hasattr(value, "__dict__"):
+    if isinstance(value, (L.Trainer, RemovableHandle, type)) or not hasattr(value, "__dict__"):
         return type(value).__name__
     return frozen(vars(value), seen)
 
@@ -128,7 +129,8 @@ def run(make_module, *, shadow, fragile=False, datamodule=None, callbacks=list, 
 def run_without_trace(make_module, **options):
     """Returns the run that had the shadow on, having found it bit-identical with one that had it off."""
     off, on = run(make_module, shadow=False, **options), run(make_module, shadow=True, **options)
-    assert [name for name in off.state if on.state[name] != off.state[name]] == []
+    changed = [name for name in off.state if on.state[name] != off.state[name]]
+    assert not changed, f"the checks changed {changed}"
     return on
 
 

@@ -177,7 +177,7 @@ def test_what_is_unsafe_is_skipped_with_its_reason_told_once(cls, reason):
 
 
 class ShortOfMemory(Subject):
-    fits = 5
+    fits = 8
 
     def loss(self, x, y):
         if in_shadow() and len(x) > self.fits:
@@ -186,13 +186,15 @@ class ShortOfMemory(Subject):
 
 
 @either_format
+@pytest.mark.usefixtures("no_collection")
 def test_out_of_memory_retries_on_a_part_of_the_batch(options):
     report = run_without_trace(ShortOfMemory, **options).report
     assert_checked(report)
-    assert {check.batch_share for check in report.checks} == {0.25}
+    assert {check.batch_share for check in report.checks} == {0.5}
     assert not report.diverged
 
 
+@pytest.mark.usefixtures("no_collection")
 def test_out_of_memory_on_a_single_sample_is_a_skip():
     report = run_without_trace(type("Hopeless", (ShortOfMemory,), {"fits": 0})).report
     assert not report.checks

@@ -1,0 +1,50 @@
+"""Measures what the guard costs, as ratios taken side by side, and prints Markdown tables."""
+
+import argparse
+import logging
+import warnings
+
+import lightning as L
+import torch
+
+from lightning_precision_guard import PrecisionGuard
+from lightning_precision_guard._probe import has_tf32
+from tests.benchmarks.measuring import Entrant, fit, tf32_hardware
+from tests.benchmarks.models import tiny
+from tests.benchmarks.suite import BENCHMARKS, Setting
+
+
+def print_table(benchmark, setting):
+    print(f"\n## {benchmark.__name__}\n\n{benchmark.__doc__}\n", flush=True)
+    for index, row in enumerate(benchmark(setting)):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+        if index == 0:
+            print("|---" * len(row) + "|")
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; the default is all")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--effort", type=float, default=1.0, help="scales the number of steps")
+    args = parser.parse_args(argv)
+    if unknown := set(args.names) - BENCHMARKS.keys():
+        parser.error(f"{', '.join(unknown)} is not one of {', '.join(BENCHMARKS)}")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU")
+    has_tf32_gpu = args.device == "cuda" and has_tf32(torch.device("cuda"))
+    if "gpu" in args.names and not has_tf32_gpu:
+        parser.error("the GPU table needs --device cuda and a GPU that has TF32")
+    hardware = torch.cuda.get_device_name() if args.device == "cuda" else "one CPU thread"
+    print(f"{hardware}, torch {torch.__version__}, Lightning {L.__version__}")
+    with tf32_hardware():  # A process imports some things at its first step, whoever takes it.
+        fit(Entrant(tiny, [PrecisionGuard()]), 1, args.device)
+    for name in args.names or [name for name in BENCHMARKS if name != "gpu" or has_tf32_gpu]:
+        print_table(BENCHMARKS[name], Setting(args.device, args.effort))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    main()

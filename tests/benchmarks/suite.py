@@ -1,0 +1,195 @@
+"""One function for each figure. Each yields the rows of its table, the heading first."""
+
+import functools
+import pickle
+import statistics
+from dataclasses import dataclass
+from functools import partial
+from unittest import mock
+
+import lightning as L
+from lightning.pytorch.callbacks import SpikeDetection
+
+from lightning_precision_guard import PrecisionGuard, emulate_tf32, precision_policy
+from lightning_precision_guard._monitor.shadow import is_scheduled
+from lightning_precision_guard._replay.replay import Replayer
+from tests.benchmarks.measuring import Entrant, fit, now, peak_bytes, race, tf32_hardware, typical_ratio
+from tests.benchmarks.models import MODELS, mlp, tiny, vampnet
+
+NEVER = 10**9
+LONG_RUN = 10_000
+SLOW_ON_CPU = ("ResNet-18", "transformer")
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str = "cpu"
+    effort: float = 1.0
+    """Scales the number of steps."""
+
+    def steps(self, count, least=4):
+        return max(least, round(count * self.effort))
+
+    def is_slow(self, name):
+        return self.device == "cpu" and name in SLOW_ON_CPU
+
+
+def _count_replays():
+    """A mock would keep each call's arguments, and with them the gradients."""
+    counts, run = [], Replayer.run
+    return counts, mock.patch.object(Replayer, "run", lambda *args, **kw: counts.append(1) or run(*args, **kw))
+
+
+@functools.cache
+def _check_cost(make_module, checks, device):
+    """The seconds of a step, the cost of a check in steps, and its replays. Every other step of one run is checked."""
+    guard, (replays, counting) = PrecisionGuard(check_every_n_steps=2), _count_replays()
+    with tf32_hardware(), counting:
+        (laps,) = race([Entrant(make_module, [guard])], 2 * checks, 1, device)
+    assert not guard.report.skipped, guard.report.skipped
+    checked, plain = laps[1::2], laps[2::2]
+    return statistics.median(plain[2:-1]), typical_ratio(checked, plain) - 1, len(replays) / checks
+
+
+def _checks(name, setting):
+    return setting.steps(16 if setting.is_slow(name) else 200)
+
+
+def check(setting):
+    """One check with nothing suspicious, beside one step (target: 2.5 steps)."""
+    yield "model", "step", "check", "replays"
+    for name, make in {**MODELS, "tiny": tiny}.items():
+        step, cost, replays = _check_cost(make, _checks(name, setting), setting.device)
+        yield name, f"{step * 1e3:.1f} ms", f"{cost:.2f} steps", f"{replays:.1f}"
+
+
+def long_run(setting):
+    """10,000 steps at default settings, start-up included, beside no guard (target: 1.01x)."""
+    yield "model", "guard", "method"
+    steps, left_over = setting.steps(LONG_RUN, least=20), []
+    checks = sum(is_scheduled(step, "auto") for step in range(steps))
+    for name, make in sorted(MODELS.items(), key=lambda item: setting.is_slow(item[0])):
+        step, cost, _ = _check_cost(make, _checks(name, setting), setting.device)
+        if setting.is_slow(name):
+            ratio = 1 + (checks * cost + max(0, *left_over) / step) / steps
+            yield name, f"{ratio:.3f}x", f"derived: {checks} checks, and the larger measured cost apart from checks"
+            continue
+        guard = PrecisionGuard()
+        with tf32_hardware():
+            plain, guarded = map(sum, race([Entrant(make), Entrant(make, [guard])], steps, 10, setting.device))
+        left_over.append(guarded - plain - checks * cost * step)
+        yield name, f"{guarded / plain:.3f}x", f"measured: {steps} steps, {len(guard.report.checks)} checks"
+
+
+def alternatives(setting):
+    """A typical step under other safety nets, beside a plain one."""
+    yield "model", "guard, between checks", "SpikeDetection", "detect_anomaly"
+    for name, make in MODELS.items():
+        entrants = [
+            Entrant(make),
+            Entrant(make, [PrecisionGuard(check_every_n_steps=NEVER)]),
+            Entrant(make, [SpikeDetection(atol=NEVER, finite_only=False)]),
+            Entrant(make, options={"detect_anomaly": True}),
+        ]
+        turns, turn = (setting.steps(14), 1) if setting.is_slow(name) else (setting.steps(30), 10)
+        with tf32_hardware():
+            plain, *others = race(entrants, turns * turn, turn, setting.device)
+        yield name, *(f"{typical_ratio(laps, plain):.2f}x" for laps in others)
+
+
+def between_checks(setting):
+    """Steps between checks on a tiny model, beside an empty Callback (target: 1.03x)."""
+    yield "step", "guard", "a second empty Callback, as the noise"
+    callbacks = L.Callback(), PrecisionGuard(check_every_n_steps=NEVER), L.Callback()
+    with tf32_hardware():
+        laps = race([Entrant(tiny, [one]) for one in callbacks], 20 * setting.steps(250), 20, setting.device)
+    ratios = (f"{typical_ratio(own, laps[0]):.3f}x" for own in laps[1:])
+    yield f"{statistics.median(laps[0]) / 20 * 1e3:.2f} ms", *ratios
+
+
+def _extra_copies(make_module, device, **options):
+    """Step 1 is checked with the optimizer's state and the last step's gradients in memory."""
+    modules = []
+
+    def peak(shadow):
+        entrant = Entrant(make_module, [PrecisionGuard(shadow=shadow, **options)])
+        return peak_bytes(lambda: modules.append(fit(entrant, 2, device)), device)
+
+    with tf32_hardware():
+        return (peak(True) - peak(False)) / sum(weight.nbytes for weight in modules[0].parameters())
+
+
+def memory(setting):
+    """The peak memory of a run with checks less that of one without, in copies of the parameters (target: 1.5)."""
+    yield "model", "quiet check", "with the control replay"
+    # The emulator makes the replays differ, and then no difference is within this tolerance.
+    control = {"emulate": setting.device == "cpu", "grad_tolerance": 1e-9}
+    for name, make in {**MODELS, "MLP, 8 layers of 1024": partial(mlp, width=1024, depth=8, batch=16)}.items():
+        yield name, *(f"{_extra_copies(make, setting.device, **options):.2f}" for options in ({}, control))
+
+
+def marked(setting):
+    """A VAMPnet step whose score is marked, beside an unmarked one (target: 1.05x, and 1x where nothing is reduced)."""
+    yield "policy", "marked"
+    for policy in ("tf32", "fp32"):
+        makers = vampnet, partial(vampnet, marked=True)
+        entrants = [Entrant(make, [PrecisionGuard(policy, shadow=False)]) for make in makers]
+        with tf32_hardware():
+            plain, strict = race(entrants, 5 * setting.steps(100), 5, setting.device)
+        yield policy, f"{typical_ratio(strict, plain):.3f}x"
+
+
+def emulator(setting):
+    """Forward, backward and Adam under the emulator, beside plain FP32 (target: 1.3x on the ResNet and transformer)."""
+    yield "model", "emulated"
+    for name, make in MODELS.items():
+        module = make(setting.device).to(setting.device)
+        batch, optimizer, laps = module.make_batch(setting.device), module.configure_optimizers(), ([], [])
+        for _ in range(setting.steps(10 if setting.is_slow(name) else 40)):
+            for own, context in zip(laps, (precision_policy("fp32"), emulate_tf32()), strict=True):
+                with context:
+                    for _ in range(2):  # The first step warms up what entering the context has reset.
+                        started = now(setting.device)
+                        optimizer.zero_grad()
+                        module.training_step(batch).backward()
+                        optimizer.step()
+                    own.append(now(setting.device) - started)
+        yield name, f"{typical_ratio(laps[1], laps[0]):.2f}x"
+
+
+def scaling(setting):
+    """Ten times the parameters, the modules or the steps (target: no faster growth than the job's)."""
+    yield "job", "step", "check", "extra parameter copies", "checks kept", "checkpoint state"
+    shapes = {"width 320, 8 layers": (320, 8), "10x parameters": (1012, 8), "10x modules": (320, 80)}
+    for name, (width, depth) in shapes.items():
+        make = partial(mlp, width=width, depth=depth, batch=32)
+        step, cost, _ = _check_cost(make, setting.steps(14), setting.device)
+        yield name, f"{step * 1e3:.1f} ms", f"{cost:.2f} steps", f"{_extra_copies(make, setting.device):.2f}", "", ""
+    for steps in (setting.steps(500), 10 * setting.steps(500)):
+        guard = PrecisionGuard(check_every_n_steps=1)
+        with tf32_hardware():
+            (laps,) = race([Entrant(tiny, [guard])], steps, 1, setting.device)
+        kept, size = len(guard.report.checks), len(pickle.dumps(guard.state_dict()))
+        late = statistics.median(laps[-100:])
+        yield f"{steps} steps, all checked", f"{late * 1e3:.1f} ms with its check", "", "", kept, f"{size / 1e3:.0f} kB"
+
+
+def gpu(setting):
+    """Steps a second on a GPU. The guarded runs have the default schedule, and any search is included."""
+    yield "model", "FP32", "TF32", "TF32 guarded", "TF32, culprit pinned", "pinned"
+    steps = setting.steps(1000)
+    for name, make in MODELS.items():
+        pinning = PrecisionGuard(on_divergence="pin")
+        rates = []
+        for policy, callbacks in (("fp32", []), ("tf32", []), ("tf32", [PrecisionGuard()]), ("tf32", [pinning])):
+            with precision_policy(policy):  # The flags are process-wide, so these cannot take turns.
+                fit(Entrant(make), 5, "cuda")
+                (laps,) = race([Entrant(make, callbacks)], steps, steps, "cuda")
+            rates.append(f"{steps / laps[1]:.1f}")
+        yield name, *rates, ", ".join(culprit.name for culprit in pinning.report.culprits) or "nothing"
+
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (long_run, alternatives, between_checks, check, memory, marked, emulator, scaling, gpu)
+}
