@@ -102,13 +102,16 @@ def named_values(name: str, tree: Any) -> Iterator[tuple[str, Value]]:
 
 def loss_in(result: Any) -> Tensor | None:
     """The result if it is one number, or else its ``loss`` entry or its first item."""
-    if isinstance(result, Mapping):
-        result = result.get("loss")
-    elif isinstance(result, (tuple, list)):
-        result = result[0] if result else None
-    elif not isinstance(result, Tensor):
-        result = getattr(result, "loss", None)
-    return result if isinstance(result, Tensor) and result.numel() == 1 and result.is_floating_point() else None
+    if type(result) is not Tensor:  # The usual case comes first, as this runs at every step.
+        if isinstance(result, Mapping):
+            result = result.get("loss")
+        elif isinstance(result, (tuple, list)):
+            result = result[0] if result else None
+        elif not isinstance(result, Tensor):
+            result = getattr(result, "loss", None)
+        if not isinstance(result, Tensor):
+            return None
+    return result if result.numel() == 1 and result.is_floating_point() else None
 
 
 def stand_in_loss(result: Any) -> Tensor | None:

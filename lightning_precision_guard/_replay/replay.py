@@ -38,6 +38,7 @@ class Outcome:
     """A reference's norm, or the distance from the reference."""
     cpu_streams: tuple[Tensor, Tensor] | None = None
     """The state of the CPU's generator before and after, if the step has no other."""
+    is_thinned: bool = False
 
     @property
     def drew_random_numbers(self) -> bool:
@@ -45,7 +46,9 @@ class Outcome:
 
     def thin_out(self) -> None:
         """Free most of a reference's memory. Distances from its gradient become estimates."""
-        thin_out(self.gradient)
+        if not self.is_thinned:
+            self.is_thinned = True
+            thin_out(self.gradient)
 
 
 @dataclass

@@ -20,6 +20,7 @@ class Variant:
     """float32 or float64 for a strict replay. None replays as trained."""
     weight_noise_bits: int | None = None
     """Move the trained weights as much as rounding them to this many mantissa bits would."""
+    noise_seed: int = 0
     nudged: bool = False
     """Move every float32 tensor very slightly. A value that does not follow is a count."""
 
@@ -42,7 +43,7 @@ class Variant:
                 return (exact.view(torch.int32) & -(1 << _NUDGE_DROPS_BITS)).view(torch.float32)
             # Noise and not rounding, which would leave alone weights that came from a 16-bit checkpoint.
             if exact.device not in generators:
-                generators[exact.device] = torch.Generator(exact.device).manual_seed(0)
+                generators[exact.device] = torch.Generator(exact.device).manual_seed(self.noise_seed)
             reach = 0.75 * 2.0 ** -(self.weight_noise_bits + 1)
             return (
                 torch.empty_like(exact).uniform_(1 - reach, 1 + reach, generator=generators[exact.device]).mul_(exact)

@@ -45,9 +45,9 @@ def tf32_hardware():
     Emulation would instead slow the steps, and so flatter every ratio.
     """
     has_tf32 = _probe.has_tf32
-    with mock.patch.object(_probe, "has_tf32", lambda device: device.type == "cpu" or has_tf32(device)):
-        with precision_policy("tf32"):
-            yield
+    pretending = mock.patch.object(_probe, "has_tf32", lambda device: device.type == "cpu" or has_tf32(device))
+    with pretending, precision_policy("tf32"):
+        yield
 
 
 @dataclass

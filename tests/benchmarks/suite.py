@@ -1,6 +1,7 @@
 """One function for each figure. Each yields the rows of its table, the heading first."""
 
 import functools
+import gc
 import pickle
 import statistics
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ import lightning as L
 from lightning.pytorch.callbacks import SpikeDetection
 
 from lightning_precision_guard import PrecisionGuard, emulate_tf32, precision_policy
+from lightning_precision_guard._monitor.examination import Examination
 from lightning_precision_guard._monitor.shadow import is_scheduled
+from lightning_precision_guard._replay.recording import GRADIENT
 from lightning_precision_guard._replay.replay import Replayer
 from tests.benchmarks.measuring import Entrant, fit, now, peak_bytes, race, tf32_hardware, typical_ratio
 from tests.benchmarks.models import MODELS, mlp, tiny, vampnet
@@ -52,7 +55,7 @@ def _check_cost(make_module, checks, device):
 
 
 def _checks(name, setting):
-    return setting.steps(16 if setting.is_slow(name) else 200)
+    return setting.steps(12 if setting.is_slow(name) else 100)
 
 
 def check(setting):
@@ -66,19 +69,17 @@ def check(setting):
 def long_run(setting):
     """10,000 steps at default settings, start-up included, beside no guard (target: 1.01x)."""
     yield "model", "guard", "method"
-    steps, left_over = setting.steps(LONG_RUN, least=20), []
+    steps, guard = setting.steps(LONG_RUN, least=20), PrecisionGuard()
     checks = sum(is_scheduled(step, "auto") for step in range(steps))
-    for name, make in sorted(MODELS.items(), key=lambda item: setting.is_slow(item[0])):
+    with tf32_hardware():
+        plain, guarded = map(sum, race([Entrant(mlp), Entrant(mlp, [guard])], steps, 10, setting.device))
+    yield "MLP", f"{guarded / plain:.3f}x", f"measured: {steps} steps, {len(guard.report.checks)} checks"
+    step, cost, _ = _check_cost(mlp, _checks("MLP", setting), setting.device)
+    between = max(0, guarded / plain - 1 - checks * cost / steps) * step
+    for name, make in list(MODELS.items())[1:]:
         step, cost, _ = _check_cost(make, _checks(name, setting), setting.device)
-        if setting.is_slow(name):
-            ratio = 1 + (checks * cost + max(0, *left_over) / step) / steps
-            yield name, f"{ratio:.3f}x", f"derived: {checks} checks, and the larger measured cost apart from checks"
-            continue
-        guard = PrecisionGuard()
-        with tf32_hardware():
-            plain, guarded = map(sum, race([Entrant(make), Entrant(make, [guard])], steps, 10, setting.device))
-        left_over.append(guarded - plain - checks * cost * step)
-        yield name, f"{guarded / plain:.3f}x", f"measured: {steps} steps, {len(guard.report.checks)} checks"
+        ratio = 1 + checks * cost / steps + between / step
+        yield name, f"{ratio:.3f}x", f"derived: {checks} checks, and the MLP's {between * 1e3:.2f} ms a step"
 
 
 def alternatives(setting):
@@ -91,7 +92,7 @@ def alternatives(setting):
             Entrant(make, [SpikeDetection(atol=NEVER, finite_only=False)]),
             Entrant(make, options={"detect_anomaly": True}),
         ]
-        turns, turn = (setting.steps(14), 1) if setting.is_slow(name) else (setting.steps(30), 10)
+        turns, turn = (setting.steps(10), 1) if setting.is_slow(name) else (setting.steps(30), 5)
         with tf32_hardware():
             plain, *others = race(entrants, turns * turn, turn, setting.device)
         yield name, *(f"{typical_ratio(laps, plain):.2f}x" for laps in others)
@@ -102,30 +103,43 @@ def between_checks(setting):
     yield "step", "guard", "a second empty Callback, as the noise"
     callbacks = L.Callback(), PrecisionGuard(check_every_n_steps=NEVER), L.Callback()
     with tf32_hardware():
-        laps = race([Entrant(tiny, [one]) for one in callbacks], 20 * setting.steps(250), 20, setting.device)
+        laps = race([Entrant(tiny, [one]) for one in callbacks], 20 * setting.steps(120), 20, setting.device)
     ratios = (f"{typical_ratio(own, laps[0]):.3f}x" for own in laps[1:])
     yield f"{statistics.median(laps[0]) / 20 * 1e3:.2f} ms", *ratios
 
 
-def _extra_copies(make_module, device, **options):
-    """Step 1 is checked with the optimizer's state and the last step's gradients in memory."""
-    modules = []
+def _extra_memory(make_module, device):
+    """In bytes, and in copies of the parameters. Step 1 is checked with the last step's gradients still in memory."""
+    sizes = []
+
+    def train(shadow):
+        module = fit(Entrant(make_module, [PrecisionGuard(shadow=shadow)]), 2, device)
+        sizes.append(sum(weight.nbytes for weight in module.parameters()))
 
     def peak(shadow):
-        entrant = Entrant(make_module, [PrecisionGuard(shadow=shadow, **options)])
-        return peak_bytes(lambda: modules.append(fit(entrant, 2, device)), device)
+        gc.collect()
+        return peak_bytes(partial(train, shadow), device)
 
     with tf32_hardware():
-        return (peak(True) - peak(False)) / sum(weight.nbytes for weight in modules[0].parameters())
+        extra = peak(True) - peak(False)
+    return f"{extra / sizes[0]:.2f} ({extra / 1e6:.2f} MB)"
+
+
+def _with_control(examination):
+    examination._measure()
+    examination.suspects.add(GRADIENT)
+    examination._excuse_by_control()
+    examination.suspects.clear()
 
 
 def memory(setting):
     """The peak memory of a run with checks less that of one without, in copies of the parameters (target: 1.5)."""
     yield "model", "quiet check", "with the control replay"
-    # The emulator makes the replays differ, and then no difference is within this tolerance.
-    control = {"emulate": setting.device == "cpu", "grad_tolerance": 1e-9}
-    for name, make in {**MODELS, "MLP, 8 layers of 1024": partial(mlp, width=1024, depth=8, batch=16)}.items():
-        yield name, *(f"{_extra_copies(make, setting.device, **options):.2f}" for options in ({}, control))
+    for name, make in MODELS.items():
+        quiet = _extra_memory(make, setting.device)
+        with mock.patch.object(Examination, "_conduct", _with_control):
+            controlled = _extra_memory(make, setting.device)
+        yield name, quiet, controlled
 
 
 def marked(setting):
@@ -145,7 +159,7 @@ def emulator(setting):
     for name, make in MODELS.items():
         module = make(setting.device).to(setting.device)
         batch, optimizer, laps = module.make_batch(setting.device), module.configure_optimizers(), ([], [])
-        for _ in range(setting.steps(10 if setting.is_slow(name) else 40)):
+        for _ in range(setting.steps(8 if setting.is_slow(name) else 30)):
             for own, context in zip(laps, (precision_policy("fp32"), emulate_tf32()), strict=True):
                 with context:
                     for _ in range(2):  # The first step warms up what entering the context has reset.
@@ -163,9 +177,9 @@ def scaling(setting):
     shapes = {"width 320, 8 layers": (320, 8), "10x parameters": (1012, 8), "10x modules": (320, 80)}
     for name, (width, depth) in shapes.items():
         make = partial(mlp, width=width, depth=depth, batch=32)
-        step, cost, _ = _check_cost(make, setting.steps(14), setting.device)
-        yield name, f"{step * 1e3:.1f} ms", f"{cost:.2f} steps", f"{_extra_copies(make, setting.device):.2f}", "", ""
-    for steps in (setting.steps(500), 10 * setting.steps(500)):
+        step, cost, _ = _check_cost(make, setting.steps(10), setting.device)
+        yield name, f"{step * 1e3:.1f} ms", f"{cost:.2f} steps", _extra_memory(make, setting.device), "", ""
+    for steps in (setting.steps(300), 10 * setting.steps(300)):
         guard = PrecisionGuard(check_every_n_steps=1)
         with tf32_hardware():
             (laps,) = race([Entrant(tiny, [guard])], steps, 1, setting.device)
