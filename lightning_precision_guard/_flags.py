@@ -27,7 +27,8 @@ _set: Any = getattr(_C, "_set_fp32_precision_setter", None)
 _Node = tuple[str, str]
 _CUDA_ALL, _CUDA_MATMUL, _CUDA_CONV, _CUDA_RNN = (("cuda", op) for op in ("all", "matmul", "conv", "rnn"))
 _CPU_ALL, _CPU_MATMUL, _CPU_CONV, _CPU_RNN = (("mkldnn", op) for op in ("all", "matmul", "conv", "rnn"))
-_PARENTS = (("generic", "all"), _CUDA_ALL, _CPU_ALL)
+_GENERIC = ("generic", "all")
+_PARENTS = (_GENERIC, _CUDA_ALL, _CPU_ALL)
 _LEAVES = (_CUDA_MATMUL, _CUDA_CONV, _CUDA_RNN, _CPU_MATMUL, _CPU_CONV, _CPU_RNN)
 _NODES = _PARENTS + _LEAVES if HAS_TREE else ()
 _WORDS = {"fp32": "highest", "tf32": "high", "medium": "medium"}
@@ -106,7 +107,7 @@ def _snapshot_by_experiment() -> Snapshot:
             stored[node] = _get(*node)
             _set(*node, "none")
         stored.update({node: _get(*node) for node in _LEAVES})
-        if stored[_PARENTS[0]] != "none" or stored[_CUDA_ALL] != "none":
+        if stored[_GENERIC] != "none" or stored[_CUDA_ALL] != "none":
             # The factory value of these two reads "tf32" and yet follows a parent. It cannot be written back.
             _set(*_CUDA_ALL, "ieee")
             stored.update({node: "none" for node in (_CUDA_CONV, _CUDA_RNN) if _get(*node) != stored[node]})
@@ -138,10 +139,14 @@ def under(start: Snapshot, policy: Policy) -> Snapshot:
         cudnn = policy.conv == "tf32"
         tree[_CUDA_CONV] = tree[_CUDA_RNN] = "tf32" if cudnn else "ieee"
         tree[_CPU_CONV] = tree[_CPU_RNN] = "ieee"
-        # Inductor's convolution templates read the parent and not the leaf. A matmul leaf must not inherit the change.
-        if HAS_TREE and not cudnn and tree[_CUDA_MATMUL] != "none" and "tf32" in start.tree[:2]:
-            tree[_CUDA_ALL] = "ieee"
+        # Inductor's convolution templates read the parent and not the leaf.
+        if HAS_TREE and not cudnn and _first_set(tree[_CUDA_ALL], tree[_GENERIC]) == "tf32":
+            tree[_CUDA_ALL], tree[_CUDA_MATMUL] = "ieee", _first_set(tree[_CUDA_MATMUL], "tf32")
     return Snapshot(word, cudnn, tuple(tree[node] for node in _NODES))
+
+
+def _first_set(own: str, inherited: str) -> str:
+    return inherited if own == "none" else own
 
 
 def write(current: Snapshot, target: Snapshot) -> None:

@@ -14,25 +14,30 @@ _holds: list["Hold"] = []
 class Hold:
     """Applies a policy from construction until :meth:`release`."""
 
-    __slots__ = ("found",)
+    __slots__ = ("applied", "found")
 
     def __init__(self, policy: Policy) -> None:
         with _lock:
             self.found = _flags.snapshot()
+            self.applied = _flags.under(self.found, policy)
             _holds.append(self)
-            _flags.write(self.found, _flags.under(self.found, policy))
+            _flags.write(self.found, self.applied)
 
     @property
     def is_innermost(self) -> bool:
         return _holds[-1:] == [self]
 
-    def release(self) -> None:
-        """Give the flags back as they were found. A second call does nothing."""
+    def release(self, untouched: bool = False) -> None:
+        """Give the flags back as they were found. A second call does nothing.
+
+        Args:
+            untouched: Only other holds can have written the flags meanwhile, which saves reading them.
+        """
         with _lock:
             if self not in _holds:
                 return
             if _holds[-1] is self:
-                _flags.write(_flags.snapshot(), self.found)
+                _flags.write(self.applied if untouched else _flags.snapshot(), self.found)
             else:
                 # A later hold is still in force, and takes over the duty to restore.
                 _holds[_holds.index(self) + 1].found = self.found

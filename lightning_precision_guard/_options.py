@@ -1,6 +1,7 @@
 """The guard's options, validated. They may come from Python, YAML, a command line or Hydra."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -32,7 +33,7 @@ class Options:
     def __post_init__(self) -> None:
         self.policy = as_policy(self.policy)
         stages = _names("strict_stages", self.strict_stages)
-        self.strict_stages = tuple(choose("strict_stages", stage, STAGES) for stage in stages)
+        self.strict_stages = tuple(dict.fromkeys(choose("strict_stages", stage, STAGES) for stage in stages))
         self.strict_modules = _names("strict_modules", self.strict_modules)
         self.strict_functions = _names("strict_functions", self.strict_functions)
         self.schedule = _schedule(self.schedule)
@@ -57,13 +58,14 @@ def _names(option: str, value: object) -> tuple[str, ...]:
         return ()
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, (str, Mapping)) else [value]
     # YAML reads the name of an nn.Sequential's child as a number.
-    if not all(type(item) is int or (isinstance(item, str) and item.strip()) for item in items):
+    if not all(type(item) is int or isinstance(item, str) for item in items):
         raise ValueError(f"{option}={value!r} is not valid. Pass a name or a list of names, as strings.")
     return tuple(name for item in items for name in _split(item if isinstance(item, str) else str(item)))
 
 
 def _split(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+    """At the commas outside a glob's brackets."""
+    return [name.strip() for name in re.split(r",(?![^\[]*\])", text) if name.strip()]
 
 
 def _number(value: Any) -> float:
@@ -77,11 +79,13 @@ def _number(value: Any) -> float:
 def _tolerance(option: str, value: object) -> float | None:
     if value is None:
         return None
-    if not _number(value) > 0:
+    is_percent = isinstance(value, str) and value.strip().endswith("%")
+    number = _number(str(value).strip()[:-1]) / 100 if is_percent else _number(value)
+    if not number > 0:
         raise ValueError(
             f"{option}={value!r} is not valid. Pass a positive number, such as 0.1 for 10%, or None for the default."
         )
-    return _number(value)
+    return number
 
 
 def _interval(value: object) -> int | str:

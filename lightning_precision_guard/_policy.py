@@ -1,9 +1,10 @@
 """Precision policies, as plain data."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ._choices import choose
+from ._choices import choose, quoted
 
 _ALIASES = {"high": "tf32", "highest": "fp32", "ieee": "fp32"}
 
@@ -48,4 +49,9 @@ def as_policy(value: object) -> Policy:
         return value
     if isinstance(value, Mapping):
         return Policy(**{choose("a policy's key", key, ("matmul", "conv")): word for key, word in value.items()})
+    if re.fullmatch(r"(bf|fp)?(16|64)(-true|-mixed)?|32-true", str(value).lower()):
+        raise ValueError(
+            f"policy={value!r} is a value for the Trainer's or Fabric's precision=, which stays yours to set. "
+            f"The policy is about float32 alone: choose from {quoted(_NAMED)}."
+        )
     return _NAMED[_word("policy", value, tuple(_NAMED))]

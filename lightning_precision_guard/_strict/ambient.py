@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from .._autocast import HALF_DTYPES
+
 
 class _Run:
     """Set by a guard while it runs."""
@@ -25,6 +27,12 @@ class _Thread(threading.local):
 
 run = _Run()
 thread = _Thread()
+
+
+def half_weights() -> torch.dtype | None:
+    """The model's type under true half precision. Without a guard, Lightning's default type shows it."""
+    default = torch.get_default_dtype()
+    return run.half_weights or (default if default in HALF_DTYPES else None)
 
 
 def strict_now() -> bool:

@@ -1,13 +1,14 @@
 """Keeps a region's autograd nodes strict. Backward reads the flags when it runs, long after the region closed."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, saved_tensors_hooks
 
 from .._autocast import autocast_devices, switch_autocast
@@ -20,6 +21,7 @@ from .._torch_private import (
     next_sequence_number,
     saved_tensor_hooks,
     sequence_number,
+    wrapped_by_transform,
 )
 
 MakeMode = Callable[[], AbstractContextManager[Any]]
@@ -53,7 +55,6 @@ def mark(
         make_mode: Makes a mode that a recomputation needs in order to match the forward pass.
     """
     end = next_sequence_number()
-    enter = partial(_enter_node, make_mode)
     pending, seen = list(roots), {None, *older}
     while pending:
         node = pending.pop()
@@ -61,28 +62,43 @@ def mark(
             continue
         seen.add(node)
         if recomputes or type(node).__name__ not in _ELEMENTWISE:
-            node.register_prehook(enter)
+            runs_python = recomputes or isinstance(node, BackwardCFunction)
+            node.register_prehook(partial(_enter_node, make_mode, runs_python))
             node.register_hook(_leave_node)
         pending += [child for child, _ in node.next_functions]
 
 
-class _RunningNode:
-    __slots__ = ("first", "hold", "make_mode", "mode")
+def nodes_of(tensors: Iterable[Tensor | None]) -> Iterator[Node | None]:
+    """The nodes that made these tensors and their tangents, at every level of ``torch.func``."""
+    has_tangents = getattr(forward_ad, "_current_level", -1) >= 0
+    for tensor in tensors:
+        while tensor is not None:
+            try:
+                yield tensor.grad_fn
+                if has_tangents:
+                    yield from nodes_of([forward_ad.unpack_dual(tensor).tangent])
+            except RuntimeError:  # A view that an in-place write has put beyond autograd's use, or a batched tensor.
+                pass
+            tensor = wrapped_by_transform(tensor)
 
-    def __init__(self, make_mode: MakeMode | None) -> None:
-        self.first, self.make_mode = next_sequence_number(), make_mode
+
+class _RunningNode:
+    __slots__ = ("first", "hold", "make_mode", "mode", "runs_python")
+
+    def __init__(self, make_mode: MakeMode | None, runs_python: bool) -> None:
+        self.first, self.make_mode, self.runs_python = next_sequence_number(), make_mode, runs_python
         self.open()
 
     def open(self) -> None:
         self.hold = Hold(FP32)
-        self.mode = self.make_mode() if self.make_mode else None
+        self.mode = self.make_mode() if self.make_mode and self.runs_python else None
         if self.mode:
             self.mode.__enter__()
 
     def close(self) -> None:
         if self.mode:
             self.mode.__exit__(None, None, None)
-        self.hold.release()
+        self.hold.release(untouched=not self.runs_python)
 
 
 class _BackwardPass:
@@ -92,31 +108,33 @@ class _BackwardPass:
     restores thread-local state, such as autocast and modes, after each node by itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, key: tuple[int, int]) -> None:
+        self.key = key
         self.running: list[_RunningNode] = []
+        _running[key] = self.running
 
     def __call__(self) -> None:
+        _running.pop(self.key, None)
         while self.running:
             self.running.pop().hold.release()
 
     __del__ = __call__
 
 
-_passes: WeakValueDictionary[tuple[int, int], _BackwardPass] = WeakValueDictionary()
+_running: dict[tuple[int, int], list[_RunningNode]] = {}
 
 
 def _running_nodes() -> list[_RunningNode]:
     key = current_backward_id(), threading.get_ident()
-    backward_pass = _passes.get(key)
-    if backward_pass is None:
-        backward_pass = _passes[key] = _BackwardPass()
-        after_backward(backward_pass)
-    return backward_pass.running
+    if key not in _running:
+        after_backward(_BackwardPass(key))
+    return _running[key]
 
 
-def _enter_node(make_mode: MakeMode | None, _gradients: Any) -> None:
-    switch_autocast(autocast_devices(), False)
-    _running_nodes().append(_RunningNode(make_mode))
+def _enter_node(make_mode: MakeMode | None, runs_python: bool, _gradients: Any) -> None:
+    if devices := autocast_devices():
+        switch_autocast(devices, False)
+    _running_nodes().append(_RunningNode(make_mode, runs_python))
 
 
 def _leave_node(produced: tuple[Tensor | None, ...], received: tuple[Tensor | None, ...]) -> None:
@@ -124,12 +142,8 @@ def _leave_node(produced: tuple[Tensor | None, ...], received: tuple[Tensor | No
     running.close()
     if next_sequence_number() > running.first:  # It built a graph, for double backward.
         node = current_node()
-        older = [node, *(child for child, _ in node.next_functions), *_nodes_of(received)]
-        mark(_nodes_of(produced), running.first, older=older, make_mode=running.make_mode)
-
-
-def _nodes_of(gradients: tuple[Tensor | None, ...]) -> list[Node | None]:
-    return [gradient.grad_fn for gradient in gradients if gradient is not None]
+        older = [node, *(child for child, _ in node.next_functions), *nodes_of(received)]
+        mark(nodes_of(produced), running.first, older=older, make_mode=running.make_mode)
 
 
 def shield_outer_checkpoint(outermost: bool) -> saved_tensors_hooks | None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import partial
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from .._choices import quoted
-from .._patches import assign, patch
+from .._patches import assign
 from . import ambient
+from .modules import is_metric_class, mark_module
 from .operations import StrictOperations
 from .region import call_strictly, check_markable, strict_fp32
 
@@ -27,18 +28,18 @@ _swapped: set[Callable[..., Any]] = set()
 
 _TRAMPOLINE = """
 def outer({cells}):
-    def trampoline(*args, **kwargs):
+    def trampoline({parameters}):
         if False:
             [{cells}]
-        from {module} import call_original
-        return call_original("key", args, kwargs)
+        from {module} import call_original as _call_original_
+        return _call_original_({key}, ({positional}), {{{keywords}}})
     return trampoline
 """
 
 
 def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
-    is_torchs = originals[key].__module__.startswith("torch.")
+    is_torchs = str(originals[key].__module__).startswith("torch.")
     if is_torchs and not torch.compiler.is_compiling() and ambient.thread.regions and not StrictOperations.active():
         return originals[key](*args, **kwargs)
     return call_strictly(originals[key], args, kwargs)
@@ -56,14 +57,25 @@ def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
         raise ValueError(f"strict_functions: {path!r} is not a dotted path such as 'package.module.function'.")
     found, rest = _longest_module(path, parts, _namespaces(near))
     for index, name in enumerate(rest):
+        if name == "apply" and _is_autograd_function(found):  # All custom functions share one `apply`.
+            break
         if not hasattr(found, name):
             nearest = get_close_matches(name, dir(found), n=3, cutoff=0.3)
             owner = ".".join(parts[: len(parts) - len(rest) + index])
             hint = f" The nearest names are {quoted(nearest)}." if nearest else ""
             raise ValueError(f"strict_functions: {path!r} does not exist, as {owner!r} has no {name!r}.{hint}")
         found = getattr(found, name)
+    if _is_autograd_function(found):
+        return found
     if inspect.isclass(found) and issubclass(found, nn.Module):
+        if is_metric_class(found):
+            raise ValueError(
+                f"strict_functions: {path!r} is a metric. Name '{path}.update' and '{path}.compute', "
+                "or put the metric object in strict_modules."
+            )
         found = found.forward
+    while isinstance(found, partial):
+        found = found.func
     found = getattr(found, "__func__", found)
     try:
         check_markable(found)
@@ -72,6 +84,10 @@ def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
     if inspect.ismethoddescriptor(found):
         raise ValueError(f"strict_functions: {path!r} is a built-in method. Name the function that calls it.")
     return found
+
+
+def _is_autograd_function(found: object) -> bool:
+    return inspect.isclass(found) and issubclass(found, torch.autograd.Function)
 
 
 def _namespaces(near: Iterable[object]) -> dict[str, dict[str, Any]]:
@@ -95,13 +111,18 @@ def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str,
     raise ValueError(f"strict_functions: {path!r} does not exist, as there is no module {parts[0]!r}.")
 
 
-def mark_function(function: Callable[..., Any], undo: ExitStack) -> None:
+def mark_function(function: Any, undo: ExitStack) -> None:
     if function in _swapped:
         return
     _swapped.add(function)
     undo.callback(_swapped.discard, function)
     if isinstance(function, FunctionType):
         _swap_code(function, undo)
+    elif isinstance(function, nn.Module):
+        mark_module(function, undo)
+    elif _is_autograd_function(function):
+        mark_function(function.forward, undo)
+        mark_function(function.backward, undo)
     else:
         _rebind_everywhere(function, undo)
 
@@ -113,25 +134,41 @@ def _swap_code(function: FunctionType, undo: ExitStack) -> None:
     body.__kwdefaults__ = function.__kwdefaults__
     originals[key] = body
     undo.callback(originals.pop, key)
-    patch(undo, function, "__signature__", inspect.signature(function))
-    template = _trampoline(len(code.co_freevars))
-    constants = tuple(key if constant == "key" else constant for constant in template.co_consts)
-    assign(undo, function, "__code__", template.replace(co_consts=constants, co_name=code.co_name))
+    assign(undo, function, "__code__", _trampoline(code, key))
 
 
-@lru_cache
-def _trampoline(cell_count: int) -> CodeType:
-    """Python accepts new code for a function only if it has as many free variables as the old."""
-    source = _TRAMPOLINE.format(cells=", ".join(f"cell{index}" for index in range(cell_count)), module=__name__)
+def _trampoline(code: CodeType, key: int) -> CodeType:
+    """Python wants as many free variables as the old code had, and dynamo remembers a function's parameters."""
+    names = iter(code.co_varnames)
+    positional = list(itertools.islice(names, code.co_argcount))
+    keyword_only = list(itertools.islice(names, code.co_kwonlyargcount))
+    rest = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    more = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    parameters = [*positional, *(rest or ["*"] * bool(keyword_only)), *keyword_only, *more]
+    if code.co_posonlyargcount:
+        parameters.insert(code.co_posonlyargcount, "/")
+    source = _TRAMPOLINE.format(
+        cells=", ".join(code.co_freevars),
+        parameters=", ".join(parameters),
+        module=__name__,
+        key=key,
+        positional="".join(f"{name}, " for name in (*positional, *rest)),
+        keywords=", ".join([*(f"{name!r}: {name}" for name in keyword_only), *more]),
+    )
     namespace: dict[str, Any] = {}
     exec(compile(source, __file__, "exec"), namespace)
-    return namespace["outer"](*[None] * cell_count).__code__
+    return namespace["outer"](*code.co_freevars).__code__.replace(co_name=code.co_name)
 
 
 def _rebind_everywhere(function: Callable[..., Any], undo: ExitStack) -> None:
     """A built-in has no code to swap, so replace it in each module that has a name for it."""
     strict = strict_fp32(function)
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
-            for name in [name for name, value in list(vars(module).items()) if value is function]:
-                patch(undo, module, name, strict)
+    undo.callback(_rebind, strict, function)  # This also finds the modules that were imported meanwhile.
+    _rebind(function, strict)
+
+
+def _rebind(old: object, new: object) -> None:
+    for module_name, module in list(sys.modules.items()):
+        # torch looks an operation up in `torch._C` to hand it to a mode, which would then call the region again.
+        if issubclass(type(module), ModuleType) and not module_name.startswith("torch._C"):
+            vars(module).update({name: new for name, value in list(vars(module).items()) if value is old})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -16,6 +16,7 @@ from .region import call_strictly, runs_later
 
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric", "builtins")
 _WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_FUSED_BY_PARENT = (nn.Linear, nn.LayerNorm, nn.MultiheadAttention)
 
 
 class _StrictMethod:
@@ -32,14 +33,29 @@ class _StrictMethod:
         return inspect.getattr_static(type(self.module), self.name).__get__(self.module, type(self.module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        own, module = self.own, self.module
-        return call_strictly(own or MethodType(getattr(type(module), self.name), module), args, kwargs)
+        if self.own is not None:
+            return call_strictly(self.own, args, kwargs)
+        return call_strictly(getattr(type(self.module), self.name), (self.module, *args), kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """Code that inspects ``forward`` finds what it would on the method."""
         if name in ("__name__", "__qualname__", "__code__", "__defaults__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
+
+
+class _MetricState:
+    """Stands for a metric's ``__getstate__``, which would drop the marks on ``update`` and ``compute``."""
+
+    def __init__(self, metric: nn.Module) -> None:
+        self.metric = metric
+
+    def __call__(self) -> dict[str, Any]:
+        state = type(self.metric).__getstate__(self.metric)
+        for name in ("update", "compute"):
+            state[name] = method = _StrictMethod(self.metric, name)
+            method.own = None  # The copy makes its own wrapper.
+        return state
 
 
 def plain_name(name: str) -> str:
@@ -56,10 +72,15 @@ def named_modules(root: nn.Module) -> dict[str, nn.Module]:
 
 
 def matching(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
-    if pattern in modules:
-        return [pattern]
-    pattern = plain_name(pattern)
-    return [name for name in modules if fnmatchcase(name, pattern)]
+    glob = plain_name(pattern)
+    names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, glob)]
+    return list(dict.fromkeys(_caller_of(name, modules) for name in names))
+
+
+def _caller_of(name: str, modules: Mapping[str, nn.Module]) -> str:
+    """Attention uses the weights of its ``out_proj`` and never calls it."""
+    parent = name.rpartition(".")[0]
+    return parent if name.endswith(".out_proj") and isinstance(modules.get(parent), nn.MultiheadAttention) else name
 
 
 def check_patterns(patterns: Iterable[str], modules: Mapping[str, nn.Module]) -> None:
@@ -77,10 +98,20 @@ def mark_module(module: nn.Module, undo: ExitStack) -> None:
             if not isinstance(vars(member).get(name), _StrictMethod):
                 getattr(member, name)  # A ScriptModule puts its method on the instance at the first access.
                 patch(undo, member, name, _StrictMethod(member, name))
+        if is_metric(member) and "__getstate__" not in vars(member):
+            patch(undo, member, "__getstate__", _MetricState(member))
+    if isinstance(module, _FUSED_BY_PARENT) and _keep_unfused not in module._forward_pre_hooks.values():
+        undo.callback(module.register_forward_pre_hook(_keep_unfused).remove)
+
+
+def _keep_unfused(module: nn.Module, args: Any) -> None:
+    """TransformerEncoderLayer runs one fused kernel in place of its submodules, unless one of them has a hook."""
 
 
 def _entry_points(module: nn.Module, all_methods: bool) -> Iterator[str]:
     yield "forward"
+    if _has_own_hooks(module):
+        yield "_call_impl"
     if is_metric(module):
         yield from ("update", "compute")
     for cls in type(module).__mro__ if all_methods else ():
@@ -92,6 +123,16 @@ def _entry_points(module: nn.Module, all_methods: bool) -> Iterator[str]:
                     yield name
 
 
+def _has_own_hooks(module: nn.Module) -> bool:
+    """Hooks may compute, as spectral norm's does. Those of FSDP only gather weights, and have to keep their types."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return any(hook is not _keep_unfused for hook in hooks) and not hasattr(type(module), "reshard")
+
+
 def is_metric(module: object) -> bool:
+    return is_metric_class(type(module))
+
+
+def is_metric_class(cls: type) -> bool:
     """Whether it is a ``torchmetrics.Metric``, told without that package's slow import."""
-    return any(cls.__module__ == "torchmetrics.metric" for cls in type(module).__mro__)
+    return any(base.__module__ == "torchmetrics.metric" for base in cls.__mro__)

@@ -1,15 +1,15 @@
 """Sees each torch operation of a strict region, to widen its 16-bit operands and to find its autograd nodes."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from .._autocast import HALF_DTYPES
+from .._autocast import HALF_DTYPES, accept_mixed_types
 from .._torch_private import (
     function_mode_at,
     function_mode_count,
@@ -17,24 +17,36 @@ from .._torch_private import (
     saved_tensor_hooks,
     tree_leaves,
     view_base,
-    wrapped_by_transform,
 )
 from . import backward, widening
 
-_STARTS_BACKWARD = (Tensor.backward, torch.autograd.grad)
+_STARTS_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _PRUNE_EVERY = 4096
 
 
 class StrictOperations(TorchFunctionMode):
-    def __init__(self, widens: bool = True) -> None:
-        super().__init__()
-        self.widens = widens
+    """Args:
+    widens: Whether to compute 16-bit operands in float32.
+    hooks_nodes: False where backward is known to run under strict flags anyway.
+    """
+
+    def __init__(self, widens: bool = True, hooks_nodes: bool = True) -> None:
+        self.widens, self._hooks_nodes = widens, hooks_nodes
         self.half_weights: torch.dtype | None = None
-        self._widened = self._recomputes = False
-        self._first = next_sequence_number()
+        self._widener: widening.Widener | None = None
+        self._recomputes = self._missed_nodes = False
+        self._first = self._next = next_sequence_number()
         # Tensors and not their nodes: a custom autograd function's result gets its node only after we saw it.
         self._results: list[weakref.ref[Tensor]] = []
         self._prune_at = _PRUNE_EVERY
+
+    def __enter__(self) -> "StrictOperations":
+        self._was_lenient = accept_mixed_types(True)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        accept_mixed_types(self._was_lenient)
 
     @staticmethod
     def active() -> "StrictOperations | None":
@@ -47,21 +59,39 @@ class StrictOperations(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _STARTS_BACKWARD or func is torch.autograd.backward:
-            self.mark_nodes()
-            # Each thread numbers its own nodes, so a graph that this pass builds has to be built here.
-            with torch.autograd.set_multithreading_enabled(False):
-                result = func(*args, **kwargs)
-        elif self.widens and widening.has_half((*args, *kwargs.values())) and widening.computes(func):
-            self._note_widening(args, kwargs)
-            result = widening.call_widened(func, args, kwargs)
+        if next_sequence_number() != self._next:
+            self._missed_nodes = True
+        if func in _STARTS_BACKWARD:
+            result = self._run_backward(func, args, kwargs)
+        elif (
+            self.widens
+            and widening.has_half((*args, *kwargs.values()) if kwargs else args)
+            and widening.computes(func, args)
+        ):
+            result = self._call_widened(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
+        self._next = next_sequence_number()
         if args and (result is None or result is args[0]) and isinstance(args[0], Tensor):
             self.track((args[0], view_base(args[0])))
-        else:
+        elif self._hooks_nodes or self._widener:
             self.track(result)
         return result
+
+    def _run_backward(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.mark_nodes()
+        if func is torch.autograd.grad:
+            args = (args[0], *widening.as_passed(args[1:2]), *args[2:])
+        # Each thread numbers its own nodes, so a graph that this pass builds has to be built here.
+        with torch.autograd.set_multithreading_enabled(False):
+            return func(*args, **kwargs)
+
+    def _call_widened(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, torch.nn.Parameter) and value.dtype in HALF_DTYPES:
+                self.half_weights = value.dtype
+        self._widener = self._widener or widening.Widener()
+        return self._widener.call(func, args, kwargs)
 
     def track(self, result: Any) -> None:
         if isinstance(result, Tensor):
@@ -75,24 +105,16 @@ class StrictOperations(TorchFunctionMode):
             self._results = [reference for reference in self._results if reference() is not None]
             self._prune_at = 2 * len(self._results) + _PRUNE_EVERY
 
+    def track_variables(self, frame: FrameType) -> None:
+        """TorchScript and extensions make tensors where no mode sees it. A block's variables may lead to them."""
+        if self._missed_nodes or next_sequence_number() != self._next:
+            self.track(list(frame.f_locals.values()))
+
     def mark_nodes(self) -> None:
-        if next_sequence_number() > self._first:
-            make_mode = StrictOperations if self._widened else None
-            backward.mark(self._nodes(), self._first, recomputes=self._recomputes, make_mode=make_mode)
+        if self._widener:
+            self._widener.finish()
+        if next_sequence_number() > self._first and (self._hooks_nodes or self._widener):
+            nodes = backward.nodes_of([reference() for reference in self._results])
+            make_mode = StrictOperations if self._widener else None
+            backward.mark(nodes, self._first, recomputes=self._recomputes, make_mode=make_mode)
         self._first, self._results = next_sequence_number(), []
-
-    def _nodes(self) -> Iterator[Node | None]:
-        for reference in self._results:
-            tensor = reference()
-            while tensor is not None:
-                try:
-                    yield tensor.grad_fn
-                except RuntimeError:  # A view that an in-place write has put beyond autograd's use.
-                    break
-                tensor = wrapped_by_transform(tensor)
-
-    def _note_widening(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._widened = True
-        for value in tree_leaves((args, kwargs)):
-            if isinstance(value, torch.nn.Parameter) and value.dtype in HALF_DTYPES:
-                self.half_weights = value.dtype

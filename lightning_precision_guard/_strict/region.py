@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar, overload
 
 import torch
@@ -18,63 +18,70 @@ from .._eager import begin_eager, end_eager
 from .._errors import PrecisionGuardWarning
 from .._holds import Hold
 from .._policy import FP32
-from .._torch_private import tree_leaves
+from .._torch_private import saved_tensor_hooks, tree_leaves
 from .._wording import HALF_WEIGHTS, NEEDS_GRAPH_BREAK
 from . import ambient, backward, widening
 from .operations import StrictOperations
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _TAG = "_strict_fp32"
+_NOTHING = nullcontext()
 _told_of_half_weights: set[object] = set()
 
 
 def _never_compiled(function: _F) -> _F:
     """Dynamo drops flag writes in silence, so a region has to break the graph."""
-    if "reason" in inspect.signature(torch.compiler.disable).parameters:
-        return torch.compiler.disable(function, reason=NEEDS_GRAPH_BREAK)
+    disable: Callable[..., _F] = torch.compiler.disable
+    if "reason" in inspect.signature(disable).parameters:
+        return disable(function, reason=NEEDS_GRAPH_BREAK)
     # torch 2.6 shows no reason, only the function's name.
     function.__name__ = function.__qualname__ = NEEDS_GRAPH_BREAK
-    return torch.compiler.disable(function)
+    return disable(function)
 
 
 class _Region:
-    """One entry into strict FP32, open from construction until :meth:`close`."""
+    """One entry into strict FP32, open from construction until :meth:`close`.
 
-    def __init__(self, site: object, widens: bool, mode: type[StrictOperations] = StrictOperations) -> None:
-        self.site = site
+    Args:
+        mode: The mode to enter. A region inside another uses that one's.
+    """
+
+    __slots__ = ("autocast", "hold", "hooks", "mode")
+
+    def __init__(self, mode: StrictOperations | None) -> None:
+        self.mode = mode
+        self.hooks = backward.shield_outer_checkpoint(outermost=mode is not None)
         self.autocast = autocast_devices()
-        outer = StrictOperations.active()
-        self.operations = outer or mode(widens)
-        self.undo = undo = ExitStack()
-        try:
-            undo.callback(Hold(FP32).release)
-            undo.callback(switch_autocast, self.autocast, True)
-            switch_autocast(self.autocast, False)
-            # Compiled code would hide its operations, and builds its backward under the flags of a later time.
-            begin_eager()
-            undo.callback(end_eager)
-            undo.callback(setattr, ambient.thread, "regions", ambient.thread.regions)
-            ambient.thread.regions += 1
-            if hooks := backward.shield_outer_checkpoint(outermost=outer is None):
-                undo.enter_context(hooks)
-            if outer is None:
-                undo.callback(self.operations.mark_nodes)
-                undo.enter_context(self.operations)
-        except BaseException:
-            undo.close()
-            raise
+        # Compiled code would hide its operations, and builds its backward under the flags of a later time.
+        begin_eager()
+        self.hold = Hold(FP32)
+        switch_autocast(self.autocast, False)
+        ambient.thread.regions += 1
+        if self.hooks:
+            self.hooks.__enter__()
+        if self.mode:
+            self.mode.__enter__()
 
     def close(self) -> None:
-        self.undo.close()
-        if self.operations.half_weights or not self.operations.widens:
-            self._tell_half_weights()
+        try:
+            if self.mode:
+                self.mode.__exit__(None, None, None)
+                self.mode.mark_nodes()
+        finally:
+            if self.hooks:
+                self.hooks.__exit__(None, None, None)
+            ambient.thread.regions -= 1
+            switch_autocast(self.autocast, True)
+            self.hold.release()
+            end_eager()
 
-    def _tell_half_weights(self) -> None:
-        if ambient.run.tell_half_weights:
-            ambient.run.tell_half_weights()
-        elif self.site not in _told_of_half_weights:
-            _told_of_half_weights.add(self.site)
-            warnings.warn(f"strict_fp32: {HALF_WEIGHTS}", PrecisionGuardWarning, stacklevel=2)
+
+def _tell_half_weights(site: object) -> None:
+    if ambient.run.tell_half_weights:
+        ambient.run.tell_half_weights()
+    elif site not in _told_of_half_weights:
+        _told_of_half_weights.add(site)
+        warnings.warn(f"strict_fp32: {HALF_WEIGHTS}", PrecisionGuardWarning, stacklevel=2)
 
 
 def call_strictly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -86,31 +93,53 @@ def call_strictly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 @_never_compiled
 def _call_in_region(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     half_arguments = widening.has_half((args, kwargs), depth=4)
-    autocast = autocast_devices()
-    half_weights = ambient.run.half_weights
-    if ambient.run.holds_fp32 and not (half_arguments or autocast or half_weights) and _flags.all_strict():
-        return function(*args, **kwargs)
-    # A 16-bit layer may insist on 16-bit input, as the RNNs do.
-    widens = bool(autocast) or not (half_arguments and _is_half_module(function, args))
-    with ExitStack() as undo:
-        if half_arguments and widens:
-            args, kwargs = widening.widen_arguments(args, undo), widening.widen_arguments(kwargs, undo)
-        region = _Region(getattr(function, "__code__", type(function)), widens)
+    autocast, half_weights = autocast_devices(), ambient.half_weights()
+    outer = StrictOperations.active()
+    if not (half_arguments or autocast or half_weights) and _is_covered(outer):
+        result = function(*args, **kwargs)
+        if outer:
+            outer.track(result)
+        return result
+    operations = outer or StrictOperations(widens=False)
+    was_widening = operations.widens
+    # A 16-bit module may hold kernels that insist on 16-bit input, and pass results on where we cannot narrow them.
+    widens = was_widening or bool(autocast) or not (half_arguments and _has_half_module(function, args))
+    with ExitStack() if half_arguments and widens else _NOTHING as undo:
+        if undo:
+            args, kwargs = widening.widen_arguments((args, kwargs), undo, {})
+        region = _Region(None if outer or _is_packed(args) else operations)
         try:
+            operations.widens = widens
             result = function(*args, **kwargs)
-            region.operations.track(result if isinstance(result, torch.Tensor) else tree_leaves(result))
+            operations.track(result if isinstance(result, torch.Tensor) else tree_leaves(result))
         finally:
+            operations.widens = was_widening
             region.close()
-    half_weights = half_weights or region.operations.half_weights
-    if half_weights and not autocast and not ambient.thread.regions:
+    half_weights = half_weights or operations.half_weights
+    if (half_weights or not widens) and not outer:
+        _tell_half_weights(getattr(function, "__code__", type(function)))
+    if half_weights and widens and not autocast and not was_widening:
         return widening.narrow(result, half_weights)
     return result
 
 
-def _is_half_module(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    owner = getattr(function, "__self__", args[0] if args else None)
-    weight = next(owner.parameters(), None) if isinstance(owner, nn.Module) else None
-    return weight is not None and weight.dtype in HALF_DTYPES
+def _is_covered(outer: StrictOperations | None) -> bool:
+    """Whether the run or an outer region already does all that a new region would."""
+    if outer is None:
+        return ambient.run.holds_fp32 and _flags.all_strict()
+    return ambient.thread.regions > 0 and saved_tensor_hooks() is None and _flags.all_strict()
+
+
+def _is_packed(args: tuple[Any, ...]) -> bool:
+    """TransformerEncoder packs its batch for inference, and its layers then refuse to run under any mode."""
+    tensors = [item for item in args[:2] if isinstance(item, torch.Tensor) and item.is_nested]
+    return bool(tensors) and tensors[0].layout == torch.strided and not tensors[0].requires_grad
+
+
+def _has_half_module(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    modules = [item for item in (getattr(function, "__self__", None), *args) if isinstance(item, nn.Module)]
+    weights = [next(module.parameters(), None) for module in modules]
+    return any(weight is not None and weight.dtype in HALF_DTYPES for weight in weights)
 
 
 class _BlockOperations(StrictOperations):
@@ -118,7 +147,7 @@ class _BlockOperations(StrictOperations):
 
     @_never_compiled
     def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
-        return super().__torch_function__(*args, **kwargs)
+        return StrictOperations.__torch_function__(self, *args, **kwargs)
 
 
 class _OpenBlocks(threading.local):
@@ -132,14 +161,23 @@ _blocks = _OpenBlocks()
 class _Strict(AbstractContextManager[None]):
     @_never_compiled
     def __enter__(self) -> None:
-        caller = sys._getframe(2)
-        # Under 16-bit weights, float32 results could not be narrowed again for the layers after the block.
-        widens = not ambient.run.half_weights
-        _blocks.regions.append(_Region((caller.f_code, caller.f_lineno), widens, _BlockOperations))
+        mode = None
+        if StrictOperations.active() is None:
+            is_held = ambient.run.holds_fp32 and not autocast_devices() and _flags.all_strict()
+            # Under 16-bit weights, float32 results could not be narrowed again for the layers after the block.
+            mode = _BlockOperations(widens=not ambient.half_weights(), hooks_nodes=not is_held)
+        _blocks.regions.append(_Region(mode))
 
     @_never_compiled
     def __exit__(self, *exception: object) -> None:
-        _blocks.regions.pop().close()
+        region, caller = _blocks.regions.pop(), sys._getframe(2)
+        try:
+            if operations := StrictOperations.active():
+                operations.track_variables(caller)
+        finally:
+            region.close()
+        if region.mode and (region.mode.half_weights or not region.mode.widens):
+            _tell_half_weights(caller.f_code)
 
     def __call__(self, function: _F) -> _F:
         return _decorate(function)
@@ -159,7 +197,9 @@ def strict_fp32(function: Any = None, /) -> Any:
     Use it as ``@strict_fp32``, ``@strict_fp32()`` or ``with strict_fp32():``. It needs no Trainer and no guard.
     16-bit tensors that enter are computed in float32, and float64 stays float64.
     """
-    return _Strict() if function is None else _decorate(function)
+    if function is not None:
+        return _decorate(function)
+    return nullcontext() if torch.compiler.is_compiling() and ambient.run.stage_is_strict else _Strict()
 
 
 def _decorate(function: Any) -> Any:

@@ -9,20 +9,25 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._autocast import HALF_DTYPES
-from .._torch_private import tree_leaves, tree_map_only, version
+from .._torch_private import tree_map_only, version
 
-# These compute nothing, and a copy in place of the tensor would break them or cut a view from its base.
+# These compute nothing, and a copy in place of the tensor would break them.
 _PASS_THROUGH = frozenset(
-    """__get__ __set__ __delete__ __getitem__ __len__ __iter__ __repr__ __format__ __hash__ __deepcopy__ __reduce_ex__
-    __array__ __dlpack__ size dim numel stride storage_offset element_size is_contiguous is_floating_point data_ptr
-    untyped_storage storage view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as permute
-    transpose t movedim narrow select split chunk unbind diagonal as_strided detach requires_grad_ detach_ squeeze_
-    unsqueeze_ transpose_ t_ resize_ set_ share_memory_ record_stream backward grad register_hook retain_grad
-    register_post_accumulate_grad_hook""".split()  # noqa: SIM905
+    """__get__ __set__ __delete__ __len__ __iter__ __repr__ __format__ __hash__ __deepcopy__ __reduce_ex__ __array__
+    __dlpack__ size dim numel stride storage_offset element_size is_contiguous is_floating_point data_ptr
+    untyped_storage storage as_strided detach requires_grad_ detach_ squeeze_ unsqueeze_ transpose_ t_ resize_ set_
+    share_memory_ record_stream register_hook retain_grad register_post_accumulate_grad_hook""".split()  # noqa: SIM905
 )
-_IN_PLACE = frozenset(f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "itruediv", "idiv", "ipow", "imod"))
+_VIEWS = frozenset(
+    """T mT __getitem__ view view_as reshape reshape_as flatten ravel unflatten squeeze unsqueeze expand expand_as
+    broadcast_to contiguous permute transpose swapaxes swapdims t movedim moveaxis narrow select split split_with_sizes
+    tensor_split chunk unbind unfold diagonal""".split()  # noqa: SIM905
+)
+# These write their running statistics without counting it as a write.
 _UPDATES_STATISTICS = frozenset(("batch_norm", "instance_norm"))
 
+_arguments: dict[int, Tensor] = {}
+"""The 16-bit original of each widened argument, by the copy's id, while its function runs."""
 _uncast = WeakIdKeyDictionary()
 
 
@@ -32,8 +37,10 @@ def remember_uncast(cast: Tensor, original: Tensor) -> None:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    if tensor.dtype not in HALF_DTYPES:
-        return tensor
+    """A float32 copy that counts the writes to it."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            return widen(tensor)
     original, *versions = _uncast.get(tensor, (None,))
     if original is not None and versions == [version(tensor), version(original)]:
         return original.to(torch.float32, copy=True)
@@ -54,69 +61,146 @@ def has_half(values: Iterable[Any], depth: int = 3) -> bool:
     return False
 
 
-def computes(operation: Callable[..., Any]) -> bool:
-    return getattr(operation, "__name__", "") not in _PASS_THROUGH
+def computes(operation: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Whether an operation should get copies. A view stays with its 16-bit base, unless a gradient is to cross it."""
+    name = _name(operation)
+    if name in _VIEWS:
+        return bool(args) and _takes_gradient(args[0]) and not isinstance(args[-1], torch.dtype)
+    return name not in _PASS_THROUGH
 
 
-def call_widened(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run one torch operation on float32 copies, and carry what it writes back to the originals."""
-    copies: dict[int, Tensor] = {}
-
-    def copy_of(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = widen(tensor)
-        return copies[id(tensor)]
-
-    wide_args, wide_kwargs = tree_map_only(Tensor, copy_of, (args, kwargs))
-    result = operation(*wide_args, **wide_kwargs)
-    for target in tree_leaves(_written(operation, args, kwargs)):
-        if isinstance(target, Tensor) and copies[id(target)] is not target:
-            target.copy_(copies[id(target)])
-            result = target if result is copies[id(target)] else result
-    return result
-
-
-def _written(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _name(operation: Any) -> str:
     name = getattr(operation, "__name__", "")
-    if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
-        return args[:1]
-    if name in _UPDATES_STATISTICS:
-        statistics = (*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var"))
-        return [tensor for tensor in statistics if tensor is not None and not tensor.requires_grad]
-    return kwargs.get("out")
+    attribute = getattr(operation.__self__, "__name__", "") if name == "__get__" else ""
+    return attribute if attribute in _VIEWS else name
 
 
-def widen_arguments(value: Any, undo: ExitStack) -> Any:
+def _takes_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+class _Copy:
+    def __init__(self, original: Tensor) -> None:
+        self.original, self.wide = original, widen(original)
+        self._note_versions()
+
+    def _note_versions(self) -> None:
+        self._versions = version(self.original), version(self.wide)
+
+    @property
+    def is_stale(self) -> bool:
+        return version(self.original) != self._versions[0]
+
+    def carry_back(self, always: bool = False) -> bool:
+        """Give the original what was written to the copy, if anything was."""
+        original, wide = self.original, self.wide
+        if not always and version(wide) == self._versions[1]:
+            return False
+        if wide.shape != original.shape:  # As after `out=` or `unsqueeze_`.
+            if original.requires_grad:
+                return False
+            original.resize_(wide.shape)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not (original.is_leaf and original.requires_grad)):
+            original.copy_(wide)
+        self._note_versions()
+        return True
+
+
+class Widener:
+    """Runs the torch operations of one region on float32 copies of their 16-bit operands."""
+
+    def __init__(self) -> None:
+        # All uses of a tensor share one copy, so that its gradients are summed in float32.
+        self._shared: dict[int, _Copy] = {}
+
+    def call(self, operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        copies: dict[int, _Copy] = {}
+
+        def copy_of(tensor: Tensor) -> Tensor:
+            if tensor.dtype not in HALF_DTYPES:
+                return tensor
+            if id(tensor) not in copies:
+                copies[id(tensor)] = self._copy(tensor)
+            return copies[id(tensor)].wide
+
+        wide_args, wide_kwargs = tree_map_only(Tensor, copy_of, (args, kwargs))
+        result = operation(*wide_args, **wide_kwargs)
+        statistics = _statistics(operation, args, kwargs)
+        for key, copy in copies.items():
+            if copy.carry_back(always=key in statistics):
+                result = copy.original if result is copy.wide else result
+                if key not in self._shared:  # It may be a shared tensor's `.data`, which counts its writes apart.
+                    self.finish()
+            elif result is copy.wide and key in self._shared and _name(operation) not in _VIEWS:
+                result = copy.wide.clone()  # The caller of `float()` may write to it.
+        return result
+
+    def _copy(self, tensor: Tensor) -> _Copy:
+        shared = self._shared.get(id(tensor))
+        if shared and not shared.is_stale:
+            return shared
+        copy = _Copy(tensor)
+        if _takes_gradient(tensor):
+            self._shared[id(tensor)] = copy
+        return copy
+
+    def finish(self) -> None:
+        """Deliver what was written through views of the shared copies, and let them go."""
+        while self._shared:
+            self._shared.popitem()[1].carry_back()
+
+
+def _statistics(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    if getattr(operation, "__name__", "") not in _UPDATES_STATISTICS:
+        return []
+    candidates = (*args[1:5], kwargs.get("running_mean"), kwargs.get("running_var"))
+    return [
+        id(item)
+        for item in candidates
+        if isinstance(item, Tensor) and not isinstance(item, torch.nn.Parameter) and not item.requires_grad
+    ]
+
+
+def widen_arguments(value: Any, undo: ExitStack, copies: dict[int, Tensor]) -> Any:
     """``value`` with its 16-bit tensors in float32, for one call of a function.
 
     Lists and dicts keep their identity, so that the caller sees what the function does to them. Closing ``undo``
     puts the original tensors back, with anything that was written to their copies.
     """
-    if not has_half((value,)):
+    if not has_half((value,), depth=5):
         return value
     if isinstance(value, Tensor):
-        wide = widen(value)
-        undo.callback(_carry_back, value, wide, version(wide))
-        return wide
+        if id(value) not in copies:
+            copy = _Copy(value)
+            copies[id(value)], _arguments[id(copy.wide)] = copy.wide, value
+            undo.callback(_give_back, copy)
+        return copies[id(value)]
     if isinstance(value, tuple):
-        items = [widen_arguments(item, undo) for item in value]
+        items = [widen_arguments(item, undo, copies) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-        if (wide := widen_arguments(item, undo)) is not item:
+        if (wide := widen_arguments(item, undo, copies)) is not item:
             value[key] = wide
             undo.callback(_put_back, value, item, wide)
     return value
 
 
-def _carry_back(original: Tensor, wide: Tensor, unwritten: int) -> None:
-    if version(wide) != unwritten and wide.shape == original.shape:
-        original.copy_(wide)
+def _give_back(copy: _Copy) -> None:
+    del _arguments[id(copy.wide)]
+    copy.carry_back()
 
 
 def _put_back(container: Any, original: Any, wide: Any) -> None:
     for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
         if item is wide:
             container[key] = original
+
+
+def as_passed(inputs: Any) -> Any:
+    """What to differentiate by. A graph made before the call leads to the 16-bit argument, and not to its copy."""
+    if not _arguments:
+        return inputs
+    return tree_map_only(Tensor, lambda t: _arguments.get(id(t), t) if t.grad_fn else t, inputs)
 
 
 def narrow(result: Any, dtype: torch.dtype) -> Any:
