@@ -93,6 +93,11 @@ def reset_sharded_module(module: Any) -> None:
     module.reshard()
 
 
+def gathered_dtype(module: Any) -> torch.dtype | None:
+    """The type to which an FSDP2 module's ``MixedPrecisionPolicy`` casts its weights, if any."""
+    return module._get_fsdp_state()._mp_policy.param_dtype if hasattr(type(module), "reshard") else None
+
+
 def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 

@@ -119,6 +119,7 @@ class Calls:
             is_due = clock.starts_evaluation(stream, run.options.check_every_n_steps) or shadow.has_follow_up(stream)
         if is_due:
             # The loop is the user's own, and may make any call on one rank only. Validation often is.
-            patient = call.trains and any(module.training for module in call.parts.modules)
-            shadow.check(call.as_step(run), alone=not run.host.team.everyone_comes(clock.name_of_call(stream), patient))
+            step = call.as_step(run)
+            patient = bool(step.sharded) or (call.trains and any(module.training for module in step.modules))
+            shadow.check(step, alone=not run.host.team.everyone_comes(clock.name_of_call(stream), patient))
         return True

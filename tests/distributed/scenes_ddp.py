@@ -1,0 +1,262 @@
+"""The scenes that test_ddp.py reads."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
+import torch.nn.functional as F
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torchmetrics import MeanSquaredError
+
+from lightning_precision_guard import _team, in_shadow, strict_fp32
+from tests.distributed.stage import Model, fit, fragile_on_rank_1, loop, off_and_on, rank
+from tests.fabric.loops import fragile_loss, healthy_loss, tf32_allowed
+from tests.helpers import FragileModule, batch, variance_by_moments
+
+SCENES = {}
+
+
+def scene(function):
+    SCENES[function.__name__] = function
+    return function
+
+
+def contrastive(model, x, y):
+    embeddings = torch.cat(differentiable.all_gather(model(x)))
+    targets = torch.arange(len(x)) + rank() * len(x)
+    return F.cross_entropy(y @ embeddings.T, targets)
+
+
+def fragile_contrastive(model, x, y):
+    return contrastive(model, x, y) + fragile_on_rank_1(model, x, y)
+
+
+def fails_on_rank_1(model, x, y):
+    if in_shadow() and rank() == 1:
+        raise OSError("no replays here")
+    return contrastive(model, x, y)
+
+
+def runs_out_of_memory_on_rank_1(model, x, y):
+    if in_shadow() and rank() == 1 and len(x) > 8:
+        raise torch.OutOfMemoryError("out of memory")
+    return contrastive(model, x, y)
+
+
+def talks_out_of_turn(model, x, y):
+    if in_shadow() and rank() == 1:
+        dist.all_reduce(torch.ones(1))
+    return healthy_loss(model, x, y)
+
+
+def sends(model, x, y):
+    (dist.recv if rank() else dist.send)(torch.ones(1), 1 - rank())
+    return healthy_loss(model, x, y)
+
+
+def gathers_objects(model, x, y):
+    dist.all_gather_object([None, None], "x" * rank())
+    dist.barrier()
+    return healthy_loss(model, x, y)
+
+
+def on_trainer(loss_of, **options):
+    return fit(Model(loss_of), **options)
+
+
+for loss in (talks_out_of_turn, sends, gathers_objects, fragile_contrastive):
+    SCENES[f"trainer-{loss.__name__}"] = off_and_on(partial(on_trainer, loss))
+for name, run in {"trainer": on_trainer, "fabric": loop}.items():
+    for loss in (healthy_loss, contrastive, fails_on_rank_1, runs_out_of_memory_on_rank_1):
+        SCENES[f"{name}-{loss.__name__}"] = off_and_on(partial(run, loss))
+    for reaction in ("warn", "raise", "pin", "fallback"):
+        SCENES[f"{name}-{reaction}"] = partial(run, fragile_on_rank_1, on_divergence=reaction)
+    SCENES[f"{name}-mixed_cluster"] = lambda run=run: run(fragile_loss, emulate=rank() == 1)
+    SCENES[f"{name}-strict_functions"] = partial(
+        run, fragile_on_rank_1, strict_functions="tests.helpers.variance_by_moments"
+    )
+
+SCENES["fabric-outputs"] = off_and_on(partial(loop, watch=False, emulate=False, precision="bf16-mixed"))
+
+
+class Synchronising(Model):
+    def __init__(self):
+        super().__init__()
+        self.error = MeanSquaredError(dist_sync_on_step=True)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        embeddings = self.all_gather(self(x), sync_grads=True).flatten(0, 1)
+        loss = F.cross_entropy(y @ embeddings.T, torch.arange(len(x)) + self.global_rank * len(x))
+        self.log_dict({"loss": loss, "error": self.error(self(x), y)}, sync_dist=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.error.update(self(batch[0]), batch[1])
+        self.log("val_error", self.error)
+        self.log("val_loss", self.loss(*batch), sync_dist=True)
+
+
+SCENES["trainer-synchronising"] = off_and_on(
+    lambda **options: fit(
+        Synchronising(),
+        validate=True,
+        emulate=False,
+        trainer={"precision": "bf16-mixed", "log_every_n_steps": 1, "accumulate_grad_batches": 2},
+        **options,
+    )
+)
+
+
+@scene
+def trainer_resume():
+    saving = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint("saved", "last")]}
+    fit(Model(fragile_on_rank_1), on_divergence="pin", trainer=saving)
+    return fit(Model(fragile_on_rank_1), on_divergence="pin", ckpt_path="saved/last.ckpt", trainer={"max_epochs": 2})
+
+
+@scene
+def fabric_resume():
+    def save(run):
+        run.train()
+        run.fabric.save("fabric.ckpt", {"guard": run.guard})
+
+    def load(run):
+        run.fabric.load("fabric.ckpt", {"guard": run.guard})
+        run.train()
+
+    loop(fragile_on_rank_1, on_divergence="pin", body=save)
+    return loop(fragile_on_rank_1, on_divergence="pin", body=load)
+
+
+@scene
+def fabric_schedule():
+    def body(run):
+        allowed = []
+        for epoch in range(2):
+            run.guard.set_epoch(epoch)
+            run.train(2)
+            allowed.append(tf32_allowed())
+        return allowed
+
+    return loop(body=body, schedule={1: "fp32"})
+
+
+class Calls:
+    """Counts what the guard says to other ranks."""
+
+    def __init__(self):
+        self.count, self.by_step = 0, []
+
+    def __enter__(self):
+        self.real = dist.all_gather_object, _team.default_store
+        dist.all_gather_object, _team.default_store = map(self.counted, self.real)
+        return self
+
+    def __exit__(self, *exception):
+        dist.all_gather_object, _team.default_store = self.real
+
+    def counted(self, function):
+        def call(*args, **kwargs):
+            self.count += 1
+            return function(*args, **kwargs)
+
+        return call
+
+    def end_step(self, *args):
+        # gloo numbers every collective of its group, whoever makes it.
+        self.by_step.append((self.count, dist.group.WORLD._get_sequence_number_for_group()))
+
+
+@scene
+def trainer_quiet():
+    with Calls() as calls:
+        settings = {"callbacks": [LambdaCallback(on_train_batch_end=calls.end_step)], "max_epochs": 2}
+        fit(Model(), check_every_n_steps=4, trainer=settings)
+        fit(Model(), enabled=False, trainer=settings)
+    return calls.by_step[:8], calls.by_step[8:]
+
+
+@scene
+def fabric_quiet():
+    def body(run):
+        for _ in range(8):
+            run.train(1)
+            calls.end_step()
+
+    with Calls() as calls:
+        loop(body=body, check_every_n_steps=4)
+        loop(body=body, enabled=False)
+    return calls.by_step[:8], calls.by_step[8:]
+
+
+def validating(batches, loss_of=fragile_loss, gradients=False, then=2):
+    def body(run):
+        run.train(2)
+        with torch.set_grad_enabled(gradients):
+            for seed in range(batches[rank()]):
+                run.guard.watch(loss_of)(run.model.module.eval(), *batch(seed=seed))
+        run.model.train()
+        run.fabric.barrier()
+        run.train(then)
+
+    return body
+
+
+SCENES["fabric-rank_0_validates"] = partial(loop, body=validating([2, 0]), on_divergence="pin")
+SCENES["fabric-rank_0_validates_last"] = partial(loop, body=validating([2, 0], then=0))
+SCENES["fabric-rank_0_validates_with_gradients"] = partial(loop, body=validating([2, 0], gradients=True))
+SCENES["fabric-uneven_validation"] = partial(loop, body=validating([3, 1]))
+
+
+class UnevenValidation(Model):
+    def __init__(self, batches):
+        super().__init__()
+        self.net[1], self.batches = torch.nn.Identity(), batches  # DDP would send the buffers in a validation.
+
+    def val_dataloader(self):
+        return (batch(seed=seed) for seed in range(self.batches[rank()]))
+
+    def validation_step(self, batch, batch_idx):
+        self.log("spread", variance_by_moments(self(batch[0])).mean(), batch_size=16)
+
+
+SCENES["trainer-uneven_validation"] = lambda: fit(UnevenValidation([3, 1]))
+SCENES["trainer-empty_validation"] = lambda: fit(UnevenValidation([1, 0]), trainer={"max_epochs": 2})
+
+
+@scene
+def fabric_lightning_module():
+    def body(run):
+        step = run.guard.watch(lambda model, batch: model.training_step(batch, 0))
+        run.fabric.backward(step(run.model, batch()))
+
+    return loop(make_model=FragileModule, body=body, emulate=False, precision="bf16-mixed")
+
+
+@scene
+def replay_matches_the_real_call():
+    """Kernels that count on autocast and on lazy conjugation, which a dispatch mode turns off."""
+
+    def values(model, x, y):
+        z = torch.complex(x, y)
+        with torch.autocast("cpu"):
+            mixed = F.bilinear(x, y, x[:4, None] * y[:4, :, None]).float().sum() + torch.pinverse(x).sum()
+        return mixed + torch.linalg.vecdot(z, z.conj()).real.sum() + torch.linalg.pinv(z).real.sum()
+
+    def body(run):
+        with torch.inference_mode():
+            return run.guard.watch(values)(run.model, *batch()).item()
+
+    return loop(body=body, emulate=False, precision="bf16-mixed")
+
+
+@scene
+def fabric_region():
+    def body(run):
+        x = batch()[0]
+        with torch.no_grad():
+            return strict_fp32(lambda: run.model.eval()(x))().equal(run.model.module(x))
+
+    return loop(body=body, emulate=False, precision="bf16-mixed")
