@@ -1,8 +1,6 @@
 """Finds the modules, generators and optimizers that a step reaches by a closure or a global name."""
 
 import functools
-import os
-import sysconfig
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -11,9 +9,7 @@ from typing import Any
 
 from .._patches import assign, patch
 from .._strict.functions import originals
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, _PACKAGE)
+from .kinds import PACKAGE_FOLDER, is_users
 
 
 class Closures:
@@ -55,9 +51,9 @@ class Closures:
                     if (inner := isolate(cell.cell_contents)) is not cell.cell_contents:
                         assign(self._undo, cell, "cell_contents", inner)
             scope = function.__globals__
-            if scope is not home and not _is_users(function):
+            if scope is not home and not is_users(scope):
                 continue
-            if function.__code__.co_filename.startswith(_PACKAGE):  # It is marked strict, and its body is aside.
+            if function.__code__.co_filename.startswith(PACKAGE_FOLDER):  # Marked strict: its body is kept aside.
                 for body in originals.values():
                     if isinstance(body, FunctionType) and body.__globals__ is scope:
                         self.add(body)
@@ -75,11 +71,6 @@ class _Namespace:
         self.__dict__ = names
 
 
-def _is_users(function: FunctionType) -> bool:
-    file = function.__globals__.get("__file__") or ""
-    return not (file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file)
-
-
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> tuple[str, ...]:
     inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant))
@@ -94,6 +85,6 @@ def _own_methods(kind: type) -> list[tuple[str, FunctionType]]:
             function = member.fget if type(member) is property else member
             while type(function) in (staticmethod, classmethod, FunctionType) and hasattr(function, "__wrapped__"):
                 function = function.__wrapped__  # type: ignore[union-attr]
-            if type(function) is FunctionType and _is_users(function):
+            if type(function) is FunctionType and is_users(function.__globals__):
                 methods.append((name, function))
     return methods

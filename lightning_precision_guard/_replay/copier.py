@@ -127,7 +127,12 @@ class Copier:
     def _copy_outside(self, value: Any) -> Any:
         kind = type(value)
         followed = issubclass(type(value.__self__) if kind is MethodType else kind, (FunctionType, *_ALWAYS_ISOLATED))
-        if followed or self.has_seen(value) or (issubclass(kind, Tensor) and value.requires_grad):
+        if (
+            followed
+            or kinds.is_callback(kind)
+            or self.has_seen(value)
+            or (issubclass(kind, Tensor) and value.requires_grad)
+        ):
             return self.copy(value)
         return value
 

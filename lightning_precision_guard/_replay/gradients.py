@@ -10,13 +10,13 @@ from torch import Tensor
 
 from .._autocast import no_autocast
 from .._patches import assign
-from .._torch_private import norms, subtract_from, tree_leaves
+from .._torch_private import local_shard, norms, subtract_from, tree_leaves
 
 Gradient = dict[int, Tensor]
 """By the id of the real weight."""
 
 # Above this size each gradient is compared and freed as it arrives, so that two whole gradients never coexist.
-_STREAM_ABOVE = 2**18
+_STREAM_ABOVE = 2**16
 _WORTH_A_HOOK = 2**10
 _WORTH_THINNING = 2**14
 _THINNING = 13  # A prime that divides few layers' sizes, so that the sample covers all rows and columns.
@@ -108,6 +108,7 @@ class Backward:
         weight.grad = None
         if gradient.requires_grad:
             gradient = gradient.detach()
+        gradient = local_shard(gradient)
         if gradient.layout not in (torch.strided, torch.sparse_coo):
             gradient = gradient.to_dense()
         if gradient.element_size() < 4:

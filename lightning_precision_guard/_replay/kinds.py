@@ -2,10 +2,13 @@
 
 import enum
 import functools
+import os
 import pathlib
 import random
+import sysconfig
 from collections import deque
 from types import MemberDescriptorType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +22,19 @@ _FRAMEWORKS = (
     "lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_precision_guard.", "torch.distributed.",
     "torch._dynamo.", "torch._ops.", "logging.", "threading.", "inspect.", "typing.", "concurrent.", "unittest.",
 )  # fmt: skip
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, PACKAGE_FOLDER)
+
+
+def is_users(scope: dict[str, Any]) -> bool:
+    """Whether these are the globals of the user's own code, and not of an installed library."""
+    file = scope.get("__file__") or ""
+    return not (file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file)
+
+
+def is_callback(kind: type) -> bool:
+    return hasattr(kind, "state_key") and hasattr(kind, "on_train_batch_start")
 
 
 def is_framework(kind: type) -> bool:

@@ -7,6 +7,7 @@ import io
 import queue
 import random
 import socket
+import sys
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -203,4 +204,6 @@ def way_to_rebuild(kind: type) -> Way:
     if kind.__name__ == "SummaryWriter" or (home.startswith("wandb.") and kind.__name__ == "Run"):
         return lambda copier, value: stand_ins.Void()
     has_state = kind.__dictoffset__ or kinds.slots(kind)
-    return _object if has_state and not kinds.is_framework(kind) else _shared
+    # A library's object with a finaliser stands for a resource, which other threads may be using.
+    is_resource = hasattr(kind, "__del__") and not kinds.is_users(getattr(sys.modules.get(home[:-1]), "__dict__", {}))
+    return _object if has_state and not (is_resource or kinds.is_framework(kind)) else _shared

@@ -67,6 +67,10 @@ class Replayer:
     ) -> Outcome:
         """Replay, measuring the gradient against ``reference``. With an ``observer``, only the forward pass runs."""
         step = self.step
+        if step.sharded and self.team.world_size > 1 and not self.team.talks:
+            raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check")
+        for module in step.sharded:  # FSDP2 leaves its root gathered, which the sandbox would put back as freed memory.
+            module.reshard()
         tensors = TensorCopies(variant.alteration(), share_parameters=bool(step.sharded))
         with holding(FP32 if variant.dtype else INHERIT), sandbox(tensors, step.device) as copier:
             try:
@@ -144,7 +148,7 @@ class Replayer:
             assign(stack, ambient.run, "half_weights", None)
             if variant.dtype == torch.float64 or torch.get_default_dtype() != torch.float64:
                 torch.set_default_dtype(variant.dtype)
-            if self.widens:
+            if self.widens or (step.sharded and step.half):  # Sharded weights have no copies to widen.
                 stack.enter_context(StrictOperations())
         for module in step.sharded:
             stack.callback(reset_sharded_module, module)

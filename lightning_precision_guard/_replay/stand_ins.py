@@ -112,7 +112,7 @@ def _lazy(kind: Any) -> type:
         return key, self.take(item)
 
     methods = {name: one(name) for name in ("get", "pop", "popleft", "setdefault") if hasattr(kind, name)}
-    methods["__getitem__"] = item_or_slice
+    methods.update(__getitem__=item_or_slice, take=lambda self, item: item)
     methods["copy"] = lambda self: kind(*_ARGUMENTS.get(kind, lambda items: (items,))(self))
     if issubclass(kind, dict):
         methods["__iter__"] = lambda self: kind.__iter__(self)  # Overriding it keeps `dict(...)` off its fast path.

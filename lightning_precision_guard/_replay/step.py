@@ -36,7 +36,7 @@ class Step:
     """The 16-bit type of autocast or of the weights."""
     scale_loss: Callable[[Tensor], Tensor] | None = None
     line_search: bool = False
-    sharded: list[nn.Module] = field(default_factory=list)
+    sharded: list[Any] = field(default_factory=list)
     """FSDP2 modules. With any, the replay uses the live weights and takes no gradient."""
     full_graph: bool = False
     """Whether the real call is compiled with ``fullgraph=True`` by a wrapper that the replay passes by."""

@@ -12,6 +12,7 @@ from lightning_precision_guard._replay.recording import GRADIENT, LOSS
 from lightning_precision_guard._replay.rng import draws_in_float32
 from lightning_precision_guard._replay.variants import AS_TRAINED, STRICT
 from tests.replay.harness import Subject, replayer, run
+from tests.replay.subjects import ManualWithSchedulers
 
 
 def bfloat16():
@@ -43,6 +44,11 @@ def test_loss_and_gradient_distance(width, kind):
     found = compare(replay.run(AS_TRAINED, reference), reference)
     assert found[LOSS][2:] == (loss, exact_loss)
     assert found[GRADIENT][:2] == pytest.approx(((gradient - exact).norm().item(), exact.norm().item()), rel=1e-3)
+
+
+def test_a_gradient_that_the_step_clears_is_still_compared():
+    report = run(ManualWithSchedulers, shadow=True, precision="bf16-mixed").report
+    assert all(1e-4 < check.grad_error < 0.1 for check in report.checks[:-1])
 
 
 def linear_algebra():

@@ -87,6 +87,9 @@ class Collector(L.Callback):
     def __init__(self):
         self.items = []
 
+    def on_train_start(self, trainer, module):
+        module.net.register_forward_hook(lambda layer, args, output: self.items.append(output.detach()))
+
 
 def test_the_datamodule_callbacks_and_trainer_are_isolated():
     class Reaching(Subject):
@@ -99,6 +102,22 @@ def test_the_datamodule_callbacks_and_trainer_are_isolated():
             return self.loss(batch[0] + torch.randn(8, generator=data.generator), batch[1])
 
     assert_checked(run_without_trace(Reaching, datamodule=Data, callbacks=lambda: [Collector()]).report)
+
+
+def test_a_compiled_module_is_not_compiled_again():
+    graphs = []
+
+    class Compiled(Subject):
+        def __init__(self):
+            super().__init__()
+            torch.compiler.reset()
+            graphs.append([])
+            self.net = torch.compile(self.net, backend=lambda graph, inputs: graphs[-1].append(1) or graph)
+
+    on, off = (run(Compiled, shadow=shadow, precision="bf16-mixed") for shadow in (True, False))
+    assert_checked(on.report)
+    assert graphs[0] == graphs[1] != []
+    assert on.state["optimizers"] == off.state["optimizers"]
 
 
 @either_format
