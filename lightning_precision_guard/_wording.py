@@ -29,7 +29,8 @@ def describe_measurement(state: PrecisionState) -> str:
     rounded = [name for name, measured in state.measured.items() if measured]
     if not rounded:
         return "TF32 not measured"
-    return f"{'bfloat16 rounding' if state.policy == 'medium' and state.device == 'cpu' else 'TF32'} measured in {listed(rounded)}"
+    kind = "TF32 or bfloat16 rounding" if state.policy == "medium" and state.device == "cpu" else "TF32"
+    return f"{kind} measured in {listed(rounded)}"
 
 
 def describe_state(state: PrecisionState) -> str:

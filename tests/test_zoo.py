@@ -60,6 +60,6 @@ def test_fault_is_named_and_cured(name, seed):
     assert train(case, case.FORMAT, **fix)[1] == []
 
     exact = train(case, "fp32")[2]
-    # L-BFGS is chaotic: FP32 itself ends between 0.5 and 1.9 times as far off when the weights start 2 ulp apart.
+    # L-BFGS is chaotic, so CPUs differ: from weights 2 ulp away, FP32 itself ends 0.5 to 1.9 times as far off.
     margin = 1.9 if name == "pinn_lbfgs" else 1.15
     assert pinned >= 0.97 * exact if case.HIGHER_IS_BETTER else pinned <= margin * exact

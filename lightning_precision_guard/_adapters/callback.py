@@ -74,7 +74,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
     @property
     def state_key(self) -> str:
         # Lightning would refuse a second guard by advising the user to change its key. `setup` says what to do.
-        if sys._getframe(1).f_code.co_name == "_validate_callbacks_list":
+        if self._run is None and sys._getframe(1).f_code.co_name == "_validate_callbacks_list":
             return f"PrecisionGuard {id(self)}"
         return "PrecisionGuard"
 
@@ -116,7 +116,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
             self._run.expect(batch_idx)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if self._run:
+        if self._run and self._run.is_on_cuda:
             self._run.watch_loss(None)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

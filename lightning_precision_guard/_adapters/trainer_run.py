@@ -28,6 +28,7 @@ class TrainerRun:
         self._monitor, self._trainer, self._module, self.main_stage = monitor, trainer, module, main_stage
         self._batch_index = self._loader_index = 0
         self._expected = False
+        self.is_on_cuda = trainer.strategy.root_device.type == "cuda"
         self._last_training_step = -1
         self.in_flight: tuple[str, tuple[Any, ...], dict[str, Any]] | None = None
         """The stage and the arguments of the real step, until its batch ends."""
@@ -94,8 +95,8 @@ class TrainerRun:
         return result
 
     def _check_if_due(self, stage: str, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        shadow = self._monitor.shadow
-        assert shadow is not None
+        run, shadow = self._monitor.run, self._monitor.shadow
+        assert run is not None and shadow is not None
         if stage == "train":
             is_due = number != self._last_training_step and shadow.is_due(number)
             self._last_training_step = number
@@ -106,7 +107,10 @@ class TrainerRun:
         if self._reads_iterator(stage):
             shadow.skip(f"{_METHODS[stage]} takes its batches from dataloader_iter, which a replay would use up")
         else:
-            shadow.check(self._describe(stage, args, kwargs))
+            # A rank may have no validation batch at all.
+            meeting = f"{self._stream(stage)}/{number}/{self._batch_index}"
+            alone = stage != "train" and not run.host.team.everyone_comes(meeting, patient=True)
+            shadow.check(self._describe(stage, args, kwargs), alone)
 
     def _reads_iterator(self, stage: str) -> bool:
         return "dataloader_iter" in inspect.signature(getattr(self._module, _METHODS[stage])).parameters

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from .._records import Culprit
 from .._replay.replay import Replayer
@@ -135,7 +135,7 @@ class Investigation:
 
 
 def _source(scope: Scope) -> str:
-    function: Any = scope.defined_by
-    with suppress(OSError, TypeError):
-        return "".join(inspect.getsourcelines(function.__code__ if function else None)[0][:_MOST_SOURCE_LINES])
+    if code := getattr(scope.defined_by, "__code__", None):
+        with suppress(OSError):
+            return "".join(inspect.getsourcelines(code)[0][:_MOST_SOURCE_LINES])
     return linecache.getline(scope.culprit.file, scope.culprit.line)

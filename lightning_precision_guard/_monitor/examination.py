@@ -14,11 +14,13 @@ from .._replay.replay import Outcome, Replayer
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, NUDGED, STRICT, Variant, batch_size
 from .._team import Aborted, Team, is_out_of_memory
-from .judge import Judge, Tolerances, errors
+from .judge import Judge, Tolerances, errors, few_samples
 
 _MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
 _SMALLEST_BATCH_SHARE = 1 / 64
+_CONTROL_DRAWS = 3
 _CONTROL_FACTOR = 4
+_NOISE_FACTOR = 30  # For a number that the control moves by a tenth, and so is itself mostly noise.
 _MOST_METRICS = 32
 
 
@@ -125,26 +127,30 @@ class Examination:
         thins = self.team.any("thins", sum(tensor.numel() for tensor in reference.gradient.values()) > 2**18)
         if thins:  # Makes room for the moved weights. The control needs no more than an estimate.
             reference.thin_out()
-        control = self.errors_of(Variant(torch.float32, weight_noise_bits=_MANTISSA_BITS[self.step.half]))
+        # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.
+        for seed in range(_CONTROL_DRAWS):
+            control = Variant(torch.float32, weight_noise_bits=_MANTISSA_BITS[self.step.half], noise_seed=seed)
+            for name, moved in self.errors_of(control).items():
+                if math.isfinite(moved):
+                    is_noise = name != GRADIENT and moved > 0.1
+                    excused = moved * (_NOISE_FACTOR if is_noise else _CONTROL_FACTOR)
+                    self.harmless[name] = max(excused, self.harmless.get(name, 0))
+            self.suspects = {name for name in self.suspects if self.errors[name] > self.harmless.get(name, 0)}
+            if not self.team.any("control", self.suspects):
+                break
         if thins:
             self._reference = None
-        for name, moved in control.items():
-            if math.isfinite(moved):
-                # A number that moves by a tenth is itself mostly noise, and one draw of noise can be small by chance.
-                self.harmless[name] = moved * (30 if name != GRADIENT and moved > 0.1 else _CONTROL_FACTOR)
-        self.suspects = {name for name in self.suspects if self.errors[name] > self.harmless.get(name, 0)}
 
     def _excuse_counts(self) -> None:
         """An accuracy jumps by a whole sample when a near tie falls the other way."""
         samples = max(1.0, batch_size((self.step.args, self.step.kwargs)) * self.replayer.batch_share)
-        few = min(0.5, 3 / samples + 0.01)
         for name, nudged in self._differences(NUDGED).items():
             if name in self.suspects and name != GRADIENT:
                 found = self.differences[name]
-                largest = max(found.size, abs(found.value or 0))
-                whole = 1 if largest <= 1 and not _are_whole(found) else samples if _are_whole(found) else 100
-                is_noise = nudged.distance > 0.1 * self._scales[name] and found.distance < 30 * nudged.distance
-                if is_noise or (nudged.distance == 0 and found.distance <= few * whole and _may_be_count(found)):
+                is_noise = (
+                    nudged.distance > 0.1 * self._scales[name] and found.distance < _NOISE_FACTOR * nudged.distance
+                )
+                if is_noise or (nudged.distance == 0 and found.distance <= few_samples(found, samples)):
                     self.suspects.remove(name)
 
     def _excuse_unrepeatable(self) -> None:
@@ -193,14 +199,3 @@ class Examination:
             rank=self.team.rank,
             batch_share=self.replayer.batch_share,
         )
-
-
-def _are_whole(found: Difference) -> bool:
-    """Whether it reads as a number of samples rather than a share."""
-    values = (found.value, found.reference)
-    return all(value is not None and value.is_integer() for value in values) and max(found.size, found.distance) > 1
-
-
-def _may_be_count(found: Difference) -> bool:
-    """A quantity that merely ignores the nudge, such as one computed from integers, has far finer values."""
-    return found.reference is None or found.distance > 1e-3 or found.size < 1e-6

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-import torch
+from fractions import Fraction
 
 from .._options import Options
 from .._replay.comparison import Difference
 from .._replay.recording import GRADIENT, LOSS
+from .._replay.step import Step
 
 _RECENT = 10
 _SHARE_OF_PEAK_GRADIENT = 0.01
@@ -25,8 +25,10 @@ class Tolerances:
     metric: float
 
     @classmethod
-    def choose(cls, options: Options, half: torch.dtype | None) -> "Tolerances":
-        gradient = options.grad_tolerance or (0.3 if half else 0.1)
+    def choose(cls, options: Options, step: Step) -> "Tolerances":
+        # L-BFGS does not make up for the steps that noise has cost it, so a cure has to come early.
+        cures_early = step.line_search and options.on_divergence in ("pin", "fallback")
+        gradient = options.grad_tolerance or (0.3 if step.half else 0.01 if cures_early else 0.1)
         return cls(options.loss_tolerance or 0.1, gradient, options.metric_tolerance or 0.05)
 
     def of(self, name: str) -> float:
@@ -75,6 +77,24 @@ class Judge:
 
 def errors(differences: Mapping[str, Difference], scales: Mapping[str, float]) -> dict[str, float]:
     return {name: _ratio(differences[name].distance, scale) for name, scale in scales.items() if name in differences}
+
+
+def few_samples(found: Difference, batch_size: float) -> float:
+    """How far a count, a share or a percentage moves when three samples and one in a hundred fall the other way."""
+    if found.value is None or found.reference is None:
+        return min(0.5, 3 / batch_size + 0.01) * found.size
+    values = found.value, found.reference
+    largest = max(map(abs, values))
+    if largest > 1 and all(value.is_integer() for value in values):
+        return max(3.0, 0.01 * batch_size, min(0.5, 3 / batch_size) * 100 if largest <= 100 else 0)
+    whole = 1 if largest <= 1 else 100
+    # A precision is a share of fewer things than the batch holds, and a token accuracy of more.
+    fractions = [Fraction(value / whole).limit_denominator(2000) for value in values]
+    if all(math.isclose(part * whole, value, rel_tol=2e-7) for part, value in zip(fractions, values, strict=True)):
+        batch_size = max(part.denominator for part in fractions)
+    elif found.distance < 1e-3 and found.size > 1e-6:  # Too fine for a count. It merely ignores the nudge.
+        return 0.0
+    return min(0.5, 3 / batch_size + 0.01) * whole
 
 
 def _ratio(distance: float, scale: float) -> float:

@@ -13,7 +13,7 @@ from .shadow import Shadow
 
 
 class Monitor:
-    """A run has two beginnings: :meth:`open` sets the policy early, and :meth:`begin` follows once the model is whole."""
+    """A run begins twice: :meth:`open` sets the policy early, and :meth:`begin` follows once the model is whole."""
 
     def __init__(self, options: Options) -> None:
         self.options = options

@@ -94,7 +94,7 @@ class Shadow:
     def _examination(self, step: Step, team: Team, failure: BaseException | None = None) -> Examination:
         judges = self._run.memory.judges
         judge = judges.setdefault(step.stream, Judge()) if len(judges) < _MOST_STREAMS else judges.get(step.stream)
-        return Examination(step, team, judge or Judge(), Tolerances.choose(self._run.options, step.half), failure)
+        return Examination(step, team, judge or Judge(), Tolerances.choose(self._run.options, step), failure)
 
     def _as_check(self, examination: Examination) -> Check:
         run = self._run

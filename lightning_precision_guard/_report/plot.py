@@ -2,6 +2,7 @@
 
 import io
 import textwrap
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from .._records import Report
@@ -96,7 +97,7 @@ def _notes(report: Report) -> list[str]:
     changes = [f"{mark}: step {event.step}, {event.text}" for mark, event in charts.numbered_events(report) if mark]
     lines = _listed("Change", changes)
     for culprit in report.culprits[:_ITEMS]:
-        lines += _wrapped(f"Culprit: {culprit.name} ({culprit.file}:{culprit.line})")
+        lines += _wrapped(f"Culprit: {culprit.name} ({PurePath(culprit.file).name}:{culprit.line})")
         lines += [f"{number:>6}  {text}"[:_COLUMNS] for number, text in summary.source_lines(culprit, _SOURCE_LINES)]
     if len(report.culprits) > _ITEMS:
         lines.append(f"... and {len(report.culprits) - _ITEMS} more")

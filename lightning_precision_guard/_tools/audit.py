@@ -160,7 +160,7 @@ def _audit(step: Step, policy: Policy, options: Options) -> Report:
     with ExitStack() as stack:
         stack.enter_context(emulate_tf32(policy) if emulated else precision_policy(policy))
         report = Report(state=precision_state(step.device), emulated=emulated)
-        examination = Examination(step, Team(), Judge(), Tolerances.choose(options, step.half))
+        examination = Examination(step, Team(), Judge(), Tolerances.choose(options, step))
         try:
             _conduct(examination)
         except Aborted as aborted:

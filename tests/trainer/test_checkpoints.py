@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -89,4 +90,4 @@ def test_history_stays_bounded_and_keeps_its_span():
     assert len(steps) <= 512
     assert steps == sorted(steps)
     assert {0, 777, 19_999} <= set(steps)
-    assert max(later - earlier for earlier, later in zip(steps, steps[1:], strict=False)) < 1000
+    assert max(later - earlier for earlier, later in pairwise(steps)) < 1000

@@ -164,6 +164,15 @@ def test_near_tie_in_an_accuracy_is_no_alarm():
     assert guard.report.checks[-1].metric_errors == {"share": 0.5, "percent": 0.5, "hits": 0.5}
 
 
+def test_count_that_many_samples_change_is_an_alarm():
+    class Codes(Healthy):
+        def validation_step(self, batch, batch_idx):
+            self.log("usage", (torch.arange(8001.0, 8062.0)[:, None] @ torch.ones(1, 1)).unique().numel() / 1000)
+
+    (warning,) = fit(Codes(), PrecisionGuard(emulate=True), validate=True)
+    assert "usage 0.016, FP32 0.061" in str(warning)
+
+
 def test_value_that_no_seed_fixes_is_no_alarm():
     class Timed(Healthy):
         def validation_step(self, batch, batch_idx):

@@ -1,0 +1,68 @@
+"""One case for each private name of torch and Lightning, so that a failure says which one an upgrade broke."""
+
+import ast
+import operator
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed.fsdp
+
+import lightning_precision_guard
+from lightning_precision_guard import _torch_private
+from tests.helpers import Healthy, make_trainer
+
+TORCH = """_C._get_float32_matmul_precision _C._set_float32_matmul_precision _C._get_cudnn_allow_tf32
+_C._set_cudnn_allow_tf32 _C._set_cublas_allow_tf32 _C._is_any_autocast_enabled _C._autograd._get_sequence_nr
+_C._current_autograd_node _C._current_graph_task_id _C._len_torch_function_stack _C._get_function_stack_at
+_C._storage_Use_Count _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor _lazy_clone _foreach_norm
+_foreach_sub_ autograd.Variable._execution_engine.queue_callback Tensor._version Tensor._base UntypedStorage._cdata
+ops.aten.add_.Tensor._schema utils._python_dispatch.TorchDispatchMode utils._pytree.tree_map_only
+distributed.distributed_c10d._get_default_store distributed.fsdp.FSDPModule._get_fsdp_state"""
+TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
+fit_loop.epoch_loop._batches_that_stepped"""
+FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input
+_connector._check_and_init_precision"""
+FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook"
+
+OWNERS = {
+    "torch": (lambda: torch, TORCH),
+    "Trainer": (make_trainer, TRAINER),
+    "Fabric": (lambda: L.Fabric(accelerator="cpu"), FABRIC),
+    "_FabricModule": (lambda: L.Fabric(accelerator="cpu").setup(Healthy()), FABRIC_MODULE),
+}
+
+
+@pytest.mark.parametrize(("owner", "name"), [(owner, name) for owner in OWNERS for name in OWNERS[owner][1].split()])
+def test_name_exists(owner, name):
+    path, _, last = name.rpartition(".")
+    holder = OWNERS[owner][0]()
+    assert hasattr(operator.attrgetter(path)(holder) if path else holder, last)
+
+
+def test_node_numbers_follow_the_counter():
+    first = _torch_private.next_sequence_number()
+    assert _torch_private.sequence_number(torch.ones(1, requires_grad=True).exp().grad_fn) == first
+
+
+def test_saved_tensor_hooks_can_be_seen():
+    assert _torch_private.saved_tensor_hooks() is None
+    with torch.autograd.graph.save_on_cpu():
+        assert _torch_private.saved_tensor_hooks() is not None
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_dynamo_tells_of_fullgraph(fullgraph):
+    compiled = torch.compile(torch.nn.Linear(1, 1), backend="eager", fullgraph=fullgraph)
+    assert _torch_private.demands_full_graph(compiled.dynamo_ctx) == fullgraph
+
+
+def test_core_imports_no_lightning():
+    package = Path(lightning_precision_guard.__file__).parent
+    core = [path for path in package.rglob("*.py") if not {"_adapters", "_tools", "cli.py"} & set(path.parts)]
+    imports = [node for path in core for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
+    names = {node.module for node in imports if isinstance(node, ast.ImportFrom) and not node.level}
+    names |= {alias.name for node in imports if isinstance(node, ast.Import) for alias in node.names}
+    assert "torch" in names
+    assert not [name for name in names if "lightning" in name]
