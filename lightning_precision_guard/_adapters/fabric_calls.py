@@ -15,7 +15,7 @@ from .._replay.recording import loss_in
 from .._replay.step import Step
 from .._strict import ambient
 from .._strict.region import call_strictly
-from . import common, lightning_private
+from . import common
 from .fabric_clock import Clock
 from .fabric_parts import Parts
 
@@ -66,7 +66,6 @@ class Call:
             scale_loss=common.loss_scaling(self.fabric and self.fabric.strategy.precision),
             line_search=self.trains and common.uses_line_search(list(parts.optimizers)),
             sharded=common.sharded_modules(parts.modules),
-            full_graph=any(map(lightning_private.is_full_graph, parts.wrappers)),
         )
 
 

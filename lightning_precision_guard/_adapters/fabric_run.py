@@ -41,6 +41,7 @@ class FabricRun:
         self._epoch: int | None = None
         self._hooks = ExitStack()
         self._keeps_hooks = self._is_mixed = self._is_closed = self._is_surveyed = self._missed_a_call = False
+        self._unmatched: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """For a spawned process, which opens the run anew at its first use."""
@@ -92,8 +93,10 @@ class FabricRun:
             self._hooks.close()
         try:
             self._tell_of_missed_calls()
+            if run and completed and self._unmatched:
+                run.host.tell("unmatched", self._unmatched)
         finally:
-            self._parts = Parts()
+            self._parts, self._unmatched = Parts(), None
             self.monitor.close(completed)
         for logger in run.host.loggers() if run and run.host.team.rank == 0 else ():
             with suppress(Exception):  # Fabric never flushes them. A logger that fails has been reported.
@@ -202,14 +205,21 @@ class FabricRun:
 
     @torch.compiler.disable
     def _survey(self) -> None:
-        """Only at the first call after a setup is it certain that the modules are all there."""
-        if self.monitor.run and self._is_surveyed:
+        """Only at the first training call is it certain that the modules are all there."""
+        if self.monitor.run and self._is_surveyed and not (self._unmatched and torch.is_grad_enabled()):
             return
         if self.fabric is not None:
             self._parts.find_wrappers(self._owns)
         self.open(begin=True, all_ranks_come=False)
         if self.monitor.run:
-            self.monitor.run.mark(complete=True)
+            self._unmatched = None
+            try:
+                self.monitor.run.mark(complete=True)
+            except ValueError as error:
+                if torch.is_grad_enabled():
+                    raise
+                self._unmatched = str(error)
+                self.monitor.run.mark()
             self._is_surveyed = True
 
     def _owns(self, wrapper: nn.Module) -> bool:

@@ -93,10 +93,6 @@ def original_of(wrapper: Any) -> nn.Module:
     return wrapper._original_module
 
 
-def is_full_graph(wrapper: Any) -> bool:
-    return demands_full_graph(vars(wrapper._forward_module).get("dynamo_ctx"))
-
-
 class _Passage(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -113,6 +109,8 @@ def bypass_strategy(copier: Copier, wrapper: Any) -> bool:
     original = copier.copy(wrapper._original_module)
     # Where the two differ, Fabric routes methods such as `training_step` through its autocast.
     outer = original if wrapper._forward_module is original else _Passage(original)
+    if demands_full_graph(compiler := vars(wrapper._forward_module).get("dynamo_ctx")):
+        outer = compiler(outer)  # type: ignore[misc]  # It runs eagerly, and shows the search where no pin can stand.
     modules = {"_forward_module": outer, "_original_module": original}
     copier.protect(wrapper, _modules=modules, _register_backward_hook=lambda tensor: tensor)
     return True

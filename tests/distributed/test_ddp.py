@@ -15,7 +15,13 @@ def names(run):
 
 @pytest.mark.parametrize(
     "scene",
-    ["trainer-healthy_loss", "fabric-healthy_loss", "trainer-contrastive", "fabric-contrastive", "trainer-gathers_objects"],
+    [
+        "trainer-healthy_loss",
+        "fabric-healthy_loss",
+        "trainer-contrastive",
+        "fabric-contrastive",
+        "trainer-gathers_objects",
+    ],
 )
 def test_every_step_is_checked_and_training_is_bit_identical(ranks, scene):
     for run in ranks(scene):

@@ -116,6 +116,20 @@ def test_a_strict_validation_covers_calls_without_gradients_only(options):
             assert loss_of(model, X, Y) == expected
 
 
+def test_a_strict_name_may_belong_to_a_module_that_is_set_up_later(exact):
+    with PrecisionGuardPlugin(emulate=True, strict_modules="0") as guard:
+        fabric = make_fabric(guard)
+        with torch.no_grad():
+            fabric.setup(nn.Linear(8, 8))(X)
+        assert output_and_gradient(fabric.setup(linear()), lambda model: model(X)).equal(exact)
+
+
+def test_a_wrong_name_in_a_run_without_training_is_told_at_its_end():
+    guard = PrecisionGuardPlugin(strict_modules="nope")
+    with pytest.warns(PrecisionGuardWarning, match="'nope' matches no submodule"), guard, torch.no_grad():
+        make_fabric(guard).setup(linear())(X)
+
+
 def test_half_weights_are_told_to_defeat_a_strict_stage():
     with pytest.warns(PrecisionGuardWarning, match="16"):
         run(precision="bf16-true", strict_stages="train", emulate=False)
@@ -154,6 +168,14 @@ def test_pin_cures_a_compiled_module(graphs, fullgraph, action):
         with pytest.warns(PrecisionDivergenceWarning, match=action):
             train(fabric, model, optimizer, guard.watch(healthy_loss))
         assert model(X).abs().max() < 2
+
+
+def test_a_loss_outside_the_one_graph_is_pinned(graphs):
+    def compiled():
+        return torch.compile(linear(), backend=graphs.backend, fullgraph=True)
+
+    with pytest.warns(PrecisionDivergenceWarning, match="pinned variance_by_moments"):
+        run(fragile_loss, compiled, on_divergence="pin")
 
 
 def test_compiling_around_the_guard_is_not_silent(graphs):
