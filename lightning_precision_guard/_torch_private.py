@@ -79,13 +79,27 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def _parameter_groups(state: Any) -> list[Any]:
+    return getattr(state, "_fsdp_param_groups", None) or [group for group in [state._fsdp_param_group] if group]
+
+
+def settle_sharded_module(module: Any) -> None:
+    """Make the changes to an FSDP2 module that a sandbox must not undo.
+
+    A root stays gathered after a forward pass, and the first one ever adds the hooks that ``state_dict`` needs.
+    """
+    module.reshard()
+    for group in _parameter_groups(module._get_fsdp_state()):
+        group._register_state_dict_hooks()
+
+
 def reset_sharded_module(module: Any) -> None:
     """Leave an FSDP2 module as between two steps, also after a forward pass that raised."""
     state = module._get_fsdp_state()
     idle = type(state._training_state).IDLE
     state._training_state, state._state_ctx.iter_forward_root = idle, None
     getattr(state, "_modules_to_run_forward", set()).clear()
-    for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+    for group in _parameter_groups(state):
         group._training_state = idle
         group._post_forward_indices.clear()
         group.comm_ctx.__dict__.get("post_forward_order", []).clear()

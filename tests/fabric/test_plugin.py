@@ -177,9 +177,10 @@ def test_a_disabled_guard_gives_only_the_precision():
 
 def test_the_standalone_fabric_takes_the_plugin():
     standalone = pytest.importorskip("lightning_fabric")
-    with PrecisionGuardPlugin(precision="bf16-mixed") as guard, pytest.warns(PrecisionDivergenceWarning):
+    with PrecisionGuardPlugin(precision="bf16-mixed") as guard:
         fabric = standalone.Fabric(accelerator="cpu", plugins=[guard])
-        train(fabric, *set_up(fabric, FragileNetwork()), guard.watch(healthy_loss))
+        with pytest.warns(PrecisionDivergenceWarning):
+            train(fabric, *set_up(fabric, FragileNetwork()), guard.watch(healthy_loss))
     assert [culprit.name for culprit in guard.report.culprits] == ["variance"]
 
 
