@@ -73,9 +73,9 @@ class Team:
             messages: list[Any] = [None] * self.world_size
             with torch.inference_mode(False):
                 dist.all_gather_object(messages, (tag, payload))
-            failures = [(rank, *failure) for rank, (at, failure) in enumerate(messages) if at == _FAILED]
+            failures = [(rank, failure) for rank, (at, failure) in enumerate(messages) if at == _FAILED]
             if failures:
-                rank, reason, out_of_memory = failures[0]
+                rank, (reason, out_of_memory) = failures[0]
                 where = "" if len(failures) == self.world_size else f"on rank {rank}, "
                 self._aborted = Aborted(where + reason, out_of_memory)
             elif any(at != tag for at, _ in messages):

@@ -82,8 +82,8 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
     ) -> None:
         self._run = FabricRun(Monitor(Options.among(locals())))
         word = choose("precision", str(precision), (*_PRECISIONS, *_OLD_WORDS))
-        self._asked: Any = _OLD_WORDS.get(word, word)
-        self.precision = self._asked
+        self._asked: str = _OLD_WORDS.get(word, word)
+        self.precision = cast(Any, self._asked)
         self._precision_state: dict[str, Any] = {}
         self._serial = next(_serials)
         _guards[self._serial] = self
