@@ -17,7 +17,7 @@ from .._strict import ambient
 from .._strict.modules import is_metric, named_modules
 from .._strict.operations import StrictOperations
 from .._team import Team
-from .._torch_private import reset_sharded_module
+from .._torch_private import reset_sharded_module, settle_sharded_module
 from .collectives import GuardedCollectives
 from .copier import Copier
 from .gradients import Backward, Gradient, norm, thin_out
@@ -69,8 +69,8 @@ class Replayer:
         step = self.step
         if step.sharded and self.team.world_size > 1 and not self.team.talks:
             raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check")
-        for module in step.sharded:  # FSDP2 leaves its root gathered, which the sandbox would put back as freed memory.
-            module.reshard()
+        for module in step.sharded:
+            settle_sharded_module(module)
         tensors = TensorCopies(variant.alteration(), share_parameters=bool(step.sharded))
         with holding(FP32 if variant.dtype else INHERIT), sandbox(tensors, step.device) as copier:
             try:

@@ -45,6 +45,12 @@ def mlp(device="cpu", width=256, depth=3, batch=None):
     return Classifier(network, torch.randn(batch, width), torch.randint(10, (batch,)))
 
 
+def stack(device="cpu", width=160, depth=8):
+    """Normalised, so that the signal survives any depth."""
+    layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.LayerNorm(width))]
+    return Classifier(nn.Sequential(*layers), torch.randn(32, width), torch.randint(width, (32,)))
+
+
 def tiny(device="cpu"):
     return mlp(width=16, depth=1, batch=16)
 

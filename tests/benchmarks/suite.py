@@ -17,7 +17,7 @@ from lightning_precision_guard._monitor.shadow import is_scheduled
 from lightning_precision_guard._replay.recording import GRADIENT
 from lightning_precision_guard._replay.replay import Replayer
 from tests.benchmarks.measuring import Entrant, fit, now, peak_bytes, race, tf32_hardware, typical_ratio
-from tests.benchmarks.models import MODELS, mlp, tiny, vampnet
+from tests.benchmarks.models import MODELS, mlp, stack, tiny, vampnet
 
 NEVER = 10**9
 LONG_RUN = 10_000
@@ -174,12 +174,12 @@ def emulator(setting):
 def scaling(setting):
     """Ten times the parameters, the modules or the steps (target: no faster growth than the job's)."""
     yield "job", "step", "check", "extra parameter copies", "checks kept", "checkpoint state"
-    shapes = {"width 320, 8 layers": (320, 8), "10x parameters": (1012, 8), "10x modules": (320, 80)}
+    shapes = {"8 layers of 160": (160, 8), "10x parameters": (506, 8), "10x modules": (160, 80)}
     for name, (width, depth) in shapes.items():
-        make = partial(mlp, width=width, depth=depth, batch=32)
+        make = partial(stack, width=width, depth=depth)
         step, cost, _ = _check_cost(make, setting.steps(10), setting.device)
         yield name, f"{step * 1e3:.1f} ms", f"{cost:.2f} steps", _extra_memory(make, setting.device), "", ""
-    for steps in (setting.steps(300), 10 * setting.steps(300)):
+    for steps in (setting.steps(200), 10 * setting.steps(200)):
         guard = PrecisionGuard(check_every_n_steps=1)
         with tf32_hardware():
             (laps,) = race([Entrant(tiny, [guard])], steps, 1, setting.device)
