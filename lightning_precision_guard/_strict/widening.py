@@ -1,7 +1,9 @@
 """Computing 16-bit tensors in float32."""
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import torch
@@ -64,9 +66,19 @@ def has_half(values: Iterable[Any], depth: int = 3) -> bool:
 def computes(operation: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     """Whether an operation should get copies. A view stays with its 16-bit base, unless a gradient is to cross it."""
     name = _name(operation)
-    if name in _VIEWS:
-        return bool(args) and _takes_gradient(args[0]) and not isinstance(args[-1], torch.dtype)
-    return name not in _PASS_THROUGH
+    if name in _VIEWS and not (args and _takes_gradient(args[0]) and not isinstance(args[-1], torch.dtype)):
+        return False
+    return name not in _PASS_THROUGH and not _is_communication()
+
+
+def _is_communication() -> bool:
+    """Collectives and FSDP write to buffers of their own, which a float32 copy would take the place of."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (name := frame.f_globals.get("__name__", "")).startswith(("torch.", "lightning_precision_guard.")):
+        if name.startswith(("torch.distributed.", "torch.nn.")):
+            return name.startswith("torch.distributed.")
+        frame = frame.f_back
+    return False
 
 
 def _name(operation: Any) -> str:

@@ -68,6 +68,17 @@ def test_an_rnn_takes_16_bit_input(kind, strictly):
         rnn(x)
 
 
+def test_a_collective_fills_the_16_bit_buffer_and_not_a_copy():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        received, sent = (torch.full((2,), value, dtype=torch.bfloat16) for value in (0, 1))
+        with strict_fp32():
+            torch.distributed.all_gather([received], sent)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert received.tolist() == [1, 1]
+
+
 def test_float64_and_integers_are_left_alone(strictly):
     x, w = (matrix.double() for matrix in matrices(2))
     with torch.autocast("cpu"):
