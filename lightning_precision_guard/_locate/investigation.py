@@ -129,7 +129,7 @@ class Investigation:
             fast_share=profiler.profile.fast_share(found),
             spread=search.spread,
             capped=search.capped,
-            in_full_graph=self._step.full_graph or any(scope.keys & profiler.profile.in_full_graph for scope in found),
+            in_full_graph=any(scope.keys & profiler.profile.in_full_graph for scope in found),
             replays=len(self._results),
         )
 

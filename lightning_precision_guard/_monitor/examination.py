@@ -21,6 +21,7 @@ _SMALLEST_BATCH_SHARE = 1 / 64
 _CONTROL_DRAWS = 3
 _CONTROL_FACTOR = 4
 _NOISE_FACTOR = 30  # For a number that the control moves by a tenth, and so is itself mostly noise.
+_THIN_ABOVE = 2**16
 _MOST_METRICS = 32
 
 
@@ -124,7 +125,7 @@ class Examination:
     def _excuse_by_control(self) -> None:
         """Some models, deep ReLU networks above all, move this far for any weights that are one rounding away."""
         reference = self.reference()
-        thins = self.team.any("thins", sum(tensor.numel() for tensor in reference.gradient.values()) > 2**18)
+        thins = self.team.any("thins", sum(tensor.numel() for tensor in reference.gradient.values()) > _THIN_ABOVE)
         if thins:  # Makes room for the moved weights. The control needs no more than an estimate.
             reference.thin_out()
         # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.

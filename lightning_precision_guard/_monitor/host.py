@@ -12,6 +12,7 @@ from torch import nn
 from .._autocast import HALF_DTYPES
 from .._errors import PrecisionGuardWarning
 from .._team import Team, describe_error
+from .._torch_private import gathered_dtype
 
 
 @dataclass
@@ -72,7 +73,8 @@ class Host:
 
 
 def half_weight_type(modules: Sequence[nn.Module]) -> torch.dtype | None:
-    dtypes = (weight.dtype for module in modules for weight in module.parameters())
+    dtypes: list[torch.dtype | None] = [weight.dtype for module in modules for weight in module.parameters()]
+    dtypes += [gathered_dtype(part) for module in modules for part in module.modules()]
     return next((dtype for dtype in dtypes if dtype in HALF_DTYPES), None)
 
 
