@@ -212,6 +212,7 @@ def test_pin_cures_a_compiled_model_and_falls_back_in_one_graph(fragile, fullgra
 
     is_exact, guard = [], PrecisionGuard(on_divergence="pin", check_every_n_steps=1)
     model = torch.compile(fragile(), backend="aot_eager", fullgraph=fullgraph)
-    (warning,) = fit(model, guard, Losses(), precision="bf16-mixed", max_steps=6)
+    fit(model, Losses(), precision="bf16-mixed", max_steps=1)
+    (warning,) = fit(model, guard, Losses(), precision="bf16-mixed", max_steps=2)
     assert ("falling back" if fullgraph else "action: pinned") in str(warning)
-    assert (is_exact[0], is_exact[-1]) == (False, True)
+    assert is_exact == [False, True, True]

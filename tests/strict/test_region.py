@@ -132,7 +132,8 @@ def test_threads_that_race_through_forward_and_backward_all_get_fp32(strictly):
             inputs = matrices(2)
             return all(same(derivatives(strictly(layer)(*inputs), inputs), exact) for _ in range(30))
 
-    with precision_policy("tf32"), ThreadPoolExecutor(3) as pool:
+    # torch notes in one global whether any dispatch mode is on. Threads scramble it, and the outer block resets it.
+    with emulate_tf32(), ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, range(3)))
         assert str(_flags.read().policy) == "tf32"
 

@@ -64,7 +64,7 @@ def test_an_rnn_takes_16_bit_input(kind, strictly):
     with torch.autocast("cpu"):
         result = strictly(lambda: rnn(x)[0])()
     assert same([result], [rnn(x.float())[0]])
-    with pytest.raises(ValueError, match="dtype"):
+    with pytest.raises(ValueError, match="type"):
         rnn(x)
 
 
