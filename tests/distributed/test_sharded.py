@@ -1,6 +1,7 @@
 """FSDP2 on two gloo processes, and the strategies that cannot be replayed. The scenes are in scenes_sharded.py."""
 
 import pytest
+import torch
 from lightning.fabric.strategies import SingleDeviceStrategy as FabricSingleDevice
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
@@ -8,7 +9,11 @@ from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
 from tests.fabric.loops import Rows, healthy_loss, make_fabric, network, set_up, train
 from tests.helpers import Healthy, fit, guard_warnings
 
-both = pytest.mark.parametrize("road", ["sharded-trainer", "sharded-fabric"])
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.9", reason="FSDP2 trains on a CPU only in newer torch")
+
+
+def both(test):
+    return needs_fsdp2(pytest.mark.parametrize("road", ["sharded-trainer", "sharded-fabric"])(test))
 
 
 @both
@@ -37,6 +42,7 @@ def test_training_is_bit_identical_after_a_replay_that_raised(ranks, road):
         assert run.report.skipped == ["on rank 1, a replay raised OSError: no replays here"]
 
 
+@needs_fsdp2
 def test_a_check_between_forward_and_backward_changes_nothing(ranks):
     for run in ranks("sharded-fabric-mid_step"):
         assert run.is_unchanged
@@ -62,6 +68,7 @@ def test_a_strict_region_ends_the_fault(ranks, road, cure):
         assert run.tf32
 
 
+@needs_fsdp2
 def test_weights_gathered_in_bf16_are_shadowed_and_survive_a_strict_region(ranks):
     for run in ranks("sharded-gathering_in_bf16"):
         assert run.is_unchanged
