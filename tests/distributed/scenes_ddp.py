@@ -243,6 +243,7 @@ def replay_matches_the_real_call():
         z = torch.complex(x, y)
         with torch.autocast("cpu"):
             mixed = F.bilinear(x, y, x[:4, None] * y[:4, :, None]).float().sum() + torch.pinverse(x).sum()
+            mixed += torch.cdist(x, y, compute_mode="use_mm_for_euclid_dist").sum()
         return mixed + torch.linalg.vecdot(z, z.conj()).real.sum() + torch.linalg.pinv(z).real.sum()
 
     def body(run):

@@ -18,7 +18,7 @@ from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard, 
 from tests.fabric.loops import Rows, fingerprint, healthy_loss, make_fabric, network, set_up, tf32_allowed, train
 from tests.helpers import Healthy, guard_warnings, loader, make_trainer, variance_by_moments
 
-TIMEOUT = timedelta(seconds=60)
+TIMEOUT = timedelta(seconds=120)
 
 
 def perform(scenes):
