@@ -48,7 +48,7 @@ class Copier:
         self._closures = Closures(self._undo)
 
     def copy(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in ATOMS:
             return value
         if id(value) in self._copies:
@@ -164,8 +164,9 @@ class Copier:
         self.modules.append(self.substitute(module, module))
         self._budget += _MOST_OBJECTS_PER_MODULE
         attributes = vars(module).copy()
-        for name in kinds.class_level_state(type(module)):
-            attributes.setdefault(name, getattr(type(module), name, None))
+        cls: Any = type(module)
+        for name in kinds.class_level_state(cls):
+            attributes.setdefault(name, getattr(cls, name, None))
         for name, value in attributes.items():
             kind = type(value)
             if kind in ATOMS:

@@ -106,7 +106,7 @@ def _namespace(copier: "Copier", namespace: SimpleNamespace) -> SimpleNamespace:
 
 
 def _with_attributes(copier: "Copier", value: object, duplicate: Any) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind.__dictoffset__:
         attributes = object.__getattribute__(value, "__dict__")
         object.__setattr__(duplicate, "__dict__", duplicate if attributes is value else copier.copy_values(attributes))

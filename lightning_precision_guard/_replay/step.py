@@ -38,8 +38,6 @@ class Step:
     line_search: bool = False
     sharded: list[Any] = field(default_factory=list)
     """FSDP2 modules. With any, the replay uses the live weights and takes no gradient."""
-    full_graph: bool = False
-    """Whether the real call is compiled with ``fullgraph=True`` by a wrapper that the replay passes by."""
     has_next: bool = True
     """Whether another batch follows at once."""
     is_final: bool = False
