@@ -27,16 +27,6 @@ def switch_autocast(devices: list[str], enabled: bool) -> None:
         torch.set_autocast_enabled(device, enabled)
 
 
-def accept_mixed_types(accept: bool) -> bool:
-    """Let RNN modules take input of another type than their weights. Returns the earlier setting.
-
-    They waive their check under any device's autocast, so this switches on that of a device which torch does not ship.
-    """
-    accepted = torch.is_autocast_enabled("ipu")
-    torch.set_autocast_enabled("ipu", accept)
-    return accepted
-
-
 @contextmanager
 def no_autocast() -> Iterator[None]:
     devices = autocast_devices()

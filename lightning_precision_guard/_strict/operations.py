@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._autocast import HALF_DTYPES, accept_mixed_types
+from .._autocast import HALF_DTYPES
 from .._torch_private import (
     function_mode_at,
     function_mode_count,
@@ -39,14 +39,6 @@ class StrictOperations(TorchFunctionMode):
         # Tensors and not their nodes: a custom autograd function's result gets its node only after we saw it.
         self._results: list[weakref.ref[Tensor]] = []
         self._prune_at = _PRUNE_EVERY
-
-    def __enter__(self) -> "StrictOperations":
-        self._was_lenient = accept_mixed_types(True)
-        return super().__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
-        accept_mixed_types(self._was_lenient)
 
     @staticmethod
     def active() -> "StrictOperations | None":

@@ -66,9 +66,19 @@ def has_half(values: Iterable[Any], depth: int = 3) -> bool:
 def computes(operation: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     """Whether an operation should get copies. A view stays with its 16-bit base, unless a gradient is to cross it."""
     name = _name(operation)
+    if name == "dtype":
+        return _is_rnn_check()
     if name in _VIEWS and not (args and _takes_gradient(args[0]) and not isinstance(args[-1], torch.dtype)):
         return False
     return name not in _PASS_THROUGH and not _is_communication()
+
+
+def _is_rnn_check() -> bool:
+    """RNN modules refuse input of another type than their weights, though their kernel will get both in float32."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith(("torch._dynamo.", "lightning_precision_guard.")):
+        frame = frame.f_back
+    return frame is not None and frame.f_code is torch.nn.RNNBase.check_input.__code__
 
 
 def _is_communication() -> bool:
@@ -84,7 +94,7 @@ def _is_communication() -> bool:
 def _name(operation: Any) -> str:
     name = getattr(operation, "__name__", "")
     attribute = getattr(operation.__self__, "__name__", "") if name == "__get__" else ""
-    return attribute if attribute in _VIEWS else name
+    return attribute if attribute in _VIEWS or attribute == "dtype" else name
 
 
 def _takes_gradient(tensor: Tensor) -> bool:

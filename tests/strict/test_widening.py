@@ -60,7 +60,7 @@ def test_one_tensor_passed_twice_stays_one_tensor(strictly):
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
 def test_an_rnn_takes_16_bit_input(kind, strictly):
-    rnn, (x,) = kind(16, 16), halves(1)
+    rnn, x = kind(16, 16), halves(1)[0].detach()
     with torch.autocast("cpu"):
         result = strictly(lambda: rnn(x)[0])()
     assert same([result], [rnn(x.float())[0]])
