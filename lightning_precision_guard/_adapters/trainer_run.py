@@ -96,7 +96,8 @@ class TrainerRun:
 
     def _check_if_due(self, stage: str, number: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         run, shadow = self._monitor.run, self._monitor.shadow
-        assert run is not None and shadow is not None
+        assert run is not None
+        assert shadow is not None
         if stage == "train":
             is_due = number != self._last_training_step and shadow.is_due(number)
             self._last_training_step = number
