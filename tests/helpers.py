@@ -4,11 +4,14 @@ import warnings
 from contextlib import contextmanager
 
 import lightning as L
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_precision_guard import PrecisionGuardWarning
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def variance_by_moments(x):

@@ -157,7 +157,7 @@ class Copier:
         return duplicate
 
     def _module(self, module: nn.Module) -> nn.Module:
-        if isinstance(module, torch.jit.ScriptModule):
+        if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
             raise UnsafeToReplay("the state of a TorchScript module cannot be isolated")
         if self.handles_wrapper and self.handles_wrapper(self, module):
             return module

@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_precision_guard import in_shadow
-from tests.helpers import loader
+from tests.helpers import loader, needs_torchscript
 from tests.replay.harness import STEPS, Subject, run, run_without_trace
 from tests.replay.subjects import SUBJECTS, Metrics
 
@@ -183,7 +183,7 @@ class StepsHiddenOptimizer(Subject):
     [
         (DrawsFromIterator, "uses a count object"),
         (FillsQueue, "uses a Queue object"),
-        (Scripted, "TorchScript"),
+        pytest.param(Scripted, "TorchScript", marks=needs_torchscript),
         (ReadsDataloaderIter, "dataloader_iter"),
         (StepsHiddenOptimizer, "an optimizer that holds the real weights"),
     ],
