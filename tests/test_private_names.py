@@ -21,7 +21,7 @@ _foreach_sub_ autograd.Variable._execution_engine.queue_callback Tensor._version
 ops.aten.add_.Tensor._schema utils._python_dispatch.TorchDispatchMode utils._pytree.tree_map_only
 distributed.distributed_c10d._get_default_store distributed.fsdp.FSDPModule._get_fsdp_state"""
 TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
-fit_loop.epoch_loop._batches_that_stepped"""
+fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end"""
 FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input
 _connector._check_and_init_precision"""
 FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook"

@@ -11,7 +11,7 @@ from .._options import Options
 from .._policy import Policy
 from .._records import Report
 from .common import twin
-from .trainer_run import TrainerRun
+from .trainer_run import STATE_KEY, TrainerRun
 
 if TYPE_CHECKING:
 
@@ -76,14 +76,15 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         # Lightning would refuse a second guard by advising the user to change its key. `setup` says what to do.
         if self._run is None and sys._getframe(1).f_code.co_name == "_validate_callbacks_list":
             return f"PrecisionGuard {id(self)}"
-        return "PrecisionGuard"
+        return STATE_KEY
 
     def state_dict(self) -> dict[str, Any]:
         return self._monitor.state_dict() if self._monitor.options.enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._monitor.options.enabled:
-            self._monitor.load_state_dict(state_dict, keep_report=bool(self._run and self._run.main_stage != "train"))
+        evaluates = self._run and self._run.main_stage != "train"  # Such a run fetches the state itself.
+        if self._monitor.options.enabled and not evaluates:
+            self._monitor.load_state_dict(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         guards = [other for other in trainer.callbacks if isinstance(other, PrecisionGuard)]  # type: ignore[attr-defined]

@@ -40,6 +40,18 @@ def on_any_exception(trainer: Any, undo: ExitStack, handle: Callable[[BaseExcept
     wrap(undo, trainer, "_teardown", tear_down)
 
 
+def on_saved_state(trainer: Any, undo: ExitStack, key: str, load: Callable[[dict[str, Any]], None]) -> None:
+    """Older releases of Lightning give a callback its saved state only in ``fit``."""
+    connector = trainer._checkpoint_connector
+
+    def resume_end(method: Callable[[], None]) -> None:
+        if state := (connector._loaded_checkpoint.get("callbacks") or {}).get(key):
+            load(state)
+        method()
+
+    wrap(undo, connector, "resume_end", resume_end)
+
+
 def callback_metrics(trainer: Any) -> dict[str, Any]:
     """The public property would first compute, and synchronise, the values that the user has logged so far."""
     return trainer._logger_connector._callback_metrics

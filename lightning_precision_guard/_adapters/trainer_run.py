@@ -19,6 +19,7 @@ from .._strict import ambient
 from .._strict.region import is_marked
 from . import common, lightning_private
 
+STATE_KEY = "PrecisionGuard"
 _METHODS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 _CONTEXTS = {"train": "train_step_context", "validate": "val_step_context", "test": "test_step_context"}
 
@@ -36,6 +37,9 @@ class TrainerRun:
         assert monitor.enforcer is not None
         self._undo = monitor.enforcer.undo
         lightning_private.on_any_exception(trainer, self._undo, self._abort)
+        if main_stage != "train":
+            load = partial(monitor.load_state_dict, keep_report=True)
+            lightning_private.on_saved_state(trainer, self._undo, STATE_KEY, load)
 
     def enter(self, stage: str) -> None:
         if self._monitor.run is None:
