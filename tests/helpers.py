@@ -14,6 +14,13 @@ from lightning_precision_guard import PrecisionGuardWarning
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
+def import_monai():
+    try:
+        return pytest.importorskip("monai")
+    except AttributeError as error:  # Its import needs TorchScript, which torch 2.16 no longer has.
+        pytest.skip(f"MONAI does not import on this torch: {error}")
+
+
 def variance_by_moments(x):
     """Each row's variance as a difference of two matmuls, which cancels once the operands are rounded."""
     shifted = x + 300

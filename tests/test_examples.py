@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from lightning_precision_guard import PrecisionDivergenceWarning
+from tests.helpers import import_monai
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 STEPS = "70"
@@ -81,7 +82,7 @@ def test_the_vampnet_on_two_processes_warns_once_or_not_at_all(data, marked):
 
 @pytest.fixture
 def registration(example):
-    pytest.importorskip("monai")
+    import_monai()
     pytest.importorskip("nibabel")
     return lambda *words: example("registration").main(["--steps=10", *words])
 

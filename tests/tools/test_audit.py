@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_precision_guard import PrecisionGuard, assert_precision_safe, audit, replay_failure, strict_fp32
-from tests.helpers import FragileFunction, FragileModule, Healthy, batch, fit, variance_by_moments
+from tests.helpers import FragileFunction, FragileModule, Healthy, batch, fit, import_monai, variance_by_moments
 
 
 def test_mlp_passes():
@@ -19,7 +19,7 @@ def test_mlp_passes():
 
 
 def test_monais_lncc_fails():
-    monai, nibabel = pytest.importorskip("monai"), pytest.importorskip("nibabel")
+    monai, nibabel = import_monai(), pytest.importorskip("nibabel")
     from nibabel.testing import data_path
 
     volume = torch.tensor(nibabel.load(f"{data_path}/anatomical.nii").get_fdata(), dtype=torch.float32)[None, None]
