@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _dispatcher
+from .._dispatcher import CONTAINERS, Arguments, Keywords, Operator, no_function_modes
 from .._flags import allows_tf32
-from . import _dispatcher, _switches
-from ._dispatcher import Arguments, Keywords, Operator, no_function_modes
-from ._operations import CONTAINERS, CONTROL_FLOW, RULES, SHIELDED, Rule
+from . import _switches
+from ._operations import CONTROL_FLOW, RULES, SHIELDED, Rule
 from ._rounding import DTYPES, Rounding
 
 _Handler = Callable[["Emulator", Arguments, Keywords], Any]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._dispatcher import Arguments
 from . import _attention, _convolution, _lstm
-from ._dispatcher import Arguments
 from ._rounding import Rounding
 from ._switches import allowed, matmul_allowed
 
@@ -61,20 +61,6 @@ RULES: dict[str, Rule] = {
     "aten::mkldnn_rnn_layer_backward": Rule(_rnn, _lstm.backward),
     "aten::_scaled_dot_product_flash_attention_for_cpu": Rule(_matmul, _attention.forward),
     "aten::_scaled_dot_product_flash_attention_for_cpu_backward": Rule(_matmul, _attention.backward),
-}
-
-# Kernels that call the operations above, each with the operator through which users reach it.
-CONTAINERS: dict[str, str] = {
-    "aten::_cdist_forward": "aten::cdist",
-    "aten::_euclidean_dist": "aten::cdist",
-    "aten::_trilinear": "aten::bilinear",
-    "aten::affine_grid_generator": "aten::affine_grid_generator",
-    "aten::conv_tbc": "aten::conv_tbc",
-    "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
-    "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
-    "aten::linear": "aten::linear",  # With out=, or of nested tensors.
-    "aten::linear_backward": "aten::linear_backward",  # Of nested tensors, like the next.
-    "aten::matmul_backward": "aten::matmul_backward",
 }
 
 # Kernels that use no TF32 and that a mode would disturb. The first two need lazy conjugation, and under a mode the

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ._dispatcher import no_dispatch_modes
+from .._dispatcher import no_dispatch_modes
 
 ROUNDINGS = ("nearest", "truncate")
 DTYPES = (torch.float32, torch.complex64)

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from .._dispatcher import Arguments, Keywords, Operator, call_composite, name_of, wrap_composites
 from .._flags import allows_tf32
 from .._torch_private import current_node, tree_leaves
-from ._dispatcher import Arguments, Keywords, Operator, call_composite, name_of, wrap_composites
 
 # The flag of the matmuls inside each composite operator. None: never TF32.
 COMPOSITES: dict[str, str | None] = {

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._emulator._dispatcher import Mode, callers_keys, is_higher_order, name_of
-from .._emulator._operations import CONTAINERS
+from .._dispatcher import Mode, call_unchanged, is_higher_order
 from .._errors import UnsafeToReplay
 from .._team import Team
 from .._torch_private import local_shard, storage_id, tree_leaves, written_arguments
@@ -46,10 +45,7 @@ class GuardedCollectives(Mode):
             written = _tensors(written_arguments(func, args, kwargs))
             if any(storage_id(tensor.untyped_storage()) in self._live for tensor in written):
                 raise UnsafeToReplay("the step writes to sharded weights")
-        # Whether a rule of autocast has switched it off further up, as cdist's does, cannot be told here. Where the
-        # caller is unknown it stays off, as under mm's rule, so that a replay never rounds more than the real step.
-        with callers_keys(CONTAINERS.get(name_of(func), "aten::mm")):
-            return func(*args, **kwargs)
+        return call_unchanged(func, args, kwargs)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._autocast import HALF_DTYPES
-from .._emulator._dispatcher import callers_keys, name_of
-from .._emulator._operations import CONTAINERS
+from .._dispatcher import call_unchanged
 from .._torch_private import TorchDispatchMode, tree_leaves, tree_map_only, written_arguments
 
 _OTHER_FLOATS = (*HALF_DTYPES, torch.float64)
@@ -67,8 +66,7 @@ class _Float32Draws(TorchDispatchMode):
         kwargs = kwargs or {}
         if dtype := _drawn_type(func, args, kwargs):
             return _draw_in_float32(func, args, kwargs, dtype)
-        with callers_keys(CONTAINERS.get(name_of(func), "aten::mm")):
-            return func(*args, **kwargs)
+        return call_unchanged(func, args, kwargs)
 
 
 def _drawn_type(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:

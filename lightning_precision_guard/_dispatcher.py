@@ -1,6 +1,6 @@
-"""The private parts of torch's dispatcher that only the emulator needs.
+"""The private parts of torch's dispatcher that the emulator's and the replays' modes need.
 
-``tests/emulator/test_dispatcher.py`` says which one an upgrade broke.
+``tests/test_dispatcher.py`` says which one an upgrade broke.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +26,20 @@ _COMPOSITE = _Key.CompositeImplicitAutograd
 _BELOW_MODES = _C._dispatch_keyset_full_after(_Key.Python)
 _DEVICES = ("CPU", "CUDA", "XPU", "MPS")
 _NEEDED_INSIDE = ("Conjugate", "Negative", "ZeroTensor", "PythonTLSSnapshot")
+
+# Kernels that call matmuls and convolutions, each with the operator through which users reach it.
+CONTAINERS: dict[str, str] = {
+    "aten::_cdist_forward": "aten::cdist",
+    "aten::_euclidean_dist": "aten::cdist",
+    "aten::_trilinear": "aten::bilinear",
+    "aten::affine_grid_generator": "aten::affine_grid_generator",
+    "aten::conv_tbc": "aten::conv_tbc",
+    "aten::_native_multi_head_attention": "aten::_native_multi_head_attention",
+    "aten::_transformer_encoder_layer_fwd": "aten::_transformer_encoder_layer_fwd",
+    "aten::linear": "aten::linear",  # With out=, or of nested tensors.
+    "aten::linear_backward": "aten::linear_backward",  # Of nested tensors, like the next.
+    "aten::matmul_backward": "aten::matmul_backward",
+}
 
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
@@ -131,6 +145,16 @@ def callers_keys(entry: str) -> Iterator[None]:
         were_on = _keys_needed_inside(entry) - _C._dispatch_tls_local_exclude_set()
         with _C._ForceDispatchKeyGuard(included, excluded - were_on):
             yield
+
+
+def call_unchanged(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Pass an operation on from a mode that only looks at it.
+
+    Whether a rule of autocast has switched it off further up, as cdist's does, cannot be told here. Where the caller is
+    unknown it stays off, as under mm's rule, so that a replay never rounds more than the real step.
+    """
+    with callers_keys(CONTAINERS.get(name_of(operator), "aten::mm")):
+        return operator(*args, **kwargs)
 
 
 @cache

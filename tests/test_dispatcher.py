@@ -45,7 +45,8 @@ def test_the_name_exists(name):
 
 
 def test_the_tables_name_real_operators():
-    from lightning_precision_guard._emulator._operations import CONTAINERS, RULES, SHIELDED
+    from lightning_precision_guard._dispatcher import CONTAINERS
+    from lightning_precision_guard._emulator._operations import RULES, SHIELDED
     from lightning_precision_guard._emulator._switches import COMPOSITES
 
     names = {*RULES, *CONTAINERS, *CONTAINERS.values(), *COMPOSITES, *SHIELDED}
