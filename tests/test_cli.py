@@ -158,6 +158,7 @@ def test_every_option_has_help_text():
         ("schedule: {'0': tf32, '9': FP32}", {"schedule": {0: "tf32", 9: "fp32"}}),
         ("check_every_n_steps: 1e3", {"check_every_n_steps": 1000}),
         ("shadow: off", {"shadow": False}),
+        ("loss_tolerance: 5%", {"loss_tolerance": 0.05}),
     ],
 )
 def test_yaml_as_people_type_it(form, typed, meant):

@@ -97,7 +97,22 @@ def tensor_parallel(**options):
     return loop(lambda model, x, y: healthy_loss(model, *batch()), make_model=make_model, strategy=strategy, **options)
 
 
+def resumed_from_a_sharded_checkpoint():
+    def save(run):
+        run.train()
+        run.fabric.save("sharded", {"model": run.model, "guard": run.guard})
+
+    def load(run):
+        state = {"model": run.model, "guard": run.guard}
+        run.fabric.load("sharded", state)
+        run.guard.load_state_dict(state["guard"])
+        run.train()
+
+    return [on_fabric(fragile_loss, body=body, on_divergence="pin") for body in (save, load)]
+
+
 SCENES = {
+    "sharded-fabric-resumed": resumed_from_a_sharded_checkpoint,
     "sharded-fabric-mid_step": off_and_on(partial(on_fabric, with_a_teacher_call, watch=False)),
     "sharded-gathering_in_bf16": off_and_on(gathering_in_bf16),
     "sharded-tensor_parallel": off_and_on(tensor_parallel),

@@ -69,6 +69,15 @@ def test_a_strict_region_ends_the_fault(ranks, road, cure):
 
 
 @needs_fsdp2
+def test_pins_come_through_a_sharded_checkpoint(ranks):
+    for saved, resumed in ranks("sharded-fabric-resumed"):
+        assert resumed.report.culprits == saved.report.culprits != []
+        assert len(resumed.report.checks) > len(saved.report.checks)
+        assert not resumed.told
+        assert not any(check.suspicious for check in resumed.report.checks[1:])
+
+
+@needs_fsdp2
 def test_weights_gathered_in_bf16_are_shadowed_and_survive_a_strict_region(ranks):
     for run in ranks("sharded-gathering_in_bf16"):
         assert run.is_unchanged
