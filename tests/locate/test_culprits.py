@@ -213,6 +213,14 @@ def test_fallback_turns_autocast_off_too():
     assert max(losses) < 3
 
 
+@pytest.mark.parametrize(("seconds", "speaks"), [(-1, True), (600, False)])
+def test_only_a_long_search_tells_of_its_progress(seconds, speaks, monkeypatch, caplog):
+    monkeypatch.setattr("lightning_precision_guard._locate.investigation._SECONDS_BETWEEN_PROGRESS", seconds)
+    with caplog.at_level("INFO"):
+        blame(FragileModule())
+    assert ("searching for the cause, replay 1 of at most" in caplog.text) == speaks
+
+
 def test_pin_reaches_a_local_function():
     def spread(x):
         shifted, average = x + 300, torch.full((8, 1), 1 / 8)

@@ -380,6 +380,7 @@ def from_yaml(text, **options):
         ("\ufeff" + PLAIN + "seed_everything: 1\nckpt_path: null\nprecision_guard:\noptimizer: null", {}),
         ("model: {lr: 0.001}\ndata:\ntrainer: {max_steps: 3}", CLASSES),
         (PLAIN, CLASSES),
+        (CLASS_PATHS + "trainer: {min_steps: 3, max_steps: '${trainer.min_steps}'}", {}),
         (PLAIN.replace("1e-3", "0.5"), {"overrides": ["--model.lr", "1e-3"]}),
         (PLAIN.replace("1e-3", "0.5") + "optimizer: {class_path: Adam, init_args: {lr: 1e-3}}", {}),
         (CLASS_PATHS + "trainer: {max_steps: 3, devices: 8, strategy: ddp, logger: {class_path: absent.Logger}}", {}),
@@ -388,7 +389,7 @@ def from_yaml(text, **options):
             {**CLASSES, "cli_class": "my_project.LinkingCLI"},
         ),
     ],
-    ids=["plain", "nested", "nulls", "classes", "both", "override", "optimizer", "cluster", "links"],
+    ids=["plain", "nested", "nulls", "classes", "both", "reference", "override", "optimizer", "cluster", "links"],
 )
 @pytest.mark.filterwarnings("ignore:.*will be overridden by")
 def test_configs_as_people_write_them(project, text, options):
@@ -436,6 +437,7 @@ def test_a_guard_in_the_config_keeps_its_strict_options(project, guard):
         (PLAIN.replace("max_steps", "max_stepz"), "max_stepz"),
         (CLASS_PATHS + "trainer: [1]", "trainer"),
         ("test: {model: my_project.Net}", "needs the config of 'fit'"),
+        (CLASS_PATHS + "trainer: {max_steps: '${length}'}", "cannot be resolved.*'length'"),
         ("model: [", "not valid YAML"),
         ("", "not a LightningCLI config"),
     ],

@@ -88,8 +88,11 @@ def _load(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise BadSource(f"{path} is not a LightningCLI config, which has keys such as 'model' and 'trainer'.")
     if "${" in text and find_spec("omegaconf"):
-        omegaconf = importlib.import_module("omegaconf").OmegaConf
-        return omegaconf.to_container(omegaconf.create(text), resolve=True)
+        omegaconf = importlib.import_module("omegaconf")
+        try:
+            return omegaconf.OmegaConf.to_container(omegaconf.OmegaConf.create(text), resolve=True)
+        except omegaconf.errors.OmegaConfBaseException as error:
+            raise BadSource(f"{path} has a reference that cannot be resolved: {error}") from None
     return config
 
 
