@@ -60,11 +60,14 @@ def _names(option: str, value: object) -> tuple[str, ...]:
     # YAML reads the name of an nn.Sequential's child as a number.
     if not all(type(item) is int or isinstance(item, str) for item in items):
         raise ValueError(f"{option}={value!r} is not valid. Pass a name or a list of names, as strings.")
-    return tuple(name for item in items for name in _split(item if isinstance(item, str) else str(item)))
+    names = (name for item in items for name in _split(item if isinstance(item, str) else str(item)))
+    return tuple(dict.fromkeys(names))
 
 
 def _split(text: str) -> list[str]:
     """At the commas outside a glob's brackets."""
+    if listed := re.fullmatch(r"\[([^\[\]]*\*[^\[\]]*)\]", text.strip()):  # A list that YAML could not read.
+        text = listed[1]
     return [name.strip() for name in re.split(r",(?![^\[]*\])", text) if name.strip()]
 
 

@@ -9,8 +9,13 @@ _ABSENT = object()
 
 def patch(undo: ExitStack, owner: object, name: str, value: Any) -> None:
     """Set an attribute of the instance itself, past any ``__setattr__``, until ``undo`` closes."""
-    attributes = vars(owner)
-    previous = attributes.get(name, _ABSENT)
+    preserve(undo, owner, name)
+    vars(owner)[name] = value
+
+
+def preserve(undo: ExitStack, owner: object, name: str) -> None:
+    """When ``undo`` closes, the instance's own attribute is again as it is now, or absent."""
+    previous = vars(owner).get(name, _ABSENT)
 
     def put_back() -> None:
         attributes = vars(owner)
@@ -20,7 +25,6 @@ def patch(undo: ExitStack, owner: object, name: str, value: Any) -> None:
             attributes[name] = previous
 
     undo.callback(put_back)
-    attributes[name] = value
 
 
 def assign(undo: ExitStack, owner: object, name: str, value: Any) -> None:

@@ -4,6 +4,7 @@ Each message carries a tag that says where its sender is. A rank that fails anyw
 rank's next exchange is always answered, and all ranks leave a failed check at the same exchange.
 """
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +38,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def describe_error(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0][:200]
+    # An address would make the same error look new each time.
+    first_line = re.sub(r" at 0x\w+", "", str(error).strip().partition("\n")[0])[:200]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
@@ -22,6 +22,9 @@ current_node: Callable[[], Node] = _C._current_autograd_node
 current_backward_id: Callable[[], int] = _C._current_graph_task_id
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 function_mode_at: Callable[[int], object] = _C._get_function_stack_at
+dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
+is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
+is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", bool)  # It goes with TorchScript.
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 norms: Callable[[list[Tensor]], list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 subtract_from: Callable[[list[Tensor], list[Tensor]], None] = torch._foreach_sub_  # type: ignore[assignment]

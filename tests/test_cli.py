@@ -158,6 +158,7 @@ def test_every_option_has_help_text():
         ("schedule: {'0': tf32, '9': FP32}", {"schedule": {0: "tf32", 9: "fp32"}}),
         ("check_every_n_steps: 1e3", {"check_every_n_steps": 1000}),
         ("shadow: off", {"shadow": False}),
+        ("strict_modules: [0, 1]", {"strict_modules": ["0", "1"]}),
         ("loss_tolerance: 5%", {"loss_tolerance": 0.05}),
     ],
 )
@@ -173,6 +174,7 @@ def test_yaml_as_people_type_it(form, typed, meant):
         ("policy.conv=fp32 policy.matmul=tf32", {"policy": Policy("tf32", "fp32")}),
         ("strict_stages=[validate,test]", {"strict_stages": ["validate", "test"]}),
         ("strict_modules=*.head", {"strict_modules": ["*.head"]}),
+        ("strict_modules=[*.attention,head]", {"strict_modules": ["*.attention", "head"]}),
         ("strict_modules+=a strict_modules+=b", {"strict_modules": ["a", "b"]}),
         ("strict_modules=1.10", {"strict_modules": ["1.10"]}),
         ("schedule.90=fp32", {"schedule": {90: "fp32"}}),
@@ -181,6 +183,18 @@ def test_yaml_as_people_type_it(form, typed, meant):
 )
 def test_flags_on_the_command_line(flags, meant):
     assert options_of(launch("key", *(f"--precision_guard.{flag}" for flag in flags.split()))) == Options(**meant)
+
+
+@pytest.mark.parametrize("cli", [PrecisionGuardCLI, OwnCLI])
+@pytest.mark.parametrize(("typed", "enabled"), [("# all commented out", True), ("true", True), ("false", False)])
+def test_the_key_may_have_no_options(cli, typed, enabled):
+    guard = launch("key", "fit", write_config("key", typed), cli=cli, run=True)
+    assert options_of(guard) == Options(enabled=enabled)
+
+
+def test_a_list_under_the_key_is_named():
+    with pytest.raises(ValueError, match=r"precision_guard: .*options by name"):
+        launch("key", write_config("key", "- policy: fp32"))
 
 
 def test_the_stock_cli_takes_the_short_form():

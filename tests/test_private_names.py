@@ -19,7 +19,8 @@ _C._current_autograd_node _C._current_graph_task_id _C._len_torch_function_stack
 _C._storage_Use_Count _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor _lazy_clone _foreach_norm
 _foreach_sub_ autograd.Variable._execution_engine.queue_callback Tensor._version Tensor._base UntypedStorage._cdata
 ops.aten.add_.Tensor._schema utils._python_dispatch.TorchDispatchMode utils._pytree.tree_map_only
-distributed.distributed_c10d._get_default_store distributed.fsdp.FSDPModule._get_fsdp_state"""
+distributed.distributed_c10d._get_default_store distributed.fsdp.FSDPModule._get_fsdp_state
+_C._are_functorch_transforms_active utils._python_dispatch._get_current_dispatch_mode_stack"""
 TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
 fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end"""
 FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input

@@ -1,11 +1,13 @@
 """``PrecisionGuard``, the Trainer's callback."""
 
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from .._errors import PrecisionGuardWarning
 from .._monitor.monitor import Monitor
 from .._options import Options
 from .._policy import Policy
@@ -46,7 +48,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         policy: str | Policy = "tf32",
         *,
         strict_stages: str | Sequence[str] | None = (),
-        strict_modules: str | Sequence[str] | None = (),
+        strict_modules: str | Sequence[str | int] | None = (),
         strict_functions: str | Sequence[str] | None = (),
         schedule: Mapping[int, str | Policy] | None = None,
         shadow: bool = True,
@@ -93,6 +95,14 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         self._close(completed=False)
         if self._monitor.options.enabled:
             self._run = TrainerRun(self._monitor, trainer, pl_module, "train" if stage == "fit" else str(stage.lower()))
+
+    def on_after_setup(self, **kwargs: Any) -> None:
+        """Only Fabric calls this, and it calls none of the hooks that the guard needs."""
+        if self._monitor.options.enabled:
+            advice = (
+                "PrecisionGuard does nothing among Fabric's callbacks. Use Fabric(plugins=[PrecisionGuardPlugin()])."
+            )
+            warnings.warn(advice, PrecisionGuardWarning, stacklevel=2)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close(completed=True)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from .._autocast import no_autocast
 from .._monitor.host import Host
+from .._replay.copier import Copier
+from .._replay.stand_ins import do_nothing
 from .._team import Team
 
 _NO_REPLAY = {
@@ -48,6 +50,12 @@ def sharded_modules(roots: Sequence[nn.Module]) -> list[nn.Module]:
 def loss_scaling(precision: Any) -> Callable[[Tensor], Tensor] | None:
     scaler = getattr(precision, "scaler", None)
     return scaler.scale if scaler is not None and scaler.is_enabled() else None
+
+
+def protect_scaler(copier: Copier, precision: Any) -> None:
+    """A replay's gradients are unscaled already."""
+    if (scaler := getattr(precision, "scaler", None)) is not None:
+        copier.protect(scaler, **dict.fromkeys(("unscale_", "step", "update"), do_nothing))
 
 
 def uses_line_search(optimizers: Sequence[Any]) -> bool:

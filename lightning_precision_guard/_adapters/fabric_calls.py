@@ -15,6 +15,7 @@ from .._replay.recording import loss_in
 from .._replay.step import Step
 from .._strict import ambient
 from .._strict.region import call_strictly
+from .._torch_private import current_backward_id, dispatch_modes, is_tracing, is_transformed
 from . import common
 from .fabric_clock import Clock
 from .fabric_parts import Parts
@@ -25,6 +26,24 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def name_of(function: Any) -> str:
+    """The same for a function that the loop makes anew at each step."""
+    while isinstance(function, partial):
+        function = function.func
+    name = getattr(function, "__qualname__", type(function).__name__)
+    code = getattr(function, "__code__", None)
+    return f"{name}:{code.co_firstlineno}" if code and name.endswith("<lambda>") else name
+
+
+def _is_no_step() -> bool:
+    """Whether the call is a checkpoint's recomputation, or one of torch's tools is recording it."""
+    if current_backward_id() != -1 or is_tracing() or is_transformed():
+        return True
+    if any(type(mode).__module__.startswith("torch.") for mode in dispatch_modes()):
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -45,8 +64,7 @@ class Call:
 
     @property
     def stream(self) -> str:
-        name = self.module_name or getattr(self.function, "__qualname__", type(self.function).__name__)
-        return f"{self.stage} {name}"
+        return f"{self.stage} {self.module_name or name_of(self.function)}"
 
     def as_step(self, run: Run) -> Step:
         parts = self.parts
@@ -104,7 +122,7 @@ class Calls:
     def check_if_due(self, call: Call, is_strict: bool) -> bool:
         """Returns whether the shadow watches calls like this one."""
         run, shadow, clock, stream = self._monitor.run, self._monitor.shadow, call.clock, call.stream
-        if run is None or shadow is None:
+        if run is None or shadow is None or _is_no_step():
             return False
         is_new_step = call.trains and clock.note_training_call(stream)
         run.watch_flags(clock.step)

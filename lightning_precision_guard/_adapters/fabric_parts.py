@@ -2,15 +2,23 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 from torch import nn
 
 from .._replay.copier import Copier
 from .._replay.recording import Recording
 from .._replay.stand_ins import do_nothing
-from . import lightning_private
+from . import common, lightning_private
+
+_MUTED: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("print", "call", "save"), do_nothing),
+    "clip_gradients": lambda *args, **kwargs: torch.zeros(()),
+    "no_backward_sync": lambda *args, **kwargs: nullcontext(),
+}
 
 
 class Parts:
@@ -55,8 +63,8 @@ class Parts:
 
     def isolate(self, fabric: Any, copier: Copier, recording: Recording) -> None:
         if fabric is not None:
-            muted = dict.fromkeys(("print", "call", "save", "clip_gradients"), do_nothing)
-            lightning_private.mute_loggers(copier, fabric, backward=recording.manual_backward, **muted)
+            lightning_private.mute_loggers(copier, fabric, backward=recording.manual_backward, **_MUTED)
+            common.protect_scaler(copier, fabric.strategy.precision)
         copier.handles_wrapper = lightning_private.bypass_strategy
         copier.copy([*self.wrappers, *self.optimizers])
         for module in self.modules:

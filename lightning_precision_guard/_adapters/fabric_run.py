@@ -16,7 +16,7 @@ from .._strict import ambient
 from .._strict.region import call_strictly, strict_fp32
 from .._team import Team
 from . import common, fabric_hooks, lightning_private
-from .fabric_calls import Call, Calls
+from .fabric_calls import Call, Calls, name_of
 from .fabric_clock import Clock
 from .fabric_parts import Parts
 
@@ -24,6 +24,11 @@ TWO_GUARDS = "This Fabric already has a PrecisionGuardPlugin. Keep one, with all
 _COMPILED = (
     "torch.compile hides the call from the guard. Compile the module before fabric.setup, and the function before "
     "guard.watch"
+)
+_UNSEEN = (
+    "the optimizer stepped, and the guard has seen no call of a set-up module. On one device Fabric passes on "
+    "methods such as training_step unseen, so they are not checked and strict_stages misses them. Wrap them: "
+    "step = guard.watch(model.training_step)."
 )
 _NO_EPOCH = "the schedule is not followed, as Fabric has no epochs. Call guard.set_epoch(epoch) when each one starts."
 
@@ -41,6 +46,7 @@ class FabricRun:
         self._epoch: int | None = None
         self._hooks = ExitStack()
         self._keeps_hooks = self._is_mixed = self._is_closed = self._is_surveyed = self._missed_a_call = False
+        self._has_seen_a_call = False
         self._unmatched: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,6 +108,10 @@ class FabricRun:
             with suppress(Exception):  # Fabric never flushes them. A logger that fails has been reported.
                 logger.save()
 
+    def note_watched(self, function: Callable[..., Any]) -> None:
+        """One of each name is kept, as a loop may watch a new closure at every step."""
+        self.watched[:] = [*(other for other in self.watched if name_of(other) != name_of(function)), function]
+
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         if self.monitor.run:
@@ -156,6 +166,8 @@ class FabricRun:
             self._tell_of_missed_calls()
             if self._epoch is None and any(run.options.schedule):
                 run.host.tell("epoch", _NO_EPOCH)
+            if not self._has_seen_a_call and (run.options.strict_stages or not run.why_no_shadow()):
+                run.host.tell("unseen", _UNSEEN)
 
     def forward_context(self, stock: Callable[[], Any]) -> AbstractContextManager[Any]:
         if not (torch.compiler.is_compiling() or self._is_closed):
@@ -166,6 +178,7 @@ class FabricRun:
 
     def convert_input(self, stock: Callable[[Any], Any], data: Any) -> Any:
         """The first thing that a set-up module calls, with its arguments still uncast."""
+        self._has_seen_a_call = True
         if torch.compiler.is_compiling():
             self._missed_a_call = True
         elif not (self._is_closed or in_shadow()):
@@ -186,7 +199,7 @@ class FabricRun:
     def call_watched(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_closed or not self.monitor.options.enabled:
             return function(*args, **kwargs)
-        is_strict = self._is_strict_call()
+        is_strict, self._has_seen_a_call = self._is_strict_call(), True
         if torch.compiler.is_compiling():
             self._missed_a_call = True
         elif not (in_shadow() or self._calls.in_watched_call):

@@ -67,7 +67,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         precision: str | int = "32-true",
         *,
         strict_stages: str | Sequence[str] | None = (),
-        strict_modules: str | Sequence[str] | None = (),
+        strict_modules: str | Sequence[str | int] | None = (),
         strict_functions: str | Sequence[str] | None = (),
         schedule: Mapping[int, str | Policy] | None = None,
         shadow: bool = True,
@@ -115,7 +115,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         def watched(*args: Any, **kwargs: Any) -> Any:
             return self._run.call_watched(function, args, kwargs)
 
-        self._run.watched.append(function)
+        self._run.note_watched(function)
         return cast(_F, watched)
 
     def attach(self, fabric: Fabric) -> "PrecisionGuardPlugin":

@@ -175,7 +175,8 @@ class TrainerRun:
         trainer = self._trainer
         lightning_private.mute_loggers(copier, trainer, save_checkpoint=do_nothing, print=do_nothing)
         if trainer.datamodule is not None:
-            copier.protect(trainer.datamodule)
+            copier.protect_data(trainer.datamodule)
+        common.protect_scaler(copier, trainer.precision_plugin)
         recording.stand_in_for(copier.copy(self._module))
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         copier.copy([*trainer.optimizers, *lightning_private.optimizer_wrappers(trainer), *schedulers])

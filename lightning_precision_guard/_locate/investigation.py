@@ -94,8 +94,11 @@ class Investigation:
         culprits = [scope.culprit for scope in scopes]
         key = frozenset(culprits)
         if key not in self._results:
-            self._orders(culprits)
-            self._results[key] = self._replay(culprits)
+            for _ in range(2):  # A passing failure must not read as "these scopes cannot be pinned".
+                self._orders(culprits)
+                self._results[key] = self._replay(culprits)
+                if self._results[key]:
+                    break
             if time.monotonic() - self._said_at > _SECONDS_BETWEEN_PROGRESS:
                 self._said_at = time.monotonic()
                 self._say(f"searching for the cause, replay {len(self._results)} of at most {MOST_REPLAYS + 2}")

@@ -3,7 +3,6 @@
 import inspect
 import os
 import sys
-import sysconfig
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from torch import nn
 from torch.utils.flop_counter import flop_registry
 
 from .._records import Culprit
+from .._replay.kinds import PACKAGE_FOLDER, STANDARD_LIBRARY, is_installed
 from .._strict import ambient, functions
 from .._strict.modules import plain_name
 from .._torch_private import TorchDispatchMode, current_backward_id, demands_full_graph
@@ -22,8 +22,6 @@ from .pins import display_name, live_functions
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_FUNCTIONS = (torch.functional.__file__, nn.functional.__file__)
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _FRAMEWORKS = tuple(f"{os.sep}{name}{os.sep}" for name in ("lightning", "pytorch_lightning", "lightning_fabric"))
 
 # Operations with a matmul inside that torch's flop counter does not know.
@@ -182,18 +180,14 @@ def function_culprit(function: FunctionType) -> Culprit:
     return Culprit(display_name(function), code.co_filename, code.co_firstlineno, "function", path)
 
 
-def is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
-
-
 def _is_plumbing(file: str) -> bool:
-    if file.startswith(_OURS):
+    if file.startswith(PACKAGE_FOLDER):
         return not file.endswith("demo_model.py")
     if file.startswith((_TORCH, "<frozen")):
         return True
     if is_installed(file):
         return any(name in file for name in _FRAMEWORKS) or file.endswith(f"torchmetrics{os.sep}metric.py")
-    return file.startswith(_STANDARD_LIBRARY)
+    return file.startswith(STANDARD_LIBRARY)
 
 
 def _is_markable(frame: FrameType) -> bool:

@@ -3,13 +3,14 @@
 import gc
 import math
 from collections.abc import Callable
+from typing import TypeGuard
 
 import torch
 
 from .._errors import UnsafeToReplay
 from .._records import Check
 from .._replay.comparison import Difference, compare
-from .._replay.recording import GRADIENT, LOSS
+from .._replay.recording import GRADIENT, LOSS, Value
 from .._replay.replay import Outcome, Replayer
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, NUDGED, STRICT, Variant, batch_size
@@ -21,8 +22,17 @@ _SMALLEST_BATCH_SHARE = 1 / 64
 _CONTROL_DRAWS = 3
 _CONTROL_FACTOR = 4
 _NOISE_FACTOR = 30  # For a number that the control moves by a tenth, and so is itself mostly noise.
+_FP32_NOISE = 1e-6
 _THIN_ABOVE = 2**16
 _MOST_METRICS = 32
+
+
+def _is_array(value: Value) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.numel() > 1
+
+
+def _is_continuous(value: torch.Tensor) -> bool:
+    return value.is_floating_point() or value.is_complex()
 
 
 class Examination:
@@ -128,19 +138,27 @@ class Examination:
         thins = self.team.any("thins", sum(tensor.numel() for tensor in reference.gradient.values()) > _THIN_ABOVE)
         if thins:  # Makes room for the moved weights. The control needs no more than an estimate.
             reference.thin_out()
-        # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.
-        for seed in range(_CONTROL_DRAWS):
-            control = Variant(torch.float32, weight_noise_bits=_MANTISSA_BITS[self.step.half], noise_seed=seed)
-            for name, moved in self.errors_of(control).items():
-                if math.isfinite(moved):
-                    is_noise = name != GRADIENT and moved > 0.1
-                    excused = moved * (_NOISE_FACTOR if is_noise else _CONTROL_FACTOR)
-                    self.harmless[name] = max(excused, self.harmless.get(name, 0))
-            self.suspects = {name for name in self.suspects if self.errors[name] > self.harmless.get(name, 0)}
-            if not self.team.any("control", self.suspects):
-                break
+        bits = _MANTISSA_BITS[self.step.half]
+        self._draw_controls(bits, dict.fromkeys(self.errors, _CONTROL_FACTOR))
+        # A token or the choice of an expert flips wholly or not at all, so here the margin is put on the noise.
+        arrays = {name: value for name, value in reference.values.items() if _is_array(value) and name in self.suspects}
+        if self.team.any("arrays", arrays):
+            factors = {name: 1 if _is_continuous(value) else _CONTROL_FACTOR for name, value in arrays.items()}
+            self._draw_controls(bits - 3, factors)
         if thins:
             self._reference = None
+
+    def _draw_controls(self, bits: int, factors: dict[str, int]) -> None:
+        # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.
+        for seed in range(_CONTROL_DRAWS):
+            for name, moved in self.errors_of(Variant(torch.float32, weight_noise_bits=bits, noise_seed=seed)).items():
+                if name in factors and math.isfinite(moved):
+                    is_noise = name != GRADIENT and moved > 0.1 and factors[name] > 1
+                    excused = moved * (_NOISE_FACTOR if is_noise else factors[name])
+                    self.harmless[name] = max(excused, self.harmless.get(name, 0))
+            self.suspects = {name for name in self.suspects if self.errors[name] > self.harmless.get(name, 0)}
+            if not self.team.any("control", self.suspects & factors.keys()):
+                break
 
     def _excuse_counts(self) -> None:
         """An accuracy jumps by a whole sample when a near tie falls the other way."""
@@ -151,8 +169,18 @@ class Examination:
                 is_noise = (
                     nudged.distance > 0.1 * self._scales[name] and found.distance < _NOISE_FACTOR * nudged.distance
                 )
-                if is_noise or (nudged.distance == 0 and found.distance <= few_samples(found, samples)):
+                if (
+                    is_noise
+                    or self._is_zero(name, nudged)
+                    or (nudged.distance == 0 and found.distance <= few_samples(found, samples))
+                ):
                     self.suspects.remove(name)
+
+    def _is_zero(self, name: str, nudged: Difference) -> bool:
+        """A mean of centred values is only FP32's own noise. As against an exact zero, the distance is the error."""
+        found = self.differences[name]
+        is_noise = found.size < _FP32_NOISE and 0.1 * found.size < nudged.distance < _FP32_NOISE
+        return is_noise and found.distance < self.tolerances.of(name)
 
     def _excuse_unrepeatable(self) -> None:
         """A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too."""

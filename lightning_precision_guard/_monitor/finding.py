@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._locate.investigation import Blame, Investigation
-from .._locate.scopes import is_installed
 from .._options import Options
 from .._records import Check, Culprit
 from .._replay.comparison import Difference
+from .._replay.kinds import is_installed
 from .._replay.recording import GRADIENT, LOSS
 from .._team import describe_error
 from .._wording import listed, percent

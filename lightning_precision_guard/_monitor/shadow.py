@@ -8,6 +8,7 @@ from .. import _flags
 from .._errors import PrecisionDivergenceError
 from .._records import Check
 from .._replay.step import Step
+from .._signals import signals_deferred
 from .._team import Aborted, Team, describe_error, is_out_of_memory
 from .cost import Cost
 from .examination import Examination
@@ -48,7 +49,8 @@ class Shadow:
         self._reaction = Reaction(run)
         self.finite = FiniteWatch()
         self._follow_ups: dict[str, int] = {}
-        self._attempts = self._made = self._diagnoses = 0
+        self._has_tried = self._has_checked = False
+        self._diagnoses = 0
         self._diagnosed: BaseException | None = None
         self._cost = Cost()
         # A short test after a fit must not replace the fit's figure.
@@ -65,15 +67,16 @@ class Shadow:
         if is_scheduled(step, self._run.options.check_every_n_steps) or self.has_follow_up(stream):
             return True
         # A run that resumes from an unchecked one, or leaves FP32 by its schedule, should not wait 500 steps.
-        return not (self._attempts or self._run.memory.judges) and self._run.options.check_every_n_steps == "auto"
+        return not (self._has_tried or self._run.memory.judges) and self._run.options.check_every_n_steps == "auto"
 
+    @signals_deferred()
     def check(self, step: Step, alone: bool = False) -> None:
         """Make a check. Only a divergence under ``on_divergence="raise"`` and Ctrl-C get out of it."""
         team = self._run.host.team.alone() if alone else self._run.host.team
         self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
         if reason := self._run.host.cannot_replay:
             return self.skip(reason)
-        self._attempts += 1
+        self._has_tried = True
         try:
             finding = self._judge(step, team)
         except Aborted as aborted:
@@ -82,10 +85,12 @@ class Shadow:
             if isinstance(error, Warning):  # The user turned warnings into errors.
                 raise
             return self.skip(f"the check raised {describe_error(error)}")
+        if finding:
+            self._follow_ups.pop(step.stream)
         return self._conclude(step, team, finding, may_raise=True)
 
     def skip(self, reason: str, quietly: bool = False) -> None:
-        self._attempts += 1
+        self._has_tried = True
         is_new = self._run.memory.add_skip(reason)
         self._publish()
         if is_new and not quietly:
@@ -140,14 +145,14 @@ class Shadow:
         return _Ballot(check, excess, confirmed, step.has_next, self._reaction.wants_findings, policy, unshared)
 
     def _record(self, check: Check) -> None:
-        self._made += 1
+        self._has_checked = True
         self._run.memory.add_check(check)
 
     def _conclude(self, step: Step, team: Team, finding: Finding | None, may_raise: bool) -> None:
         checks = self._run.memory.report.checks
         check = checks[-1] if checks and (checks[-1].step, checks[-1].stage) == (step.number, step.stage) else None
         message = self._reaction.react(finding, step, team) if finding else None
-        if finding:
+        if finding and team.talks == self._run.host.team.talks:  # Other ranks would come to checks that this one drops.
             self._follow_ups.clear()
         if check or finding:
             self._run.log(step.number, **(_readings(check) if check else {}))
@@ -167,6 +172,10 @@ class Shadow:
         if self._run.host.cannot_replay or step.sharded:
             return
         self._diagnoses += 1
+        self._diagnose(step, failure)
+
+    @signals_deferred()
+    def _diagnose(self, step: Step, failure: BaseException | None) -> None:
         team = self._run.host.team.alone()
         try:
             examination = self._examination(step, team, failure)
@@ -189,7 +198,7 @@ class Shadow:
         self._note_cost()
         self._reaction.save_report()
         self._publish()
-        if completed and self._attempts and not self._made:
+        if completed and self._has_tried and not self._has_checked:
             reasons = "; ".join(run.memory.report.skipped[:3])
             run.host.tell("unchecked", f"no check could be made, so this run was never compared with FP32: {reasons}.")
 

@@ -8,23 +8,21 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.hooks import RemovableHandle
 
 from .._errors import UnsafeToReplay
-from . import kinds, stand_ins
+from . import caches, kinds, outside, stand_ins
 from .closures import Closures
 from .kinds import ATOMS
 from .rebuilding import Way, way_to_rebuild
 from .tensors import TensorCopies
 
-_ALWAYS_ISOLATED = (nn.Module, Optimizer, LRScheduler, RemovableHandle, *kinds.GENERATORS)
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
 _TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, (dict, set)))
 
@@ -43,6 +41,9 @@ class Copier:
         self._copies: dict[int, Any] = {}
         self._kept_alive: list[Any] = []
         self._budget = _MOST_OBJECTS
+        self._kinds: set[type] = set()
+        self._bases: set[type] = set()
+        self._on_mention: list[dict[str, Any]] = []
         self._real_attributes: list[tuple[object, dict[str, Any]]] = []
         self._undo = ExitStack()
         self._closures = Closures(self._undo)
@@ -56,19 +57,19 @@ class Copier:
         self._budget -= 1
         if self._budget < 0:
             raise UnsafeToReplay(f"the module and the batch hold more than {_MOST_OBJECTS} objects to copy")
-        self._closures.add_class(kind)
+        if kind not in self._kinds:
+            self._add_class(kind)
         return self.substitute(value, _way_to_copy(kind)(self, value))
 
     def copy_values(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.copy(value) for name, value in attributes.items()}
 
     def copy_key(self, key: Any) -> Any:
-        """A tensor is hashed by identity, so a table of weights has to hold their copies."""
-        return self.copy(key) if isinstance(key, Tensor) else key
+        return self.copy(key) if kinds.follows_its_copy(key) else key
 
     def copy_on_access(self, container: Any) -> Any:
         """For a list, deque or dict that may be large, or lead far."""
-        if isinstance(container, dict) and isinstance(next(iter(container), None), Tensor):
+        if isinstance(container, dict) and kinds.follows_its_copy(next(iter(container), None)):
             items, container = container.items(), container.copy()
             container.clear()
             container.update((self.copy_key(key), item) for key, item in items)
@@ -95,6 +96,11 @@ class Copier:
                 attributes[name] = self._copy_lightly(value)
         self._swap(owner, attributes | overrides)
 
+    def protect_data(self, owner: object) -> None:
+        """As :meth:`protect`, and also for the larger tensors and the data sets that the step's code names."""
+        self.protect(owner)
+        self._on_mention.append(vars(owner))
+
     def isolate_in_place(self, owner: object, attributes: dict[str, Any]) -> object:
         """For an object that cannot be rebuilt, and whose ``attributes`` may not be replaced as a whole."""
         self.substitute(owner, owner)
@@ -110,10 +116,13 @@ class Copier:
         return owner
 
     def follow_closures(self, entry: Callable[..., Any]) -> None:
-        """Isolate the modules, generators and known containers that functions reach by closure or global name."""
+        """Isolate what functions reach by a closure or a global name."""
         entry = getattr(entry, "__func__", entry)
         self.copy(entry)
         self._closures.follow(getattr(entry, "__globals__", None), self._copy_outside)
+        for attributes in self._on_mention:
+            for name in attributes.keys() & self._closures.names:
+                attributes[name] = self._copy_outside(attributes[name], with_data=True)
 
     def restore(self) -> None:
         while self._real_attributes:
@@ -124,16 +133,20 @@ class Copier:
         self._copies.clear()
         self._kept_alive.clear()
 
-    def _copy_outside(self, value: Any) -> Any:
-        kind = type(value)
-        followed = issubclass(type(value.__self__) if kind is MethodType else kind, (FunctionType, *_ALWAYS_ISOLATED))
-        if (
-            followed
-            or kinds.is_callback(kind)
-            or self.has_seen(value)
-            or (issubclass(kind, Tensor) and value.requires_grad)
-        ):
+    def _add_class(self, kind: type) -> None:
+        self._kinds.add(kind)
+        self._closures.add_class(kind)
+        for cls in set(kind.__mro__) - self._bases:
+            for name in caches.cached_members(cls) if not kinds.is_framework(cls) else ():
+                self._undo.callback(setattr, cls, name, vars(cls)[name])
+                setattr(cls, name, caches.private_member(vars(cls)[name], self.copy))
+        self._bases.update(kind.__mro__)
+
+    def _copy_outside(self, value: Any, with_data: bool) -> Any:
+        if self.has_seen(value) or outside.is_always_isolated(value) or (with_data and outside.is_training_data(value)):
             return self.copy(value)
+        if with_data:
+            outside.keep_free_of_tensors(value, self._undo)
         return value
 
     def _copy_lightly(self, value: Any) -> Any:
@@ -143,7 +156,7 @@ class Copier:
             return self.copy_on_access(value) if value else value.copy()
         kind = type(value)
         is_small_tensor = issubclass(kind, Tensor) and value.numel() <= _SMALL_TENSOR
-        return self.copy(value) if is_small_tensor or issubclass(kind, (set, *_ALWAYS_ISOLATED)) else value
+        return self.copy(value) if is_small_tensor or issubclass(kind, (set, *kinds.STATEFUL)) else value
 
     def _swap(self, owner: object, attributes: dict[str, Any]) -> None:
         self._real_attributes.append((owner, vars(owner)))
@@ -188,6 +201,10 @@ class Copier:
     def _function(self, function: FunctionType) -> FunctionType:
         return self._closures.add(function)
 
+    def _cache(self, cache: Any) -> Callable[..., Any]:
+        self.copy(cache.__wrapped__)
+        return caches.private_cache(cache, self.copy)
+
 
 @functools.lru_cache(maxsize=1024)
 def _way_to_copy(kind: type) -> Way:
@@ -196,5 +213,6 @@ def _way_to_copy(kind: type) -> Way:
         (nn.Module, Copier._module),
         ((Optimizer, LRScheduler), Copier._optimizer),
         (FunctionType, Copier._function),
+        (caches.CACHE, Copier._cache),
     ]
     return next((way for handled, way in ways if issubclass(kind, handled)), None) or way_to_rebuild(kind)

@@ -39,7 +39,7 @@ class Backward:
         self._left_by_step: Gradient = {}
         self._factor: Tensor | None = None
         self.ran = False
-        self.done_by_step: list[Tensor] = []
+        self._done_by_step: set[Any] = set()
 
     def watch_direct_calls(self, undo: ExitStack) -> None:
         """Reentrant checkpoints and ``loss.backward()`` in a step write to the ``grad`` of every leaf in reach."""
@@ -48,11 +48,11 @@ class Backward:
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             roots = [root for root in tree_leaves(tensors) if isinstance(root, Tensor)]
             for node in _nodes(roots):
+                self._done_by_step.add(node)
                 leaf = getattr(node, "variable", None)
                 if leaf is not None and id(leaf) not in set_aside:
                     set_aside.add(id(leaf))
                     assign(undo, leaf, "grad", None)
-            self.done_by_step += roots
             real_backward(tensors, *args, **kwargs)
             self._hold_on()
 
@@ -61,12 +61,13 @@ class Backward:
 
     def run(self, loss: Tensor, *, last: bool, retain_graph: bool = False) -> None:
         weights = {key: weight for key, weight in self._weights.items() if weight.requires_grad}
-        if any(loss is root for root in self.done_by_step) or not (loss.requires_grad and weights):
-            self.ran = self.ran or bool(self.done_by_step)
+        if (last and loss.grad_fn in self._done_by_step) or not (loss.requires_grad and weights):
+            self.ran = self.ran or bool(self._done_by_step)
             return
         with no_autocast(), ExitStack() as undo:
             if self._scale:
                 loss, self._factor = self._scale(loss), self._scale(torch.ones((), device=loss.device))
+                self._multiply_gradients(self._factor)
             if any("Checkpoint" in type(node).__name__ for node in _nodes([loss])):  # It refuses `inputs`.
                 torch.autograd.backward(loss, retain_graph=retain_graph)
             else:
@@ -77,7 +78,15 @@ class Backward:
                 self._real_backward(loss, inputs=list(weights.values()), retain_graph=retain_graph)
         self.ran = True
         if not last:
+            if self._factor is not None:  # The step may clip them, which has to come out as in the unscaled replay.
+                self._multiply_gradients(1 / self._factor)
+                self._factor = None
             self._hold_on()
+
+    def _multiply_gradients(self, factor: Tensor) -> None:
+        for weight in self._weights.values():
+            if weight.grad is not None:
+                weight.grad.detach().mul_(factor.to(weight.device))
 
     def _hold_on(self) -> None:
         """A step that optimizes by hand may go on to call ``self.zero_grad()``."""

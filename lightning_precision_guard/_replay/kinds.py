@@ -12,11 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.hooks import RemovableHandle
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size))
 CONSTANTS = (type, ModuleType, enum.Enum, pathlib.PurePath, np.generic, frozenset, BaseException, str, int, float)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+STATEFUL = (nn.Module, Optimizer, LRScheduler, torch.amp.GradScaler, RemovableHandle, *GENERATORS)
 
 _FRAMEWORKS = (
     "lightning.", "pytorch_lightning.", "lightning_fabric.", "lightning_precision_guard.", "torch.distributed.",
@@ -24,13 +28,17 @@ _FRAMEWORKS = (
 )  # fmt: skip
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, PACKAGE_FOLDER)
+STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
 
 
 def is_users(scope: dict[str, Any]) -> bool:
     """Whether these are the globals of the user's own code, and not of an installed library."""
     file = scope.get("__file__") or ""
-    return not (file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file)
+    return not (file.startswith((STANDARD_LIBRARY, PACKAGE_FOLDER)) or is_installed(file))
 
 
 def is_callback(kind: type) -> bool:
@@ -39,7 +47,12 @@ def is_callback(kind: type) -> bool:
 
 def is_framework(kind: type) -> bool:
     """Whether its instances lead to the whole process rather than to the model's state."""
-    return f"{kind.__module__}.".startswith(_FRAMEWORKS)
+    return f"{kind.__module__}.".startswith(_FRAMEWORKS) and kind.__name__ != "_FabricDataLoader"
+
+
+def follows_its_copy(key: object) -> bool:
+    """Whether a key is hashed by identity, so that a table has to hold its copy."""
+    return isinstance(key, Tensor) or (type(key).__hash__ is object.__hash__ and type(key) not in ATOMS)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from contextlib import suppress
 from types import BuiltinMethodType, MappingProxyType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from . import kinds, stand_ins
+from .caches import CACHE
 from .kinds import ATOMS
 
 if TYPE_CHECKING:
@@ -59,28 +61,33 @@ def _is_large(container: Any) -> bool:
 def _container(copier: "Copier", container: Any) -> Any:
     """Uses the base class's methods, as a subclass may be frozen or may mirror its items as attributes."""
     kind = type(container)
-    if stand_ins.can_copy_on_access(container):
-        if ATOMS.issuperset(map(type, container.values() if isinstance(container, dict) else container)):
-            if not (isinstance(container, dict) and isinstance(next(iter(container), None), Tensor)):
-                return _with_attributes(copier, container, container.copy())
-        elif _is_large(container):
-            return copier.copy_on_access(container)
     base: Any = next(base for base in (list, OrderedDict, dict, deque) if issubclass(kind, base))
+    is_table = issubclass(base, dict)
+    is_flat = ATOMS.issuperset(map(type, base.values(container) if is_table else base.__iter__(container)))
+    is_flat = is_flat and not (is_table and kinds.follows_its_copy(next(base.__iter__(container), None)))
+    if stand_ins.can_copy_on_access(container):
+        if is_flat:
+            return _with_attributes(copier, container, container.copy())
+        if _is_large(container):
+            return copier.copy_on_access(container)
     duplicate = copier.substitute(container, base.__new__(kind))
     if base is list:
         list.extend(duplicate, map(copier.copy, list.copy(container)))
     elif base is deque:
         deque.__init__(duplicate, map(copier.copy, list(deque.__iter__(container))), container.maxlen)
     else:
-        for key, item in list(base.items(container)):
-            base.__setitem__(duplicate, copier.copy_key(key), copier.copy(item))
+        if is_flat and kind.__iter__ is dict.__iter__:
+            dict.update(duplicate, container)
+        else:
+            for key, item in list(base.items(container)):
+                base.__setitem__(duplicate, copier.copy_key(key), copier.copy(item))
         if hasattr(kind, "default_factory"):
             duplicate.default_factory = container.default_factory
     return _with_attributes(copier, container, duplicate)
 
 
 def _set(copier: "Copier", items: set[Any]) -> set[Any]:
-    if type(items) is set and isinstance(next(iter(items), None), Tensor):
+    if type(items) is set and len(items) <= _LARGE_TENSOR_LIST and kinds.follows_its_copy(next(iter(items), None)):
         return set(map(copier.copy_key, items))
     return copy.copy(items)
 
@@ -141,7 +148,8 @@ def _method(copier: "Copier", method: MethodType) -> Callable[..., Any]:
     owner, name = copier.copy(method.__self__), getattr(method, "__name__", "")
     if name in ("log", "log_dict", "manual_backward") and hasattr(type(owner), "manual_backward"):
         return stand_ins.muted_with_owner(method, name)
-    return method if owner is method.__self__ else MethodType(method.__func__, owner)
+    function = copier.copy(method.__func__) if type(method.__func__) is CACHE else method.__func__
+    return method if owner is method.__self__ and function is method.__func__ else MethodType(function, owner)
 
 
 def _built_in(copier: "Copier", method: BuiltinMethodType) -> Any:
@@ -188,7 +196,7 @@ _WAYS: list[tuple[Any, Way]] = [
     (weakref.ref, _weak_reference),
     (weakref.ProxyTypes, _shared),
     (io.IOBase, _muted_file),
-    ((Iterator, queue.Queue, queue.SimpleQueue, socket.socket), _tripwire),
+    ((Iterator, queue.Queue, queue.SimpleQueue, socket.socket, Executor), _tripwire),
 ]
 
 

@@ -13,6 +13,7 @@ from .._errors import UnsafeToReplay
 from .._holds import holding
 from .._patches import assign
 from .._policy import FP32, INHERIT
+from .._signals import deliver_ctrl_c
 from .._strict import ambient
 from .._strict.modules import is_metric, named_modules
 from .._strict.operations import StrictOperations
@@ -67,6 +68,7 @@ class Replayer:
     ) -> Outcome:
         """Replay, measuring the gradient against ``reference``. With an ``observer``, only the forward pass runs."""
         step = self.step
+        deliver_ctrl_c()
         if step.sharded and self.team.world_size > 1 and not self.team.talks:
             raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check")
         for module in step.sharded:

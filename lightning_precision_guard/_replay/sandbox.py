@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._eager import eagerly
 from .._errors import UnsafeToReplay
 from .._patches import assign
+from .._torch_private import saved_tensor_hooks
 from .copier import Copier
 from .rng import RandomState
 from .tensors import TensorCopies
@@ -26,8 +27,8 @@ _thread = _Thread()
 def in_shadow() -> bool:
     """Whether this code runs in one of the guard's replays.
 
-    A replay isolates the module and the batch. Use this to skip a step's effects on anything else, such as a global
-    list or a file that it opens.
+    A replay isolates the module, the batch and the tensors that the step's code names. Use this to skip its effects on
+    anything else, such as a global list of numbers or a file that it opens.
     """
     return not torch.compiler.is_compiling() and _thread.replaying
 
@@ -60,6 +61,8 @@ def sandbox(tensors: TensorCopies, device: torch.device) -> Iterator[Copier]:
             undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+            if saved_tensor_hooks():  # A checkpoint around the call must not count the replay's tensors.
+                undo.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
             undo.enter_context(register_optimizer_step_pre_hook(refuse_real_weights))
             yield copier
     finally:

@@ -1,9 +1,10 @@
 """What a replay gets in place of things that cannot be copied, or only at great cost."""
 
+import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any
 
 from .._errors import UnsafeToReplay
 
@@ -21,19 +22,34 @@ class Tripwire:
     """For an iterator, a queue or a socket. It may lie unused, but using it skips the check."""
 
     def __init__(self, original: object) -> None:
-        self._kind = type(original).__name__
+        self._original, self._thread = original, threading.get_ident()
 
-    def _trip(self, *args: Any) -> NoReturn:
-        raise UnsafeToReplay(f"the step uses a {self._kind} object, which a replay would change")
+    def __getattr__(self, name: str) -> Any:
+        if threading.get_ident() == self._thread:
+            raise UnsafeToReplay(f"the step uses a {type(self._original).__name__} object, which a replay would change")
+        return getattr(self._original, name)  # A thread that fills the queue goes on with its work.
 
-    __getattr__ = __iter__ = __next__ = __enter__ = __exit__ = _trip
+    def __iter__(self) -> Any:
+        return self.__getattr__("__iter__")()
+
+    def __next__(self) -> Any:
+        return self.__getattr__("__next__")()
+
+    def __enter__(self) -> Any:
+        return self.__getattr__("__enter__")()
+
+    def __exit__(self, *exception: object) -> Any:
+        return self.__getattr__("__exit__")(*exception)
 
 
 class MutedFile(Tripwire):
     """Drops what is written. Reading would move the file's position, so it trips."""
 
     closed = False
-    write = writelines = writerow = writerows = flush = staticmethod(do_nothing)
+
+    def __getattr__(self, name: str) -> Any:
+        writes = name in ("write", "writelines", "writerow", "writerows", "flush")
+        return do_nothing if writes and threading.get_ident() == self._thread else super().__getattr__(name)
 
 
 class Void:

@@ -11,6 +11,8 @@ from .._torch_private import lazy_clone, storage_has_tensors, storage_id
 Alteration = Callable[[Tensor], Tensor | None]
 """Gives the data that a tensor has in a replay, or None to keep it."""
 
+_TINY_BYTES = 2**14
+
 
 class TensorCopies:
     def __init__(self, alter: Alteration | None, share_parameters: bool) -> None:
@@ -19,6 +21,7 @@ class TensorCopies:
         """The copies that require a gradient, by the id of their original."""
         self._clones: dict[int, Tensor] = {}
         self._originals: list[torch.UntypedStorage] = []
+        self._set_aside: list[tuple[Tensor, Tensor]] = []
 
     def copy(self, tensor: Tensor) -> Tensor:
         kind = type(tensor)
@@ -26,6 +29,9 @@ class TensorCopies:
         if not is_plain and nn.parameter.is_lazy(tensor):
             raise UnsafeToReplay("lazy parameters were not yet initialised")
         if self._share_parameters and isinstance(tensor, nn.Parameter):
+            if tensor.grad is not None:  # The step may clip or clear what has accumulated.
+                self._set_aside.append((tensor, tensor.grad))
+                tensor.grad = None
             return tensor
         data = self._alter(tensor) if self._alter else None
         if data is None:
@@ -55,6 +61,9 @@ class TensorCopies:
                 return tensor.clone()
             # Views of one storage stay views of one storage. With `data`, writing one does not outdate the rest.
             return clone.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
+        if type(tensor) is Tensor and tensor.nbytes == storage.nbytes() <= _TINY_BYTES and tensor.is_contiguous():
+            # torch cannot resize a shared storage, which quantization's observers do to their buffers.
+            return self._clones.setdefault(key, tensor.clone())
         self._originals.append(storage)
         try:
             clone = self._clones[key] = lazy_clone(tensor)
@@ -68,6 +77,8 @@ class TensorCopies:
         Asking for a data pointer ends the sharing: whoever asks while another owner lives moves to new memory.
         """
         self.trainable = {}
+        for weight, gradient in self._set_aside:
+            weight.grad = gradient
         storages = [clone.untyped_storage() for clone in self._clones.values()]
         self._clones.clear()
         while storages:

@@ -19,7 +19,7 @@ class Variant:
     dtype: torch.dtype | None = None
     """float32 or float64 for a strict replay. None replays as trained."""
     weight_noise_bits: int | None = None
-    """Move the trained weights as much as rounding them to this many mantissa bits would."""
+    """Move the weights, frozen ones too, as much as rounding them to this many mantissa bits would."""
     noise_seed: int = 0
     nudged: bool = False
     """Move every float32 tensor very slightly. A value that does not follow is a count."""
@@ -32,8 +32,7 @@ class Variant:
 
         def alter(tensor: Tensor) -> Tensor | None:
             data = tensor.detach().to(self.dtype) if tensor.dtype in widened else None
-            is_weight = isinstance(tensor, nn.Parameter) and tensor.requires_grad
-            if not (self.nudged or (self.weight_noise_bits and is_weight)):
+            if not (self.nudged or (self.weight_noise_bits and isinstance(tensor, nn.Parameter))):
                 return data
             exact = tensor.detach() if data is None else data
             if exact.dtype != torch.float32 or type(exact) is not Tensor or exact.layout != torch.strided:

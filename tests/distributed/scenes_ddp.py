@@ -226,6 +226,35 @@ SCENES["trainer-uneven_validation"] = lambda: fit(UnevenValidation([3, 1]))
 SCENES["trainer-empty_validation"] = lambda: fit(UnevenValidation([1, 0]), trainer={"max_epochs": 2})
 
 
+class NaNAfterASuspicion(Model):
+    """Step 2 is a little over tolerance. Its second batch, which is not checked, is NaN on rank 1."""
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(*batch)
+        is_reduced = tf32_allowed() and self.global_step == 2
+        if batch_idx % 2 == 0:
+            return loss * (1.2 if is_reduced else 1)
+        return loss + (torch.nan if is_reduced and rank() == 1 else 0)
+
+
+SCENES["trainer-nan_after_a_suspicion"] = lambda: fit(
+    NaNAfterASuspicion(), trainer={"accumulate_grad_batches": 2, "max_epochs": 3}
+)
+
+
+@scene
+def fabric_unsynced_backward():
+    def body(run):
+        @run.guard.watch
+        def step(x, y):
+            with run.fabric.no_backward_sync(run.model):
+                run.fabric.backward(healthy_loss(run.model, x, y))
+
+        step(*batch())
+
+    return loop(body=body)
+
+
 @scene
 def fabric_lightning_module():
     def body(run):

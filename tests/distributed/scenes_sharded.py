@@ -97,6 +97,21 @@ def tensor_parallel(**options):
     return loop(lambda model, x, y: healthy_loss(model, *batch()), make_model=make_model, strategy=strategy, **options)
 
 
+def accumulating_by_hand(**options):
+    def body(run):
+        @run.guard.watch
+        def last(x, y):
+            run.fabric.backward(healthy_loss(run.model, x, y))
+            run.optimizer.step()
+            run.model.zero_grad()
+
+        for step in range(3):
+            run.fabric.backward(healthy_loss(run.model, *batch(seed=step)))
+            last(*batch(seed=step + 10))
+
+    return on_fabric(healthy_loss, body=body, **options)
+
+
 def resumed_from_a_sharded_checkpoint():
     def save(run):
         run.train()
@@ -112,6 +127,7 @@ def resumed_from_a_sharded_checkpoint():
 
 
 SCENES = {
+    "sharded-fabric-accumulating": off_and_on(accumulating_by_hand),
     "sharded-fabric-resumed": resumed_from_a_sharded_checkpoint,
     "sharded-fabric-mid_step": off_and_on(partial(on_fabric, with_a_teacher_call, watch=False)),
     "sharded-gathering_in_bf16": off_and_on(gathering_in_bf16),

@@ -198,3 +198,15 @@ def test_a_lightning_modules_step_is_replayed_under_fabrics_autocast(ranks):
 def test_guarding_collectives_changes_no_result(ranks):
     for run in ranks("replay_matches_the_real_call"):
         assert [check.loss for check in run.report.checks] == [run.value]
+
+
+def test_a_nan_on_one_rank_leaves_the_ranks_with_the_same_checks_to_come(ranks):
+    first, second = ranks("trainer-nan_after_a_suspicion")
+    for run in (first, second):
+        assert {check.step for check in run.report.checks} == {0, 1, 2, 3, 4}
+    assert "not finite" in "".join(second.told)
+
+
+def test_a_watched_function_may_suspend_the_gradient_sync(ranks):
+    for run in ranks("fabric_unsynced_backward"):
+        assert (len(run.report.checks), run.report.skipped) == (1, [])

@@ -69,6 +69,12 @@ def test_a_strict_region_ends_the_fault(ranks, road, cure):
 
 
 @needs_fsdp2
+def test_a_replay_does_not_clear_accumulated_gradients(ranks):
+    for run in ranks("sharded-fabric-accumulating"):
+        assert (run.is_unchanged, run.report.skipped) == (True, [])
+
+
+@needs_fsdp2
 def test_pins_come_through_a_sharded_checkpoint(ranks):
     for saved, resumed in ranks("sharded-fabric-resumed"):
         assert resumed.report.culprits == saved.report.culprits != []

@@ -8,6 +8,7 @@ import torchmetrics
 from torch import nn
 
 from lightning_precision_guard import PrecisionGuard, _flags, in_shadow
+from lightning_precision_guard._monitor.examination import Examination
 from tests import helpers
 from tests.helpers import FragileFunction, FragileModule, Healthy, Variance, fit, variance_by_moments
 
@@ -251,3 +252,17 @@ def test_pin_falls_back_when_it_cannot_help():
     (warning,), losses, policies, _ = train(Inline(), "pin")
     assert "falling back" in str(warning)
     assert (max(losses) < 3, set(policies)) == (True, {"fp32"})
+
+
+@pytest.mark.parametrize("trial", range(1, 4))
+def test_a_passing_failure_does_not_mislead_the_search(trial, monkeypatch):
+    trials, errors_of = [], Examination.errors_of
+
+    def failing_once(examination, variant):
+        if variant.dtype is None and len(trials.append(1) or trials) == trial:
+            raise torch.OutOfMemoryError("out of memory")
+        return errors_of(examination, variant)
+
+    monkeypatch.setattr(Examination, "errors_of", failing_once)
+    assert blame(FragileFunction())[0] == ["variance_by_moments"]
+    assert len(trials) > trial

@@ -97,6 +97,110 @@ class GlobalGenerator(Subject):
         return GENERATOR
 
 
+FEATURES, TABLES, CENTRE, CALLS = [], {}, torch.zeros(8), 0
+
+
+@subject
+class GlobalState(Subject):
+    def __init__(self):
+        global CALLS
+        super().__init__()
+        CALLS = 0
+        TABLES.clear()
+        CENTRE.zero_()
+        self.net[0].register_forward_hook(lambda module, args, output: FEATURES.append(output))
+
+    def loss(self, x, y):
+        global CALLS
+        CALLS += 1
+        CENTRE.lerp_(x.mean(0), 0.1)
+        table = TABLES.setdefault("mixing", x[:8] @ x[:8].T / 8)
+        return super().loss((x - CENTRE) @ table / CALLS, y) + FEATURES[0].square().mean()
+
+    def on_train_batch_start(self, *args):
+        FEATURES.clear()
+
+    on_validation_batch_start = on_train_batch_start
+
+
+class Average:
+    def __init__(self):
+        self.value = torch.ones(())
+
+    def update(self, value):
+        return self.value.lerp_(value.detach().float(), 0.1).item()
+
+
+@subject
+class ClosureState(Subject):
+    def __init__(self):
+        super().__init__()
+        total, average, weights = 0.0, Average(), list(self.parameters())
+
+        def weigh(loss):
+            nonlocal total
+            total += loss.item()
+            for weight in weights:
+                weight.data.mul_(0.99)
+            return loss / total / average.update(loss)
+
+        self.weigh = weigh
+
+    def loss(self, x, y):
+        return self.weigh(super().loss(x.detach(), y).detach()) * super().loss(x, y)
+
+
+@functools.cache
+def mixing(size):
+    steps = torch.linspace(0, 1, size * size).view(size, size)
+    return (steps @ steps).cos() / size
+
+
+@subject
+class Caches(Subject):
+    def __init__(self):
+        super().__init__()
+        mixing.cache_clear()
+
+    @functools.lru_cache  # noqa: B019
+    def decayed(self):
+        return [weight for weight in self.parameters() if weight.dim() > 1]
+
+    @property
+    @functools.cache  # noqa: B019
+    def identity(self):
+        return torch.eye(8, dtype=self.net[0].weight.dtype)
+
+    def loss(self, x, y):
+        x = x @ self.identity @ mixing(8).to(x.dtype)
+        return super().loss(x, y) + 0.01 * sum(weight.square().sum() for weight in self.decayed())
+
+
+@subject
+class ObjectsAsKeys(Subject):
+    def __init__(self):
+        super().__init__()
+        self.average = Average()
+        self.factors, self.averages = {self.average: 2.0}, {Average()}
+
+    def loss(self, x, y):
+        loss = super().loss(x, y)
+        return loss * self.factors[self.average] / sum(average.update(loss) for average in self.averages)
+
+    def on_train_end(self):
+        self.averages = list(self.averages)
+
+
+@subject
+class ResizedBuffer(Subject):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ranges", torch.zeros(0))
+
+    def forward(self, x):
+        return self.net(x + self.ranges.resize_(len(self.ranges) + 8).fill_(0.01).sum())
+
+
 @subject
 class BatchEditedInPlace(Subject):
     def training_step(self, batch, batch_idx):
@@ -338,6 +442,15 @@ class ManualOnRawOptimizer(Manual):
         optimizer.zero_grad(set_to_none=False)
         loss = self.loss(*batch)
         loss.backward()
+        return loss
+
+
+@subject
+class ManualOnAShareOfTheLoss(Manual):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(*batch)
+        (loss / 2).backward()
+        self.optimizers().step()
         return loss
 
 

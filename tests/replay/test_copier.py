@@ -1,6 +1,8 @@
 """Whatever hangs on the module or comes in the batch gets through a replay untouched."""
 
 import dataclasses
+import functools
+import queue
 import threading
 import types
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from lightning_precision_guard import in_shadow
 from lightning_precision_guard._errors import UnsafeToReplay
 from lightning_precision_guard._replay.tensors import TensorCopies
 from lightning_precision_guard._replay.variants import AS_TRAINED, DOUBLE, NUDGED, STRICT, leading_part
@@ -151,7 +154,7 @@ def test_views_of_one_storage_stay_views():
 def test_a_copy_that_escapes_does_not_move_the_original():
     module, escaped = nn.Linear(64, 64), []
     address, expected = module.weight.data_ptr(), module.weight.clone()
-    replay_on(module, lambda: escaped.append(module.weight.detach()))
+    replay_on(module, lambda: in_shadow() and escaped.append(module.weight.detach()))
     module.weight.data.zero_()
     assert module.weight.data_ptr() == address
     assert torch.equal(escaped[0], expected)
@@ -206,6 +209,44 @@ def test_cycles_and_locks():
     replay_on(module, step)
     assert seen == [True]
     assert len(module.ring.items) == 1
+
+
+def test_another_thread_keeps_its_queue_during_a_replay():
+    module = nn.Linear(1, 1)
+    module.queue = queue.Queue()
+
+    def step():
+        producer = threading.Thread(target=lambda: module.queue.put("batch"))
+        producer.start()
+        producer.join()
+
+    replay_on(module, step)
+    assert module.queue.get_nowait() == "batch"
+
+
+def test_a_cache_is_read_and_not_filled():
+    loaded = []
+
+    @functools.lru_cache(maxsize=4)
+    def load(name, *sizes):
+        loaded.append(name)
+        return torch.zeros(())
+
+    known = load("known"), load("sized", 2)
+    replay_on(nn.Linear(1, 1), lambda: [load(*key).add_(1) for key in (["known"], ["sized", 2], ["new"], ["new"])])
+    assert (loaded, known, load.cache_info().currsize) == (["known", "sized", "new"], (0, 0), 2)
+
+
+def test_a_function_that_asks_in_shadow_keeps_its_own_records():
+    seen, count = [], 0
+
+    def step():
+        nonlocal count
+        count += in_shadow()
+        seen.append(torch.ones(()))
+
+    replay_on(nn.Linear(1, 1), step)
+    assert (seen, count) == ([1], 1)
 
 
 def test_an_open_file_is_not_written_and_not_read(tmp_path):

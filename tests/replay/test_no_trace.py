@@ -8,11 +8,12 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from lightning_precision_guard import in_shadow
 from tests.helpers import loader, needs_torchscript
 from tests.replay.harness import STEPS, Subject, run, run_without_trace
-from tests.replay.subjects import SUBJECTS, Metrics
+from tests.replay.subjects import SUBJECTS, Manual, Metrics
 
 BY_NAME = {cls.__name__: cls for cls in SUBJECTS}
 FORMATS = {"tf32": {}, "bf16": {"precision": "bf16-mixed"}}
@@ -60,7 +61,28 @@ def test_grad_scaler_keeps_its_state_and_small_gradients_are_scaled():
     assert max(check.grad_error for check in report.checks[:-1]) < 0.01
 
 
-@pytest.mark.parametrize("name", ["BatchNorm", "Dropout", "TiedFrozenAndUnused", "WeightsWrittenInStep", "GAN"])
+def test_a_step_may_unscale_clip_and_update_by_hand():
+    class ByHand(Manual):
+        def training_step(self, batch, batch_idx):
+            optimizer, scaler = self.trainer.optimizers[0], self.trainer.precision_plugin.scaler
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(*batch))
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self.parameters(), 0.01)
+            scaler.step(optimizer)
+            scaler.update()
+
+    def plugins():
+        return [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))]
+
+    report = run_without_trace(ByHand, precision="16-mixed", plugins=plugins).report
+    assert_checked(report)
+    assert max(check.grad_error for check in report.checks[:-1]) < 0.01
+
+
+@pytest.mark.parametrize(
+    "name", ["BatchNorm", "Dropout", "TiedFrozenAndUnused", "WeightsWrittenInStep", "GAN", "Caches"]
+)
 def test_bfloat16_weights(name):
     result = run_without_trace(BY_NAME[name], precision="bf16-true")
     assert_checked(result.report)
@@ -76,6 +98,7 @@ class Data(L.LightningDataModule):
     def __init__(self):
         super().__init__()
         self.generator, self.served, self.count = torch.Generator().manual_seed(0), [], 0
+        self.bank, self.labels = torch.zeros(10_000, 8), TensorDataset(torch.zeros(8))
 
     def train_dataloader(self):
         return loader()
@@ -96,6 +119,8 @@ def test_the_datamodule_callbacks_and_trainer_are_isolated():
         def training_step(self, batch, batch_idx):
             data = self.trainer.datamodule
             data.count += 1
+            data.bank[batch_idx] += 1
+            data.labels.tensors[0][batch_idx] += 1
             data.served.append(batch_idx)
             self.trainer.callbacks[1].items.append(batch_idx)
             self.trainer.should_stop = in_shadow()
@@ -141,6 +166,16 @@ class DrawsFromIterator(Subject):
         return super().loss(x, y) * next(self.weights)
 
 
+class DrawsFromIteratorInClosure(Subject):
+    def __init__(self):
+        super().__init__()
+        factors = iter(range(1, STEPS + 1))
+        self.factor = lambda: next(factors)
+
+    def loss(self, x, y):
+        return super().loss(x, y) * self.factor()
+
+
 class FillsQueue(Subject):
     def __init__(self):
         super().__init__()
@@ -165,15 +200,16 @@ class ReadsDataloaderIter(Subject):
         return self.loss(*next(dataloader_iter)[0])
 
 
-HIDDEN = {}
+class Hidden:
+    optimizer = None
 
 
 class StepsHiddenOptimizer(Subject):
     def on_train_start(self):
-        HIDDEN["optimizer"] = torch.optim.SGD(self.parameters(), 0.1)
+        Hidden.optimizer = torch.optim.SGD(self.parameters(), 0.1)
 
     def loss(self, x, y):
-        HIDDEN["optimizer"].step()
+        Hidden.optimizer.step()
         return super().loss(x, y)
 
 
@@ -182,6 +218,7 @@ class StepsHiddenOptimizer(Subject):
     ("cls", "reason"),
     [
         (DrawsFromIterator, "uses a count object"),
+        (DrawsFromIteratorInClosure, "uses a range_iterator object"),
         (FillsQueue, "uses a Queue object"),
         pytest.param(Scripted, "TorchScript", marks=needs_torchscript),
         (ReadsDataloaderIter, "dataloader_iter"),

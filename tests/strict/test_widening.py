@@ -73,7 +73,9 @@ def test_a_collective_fills_the_16_bit_buffer_and_not_a_copy():
     try:
         received, sent = (torch.full((2,), value, dtype=torch.bfloat16) for value in (0, 1))
         with strict_fp32():
-            torch.distributed.all_gather([received], sent)
+            # Were gloo's thread the last to hold the work, torch 2.6 could deadlock in destroying the group.
+            work = torch.distributed.all_gather([received], sent, async_op=True)
+            work.wait()
     finally:
         torch.distributed.destroy_process_group()
     assert received.tolist() == [1, 1]

@@ -1,0 +1,82 @@
+"""Healthy models whose readings are over tolerance. Each needs one of the second opinions."""
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_precision_guard import PrecisionGuard, audit
+from tests.helpers import Healthy, batch, fit
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 64))
+
+    def forward(self, x):
+        return (x + nn.functional.batch_norm(self.body(x), None, None, training=True)).relu()
+
+
+class Prompted(Healthy):
+    """All that trains starts at zero, before a deep frozen network."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, 64), *(Block() for _ in range(24)), nn.Linear(64, 8))
+        self.net.requires_grad_(False)
+        self.prompt = nn.Parameter(torch.zeros(8))
+
+    def forward(self, x):
+        return self.net(x * (1 + self.prompt))
+
+
+def test_a_frozen_backbone_counts_in_the_control():
+    guard = PrecisionGuard()
+    assert fit(Prompted(), guard, precision="bf16-mixed") == []
+    assert max(check.grad_error for check in guard.report.checks) > 0.3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_value_that_is_zero_by_construction(seed):
+    torch.manual_seed(seed)
+    layer = nn.Linear(8, 8)
+
+    def mean_advantage(x):
+        values = layer(x)
+        return ((values - values.mean()) / values.std()).mean()
+
+    with torch.no_grad():
+        report = audit(mean_advantage, batch(seed=seed)[0], autocast=torch.bfloat16)
+    assert not report.diverged
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(8, 16), nn.Linear(8, 16 * 8)
+
+    def forward(self, x):
+        return self.experts(x).view(-1, 16, 8)[torch.arange(len(x)), self.gate(x).argmax(-1)]
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(1000, 32), nn.Linear(32, 1000)
+
+    def forward(self, x):
+        tokens = [(x[:4, 0].abs() * 200).long()]
+        for _ in range(20):
+            tokens.append(self.head(self.embedding(tokens[-1])).argmax(-1))
+        return torch.stack(tokens, 1)
+
+
+@pytest.mark.parametrize("make", [Experts, Decoder])
+def test_a_near_tie_that_falls_the_other_way(make):
+    reports = []
+    for seed in range(20):
+        torch.manual_seed(seed)
+        with torch.no_grad():
+            reports.append(audit(make(), batch(128, seed)[0], autocast=torch.bfloat16))
+    assert max(report.checks[0].metric_errors["output"] for report in reports) > 0.05
+    assert not any(report.diverged for report in reports)
