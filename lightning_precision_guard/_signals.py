@@ -4,6 +4,7 @@ A handler runs in the middle of whatever code the signal finds. In a replay it w
 save no checkpoint. Ctrl-C could strike while things are being put back.
 """
 
+import inspect
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -34,7 +35,7 @@ def signals_deferred() -> Iterator[None]:
         if number == signal.SIGINT and number in _thread.waiting:
             deliver_ctrl_c()
         else:
-            _thread.waiting[number] = lambda: handlers[number](number, None)
+            _thread.waiting[number] = lambda: handlers[number](number, inspect.currentframe())
 
     with ExitStack() as undo:
         for number in handlers:

@@ -18,7 +18,7 @@ def percent(share: float) -> str:
     value = 100 * share
     if not math.isfinite(value):
         return "infinite"
-    return f"{value:.0f}%" if 10 <= value < 1e6 else f"{value:.2g}%"
+    return f"{value:.0f}%" if 10 <= abs(value) < 1e6 else f"{value:.2g}%"
 
 
 def listed(words: list[str]) -> str:

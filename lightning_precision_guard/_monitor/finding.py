@@ -49,14 +49,21 @@ def investigate(examination: Examination, check: Check, leads: bool, say: Callab
     suspects = sorted(examination.suspects, key=lambda name: (-errors[name] / tolerances[name], name))
     harmless = {name: examination.harmless.get(name, 0.0) for name in suspects}
     limits = {name: max(tolerances[name], harmless[name]) for name in suspects}
-    # Well under the limit, so that the fix holds on other batches too.
-    goals = {name: max(min(tolerances[name] / 2, errors[name] / 4), harmless[name] / 2) for name in suspects}
+    goals = {name: _goal(errors[name], tolerances[name], harmless[name]) for name in suspects}
     blame = Investigation(examination, goals, limits, say).run(leads)
     failure = describe_error(examination.failure) if examination.failure else None
     exact, entry = examination.float64_errors(), _entry(examination.step.function)
     half_weights = half_weight_type(examination.step.modules) is not None
     differences = examination.differences
     return Finding(check, suspects, differences, errors, tolerances, blame, exact, failure, entry, half_weights)
+
+
+def _goal(error: float, tolerance: float, harmless: float) -> float:
+    """Well under the limit, so that the fix holds on other batches too.
+
+    What is left of a huge error may be FP32's own noise, and to chase that would blame innocent layers.
+    """
+    return max(min(tolerance / 2, error / 4), harmless / 2, min(harmless, error / 100))
 
 
 def _entry(function: Callable[..., object]) -> str:

@@ -74,7 +74,8 @@ class Closures:
             preserve(self._undo, _Namespace(scope), name)
         for name in uses.read_globals:
             self._exchange(scope, name, isolate, with_data)
-            if isinstance(module := scope.get(name), ModuleType) and is_users(vars(module)):
+            module = scope.get(name)
+            if type(module) is ModuleType and vars(module).get("__file__") and is_users(vars(module)):
                 for attribute in uses.names:
                     self._exchange(vars(module), attribute, isolate, with_data)
 

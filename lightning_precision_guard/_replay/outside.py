@@ -4,7 +4,7 @@ Tensors and what holds them can change training, and are isolated. The rest, suc
 some service, may be anybody's, and is left alone.
 """
 
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from . import kinds
 from .caches import CACHE
 
-_CONTAINERS = (list, deque, dict)
+_CONTAINERS = (list, deque, dict, OrderedDict, defaultdict)
 _LARGE_TENSOR = 2**24
 _LARGE_CONTAINER = 4096
 _ITEMS_LOOKED_AT = 64
@@ -41,18 +41,22 @@ def is_training_data(value: Any) -> bool:
     return bool(sizes) and max(sizes) <= _LARGE_TENSOR
 
 
-def keep_free_of_tensors(value: Any, undo: ExitStack) -> None:
-    """For a shared container, as a hook's list of features. If the replay puts tensors in, they are taken out."""
-    if not (issubclass(type(value), _CONTAINERS) and len(value) <= _LARGE_CONTAINER) or any(_sizes(value, depth=3)):
+def keep_free_of_tensors(value: Any, undo: ExitStack, depth: int = 2) -> None:
+    """For what stays shared, as a hook's empty list of features. If the replay puts tensors in, they are taken out."""
+    container = _contents(value)
+    if type(container) not in _CONTAINERS or len(container) > _LARGE_CONTAINER:
         return
-    refill, before = (value.update, dict(value)) if isinstance(value, dict) else (value.extend, list(value))
+    before = container.copy()
 
     def take_out() -> None:
-        if any(any(_sizes(item, depth=2)) for item in list(value.values() if isinstance(value, dict) else value)):
-            value.clear()
-            refill(before)
+        known = set(map(id, _items(before)))
+        if any(any(_sizes(item, depth=2)) for item in list(_items(container)) if id(item) not in known):
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(before)
 
     undo.callback(take_out)
+    for item in islice(_items(before), _ITEMS_LOOKED_AT if depth else 0):
+        keep_free_of_tensors(item, undo, depth - 1)
 
 
 def _sizes(value: Any, depth: int) -> Iterator[int]:
@@ -64,17 +68,18 @@ def _sizes(value: Any, depth: int) -> Iterator[int]:
     elif issubclass(kind, kinds.STATEFUL):
         yield 1
     elif depth and kind not in kinds.ATOMS:
-        for item in list(islice(_parts(value), _ITEMS_LOOKED_AT)):
+        for item in list(islice(_items(_contents(value)), _ITEMS_LOOKED_AT)):
             yield from _sizes(item, depth - 1)
 
 
-def _parts(value: Any) -> Any:
+def _contents(value: Any) -> Any:
+    """A container itself, or a plain object's attributes."""
     kind = type(value)
-    if issubclass(kind, dict):
-        return dict.values(value)
-    if issubclass(kind, (list, deque, tuple)):
+    if issubclass(kind, (*_CONTAINERS, tuple)):
         return value
-    is_plain = kind.__dictoffset__ and not (
-        issubclass(kind, (*kinds.CONSTANTS, FunctionType)) or kinds.is_framework(kind)
-    )
-    return object.__getattribute__(value, "__dict__").values() if is_plain else ()
+    is_opaque = issubclass(kind, (*kinds.CONSTANTS, *kinds.STATEFUL, FunctionType)) or kinds.is_framework(kind)
+    return object.__getattribute__(value, "__dict__") if kind.__dictoffset__ and not is_opaque else ()
+
+
+def _items(container: Any) -> Any:
+    return dict.values(container) if isinstance(container, dict) else container

@@ -2,6 +2,7 @@
 
 import math
 
+from .. import _wording
 from .._records import Check, Culprit, PrecisionState, Report
 
 OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
@@ -42,10 +43,7 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    value = 100 * share
-    if not math.isfinite(value):
-        return number(value)
-    return f"{value:.0f}%" if 10 <= abs(value) < 1e6 else f"{value:.2g}%"
+    return _wording.percent(share) if math.isfinite(100 * share) else number(100 * share)
 
 
 def worst_metric(check: Check) -> tuple[str, float] | None:

@@ -219,7 +219,7 @@ class UnevenValidation(Model):
         return (batch(seed=seed) for seed in range(self.batches[rank()]))
 
     def validation_step(self, batch, batch_idx):
-        self.log("spread", variance_by_moments(self(batch[0])).mean(), batch_size=16)
+        self.log("spread", variance_by_moments(self(batch[0]) - batch[1]).mean(), batch_size=16)
 
 
 SCENES["trainer-uneven_validation"] = lambda: fit(UnevenValidation([3, 1]))

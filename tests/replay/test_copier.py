@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import queue
+import sys
 import threading
 import types
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
@@ -235,6 +236,18 @@ def test_a_cache_is_read_and_not_filled():
     known = load("known"), load("sized", 2)
     replay_on(nn.Linear(1, 1), lambda: [load(*key).add_(1) for key in (["known"], ["sized", 2], ["new"], ["new"])])
     assert (loaded, known, load.cache_info().currsize) == (["known", "sized", "new"], (0, 0), 2)
+
+
+def test_tensors_that_a_replay_leaves_outside_are_taken_out_and_numbers_stay():
+    state, by_layer, numbers = types.SimpleNamespace(hidden=None), {"first": []}, []
+
+    def step():
+        state.hidden = torch.ones(1)
+        by_layer["first"].append(torch.ones(1))
+        numbers.append(sys.stdout.isatty())
+
+    replay_on(nn.Linear(1, 1), step)
+    assert (state.hidden, by_layer, len(numbers)) == (None, {"first": []}, 1)
 
 
 def test_a_function_that_asks_in_shadow_keeps_its_own_records():
