@@ -3,7 +3,10 @@
 import functools
 import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+
+from .kinds import is_framework
 
 CACHE: Any = type(functools.cache(len))
 
@@ -27,13 +30,26 @@ def _holds(cache: Any, args: tuple[Any, ...]) -> bool:
     return any(len(table) == cache.cache_info().currsize and key in table for table in tables)
 
 
+def make_members_private(kind: type, copy: Callable[[Any], Any], undo: ExitStack) -> None:
+    """For the cached methods and properties of a class, until ``undo`` closes."""
+    for cls, name in _cached_members(kind):
+        member = vars(cls).get(name)
+        if type(_function_in(member)) is CACHE:  # Unless it was done for another subclass.
+            undo.callback(setattr, cls, name, member)
+            setattr(cls, name, _private_member(member, copy))
+
+
 @functools.lru_cache(maxsize=1024)
-def cached_members(cls: type) -> list[str]:
-    """The cached methods and properties in the body of this class."""
+def _cached_members(kind: type) -> list[tuple[type, str]]:
+    return [(cls, name) for cls in kind.__mro__ if not is_framework(cls) for name in _cached_names(cls)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_names(cls: type) -> list[str]:
     return [name for name, member in vars(cls).items() if type(_function_in(member)) is CACHE]
 
 
-def private_member(member: Any, copy: Callable[[Any], Any]) -> Any:
+def _private_member(member: Any, copy: Callable[[Any], Any]) -> Any:
     function = private_cache(_function_in(member), copy)
     if type(member) is property:
         return member.getter(function)

@@ -42,7 +42,6 @@ class Copier:
         self._kept_alive: list[Any] = []
         self._budget = _MOST_OBJECTS
         self._kinds: set[type] = set()
-        self._bases: set[type] = set()
         self._on_mention: list[dict[str, Any]] = []
         self._real_attributes: list[tuple[object, dict[str, Any]]] = []
         self._undo = ExitStack()
@@ -136,11 +135,7 @@ class Copier:
     def _add_class(self, kind: type) -> None:
         self._kinds.add(kind)
         self._closures.add_class(kind)
-        for cls in set(kind.__mro__) - self._bases:
-            for name in caches.cached_members(cls) if not kinds.is_framework(cls) else ():
-                self._undo.callback(setattr, cls, name, vars(cls)[name])
-                setattr(cls, name, caches.private_member(vars(cls)[name], self.copy))
-        self._bases.update(kind.__mro__)
+        caches.make_members_private(kind, self.copy, self._undo)
 
     def _copy_outside(self, value: Any, with_data: bool) -> Any:
         if self.has_seen(value) or outside.is_always_isolated(value) or (with_data and outside.is_training_data(value)):

@@ -24,7 +24,9 @@ def print_table(benchmark, setting):
 
 def main(argv=None):
     parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; the default is all")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; the default is all but long_run_slow"
+    )
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--effort", type=float, default=1.0, help="scales the number of steps")
     args = parser.parse_args(argv)
@@ -39,7 +41,8 @@ def main(argv=None):
     print(f"{hardware}, torch {torch.__version__}, Lightning {L.__version__}")
     with tf32_hardware():  # A process imports some things at its first step, whoever takes it.
         fit(Entrant(tiny, [PrecisionGuard()]), 1, args.device)
-    for name in args.names or [name for name in BENCHMARKS if name != "gpu" or has_tf32_gpu]:
+    only_by_name = {"long_run_slow"} if has_tf32_gpu else {"long_run_slow", "gpu"}
+    for name in args.names or [name for name in BENCHMARKS if name not in only_by_name]:
         print_table(BENCHMARKS[name], Setting(args.device, args.effort))
 
 

@@ -129,3 +129,19 @@ def race(entrants, steps, turn, device):
 def typical_ratio(laps, base):
     """The median over neighbouring turns, leaving out the start-up, the first turn and the last."""
     return statistics.median(own / other for own, other in zip(laps[2:-1], base[2:-1], strict=True))
+
+
+def over_races(make_entrants, races, steps, turn, device, ratio=typical_ratio):
+    """Each entrant beside the first, as text: the median of several races, and their range.
+
+    Two like entrants can differ by a few percent for a whole race, so the races start afresh and rotate the order.
+    """
+    ratios = []
+    for index in range(races):
+        entrants = make_entrants()
+        first = index % len(entrants)
+        laps = race(entrants[first:] + entrants[:first], steps, turn, device)
+        base, *others = laps[-first:] + laps[:-first]
+        ratios.append([ratio(own, base) for own in others])
+    spread = " ({:.3f} to {:.3f})" if races > 1 else ""
+    return [f"{statistics.median(own):.3f}x" + spread.format(min(own), max(own)) for own in zip(*ratios, strict=True)]

@@ -1,6 +1,5 @@
 """One function for each figure. Each yields the rows of its table, the heading first."""
 
-import functools
 import gc
 import pickle
 import statistics
@@ -13,11 +12,10 @@ from lightning.pytorch.callbacks import SpikeDetection
 
 from lightning_precision_guard import PrecisionGuard, emulate_tf32, precision_policy
 from lightning_precision_guard._monitor.examination import Examination
-from lightning_precision_guard._monitor.shadow import is_scheduled
 from lightning_precision_guard._replay.recording import GRADIENT
 from lightning_precision_guard._replay.replay import Replayer
-from tests.benchmarks.measuring import Entrant, fit, now, peak_bytes, race, tf32_hardware, typical_ratio
-from tests.benchmarks.models import MODELS, mlp, stack, tiny, vampnet
+from tests.benchmarks.measuring import Entrant, fit, now, over_races, peak_bytes, race, tf32_hardware, typical_ratio
+from tests.benchmarks.models import MODELS, stack, tiny, vampnet
 
 NEVER = 10**9
 LONG_RUN = 10_000
@@ -43,7 +41,6 @@ def _count_replays():
     return counts, mock.patch.object(Replayer, "run", lambda *args, **kw: counts.append(1) or run(*args, **kw))
 
 
-@functools.cache
 def _check_cost(make_module, checks, device):
     """The seconds of a step, the cost of a check in steps, and its replays. Every other step of one run is checked."""
     guard, (replays, counting) = PrecisionGuard(check_every_n_steps=2), _count_replays()
@@ -55,7 +52,7 @@ def _check_cost(make_module, checks, device):
 
 
 def _checks(name, setting):
-    return setting.steps(12 if setting.is_slow(name) else 100)
+    return setting.steps(30 if setting.is_slow(name) else 300)
 
 
 def check(setting):
@@ -66,20 +63,31 @@ def check(setting):
         yield name, f"{step * 1e3:.1f} ms", f"{cost:.2f} steps", f"{replays:.1f}"
 
 
+def _long_runs(names, races, setting):
+    yield "model", "guard", "checks", "their share of the time"
+    steps = setting.steps(LONG_RUN, least=20)
+    for name in names:
+        guards = []
+
+        def entrants(make=MODELS[name], guards=guards):
+            guards.append(PrecisionGuard())
+            return [Entrant(make), Entrant(make, guards[-1:])]
+
+        with tf32_hardware():
+            (ratio,) = over_races(entrants, races, steps, 10, setting.device, lambda own, base: sum(own) / sum(base))
+        # The report's share is of the wall time, of which the other entrant has half.
+        share = statistics.median(2 * guard.report.time_share for guard in guards)
+        yield name, ratio, len(guards[0].report.checks), f"{share:.2%}"
+
+
 def long_run(setting):
     """10,000 steps at default settings, start-up included, beside no guard (target: 1.01x)."""
-    yield "model", "guard", "method"
-    steps, guard = setting.steps(LONG_RUN, least=20), PrecisionGuard()
-    checks = sum(is_scheduled(step, "auto") for step in range(steps))
-    with tf32_hardware():
-        plain, guarded = map(sum, race([Entrant(mlp), Entrant(mlp, [guard])], steps, 10, setting.device))
-    yield "MLP", f"{guarded / plain:.3f}x", f"measured: {steps} steps, {len(guard.report.checks)} checks"
-    step, cost, _ = _check_cost(mlp, _checks("MLP", setting), setting.device)
-    between = max(0, guarded / plain - 1 - checks * cost / steps) * step
-    for name, make in list(MODELS.items())[1:]:
-        step, cost, _ = _check_cost(make, _checks(name, setting), setting.device)
-        ratio = 1 + checks * cost / steps + between / step
-        yield name, f"{ratio:.3f}x", f"derived: {checks} checks, and the MLP's {between * 1e3:.2f} ms a step"
+    return _long_runs([name for name in MODELS if not setting.is_slow(name)], setting.steps(4, least=1), setting)
+
+
+def long_run_slow(setting):
+    """The same for the models that take a CPU an hour."""
+    return _long_runs(SLOW_ON_CPU, 1, setting)
 
 
 def alternatives(setting):
@@ -92,7 +100,7 @@ def alternatives(setting):
             Entrant(make, [SpikeDetection(atol=NEVER, finite_only=False)]),
             Entrant(make, options={"detect_anomaly": True}),
         ]
-        turns, turn = (setting.steps(10), 1) if setting.is_slow(name) else (setting.steps(30), 5)
+        turns, turn = (setting.steps(60), 1) if setting.is_slow(name) else (setting.steps(200), 5)
         with tf32_hardware():
             plain, *others = race(entrants, turns * turn, turn, setting.device)
         yield name, *(f"{typical_ratio(laps, plain):.2f}x" for laps in others)
@@ -100,12 +108,13 @@ def alternatives(setting):
 
 def between_checks(setting):
     """Steps between checks on a tiny model, beside an empty Callback (target: 1.03x)."""
-    yield "step", "guard", "a second empty Callback, as the noise"
-    callbacks = L.Callback(), PrecisionGuard(check_every_n_steps=NEVER), L.Callback()
+    yield "guard", "a second empty Callback, as the noise"
+
+    def entrants():
+        return [Entrant(tiny, [one]) for one in (L.Callback(), PrecisionGuard(check_every_n_steps=NEVER), L.Callback())]
+
     with tf32_hardware():
-        laps = race([Entrant(tiny, [one]) for one in callbacks], 20 * setting.steps(120), 20, setting.device)
-    ratios = (f"{typical_ratio(own, laps[0]):.3f}x" for own in laps[1:])
-    yield f"{statistics.median(laps[0]) / 20 * 1e3:.2f} ms", *ratios
+        yield over_races(entrants, setting.steps(21, least=1), 20 * setting.steps(50), 20, setting.device)
 
 
 def _extra_memory(make_module, device):
@@ -146,11 +155,13 @@ def marked(setting):
     """A VAMPnet step whose score is marked, beside an unmarked one (target: 1.05x, and 1x where nothing is reduced)."""
     yield "policy", "marked"
     for policy in ("tf32", "fp32"):
-        makers = vampnet, partial(vampnet, marked=True)
-        entrants = [Entrant(make, [PrecisionGuard(policy, shadow=False)]) for make in makers]
+
+        def entrants(policy=policy):
+            makers = vampnet, partial(vampnet, marked=True)
+            return [Entrant(make, [PrecisionGuard(policy, shadow=False)]) for make in makers]
+
         with tf32_hardware():
-            plain, strict = race(entrants, 5 * setting.steps(100), 5, setting.device)
-        yield policy, f"{typical_ratio(strict, plain):.3f}x"
+            yield policy, *over_races(entrants, setting.steps(10, least=1), 5 * setting.steps(40), 5, setting.device)
 
 
 def emulator(setting):
@@ -159,7 +170,7 @@ def emulator(setting):
     for name, make in MODELS.items():
         module = make(setting.device).to(setting.device)
         batch, optimizer, laps = module.make_batch(setting.device), module.configure_optimizers(), ([], [])
-        for _ in range(setting.steps(8 if setting.is_slow(name) else 30)):
+        for _ in range(setting.steps(30 if setting.is_slow(name) else 100)):
             for own, context in zip(laps, (precision_policy("fp32"), emulate_tf32()), strict=True):
                 with context:
                     for _ in range(2):  # The first step warms up what entering the context has reset.
@@ -205,5 +216,16 @@ def gpu(setting):
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (long_run, alternatives, between_checks, check, memory, marked, emulator, scaling, gpu)
+    for benchmark in (
+        long_run,
+        long_run_slow,
+        alternatives,
+        between_checks,
+        check,
+        memory,
+        marked,
+        emulator,
+        scaling,
+        gpu,
+    )
 }

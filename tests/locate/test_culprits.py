@@ -254,7 +254,7 @@ def test_pin_falls_back_when_it_cannot_help():
     assert (max(losses) < 3, set(policies)) == (True, {"fp32"})
 
 
-@pytest.mark.parametrize("trial", range(1, 4))
+@pytest.mark.parametrize("trial", range(1, 6))
 def test_a_passing_failure_does_not_mislead_the_search(trial, monkeypatch):
     trials, errors_of = [], Examination.errors_of
 
@@ -264,5 +264,5 @@ def test_a_passing_failure_does_not_mislead_the_search(trial, monkeypatch):
         return errors_of(examination, variant)
 
     monkeypatch.setattr(Examination, "errors_of", failing_once)
-    assert blame(FragileFunction())[0] == ["variance_by_moments"]
+    assert sorted(blame(TwoFaults())[0]) == ["variance", "variance_by_moments"]
     assert len(trials) > trial
