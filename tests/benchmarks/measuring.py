@@ -143,5 +143,9 @@ def over_races(make_entrants, races, steps, turn, device, ratio=typical_ratio):
         laps = race(entrants[first:] + entrants[:first], steps, turn, device)
         base, *others = laps[-first:] + laps[:-first]
         ratios.append([ratio(own, base) for own in others])
-    spread = " ({:.3f} to {:.3f})" if races > 1 else ""
-    return [f"{statistics.median(own):.3f}x" + spread.format(min(own), max(own)) for own in zip(*ratios, strict=True)]
+    return [summarized(own) for own in zip(*ratios, strict=True)]
+
+
+def summarized(ratios):
+    spread = f" ({min(ratios):.3f} to {max(ratios):.3f})" if len(ratios) > 1 else ""
+    return f"{statistics.median(ratios):.3f}x{spread}"

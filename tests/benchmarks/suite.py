@@ -14,7 +14,17 @@ from lightning_precision_guard import PrecisionGuard, emulate_tf32, precision_po
 from lightning_precision_guard._monitor.examination import Examination
 from lightning_precision_guard._replay.recording import GRADIENT
 from lightning_precision_guard._replay.replay import Replayer
-from tests.benchmarks.measuring import Entrant, fit, now, over_races, peak_bytes, race, tf32_hardware, typical_ratio
+from tests.benchmarks.measuring import (
+    Entrant,
+    fit,
+    now,
+    over_races,
+    peak_bytes,
+    race,
+    summarized,
+    tf32_hardware,
+    typical_ratio,
+)
 from tests.benchmarks.models import MODELS, stack, tiny, vampnet
 
 NEVER = 10**9
@@ -164,22 +174,27 @@ def marked(setting):
             yield policy, *over_races(entrants, setting.steps(10, least=1), 5 * setting.steps(40), 5, setting.device)
 
 
+def _emulated(make_module, turns, device):
+    module = make_module(device).to(device)
+    batch, optimizer, laps = module.make_batch(device), module.configure_optimizers(), ([], [])
+    for _ in range(turns):
+        for own, context in zip(laps, (precision_policy("fp32"), emulate_tf32()), strict=True):
+            with context:
+                for _ in range(2):  # The first step warms up what entering the context has reset.
+                    started = now(device)
+                    optimizer.zero_grad()
+                    module.training_step(batch).backward()
+                    optimizer.step()
+                own.append(now(device) - started)
+    return typical_ratio(laps[1], laps[0])
+
+
 def emulator(setting):
     """Forward, backward and Adam under the emulator, beside plain FP32 (target: 1.3x on the ResNet and transformer)."""
     yield "model", "emulated"
     for name, make in MODELS.items():
-        module = make(setting.device).to(setting.device)
-        batch, optimizer, laps = module.make_batch(setting.device), module.configure_optimizers(), ([], [])
-        for _ in range(setting.steps(30 if setting.is_slow(name) else 100)):
-            for own, context in zip(laps, (precision_policy("fp32"), emulate_tf32()), strict=True):
-                with context:
-                    for _ in range(2):  # The first step warms up what entering the context has reset.
-                        started = now(setting.device)
-                        optimizer.zero_grad()
-                        module.training_step(batch).backward()
-                        optimizer.step()
-                    own.append(now(setting.device) - started)
-        yield name, f"{typical_ratio(laps[1], laps[0]):.2f}x"
+        turns = setting.steps(10 if setting.is_slow(name) else 30)
+        yield name, summarized([_emulated(make, turns, setting.device) for _ in range(setting.steps(9, least=1))])
 
 
 def scaling(setting):
