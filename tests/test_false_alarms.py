@@ -1,4 +1,4 @@
-"""Healthy models whose readings are over tolerance. Each needs one of the second opinions."""
+"""Healthy models whose readings are over tolerance. The second opinions excuse them, and no more."""
 
 import pytest
 import torch
@@ -80,3 +80,27 @@ def test_a_near_tie_that_falls_the_other_way(make):
             reports.append(audit(make(), batch(128, seed)[0], autocast=torch.bfloat16))
     assert max(report.checks[0].metric_errors["output"] for report in reports) > 0.05
     assert not any(report.diverged for report in reports)
+
+
+class Rotation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frequencies = nn.Parameter(torch.rand(1, 8), requires_grad=False)
+
+    def forward(self, positions):
+        return (positions @ self.frequencies).cos()
+
+
+def test_the_rounding_of_a_frozen_constant_is_not_excused():
+    torch.manual_seed(0)
+    assert audit(Rotation(), torch.arange(2000.0)[:, None]).diverged
+
+
+def test_wrong_indices_are_not_excused():
+    torch.manual_seed(0)
+    codebook = nn.Embedding.from_pretrained(100 + torch.randn(64, 8), freeze=False)
+
+    def nearest(points):
+        return (codebook.weight.square().sum(1) - 2 * points @ codebook.weight.T).argmin(1)
+
+    assert audit(nearest, 100 + torch.randn(256, 8)).diverged

@@ -37,9 +37,9 @@ def name_of(function: Any) -> str:
     return f"{name}:{code.co_firstlineno}" if code and name.endswith("<lambda>") else name
 
 
-def _is_no_step() -> bool:
-    """Whether the call is a checkpoint's recomputation, or one of torch's tools is recording it."""
-    if current_backward_id() != -1 or is_tracing() or is_transformed():
+def _is_recorded() -> bool:
+    """Whether one of torch's tools is watching, and would take a replay for part of the call."""
+    if is_tracing() or is_transformed():
         return True
     if any(type(mode).__module__.startswith("torch.") for mode in dispatch_modes()):
         return True
@@ -122,7 +122,11 @@ class Calls:
     def check_if_due(self, call: Call, is_strict: bool) -> bool:
         """Returns whether the shadow watches calls like this one."""
         run, shadow, clock, stream = self._monitor.run, self._monitor.shadow, call.clock, call.stream
-        if run is None or shadow is None or _is_no_step():
+        if run is None or shadow is None or current_backward_id() != -1:  # A checkpoint recomputes it.
+            return False
+        if _is_recorded():
+            if not is_strict and shadow.watches(call.stage):
+                shadow.skip("torch traces, counts or transforms the call", quietly=True)
             return False
         is_new_step = call.trains and clock.note_training_call(stream)
         run.watch_flags(clock.step)

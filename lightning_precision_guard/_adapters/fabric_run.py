@@ -46,7 +46,7 @@ class FabricRun:
         self._epoch: int | None = None
         self._hooks = ExitStack()
         self._keeps_hooks = self._is_mixed = self._is_closed = self._is_surveyed = self._missed_a_call = False
-        self._has_seen_a_call = False
+        self._has_seen_a_call, self._steps_taken = False, 0
         self._unmatched: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -166,7 +166,9 @@ class FabricRun:
             self._tell_of_missed_calls()
             if self._epoch is None and any(run.options.schedule):
                 run.host.tell("epoch", _NO_EPOCH)
-            if not self._has_seen_a_call and (run.options.strict_stages or not run.why_no_shadow()):
+            self._steps_taken += 1
+            is_blind = not self._has_seen_a_call and self._steps_taken > 1  # One step may only warm the optimizer up.
+            if is_blind and (run.options.strict_stages or not run.why_no_shadow()):
                 run.host.tell("unseen", _UNSEEN)
 
     def forward_context(self, stock: Callable[[], Any]) -> AbstractContextManager[Any]:

@@ -3,14 +3,13 @@
 import gc
 import math
 from collections.abc import Callable
-from typing import TypeGuard
 
 import torch
 
 from .._errors import UnsafeToReplay
 from .._records import Check
 from .._replay.comparison import Difference, compare
-from .._replay.recording import GRADIENT, LOSS, Value
+from .._replay.recording import GRADIENT, LOSS
 from .._replay.replay import Outcome, Replayer
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, NUDGED, STRICT, Variant, batch_size
@@ -27,12 +26,8 @@ _THIN_ABOVE = 2**16
 _MOST_METRICS = 32
 
 
-def _is_array(value: Value) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, torch.Tensor) and value.numel() > 1
-
-
-def _is_continuous(value: torch.Tensor) -> bool:
-    return value.is_floating_point() or value.is_complex()
+def _with_margin(name: str, moved: float) -> float:
+    return moved * (_NOISE_FACTOR if name != GRADIENT and moved > 0.1 else _CONTROL_FACTOR)
 
 
 class Examination:
@@ -139,25 +134,22 @@ class Examination:
         if thins:  # Makes room for the moved weights. The control needs no more than an estimate.
             reference.thin_out()
         bits = _MANTISSA_BITS[self.step.half]
-        self._draw_controls(bits, dict.fromkeys(self.errors, _CONTROL_FACTOR))
+        self._draw_controls(bits, set(self.errors), _with_margin)
         # A token or the choice of an expert flips wholly or not at all, so here the margin is put on the noise.
-        arrays = {name: value for name, value in reference.values.items() if _is_array(value) and name in self.suspects}
+        arrays = {name for name in self.suspects if name != GRADIENT and self.differences[name].value is None}
         if self.team.any("arrays", arrays):
-            factors = {name: 1 if _is_continuous(value) else _CONTROL_FACTOR for name, value in arrays.items()}
-            self._draw_controls(bits - 3, factors)
+            self._draw_controls(bits - 3, arrays, lambda name, moved: moved)
         if thins:
             self._reference = None
 
-    def _draw_controls(self, bits: int, factors: dict[str, int]) -> None:
+    def _draw_controls(self, bits: int, names: set[str], excused: Callable[[str, float], float]) -> None:
         # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.
         for seed in range(_CONTROL_DRAWS):
             for name, moved in self.errors_of(Variant(torch.float32, weight_noise_bits=bits, noise_seed=seed)).items():
-                if name in factors and math.isfinite(moved):
-                    is_noise = name != GRADIENT and moved > 0.1 and factors[name] > 1
-                    excused = moved * (_NOISE_FACTOR if is_noise else factors[name])
-                    self.harmless[name] = max(excused, self.harmless.get(name, 0))
+                if name in names and math.isfinite(moved):
+                    self.harmless[name] = max(excused(name, moved), self.harmless.get(name, 0))
             self.suspects = {name for name in self.suspects if self.errors[name] > self.harmless.get(name, 0)}
-            if not self.team.any("control", self.suspects & factors.keys()):
+            if not self.team.any("control", self.suspects & names):
                 break
 
     def _excuse_counts(self) -> None:

@@ -17,17 +17,22 @@ def private_cache(cache: Any, copy: Callable[[Any], Any]) -> Callable[..., Any]:
 
     @functools.wraps(cache.__wrapped__)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return copy(cache(*args)) if not kwargs and _holds(cache, args) else own(*args, **kwargs)
+        return copy(cache(*args, **kwargs)) if _holds(cache, args, kwargs) else own(*args, **kwargs)
 
     vars(call).update(cache_clear=own.cache_clear, cache_info=cache.cache_info)
     return call
 
 
-def _holds(cache: Any, args: tuple[Any, ...]) -> bool:
+def _holds(cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """A cache has no way to ask. Should its layout change, the answer is no, which only costs time."""
-    key = args[0] if len(args) == 1 and type(args[0]) in (int, str) else args
+    key_maker = functools.lru_cache(None, cache.cache_parameters()["typed"])(lambda *args, **kwargs: None)
+    key_maker(*args, **kwargs)
+    return any(key in _table_of(cache) for key in _table_of(key_maker))
+
+
+def _table_of(cache: Any) -> dict[Any, Any]:
     tables = (item for item in gc.get_referents(cache) if type(item) is dict and item is not vars(cache))
-    return any(len(table) == cache.cache_info().currsize and key in table for table in tables)
+    return next((table for table in tables if len(table) == cache.cache_info().currsize), {})
 
 
 def make_members_private(kind: type, copy: Callable[[Any], Any], undo: ExitStack) -> None:

@@ -2,6 +2,8 @@
 
 import dis
 import functools
+import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -82,6 +84,20 @@ class Closures:
     def _exchange(self, scope: dict[str, Any], name: str, isolate: Isolate, with_data: bool) -> None:
         if name in scope and (inner := isolate(scope[name], with_data)) is not scope[name]:
             patch(self._undo, _Namespace(scope), name, inner)
+
+
+def used_by_other_threads() -> set[int]:
+    """The ids of the values that the user's code names there. What it wrote to a copy would be lost."""
+    frames: dict[int, Any] = sys._current_frames()
+    del frames[threading.get_ident()]
+    used: set[int] = set()
+    for frame in frames.values():
+        while frame is not None:
+            if frame.f_code.co_name != "<module>" and is_users(frame.f_globals):
+                used.update(id(frame.f_globals.get(name)) for name in _uses(frame.f_code).read_globals)
+                used.update(map(id, list(frame.f_locals.values())))
+            frame = frame.f_back
+    return used
 
 
 class _Namespace:

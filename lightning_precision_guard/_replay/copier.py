@@ -18,9 +18,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from .._errors import UnsafeToReplay
 from . import caches, kinds, outside, stand_ins
-from .closures import Closures
+from .closures import Closures, used_by_other_threads
 from .kinds import ATOMS
-from .rebuilding import Way, way_to_rebuild
+from .rebuilding import Way, rebuild_object, way_to_rebuild
 from .tensors import TensorCopies
 
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
@@ -64,7 +64,12 @@ class Copier:
         return {name: self.copy(value) for name, value in attributes.items()}
 
     def copy_key(self, key: Any) -> Any:
-        return self.copy(key) if kinds.follows_its_copy(key) else key
+        if not kinds.follows_its_copy(key):
+            return key
+        kind: Any = type(key)
+        if not self.has_seen(key) and _way_to_copy(kind) is rebuild_object:  # A global may hold the same key.
+            return self.isolate_in_place(key, getattr(key, "__dict__", {}))
+        return self.copy(key)
 
     def copy_on_access(self, container: Any) -> Any:
         """For a list, deque or dict that may be large, or lead far."""
@@ -138,11 +143,18 @@ class Copier:
         caches.make_members_private(kind, self.copy, self._undo)
 
     def _copy_outside(self, value: Any, with_data: bool) -> Any:
-        if self.has_seen(value) or outside.is_always_isolated(value) or (with_data and outside.is_training_data(value)):
+        if self.has_seen(value) or outside.is_always_isolated(value):
             return self.copy(value)
-        if with_data:
-            outside.keep_free_of_tensors(value, self._undo)
+        if not with_data or type(value) in ATOMS or id(value) in self._used_by_other_threads:
+            return value
+        if outside.is_training_data(value, share=lambda large: self.has_seen(large) or self.substitute(large, large)):
+            return self.copy(value)
+        outside.keep_free_of_tensors(value, self._undo)
         return value
+
+    @functools.cached_property
+    def _used_by_other_threads(self) -> set[int]:
+        return used_by_other_threads()
 
     def _copy_lightly(self, value: Any) -> Any:
         if id(value) in self._copies:

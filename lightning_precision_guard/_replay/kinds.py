@@ -45,13 +45,18 @@ def is_callback(kind: type) -> bool:
     return hasattr(kind, "state_key") and hasattr(kind, "on_train_batch_start")
 
 
+def is_writer(kind: type) -> bool:
+    """TensorBoard's, or a run of W&B."""
+    return kind.__name__ == "SummaryWriter" or (kind.__name__ == "Run" and str(kind.__module__).startswith("wandb."))
+
+
 def is_framework(kind: type) -> bool:
     """Whether its instances lead to the whole process rather than to the model's state."""
     return f"{kind.__module__}.".startswith(_FRAMEWORKS) and kind.__name__ != "_FabricDataLoader"
 
 
 def follows_its_copy(key: object) -> bool:
-    """Whether a key is hashed by identity, so that a table has to hold its copy."""
+    """Whether a key is hashed by identity, so that a table has to hold whatever stands for it."""
     return isinstance(key, Tensor) or (type(key).__hash__ is object.__hash__ and type(key) not in ATOMS)
 
 

@@ -4,22 +4,25 @@ Tensors and what holds them can change training, and are isolated. The rest, suc
 some service, may be anybody's, and is left alone.
 """
 
+import math
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from . import kinds
 from .caches import CACHE
 
 _CONTAINERS = (list, deque, dict, OrderedDict, defaultdict)
 _LARGE_TENSOR = 2**24
-_LARGE_CONTAINER = 4096
+_MOST_BYTES = 2**26
+_MOST_PARTS = 2048
 _ITEMS_LOOKED_AT = 64
 
 
@@ -33,24 +36,43 @@ def is_always_isolated(value: Any) -> bool:
     )
 
 
-def is_training_data(value: Any) -> bool:
-    """A large tensor is taken for a data set, which the step only reads, and whose copy might not fit."""
-    if issubclass(type(value), Iterator):
+def is_training_data(value: Any, share: Callable[[Any], object]) -> bool:
+    """A data set is not: the step only reads it, and its copy might not fit. Each huge tensor goes to ``share``."""
+    if issubclass(type(value), Iterator) or kinds.is_writer(type(value)):
         return True
-    sizes = list(_sizes(value.__self__ if type(value) is MethodType else value, depth=3))
-    return bool(sizes) and max(sizes) <= _LARGE_TENSOR
+    value = value.__self__ if type(value) is MethodType else value
+    if not _holds_tensors(value, depth=3):
+        return False
+    pending, seen, copied_bytes = [value], {id(value)}, 0
+    for part in pending:
+        if not issubclass(type(part), (Tensor, np.ndarray)):
+            if len(items := _items(_contents(part))) + len(pending) > _MOST_PARTS:
+                return False
+            new = {id(item): item for item in list(items) if type(item) not in kinds.ATOMS and id(item) not in seen}
+            seen.update(new)
+            pending += new.values()
+        elif type(part) in (Tensor, np.ndarray) and not getattr(part, "is_nested", False):
+            if math.prod(part.shape) > _LARGE_TENSOR and not getattr(part, "requires_grad", False):
+                share(part)
+            elif not _is_copied_lazily(part):
+                copied_bytes += math.prod(part.shape) * part.itemsize
+    return copied_bytes <= _MOST_BYTES
+
+
+def _is_copied_lazily(array: Any) -> bool:
+    return type(array) is Tensor and (array.layout != torch.strided or array.untyped_storage().resizable())
 
 
 def keep_free_of_tensors(value: Any, undo: ExitStack, depth: int = 2) -> None:
     """For what stays shared, as a hook's empty list of features. If the replay puts tensors in, they are taken out."""
     container = _contents(value)
-    if type(container) not in _CONTAINERS or len(container) > _LARGE_CONTAINER:
+    if type(container) not in _CONTAINERS or len(container) > _MOST_PARTS:
         return
     before = container.copy()
 
     def take_out() -> None:
         known = set(map(id, _items(before)))
-        if any(any(_sizes(item, depth=2)) for item in list(_items(container)) if id(item) not in known):
+        if any(_holds_tensors(item, depth=2) for item in list(_items(container)) if id(item) not in known):
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(before)
 
@@ -59,17 +81,12 @@ def keep_free_of_tensors(value: Any, undo: ExitStack, depth: int = 2) -> None:
         keep_free_of_tensors(item, undo, depth - 1)
 
 
-def _sizes(value: Any, depth: int) -> Iterator[int]:
-    """One positive number for each tensor, array, module and generator near the top of ``value``."""
-    kind = type(value)
-    if issubclass(kind, (Tensor, np.ndarray)):
-        is_lazy = nn.parameter.is_lazy(value)
-        yield 1 if is_lazy else max(1, value.numel() if isinstance(value, Tensor) else value.size)
-    elif issubclass(kind, kinds.STATEFUL):
-        yield 1
-    elif depth and kind not in kinds.ATOMS:
-        for item in list(islice(_items(_contents(value)), _ITEMS_LOOKED_AT)):
-            yield from _sizes(item, depth - 1)
+def _holds_tensors(value: Any, depth: int) -> bool:
+    """Or arrays, modules or generators, near its top."""
+    if issubclass(type(value), (Tensor, np.ndarray, *kinds.STATEFUL)):
+        return True
+    items = list(islice(_items(_contents(value)), _ITEMS_LOOKED_AT)) if depth and type(value) not in kinds.ATOMS else ()
+    return any(_holds_tensors(item, depth - 1) for item in items)
 
 
 def _contents(value: Any) -> Any:

@@ -92,7 +92,7 @@ def _set(copier: "Copier", items: set[Any]) -> set[Any]:
     return copy.copy(items)
 
 
-def _object(copier: "Copier", value: object) -> object:
+def rebuild_object(copier: "Copier", value: object) -> object:
     kind = type(value)
     attributes = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
     # A hand-written scheduler is also reached through the Trainer. A finaliser would run for a copy, and free what
@@ -209,9 +209,9 @@ def way_to_rebuild(kind: type) -> Way:
         return _muted_file
     if home.startswith(("multiprocessing.queues.", "sqlite3.")):
         return _tripwire
-    if kind.__name__ == "SummaryWriter" or (home.startswith("wandb.") and kind.__name__ == "Run"):
+    if kinds.is_writer(kind):
         return lambda copier, value: stand_ins.Void()
     has_state = kind.__dictoffset__ or kinds.slots(kind)
     # A library's object with a finaliser stands for a resource, which other threads may be using.
     is_resource = hasattr(kind, "__del__") and not kinds.is_users(getattr(sys.modules.get(home[:-1]), "__dict__", {}))
-    return _object if has_state and not (is_resource or kinds.is_framework(kind)) else _shared
+    return rebuild_object if has_state and not (is_resource or kinds.is_framework(kind)) else _shared

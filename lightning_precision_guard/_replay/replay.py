@@ -73,7 +73,7 @@ class Replayer:
             raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check")
         for module in step.sharded:
             settle_sharded_module(module)
-        tensors = TensorCopies(variant.alteration(), share_parameters=bool(step.sharded))
+        tensors = TensorCopies(variant.alteration(step.modules), share_parameters=bool(step.sharded))
         with holding(FP32 if variant.dtype else INHERIT), sandbox(tensors, step.device) as copier:
             try:
                 return self._run(copier, variant, reference, observer)

@@ -1,7 +1,7 @@
 """The ways in which a step is replayed."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -19,20 +19,22 @@ class Variant:
     dtype: torch.dtype | None = None
     """float32 or float64 for a strict replay. None replays as trained."""
     weight_noise_bits: int | None = None
-    """Move the weights, frozen ones too, as much as rounding them to this many mantissa bits would."""
+    """Move the weights as much as rounding them to this many mantissa bits would."""
     noise_seed: int = 0
     nudged: bool = False
     """Move every float32 tensor very slightly. A value that does not follow is a count."""
 
-    def alteration(self) -> Alteration | None:
+    def alteration(self, modules: Sequence[nn.Module]) -> Alteration | None:
         if self.dtype is None:
             return None
+        layer_weights = _layer_weights(modules) if self.weight_noise_bits else set()
         generators: dict[torch.device, torch.Generator] = {}
         widened = HALF_DTYPES if self.dtype == torch.float32 else (*HALF_DTYPES, torch.float32)
 
         def alter(tensor: Tensor) -> Tensor | None:
             data = tensor.detach().to(self.dtype) if tensor.dtype in widened else None
-            if not (self.nudged or (self.weight_noise_bits and isinstance(tensor, nn.Parameter))):
+            is_weight = isinstance(tensor, nn.Parameter) and (tensor.requires_grad or id(tensor) in layer_weights)
+            if not (self.nudged or (self.weight_noise_bits and is_weight)):
                 return data
             exact = tensor.detach() if data is None else data
             if exact.dtype != torch.float32 or type(exact) is not Tensor or exact.layout != torch.strided:
@@ -49,6 +51,12 @@ class Variant:
             )
 
         return alter
+
+
+def _layer_weights(modules: Sequence[nn.Module]) -> set[int]:
+    """These count even when frozen. Other frozen parameters are constants, whose rounding may be the very fault."""
+    named = (pair for module in modules for pair in module.named_parameters())
+    return {id(weight) for name, weight in named if "weight" in name.rpartition(".")[2]}
 
 
 AS_TRAINED = Variant()

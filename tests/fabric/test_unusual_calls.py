@@ -36,6 +36,12 @@ def test_tracing_and_counting_see_no_replay():
     assert len(guard.report.checks) == 1
 
 
+def test_a_run_that_is_counted_throughout_is_told_that_it_went_unchecked():
+    with guard_warnings() as told, FlopCounterMode(display=False):
+        run(emulate=False, precision="bf16-mixed")
+    assert ["never compared with FP32: torch traces, counts" in str(warning) for warning in told] == [True]
+
+
 def test_a_loader_that_a_watched_function_reads_keeps_its_order():
     def order_after_an_evaluation(shadow):
         with PrecisionGuardPlugin(emulate=True, shadow=shadow) as guard, torch.no_grad():

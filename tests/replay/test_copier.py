@@ -233,9 +233,10 @@ def test_a_cache_is_read_and_not_filled():
         loaded.append(name)
         return torch.zeros(())
 
-    known = load("known"), load("sized", 2)
+    known = load("known"), load("sized", 2), load(name="named")
+    replay_on(nn.Linear(1, 1), lambda: load(name="named").add_(1))
     replay_on(nn.Linear(1, 1), lambda: [load(*key).add_(1) for key in (["known"], ["sized", 2], ["new"], ["new"])])
-    assert (loaded, known, load.cache_info().currsize) == (["known", "sized", "new"], (0, 0), 2)
+    assert (loaded, known, load.cache_info().currsize) == (["known", "sized", "named", "new"], (0, 0, 0), 3)
 
 
 def test_tensors_that_a_replay_leaves_outside_are_taken_out_and_numbers_stay():
@@ -248,6 +249,44 @@ def test_tensors_that_a_replay_leaves_outside_are_taken_out_and_numbers_stay():
 
     replay_on(nn.Linear(1, 1), step)
     assert (state.hidden, by_layer, len(numbers)) == (None, {"first": []}, 1)
+
+
+def test_a_data_set_outside_is_shared_and_a_small_tensor_beside_a_huge_one_is_not():
+    rows, arrays, seen = torch.zeros(3000, 1).unbind(), [np.zeros(2**24, np.uint8) for _ in range(5)], []
+    state = {"huge": torch.zeros(2**24 + 1, dtype=torch.uint8), "count": torch.zeros(())}
+
+    def step():
+        state["count"] += 1
+        seen.extend(map(id, (rows[0], arrays[0], state["huge"])))
+
+    replay_on(nn.Linear(1, 1), step)
+    assert seen == [id(rows[0]), id(arrays[0]), id(state["huge"])]
+    assert state["count"] == 0
+
+
+def test_a_list_that_another_thread_fills_loses_nothing():
+    frames, turns = [torch.zeros(1)], threading.Barrier(2, timeout=60)
+
+    def produce():
+        turns.wait()
+        turns.wait()
+        frames.append(torch.ones(1))
+        turns.wait()
+
+    producer = threading.Thread(target=produce)
+    producer.start()
+    turns.wait()
+    replay_on(nn.Linear(1, 1), lambda: (len(frames), turns.wait(), turns.wait()))
+    producer.join()
+    assert len(frames) == 2
+
+
+def test_a_table_keeps_the_keys_that_others_hold():
+    module, tasks = nn.Linear(1, 1), [type("Task", (), {})()]
+    module.shares = {tasks[0]: 3.0}
+    assert (
+        replayer(lambda: module.shares[tasks[0]] * module.bias.sum(), modules=[module]).run(STRICT).gradient_size == 3
+    )
 
 
 def test_a_function_that_asks_in_shadow_keeps_its_own_records():
