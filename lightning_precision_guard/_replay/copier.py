@@ -145,7 +145,8 @@ class Copier:
     def _copy_outside(self, value: Any, with_data: bool) -> Any:
         if self.has_seen(value) or outside.is_always_isolated(value):
             return self.copy(value)
-        if not with_data or type(value) in ATOMS or id(value) in self._used_by_other_threads:
+        is_constant = type(value) in ATOMS or issubclass(type(value), kinds.CONSTANTS)
+        if is_constant or not with_data or id(value) in self._used_by_other_threads:
             return value
         if outside.is_training_data(value, share=lambda large: self.has_seen(large) or self.substitute(large, large)):
             return self.copy(value)

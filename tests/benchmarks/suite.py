@@ -102,18 +102,18 @@ def long_run_slow(setting):
 
 def alternatives(setting):
     """A typical step under other safety nets, beside a plain one."""
-    yield "model", "guard, between checks", "SpikeDetection", "detect_anomaly"
+    yield "model", "empty Callback", "guard, between checks", "SpikeDetection", "detect_anomaly"
     for name, make in MODELS.items():
-        entrants = [
-            Entrant(make),
-            Entrant(make, [PrecisionGuard(check_every_n_steps=NEVER)]),
-            Entrant(make, [SpikeDetection(atol=NEVER, finite_only=False)]),
-            Entrant(make, options={"detect_anomaly": True}),
-        ]
-        turns, turn = (setting.steps(60), 1) if setting.is_slow(name) else (setting.steps(200), 5)
+
+        def entrants(make=make):
+            spikes = SpikeDetection(atol=NEVER, finite_only=False)
+            callbacks = [], [L.Callback()], [PrecisionGuard(check_every_n_steps=NEVER)], [spikes]
+            return [*(Entrant(make, own) for own in callbacks), Entrant(make, options={"detect_anomaly": True})]
+
+        races, turns, turn = (5, 15, 1) if setting.is_slow(name) else (10, 30, 5)
         with tf32_hardware():
-            plain, *others = race(entrants, turns * turn, turn, setting.device)
-        yield name, *(f"{typical_ratio(laps, plain):.2f}x" for laps in others)
+            ratios = over_races(entrants, setting.steps(races, 1), setting.steps(turns) * turn, turn, setting.device)
+        yield name, *ratios
 
 
 def between_checks(setting):
