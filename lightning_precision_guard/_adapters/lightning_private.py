@@ -57,6 +57,10 @@ def callback_metrics(trainer: Any) -> dict[str, Any]:
     return trainer._logger_connector._callback_metrics
 
 
+def protect_metrics(copier: Copier, trainer: Any) -> None:
+    copier.protect(trainer._logger_connector)
+
+
 def optimizer_wrappers(trainer: Any) -> list[Any]:
     return trainer.strategy._lightning_optimizers
 

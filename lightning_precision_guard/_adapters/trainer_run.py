@@ -174,6 +174,7 @@ class TrainerRun:
     def _prepare(self, copier: Copier, recording: Recording) -> None:
         trainer = self._trainer
         lightning_private.mute_loggers(copier, trainer, save_checkpoint=do_nothing, print=do_nothing)
+        lightning_private.protect_metrics(copier, trainer)
         if trainer.datamodule is not None:
             copier.protect_data(trainer.datamodule)
         common.protect_scaler(copier, trainer.precision_plugin)

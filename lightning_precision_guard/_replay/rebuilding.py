@@ -9,11 +9,11 @@ import random
 import socket
 import sys
 import weakref
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import suppress
-from types import BuiltinMethodType, MappingProxyType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, MappingProxyType, MethodType, MethodWrapperType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -81,9 +81,13 @@ def _container(copier: "Copier", container: Any) -> Any:
         else:
             for key, item in list(base.items(container)):
                 base.__setitem__(duplicate, copier.copy_key(key), copier.copy(item))
-        if hasattr(kind, "default_factory"):
-            duplicate.default_factory = container.default_factory
     return _with_attributes(copier, container, duplicate)
+
+
+def _default_dict(copier: "Copier", table: defaultdict[Any, Any]) -> Any:
+    duplicate = copier.substitute(table, _container(copier, table))  # The factory may be the table's own `__len__`.
+    duplicate.default_factory = copier.copy(table.default_factory)
+    return duplicate
 
 
 def _set(copier: "Copier", items: set[Any]) -> set[Any]:
@@ -152,11 +156,15 @@ def _method(copier: "Copier", method: MethodType) -> Callable[..., Any]:
     return method if owner is method.__self__ and function is method.__func__ else MethodType(function, owner)
 
 
-def _built_in(copier: "Copier", method: BuiltinMethodType) -> Any:
+def _built_in(copier: "Copier", method: BuiltinMethodType | MethodWrapperType) -> Any:
     """Such as ``self.outputs.append``, kept under another name."""
     owner = method.__self__
-    is_state = isinstance(owner, (list, deque, dict, set, Tensor, io.IOBase, *kinds.GENERATORS))
-    return getattr(copier.copy(owner), method.__name__) if is_state else method
+    if not isinstance(owner, (list, deque, dict, set, Tensor, io.IOBase, Iterator, *kinds.GENERATORS)):
+        return method
+    duplicate = copier.copy(owner)
+    if isinstance(duplicate, stand_ins.Tripwire):  # It has to go off only if the method is called.
+        return lambda *args, **kwargs: getattr(duplicate, method.__name__)(*args, **kwargs)
+    return getattr(duplicate, method.__name__)
 
 
 def _partial(copier: "Copier", partial: functools.partial[Any]) -> functools.partial[Any]:
@@ -183,6 +191,7 @@ def _tripwire(copier: "Copier", value: object) -> object:
 _WAYS: list[tuple[Any, Way]] = [
     (kinds.CONSTANTS, _shared),
     (tuple, _tuple),
+    (defaultdict, _default_dict),
     ((list, deque, dict), _container),
     (set, _set),
     ((bytearray, array.array), lambda copier, value: copy.copy(value)),
@@ -191,7 +200,7 @@ _WAYS: list[tuple[Any, Way]] = [
     (np.ndarray, _array),
     (kinds.GENERATORS, _generator),
     (MethodType, _method),
-    (BuiltinMethodType, _built_in),
+    ((BuiltinMethodType, MethodWrapperType), _built_in),
     (functools.partial, _partial),
     (weakref.ref, _weak_reference),
     (weakref.ProxyTypes, _shared),

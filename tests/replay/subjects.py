@@ -192,6 +192,28 @@ class ObjectsAsKeys(Subject):
 
 
 @subject
+class BoundMethods(Subject):
+    def __init__(self):
+        super().__init__()
+        self.noise, self.ids, self.visits = defaultdict(random.Random(0).random), defaultdict(), {}
+        self.ids.default_factory, self.visit = self.ids.__len__, self.visits.__setitem__
+        self.unused = (number for number in range(3)).send
+
+    def loss(self, x, y):
+        step = len(self.ids)
+        self.visit(step, self.visits.get(step, 0) + 1)
+        return super().loss(x, y) * (self.noise[step] + self.ids[step] + self.visits[step])
+
+
+@subject
+class WritesTrainersMetrics(Subject):
+    def loss(self, x, y):
+        loss, metrics = super().loss(x, y), self.trainer.callback_metrics
+        metrics["total"] = metrics.get("total", 0) + loss.detach()
+        return loss
+
+
+@subject
 class ResizedBuffer(Subject):
     def __init__(self):
         super().__init__()

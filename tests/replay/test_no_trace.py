@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+from collections import defaultdict
 
 import lightning as L
 import pytest
@@ -176,6 +177,24 @@ class DrawsFromIteratorInClosure(Subject):
         return super().loss(x, y) * self.factor()
 
 
+class DrawsThroughBoundMethod(Subject):
+    def __init__(self):
+        super().__init__()
+        self.factor = itertools.count(1).__next__
+
+    def loss(self, x, y):
+        return super().loss(x, y) * self.factor()
+
+
+class NumbersNewKeys(Subject):
+    def __init__(self):
+        super().__init__()
+        self.ids = defaultdict(itertools.count(1).__next__)
+
+    def loss(self, x, y):
+        return super().loss(x, y) * self.ids[len(self.ids)]
+
+
 class FillsQueue(Subject):
     def __init__(self):
         super().__init__()
@@ -219,6 +238,8 @@ class StepsHiddenOptimizer(Subject):
     [
         (DrawsFromIterator, "uses a count object"),
         (DrawsFromIteratorInClosure, "uses a range_iterator object"),
+        (DrawsThroughBoundMethod, "uses a count object"),
+        (NumbersNewKeys, "uses a count object"),
         (FillsQueue, "uses a Queue object"),
         pytest.param(Scripted, "TorchScript", marks=needs_torchscript),
         (ReadsDataloaderIter, "dataloader_iter"),
