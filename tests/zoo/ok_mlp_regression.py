@@ -1,0 +1,38 @@
+"""Healthy: MLP regression trained to a low loss (under 0.1% of the target variance)."""
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+from tests.zoo.parts import loaders, mlp
+
+VAL_METRIC = "val_loss"
+HIGHER_IS_BETTER = False
+
+
+class Model(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(4, 64, 64, 1)
+
+    def loss(self, x, y):
+        return F.mse_loss(self.net(x), y)
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(*batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(*batch))
+
+    def configure_optimizers(self):
+        opt = torch.optim.Adam(self.parameters(), lr=1e-2)
+        decay = torch.optim.lr_scheduler.ExponentialLR(opt, 0.99)
+        return [opt], [{"scheduler": decay, "interval": "step"}]
+
+
+def build(seed: int = 0) -> tuple[L.LightningModule, DataLoader, DataLoader]:
+    torch.manual_seed(seed)
+    x = torch.randn(4608, 4)
+    y = x[:, :1] + 0.5 * x[:, 1:2].tanh() - 0.3 * x[:, 2:3] + 0.01 * torch.randn(4608, 1)
+    return Model(), *loaders((x, y), 512, 64, seed)

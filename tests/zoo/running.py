@@ -1,0 +1,118 @@
+"""Trains a case under the guard, and judges the result."""
+
+import ast
+import importlib
+import math
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from unittest import mock
+
+from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuard, Report, precision_policy
+from tests.helpers import guard_warnings, make_trainer
+
+
+class Run(NamedTuple):
+    report: Report
+    warnings: list[Warning]
+    metric: float
+
+
+@dataclass
+class Row:
+    """One case under one format."""
+
+    case: str
+    format: str
+    warned: bool
+    culprits: list[str]
+    metric: str
+    result: float
+    """The last value of ``metric``, under ``on_divergence="pin"``."""
+    fp32: float | None = None
+    problems: list[str] = field(default_factory=list)
+    note: str = ""
+
+
+def load(name):
+    return importlib.import_module(f"tests.zoo.{name}")
+
+
+def train(case, format, device="cpu", seed=0, **options):
+    """Trains under "fp32", "tf32" or a 16-bit precision. TF32 is emulated on a CPU, and the device's own on CUDA."""
+    emulate = format == "tf32" and device == "cpu"
+    guard = PrecisionGuard("fp32" if format == "fp32" else "tf32", emulate=emulate, **options)
+    trainer = make_trainer(
+        guard,
+        accelerator=device,
+        devices=1,
+        max_steps=getattr(case, "STEPS", 300),
+        val_check_interval=50,
+        check_val_every_n_epoch=None,
+        precision=format if "16" in format else "32-true",
+    )
+    with guard_warnings() as told:
+        trainer.fit(*case.build(seed))
+    return Run(guard.report, told, float(trainer.callback_metrics.get(case.VAL_METRIC, math.nan)))
+
+
+def is_as_good(case, result, fp32):
+    return result >= 0.97 * fp32 if case.HIGHER_IS_BETTER else result <= getattr(case, "MARGIN", 1.15) * fp32
+
+
+def device_rounds_culprit(case, device):
+    """Whether allowing TF32 changes what the culprit returns on the first batch. No guard is used.
+
+    The flags only permit TF32. cuBLAS and cuDNN keep FP32 kernels for some shapes, such as an inner size of 1.
+    """
+    model, loader, _ = case.build()
+    model.to(device)
+    owner = model if hasattr(model, case.CULPRIT) else case
+    culprit, calls = getattr(owner, case.CULPRIT), []
+
+    def record(*args):
+        calls.append(args)
+        return culprit(*args)
+
+    with mock.patch.dict(vars(owner), {case.CULPRIT: record}):
+        model.loss(*(tensor.to(device) for tensor in next(iter(loader))))
+    with precision_policy("fp32"):
+        fp32 = culprit(*calls[0])
+    with precision_policy("tf32"):
+        tf32 = culprit(*calls[0])
+    return bool((tf32 - fp32).norm() > 1e-5 * fp32.norm())
+
+
+def why_harmless(case, device):
+    """Says why a fault cannot occur on this device, or returns None if it can."""
+    if device == "cpu":
+        return None
+    if case.FORMAT == "tf32" and not device_rounds_culprit(case, device):
+        return f"this device takes no TF32 kernel for the shapes in {case.CULPRIT}"
+    return getattr(case, "HARMLESS_ON_CUDA", None)
+
+
+def evaluate(name, format=None, device="cpu", seed=0):
+    """Trains a case under "pin", and lists each way in which the guard did not do what the case's labels say."""
+    case = load(name)
+    format, is_fault = format or case.FORMAT, hasattr(case, "CULPRIT")
+    report, told, result = train(case, format, device, seed, on_divergence="pin")
+    row = Row(name, format, report.diverged, [culprit.name for culprit in report.culprits], case.VAL_METRIC, result)
+    if report.skipped or not report.checks:
+        row.problems.append(f"{len(report.checks)} checks; skipped: {report.skipped}")
+    if is_fault and (reason := why_harmless(case, device)):
+        is_fault, row.note = False, f"no fault here: {reason}"
+
+    if [type(warning) for warning in told] != [PrecisionDivergenceWarning] * is_fault:
+        row.problems.append(f"expected {'one warning' if is_fault else 'none'}, got {[str(item) for item in told]}")
+    elif is_fault and row.culprits != [case.CULPRIT]:
+        row.problems.append(f"expected the culprit {case.CULPRIT}")
+    if hasattr(case, "CULPRIT") and seed == 0:  # On other seeds two healthy runs can differ by more than the margins.
+        row.fp32 = train(case, "fp32", device, seed).metric
+        if not is_as_good(case, result, row.fp32):
+            row.problems.append(f"{row.metric} ends at {result:.4g}, and in FP32 at {row.fp32:.4g}")
+    if is_fault and not row.problems:
+        fix = {key: ast.literal_eval(names) for key, names in re.findall(r"(strict_\w+)=(\[.*?\])", str(told[0]))}
+        if still_told := train(case, format, device, seed, **fix).warnings:
+            row.problems.append(f"with the warning's fix {fix}: {still_told[0]}")
+    return row
