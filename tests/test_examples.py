@@ -1,4 +1,4 @@
-"""Runs the scripts in docs/examples, and checks what docs/examples.md says of each."""
+"""Runs the scripts in examples/, and checks what docs/examples.md says of each."""
 
 import importlib
 import re
@@ -12,7 +12,7 @@ import torch
 from lightning_precision_guard import PrecisionDivergenceWarning
 from tests.helpers import import_monai
 
-EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 STEPS = "70"
 
 pytestmark = [

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from benchmarks.measuring import peak_bytes
 from lightning_precision_guard import PrecisionGuard, in_shadow
 from lightning_precision_guard._replay.variants import AS_TRAINED, STRICT, Variant
-from tests.benchmarks.measuring import peak_bytes
 from tests.helpers import Healthy, loader, make_trainer
 from tests.replay.harness import replayer
 

@@ -7,11 +7,10 @@ import warnings
 import lightning as L
 import torch
 
-from lightning_precision_guard import PrecisionGuard
-from lightning_precision_guard._probe import has_tf32
-from tests.benchmarks.measuring import Entrant, fit, tf32_hardware
-from tests.benchmarks.models import tiny
-from tests.benchmarks.suite import BENCHMARKS, Setting
+from benchmarks.measuring import Variant, fit, tf32_hardware
+from benchmarks.models import tiny
+from benchmarks.suite import BENCHMARKS, Setting
+from lightning_precision_guard import PrecisionGuard, precision_state
 
 
 def print_table(benchmark, setting):
@@ -23,27 +22,30 @@ def print_table(benchmark, setting):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser("python -m tests.benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; the default is all but long_run_slow"
     )
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--effort", type=float, default=1.0, help="scales the number of steps")
+    parser.add_argument("--models", nargs="+", choices=Setting.names, default=Setting.names, help="the default is all")
+    parser.add_argument("--small", action="store_true", help="use a CPU's model and batch sizes on a GPU too")
     args = parser.parse_args(argv)
     if unknown := set(args.names) - BENCHMARKS.keys():
         parser.error(f"{', '.join(unknown)} is not one of {', '.join(BENCHMARKS)}")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU")
-    has_tf32_gpu = args.device == "cuda" and has_tf32(torch.device("cuda"))
+    has_tf32_gpu = args.device == "cuda" and precision_state("cuda").has_tf32
     if "gpu" in args.names and not has_tf32_gpu:
         parser.error("the GPU table needs --device cuda and a GPU that has TF32")
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else "one CPU thread"
     print(f"{hardware}, torch {torch.__version__}, Lightning {L.__version__}")
     with tf32_hardware():  # A process imports some things at its first step, whoever takes it.
-        fit(Entrant(tiny, [PrecisionGuard()]), 1, args.device)
+        fit(Variant(tiny, [PrecisionGuard()]), 1, args.device)
+    setting = Setting(args.device, args.effort, args.small or args.device == "cpu", tuple(args.models))
     only_by_name = {"long_run_slow"} if has_tf32_gpu else {"long_run_slow", "gpu"}
     for name in args.names or [name for name in BENCHMARKS if name not in only_by_name]:
-        print_table(BENCHMARKS[name], Setting(args.device, args.effort))
+        print_table(BENCHMARKS[name], setting)
 
 
 if __name__ == "__main__":

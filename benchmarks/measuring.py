@@ -1,4 +1,4 @@
-"""Clocks, memory gauges, and Trainers that take turns."""
+"""Measures time and memory, and interleaves training runs so that their times can be compared."""
 
 import itertools
 import statistics
@@ -9,15 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
+import lightning as L
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from lightning_precision_guard import _probe, precision_policy
-from tests.helpers import make_trainer
 
 
 def now(device):
-    """On a CPU it is this process's own time, which other work on the machine disturbs less than wall time."""
+    """Reads the clock. On a CPU it is the process's CPU time, which other work disturbs less than wall time."""
     if device == "cpu":
         return time.process_time()
     torch.cuda.synchronize()
@@ -40,9 +40,9 @@ def peak_bytes(work, device="cpu"):
 
 @contextmanager
 def tf32_hardware():
-    """On a CPU the guard would find nothing to check. It is told that there is TF32, and all arithmetic stays FP32.
+    """Allows TF32, and tells the guard that a CPU has it, so that it makes checks while all arithmetic stays FP32.
 
-    Emulation would instead slow the steps, and so flatter every ratio.
+    The only public way is ``emulate=True``, which slows the steps and so would lower every ratio.
     """
     has_tf32 = _probe.has_tf32
     pretending = mock.patch.object(_probe, "has_tf32", lambda device: device.type == "cpu" or has_tf32(device))
@@ -51,7 +51,7 @@ def tf32_hardware():
 
 
 @dataclass
-class Entrant:
+class Variant:
     make_module: Callable
     callbacks: list = field(default_factory=list)
     options: dict = field(default_factory=dict)
@@ -72,76 +72,91 @@ class _Batches:
             yield self.batch
 
 
-def fit(entrant, steps, device, between=lambda step: None):
+def make_trainer(callbacks, device, **options):
+    return L.Trainer(
+        callbacks=list(callbacks),
+        accelerator=device,
+        devices=1,
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        num_sanity_val_steps=0,
+        **options,
+    )
+
+
+def fit(variant, steps, device, between=lambda step: None):
     torch.manual_seed(0)
-    module = entrant.make_module(device)
-    trainer = make_trainer(*entrant.callbacks, accelerator=device, devices=1, **entrant.options)
+    module = variant.make_module()
+    trainer = make_trainer(variant.callbacks, device, **variant.options)
     batches = _Batches(module.make_batch(device), steps, between)
     between(None)
     trainer.fit(module, batches)
     return module
 
 
-def race(entrants, steps, turn, device):
-    """Each entrant trains in its own thread, and only one runs at a time, so all meet the same load on the machine.
+def interleave(variants, steps, turn, device):
+    """Trains each variant in its own thread, in turns, so that all meet the same load on the machine.
 
-    Returns, for each entrant, the seconds of its start-up and then those of each ``turn`` steps.
+    Returns, for each variant, the seconds of its start-up and then those of each ``turn`` steps.
     """
-    batons = [threading.Semaphore(0) for _ in entrants]
-    laps, failures = [[] for _ in entrants], []
+    gates = [threading.Semaphore(0) for _ in variants]
+    times, failures = [[] for _ in variants], []
 
     def run(index):
-        started, following = 0.0, batons[(index + 1) % len(entrants)]
+        started, following = 0.0, gates[(index + 1) % len(variants)]
 
         def between(step):
             nonlocal started
             if step is not None and step % turn == 0:
-                laps[index].append(now(device) - started)
+                times[index].append(now(device) - started)
                 detects_anomalies = torch.is_anomaly_enabled()  # The switch is process-wide.
                 torch.set_anomaly_enabled(False)
                 following.release()
-                batons[index].acquire()
+                gates[index].acquire()
                 if failures:
-                    raise RuntimeError("another entrant failed")
+                    raise RuntimeError("another variant failed")
                 torch.set_anomaly_enabled(detects_anomalies)
             if step is None or step % turn == 0:
                 started = now(device)
 
-        batons[index].acquire()
+        gates[index].acquire()
         try:
-            fit(entrants[index], steps, device, between)
-            laps[index].append(now(device) - started)
+            fit(variants[index], steps, device, between)
+            times[index].append(now(device) - started)
         except Exception as error:
             failures.append(error)
         following.release()
 
-    threads = [threading.Thread(target=run, args=(index,), daemon=True) for index in range(len(entrants))]
+    threads = [threading.Thread(target=run, args=(index,), daemon=True) for index in range(len(variants))]
     for thread in threads:
         thread.start()
-    batons[0].release()
+    gates[0].release()
     for thread in threads:
         thread.join()
     if failures:
         raise failures[0]
-    return laps
+    return times
 
 
-def typical_ratio(laps, base):
+def typical_ratio(times, base):
     """The median over neighbouring turns, leaving out the start-up, the first turn and the last."""
-    return statistics.median(own / other for own, other in zip(laps[2:-1], base[2:-1], strict=True))
+    return statistics.median(own / other for own, other in zip(times[2:-1], base[2:-1], strict=True))
 
 
-def over_races(make_entrants, races, steps, turn, device, ratio=typical_ratio):
-    """Each entrant beside the first, as text: the median of several races, and their range.
+def interleaved_ratios(make_variants, repeats, steps, turn, device, ratio=typical_ratio):
+    """Each variant beside the first, as text: the median of several repeats, and their range.
 
-    Two like entrants can differ by a few percent for a whole race, so the races start afresh and rotate the order.
+    Two like variants can differ by a few percent for a whole run, so the repeats start afresh and rotate the order.
     """
     ratios = []
-    for index in range(races):
-        entrants = make_entrants()
-        first = index % len(entrants)
-        laps = race(entrants[first:] + entrants[:first], steps, turn, device)
-        base, *others = laps[-first:] + laps[:-first]
+    for index in range(repeats):
+        variants = make_variants()
+        first = index % len(variants)
+        times = interleave(variants[first:] + variants[:first], steps, turn, device)
+        base, *others = times[-first:] + times[:-first]
         ratios.append([ratio(own, base) for own in others])
     return [summarized(own) for own in zip(*ratios, strict=True)]
 

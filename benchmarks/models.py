@@ -8,6 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from lightning_precision_guard import in_shadow
+
+replays = []
+"""Gains an entry at each replay of an ``Instrumented`` model. It is global, since replays cannot change a module."""
+
 
 class Classifier(L.LightningModule):
     def __init__(self, network, inputs, labels):
@@ -20,6 +25,24 @@ class Classifier(L.LightningModule):
     def configure_optimizers(self):
         # So slow that the one batch is never learned. Its gradients would sink into denormals, which slow a CPU.
         return torch.optim.Adam(self.parameters(), 1e-6)
+
+
+class Instrumented(L.LightningModule):
+    """Counts a model's replays, and can give it a relative error of ``error`` wherever TF32 is allowed."""
+
+    def __init__(self, make_module, error=0.0):
+        super().__init__()
+        self.model, self.error = make_module(), error
+        self.make_batch = self.model.make_batch
+
+    def training_step(self, batch):
+        if in_shadow():
+            replays.append(None)
+        loss = self.model.training_step(batch)
+        return loss * (1 + self.error) if self.error and torch.backends.cuda.matmul.allow_tf32 else loss
+
+    def configure_optimizers(self):
+        return self.model.configure_optimizers()
 
 
 class Block(nn.Module):
@@ -38,25 +61,25 @@ def _convolution(inputs, outputs, size, stride=1):
     return nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)
 
 
-def mlp(device="cpu", width=256, depth=3, batch=None):
-    batch = batch or (128 if device == "cpu" else 8192)
+def mlp(small=True, width=256, depth=3, batch=None):
+    batch = batch or (128 if small else 8192)
     layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.GELU())]
     network = nn.Sequential(*layers, nn.Linear(width, 10))
     return Classifier(network, torch.randn(batch, width), torch.randint(10, (batch,)))
 
 
-def stack(device="cpu", width=160, depth=8):
-    """Normalised, so that the signal survives any depth."""
+def stack(width=160, depth=8):
+    """Linear layers, each with a layer norm so that activations keep their size at any depth."""
     layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.LayerNorm(width))]
     return Classifier(nn.Sequential(*layers), torch.randn(32, width), torch.randint(width, (32,)))
 
 
-def tiny(device="cpu"):
+def tiny():
     return mlp(width=16, depth=1, batch=16)
 
 
-def resnet18(device="cpu"):
-    batch, side = (8, 64) if device == "cpu" else (64, 224)
+def resnet18(small=True):
+    batch, side = (8, 64) if small else (64, 224)
     layers = [*_convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     for inputs, outputs in ((64, 64), (64, 128), (128, 256), (256, 512)):
         layers += [Block(inputs, outputs, outputs // inputs), Block(outputs, outputs, 1)]
@@ -64,15 +87,15 @@ def resnet18(device="cpu"):
     return Classifier(network, torch.randn(batch, 3, side, side), torch.randint(1000, (batch,)))
 
 
-def transformer(device="cpu"):
-    shape, width = ((8, 64), 128) if device == "cpu" else ((32, 512), 512)
+def transformer(small=True):
+    shape, width = ((8, 64), 128) if small else ((32, 512), 512)
     layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, activation="gelu", batch_first=True) for _ in range(4)]
     network = nn.Sequential(nn.Embedding(1000, width), *layers, nn.Linear(width, 1000))
     return Classifier(network, torch.randint(1000, shape), torch.randint(1000, shape))
 
 
-def vampnet(device="cpu", marked=False):
-    examples = str(Path(__file__).parents[2] / "docs" / "examples")
+def vampnet(small=True, marked=False):
+    examples = str(Path(__file__).parents[1] / "examples")
     sys.path.insert(0, examples)
     try:
         from vampnet import VAMPnet

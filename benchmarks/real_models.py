@@ -1,12 +1,13 @@
 """Fine-tunes pretrained models under the guard, as a user would. None may raise an alarm or have a check skipped.
 
-python -m tests.benchmarks.real_models [--device cuda] [NAME ...]
+python -m benchmarks.real_models [--device cuda] [NAME ...]
 
 It needs `transformers` and `matplotlib`, and downloads about 450 MB from Hugging Face.
 """
 
 import argparse
 import sys
+import warnings
 from pathlib import Path
 
 import lightning as L
@@ -14,8 +15,8 @@ import torch
 import transformers
 from matplotlib import cbook, image
 
-from lightning_precision_guard import PrecisionGuard
-from tests.helpers import guard_warnings, make_trainer
+from benchmarks.measuring import make_trainer
+from lightning_precision_guard import PrecisionGuard, PrecisionGuardWarning
 
 STEPS, VALIDATION_BATCHES = 5, 2
 
@@ -41,7 +42,7 @@ class FineTuning(L.LightningModule):
 
 
 def language_model(name):
-    text = (Path(__file__).parents[2] / "LICENSE").read_text()
+    text = (Path(__file__).parents[1] / "LICENSE").read_text()
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name)(" ".join(text.split()[:600])).input_ids)
     batches = tokens[: (STEPS + VALIDATION_BATCHES) * 64].view(-1, 2, 32)
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
@@ -66,9 +67,11 @@ def passes(name, precision, device):
     model, batches = MODELS[name](name)
     emulate = device == "cpu" and precision == "32-true"
     guard = PrecisionGuard(emulate=emulate)
-    with guard_warnings() as told:
-        trainer = make_trainer(guard, precision=precision, accelerator=device, devices=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer = make_trainer([guard], device, precision=precision)
         trainer.fit(FineTuning(model), iter(batches[:STEPS]), torch.utils.data.DataLoader(batches[STEPS:], None))
+    told = [item.message for item in caught if issubclass(item.category, PrecisionGuardWarning)]
     checks = guard.report.checks
     worst = {
         "loss": max((check.loss_error or 0 for check in checks), default=0),
