@@ -3,12 +3,17 @@ VENV ?= .venv
 # The release that the project is developed on. `make test-versions` covers the ends of the supported range.
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?= -n 2 --dist loadfile
+OUT ?= gpu-check-results
 BIN := $(VENV)/bin
 
-.PHONY: test demo lint docs check-wheel test-versions
+.PHONY: test gpu-check demo lint docs check-wheel test-versions
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	bash .ci/test $(BIN)/python $(PYTEST_ARGS)
+
+# Installs nothing, so that it runs on a borrowed machine with the Python that is there.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check "$(OUT)"
 
 demo: $(VENV)/.base
 	$(BIN)/precision-guard demo
