@@ -108,10 +108,10 @@ def make_trainer(*callbacks, **options):
 
 @contextmanager
 def guard_warnings():
-    """Yields a list that holds the guard's warnings once the block has ended."""
+    """Yields a list that holds the guard's warnings once the block has ended. Filters on others still hold."""
     told = []
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", PrecisionGuardWarning)
         try:
             yield told
         finally:

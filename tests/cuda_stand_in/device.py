@@ -37,8 +37,8 @@ def install() -> None:
         _cudart=SimpleNamespace(),
         _device_count_nvml=lambda: 1,
         _get_device_properties=lambda index: PROPERTIES,
-        _exchange_device=_select,
-        _maybe_exchange_device=_select,
+        _exchange_device=lambda index: _select(index),  # Dynamo wants two distinct functions.
+        _maybe_exchange_device=lambda index: _select(index),
         is_bf16_supported=lambda including_emulation=True: True,
     )
 

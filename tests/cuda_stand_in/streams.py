@@ -1,5 +1,7 @@
 """The streams and events of ``torch.cuda``, made from torch's generic ones, which reach ``native/queue.cpp``."""
 
+import time
+
 import torch
 
 from .activation import native
@@ -28,6 +30,15 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
         return super().__new__(cls, "cuda", enable_timing=enable_timing)
+
+    def record(self, stream=None) -> None:
+        super().record(stream)
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "Event") -> float:
+        if not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1000 * (end._time - self._time)
 
 
 def install() -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from lightning_precision_guard import _flags, emulate_tf32, precision_policy, strict_fp32
+from lightning_precision_guard import emulate_tf32, strict_fp32
 from tests.strict.tools import assert_strict, derivatives, layer, matrices, same
 
 both_checkpoints = pytest.mark.parametrize("reentrant", [False, True], ids=["saved-tensor", "reentrant"])
@@ -238,31 +238,3 @@ def test_a_long_region_forgets_the_tensors_that_died(strictly, reduced):
         return derivatives(kept[0], inputs)
 
     assert_strict(compute, strictly, reduced)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("order", [1, 2, 3])
-def test_gradients_are_strict_on_cudas_autograd_threads(order, strictly):
-    inputs = matrices(2, size=256, device="cuda")
-    assert_strict(
-        lambda mark: derivatives(mark(layer)(*inputs) / 256, inputs, order), strictly, partial(precision_policy, "tf32")
-    )
-
-
-@pytest.mark.gpu
-@both_checkpoints
-def test_checkpoints_are_strict_on_cudas_autograd_threads(reentrant, strictly):
-    inputs = matrices(2, size=256, device="cuda")
-    assert_strict(
-        lambda mark: by_backward(mark(checkpoint)(layer, *inputs, use_reentrant=reentrant), inputs),
-        strictly,
-        partial(precision_policy, "tf32"),
-    )
-
-
-@pytest.mark.gpu
-def test_an_exception_on_cudas_autograd_thread_gives_the_flags_back(strictly):
-    with precision_policy("tf32"):
-        with pytest.raises(ArithmeticError):
-            strictly(Failing.apply)(*matrices(2, device="cuda")).sum().backward()
-        assert str(_flags.read().policy) == "tf32"

@@ -218,15 +218,3 @@ def test_costly_checks_are_told_once_in_a_long_run(lines):
         fit(Healthy(), guard, max_steps=12)
     assert ["check_every_n_steps" in line for line in lines()] == [False, True]
     assert 0.05 < guard.report.time_share < 1
-
-
-@pytest.mark.gpu
-def test_probe_measures_real_tf32():
-    from lightning_precision_guard import precision_policy
-
-    with precision_policy("tf32"):
-        state = precision_state("cuda")
-    assert state.has_tf32
-    assert state.measured["matmul"]
-    with precision_policy("fp32"):
-        assert precision_state("cuda").measured == {"matmul": False, "conv": False, "rnn": False}

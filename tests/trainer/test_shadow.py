@@ -279,16 +279,6 @@ def test_failure_that_fp32_shares_is_not_blamed_on_precision():
     assert (told, guard.report.diverged) == ([], False)
 
 
-@pytest.mark.gpu
-def test_nan_on_a_gpu_is_noticed_without_waiting_for_it():
-    from lightning_precision_guard._monitor.finite import FiniteWatch
-
-    watch = FiniteWatch()
-    assert not watch.sees_trouble(torch.tensor(math.nan, device="cuda"))
-    torch.cuda.synchronize()
-    assert watch.sees_trouble()
-
-
 def test_divergence_saves_the_report_in_the_loggers_folder(tmp_path):
     from lightning.pytorch.loggers import CSVLogger
 

@@ -103,9 +103,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   bool multiplies = is_product(name);
   bool draws = std::any_of(parameters.begin(), parameters.end(), is_generator);
-  if (multiplies) {
-    check_types(arguments, parameters.size());
-  }
+  if (multiplies) check_types(arguments, parameters.size());  // Widening would hide a mismatch.
   // Rounding a uniform draw could reach the end of the range, which is excluded.
   HostCall call(multiplies || (draws && name != "aten::uniform_" && name != "aten::random_"));
   bool rounds = multiplies && arguments[0].toTensor().scalar_type() == at::kFloat;

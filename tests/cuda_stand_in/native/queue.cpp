@@ -1,15 +1,12 @@
 // Streams and events of a device that always lags: nothing has arrived until the host waits for it.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <chrono>
 #include <deque>
 
 #include "stand_in.h"
 
 namespace stand_in {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 struct Transfer {
   int64_t ticket;
@@ -18,7 +15,6 @@ struct Transfer {
 
 struct Event {
   int64_t ticket;
-  Clock::time_point time;
 };
 
 // All streams share one queue, in which each piece of work takes the next ticket.
@@ -73,18 +69,13 @@ struct DeviceGuard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
 
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
     delete static_cast<Event*>(*event);
-    *event = new Event{++issued, Clock::now()};
+    *event = new Event{++issued};
   }
   void block(void*, const c10::Stream&) const override {}
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   bool queryEvent(void* event) const override { return !event || static_cast<Event*>(event)->ticket <= finished; }
   void synchronizeEvent(void* event) const override {
     if (event) wait(kEventWait, static_cast<Event*>(event)->ticket);
-  }
-  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    TORCH_CHECK(queryEvent(start) && queryEvent(end), "Both events must be completed before calculating elapsed time.");
-    auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
-    return std::chrono::duration<double, std::milli>(elapsed).count();
   }
 };
 

@@ -1,6 +1,5 @@
 // Making, resizing, viewing and copying the device's tensors.
 #include <ATen/EmptyTensor.h>
-#include <ATen/ExpandUtils.h>
 #include <ATen/NativeFunctions.h>
 #include <ATen/native/TensorFactories.h>
 #include <c10/core/CPUAllocator.h>
@@ -40,7 +39,7 @@ Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::opti
 
 Tensor zero_tensor(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                    std::optional<at::Device>, std::optional<bool>) {
-  auto* allocator = new at::native::ZeroTensorAllocator(kDevice);
+  static auto* allocator = new at::native::ZeroTensorAllocator(kDevice);
   auto keys = kKeys | c10::DispatchKeySet(c10::DispatchKey::ZeroTensor);
   return at::detail::empty_generic(sizes, allocator, keys, c10::dtype_or_default(dtype), std::nullopt);
 }
@@ -101,10 +100,9 @@ Tensor on_host(const Tensor& tensor, bool writable) {
 
 Tensor on_device(const Tensor& tensor) {
   if (!tensor.defined()) return tensor;
-  auto strides = at::infer_dense_strides(tensor.sizes(), tensor.strides());
-  Tensor copy = empty_strided(tensor.sizes(), tensor.is_non_overlapping_and_dense() ? tensor.strides() : strides,
-                              tensor.scalar_type(), {}, {}, {});
-  on_host(copy, true).copy_(tensor);
+  Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+  Tensor copy = empty_strided(dense.sizes(), dense.strides(), dense.scalar_type(), {}, {}, {});
+  on_host(copy, true).copy_(dense);
   return copy;
 }
 
