@@ -36,6 +36,10 @@ _LEAVES_OF_WORD = {"highest": ("ieee", "ieee"), "high": ("tf32", "tf32"), "mediu
 _FULL = ("ieee", "none")
 
 
+overdue: dict[object, Callable[[], None]] = {}
+"""Called before the flags are read. Each ends a hold that may have outlived its purpose."""
+
+
 class Snapshot(NamedTuple):
     """Everything that torch stores. ``tree`` is empty before torch 2.9."""
 
@@ -61,8 +65,15 @@ class Flags(NamedTuple):
         return Policy(matmul, "tf32" if "tf32" in (self.conv, self.rnn) else "fp32")
 
 
+def _end_overdue() -> None:
+    for end in list(overdue.values()):
+        end()
+
+
 def fingerprint() -> tuple[str, ...]:
     """A value that changes with the flags, cheap enough for every step."""
+    if overdue:
+        _end_overdue()
     if HAS_TREE:
         return tuple(starmap(_get, _LEAVES))
     word, cudnn = _get_word(), "tf32" if _get_cudnn() else "ieee"
@@ -89,6 +100,8 @@ def allows_tf32(operation: str) -> bool:
 
 
 def snapshot() -> Snapshot:
+    if overdue:
+        _end_overdue()
     tree = tuple(starmap(_get, _NODES))
     if not HAS_TREE or tree[:3] == ("none", "none", "none"):
         try:

@@ -1,13 +1,17 @@
 """Holds on the process-wide flags, which may nest and may overlap between threads."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+import torch
+
 from . import _flags
 from ._policy import Policy, as_policy
+from ._torch_private import has_compiled_code
 
-_lock = threading.RLock()
+holds_lock = threading.RLock()
 _holds: list["Hold"] = []
 
 
@@ -17,7 +21,7 @@ class Hold:
     __slots__ = ("applied", "found")
 
     def __init__(self, policy: Policy) -> None:
-        with _lock:
+        with holds_lock:
             self.found = _flags.snapshot()
             self.applied = _flags.under(self.found, policy)
             _holds.append(self)
@@ -33,11 +37,12 @@ class Hold:
         Args:
             untouched: Only other holds can have written the flags meanwhile, which saves reading them.
         """
-        with _lock:
+        with holds_lock:
             if self not in _holds:
                 return
+            current = self.applied if untouched and not _flags.overdue else _flags.snapshot()
             if _holds[-1] is self:
-                _flags.write(self.applied if untouched else _flags.snapshot(), self.found)
+                _flags.write(current, self.found)
             else:
                 # A later hold is still in force, and takes over the duty to restore.
                 _holds[_holds.index(self) + 1].found = self.found
@@ -61,4 +66,30 @@ def precision_policy(policy: str | Policy) -> AbstractContextManager[None]:
     Args:
         policy: "tf32", "fp32", "medium", "inherit" or a :class:`Policy`.
     """
-    return holding(as_policy(policy))
+    caller = sys._getframe(1)
+    return _applying(as_policy(policy), (caller.f_code.co_filename, caller.f_lineno))
+
+
+_places_that_recompiled: set[tuple[str, int]] = set()
+
+
+@contextmanager
+def _applying(policy: Policy, place: tuple[str, int]) -> Iterator[None]:
+    before = _flags.read()
+    with holding(policy):
+        # Once for each place, as a block in a loop finds its own graphs from then on.
+        if place not in _places_that_recompiled and drop_stale_graphs(before):
+            _places_that_recompiled.add(place)
+        yield
+
+
+def drop_stale_graphs(before: _flags.Flags) -> bool:
+    """Have compiled code compile anew if cuDNN's flag alone has turned strict. Returns whether it has to.
+
+    Dynamo guards on the matmul flag only, so CUDA graphs and Triton templates would keep their TF32 convolutions.
+    """
+    now = _flags.read()
+    is_stale = now.matmul == before.matmul and (before.policy.conv, now.policy.conv) == ("tf32", "fp32")
+    if is_stale := is_stale and has_compiled_code():
+        torch.compiler.reset()
+    return is_stale

@@ -1,5 +1,6 @@
 """Temporary changes to other people's objects."""
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -36,6 +37,29 @@ def assign(undo: ExitStack, owner: object, name: str, value: Any) -> None:
 def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Route calls of a method through ``wrapper(method, *args, **kwargs)``, until ``undo`` closes."""
     patch(undo, owner, name, _Wrapped(wrapper, getattr(owner, name)))
+
+
+class SharedContext:
+    """A process-wide change that the first to enter makes, and the last to leave undoes.
+
+    Args:
+        apply: Makes the change, and returns the function that undoes it.
+    """
+
+    def __init__(self, apply: Callable[[], Callable[[], object]]) -> None:
+        self._apply, self._lock, self._users = apply, threading.RLock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo = self._apply()
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo()
 
 
 class _Wrapped:

@@ -1,6 +1,7 @@
 """Measures whether a device really rounds float32 operands. Flags only give permission."""
 
 import platform
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -54,7 +55,8 @@ def _other_name(device: torch.device) -> str:
 def _rounds(probe: Callable[[Tensor], Tensor], device: torch.device) -> bool | None:
     """Whether most of the operand's excess over 1 is lost on the way to a result that should equal it."""
     try:
-        with torch.no_grad(), no_autocast():
+        with torch.no_grad(), no_autocast(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # What a library says about the probe's kernels is not about the model.
             result = probe(torch.full((), 1 + _EXCESS, dtype=torch.float32, device=device))
             return bool(((result - 1).mean() < _EXCESS / 2).item())
     except (RuntimeError, NotImplementedError):
@@ -71,7 +73,8 @@ def _conv(value: Tensor) -> Tensor:
 
 
 def _rnn(value: Tensor) -> Tensor:
-    # One flat buffer, as cuDNN wants it, and no nn.RNN, whose constructor draws random numbers.
-    weights = value.new_full((2, _SIZE, _SIZE), 1 / _SIZE).unbind()
+    # No nn.RNN, whose constructor draws random numbers. cuDNN wants one buffer, always with room for two biases.
+    buffer = value.new_zeros(2 * _SIZE + 2, _SIZE)
+    weights = buffer[: 2 * _SIZE].fill_(1 / _SIZE).chunk(2)
     inputs, hidden = value.repeat(1, _SIZE, _SIZE), value.new_zeros(1, _SIZE, _SIZE)
     return torch.rnn_relu(inputs, hidden, weights, False, 1, 0.0, False, False, False)[0]

@@ -102,6 +102,8 @@ class Report:
     emulated: bool = False
     time_share: float | None = None
     """The share of the run's wall time that went to checks."""
+    unchecked: list[str] = field(default_factory=list)
+    """What ran in reduced precision and was not compared with FP32, in words."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON (``.json``), one self-contained page (``.html``) or a plot (``.png``)."""

@@ -33,7 +33,8 @@ class Aborted(Exception):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory")
+    # cuDNN swallows a failed allocation of its workspace, and ends by saying that it has no engine or algorithm.
+    signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "unable to find an engine", "valid cuDNN algo")
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(sign in str(error) for sign in signs)
 
 

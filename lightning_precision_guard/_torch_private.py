@@ -3,7 +3,9 @@
 ``tests/test_private_names.py`` says which one an upgrade broke.
 """
 
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -25,7 +27,6 @@ function_mode_at: Callable[[int], object] = _C._get_function_stack_at
 dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
 is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
 is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", bool)  # It goes with TorchScript.
-lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 norms: Callable[[list[Tensor]], list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 subtract_from: Callable[[list[Tensor], list[Tensor]], None] = torch._foreach_sub_  # type: ignore[assignment]
 
@@ -119,10 +120,6 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
 
 
-def storage_has_tensors(storage: torch.UntypedStorage) -> bool:
-    return _C._storage_Use_Count(storage._cdata) > 1
-
-
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a dispatched operator writes to."""
     if not operator._schema.is_mutable:
@@ -137,3 +134,27 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
 def wrapped_by_transform(tensor: Tensor) -> Tensor | None:
     """The tensor one level below a wrapper of ``torch.func``, which has an autograd graph of its own."""
     return _C._functorch.get_unwrapped(tensor) if _C._functorch.is_functorch_wrapped_tensor(tensor) else None
+
+
+def is_operator(value: object) -> bool:
+    return isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def wrap_operator(operator: Any, wrapper: Callable[..., Any], undo: ExitStack) -> None:
+    """Route Python's calls of one of ``torch.ops`` through ``wrapper(call, args, kwargs)``, until ``undo`` closes."""
+    call = operator._op
+    undo.callback(setattr, operator, "_op", call)
+    operator._op = lambda *args, **kwargs: wrapper(call, args, kwargs)
+
+
+def autograd_function_of(owner: object) -> type | None:
+    """The custom autograd function that ``owner`` is, or whose backward node it is."""
+    if isinstance(owner, torch.autograd.function.BackwardCFunction):
+        return owner._forward_cls  # type: ignore[attr-defined]
+    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
+
+
+def has_compiled_code() -> bool:
+    """Whether dynamo has compiled anything since its last reset, told without its slow import."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is not None and bool(frames.output_codes.seen)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
-from lightning_precision_guard import PrecisionGuard, _flags, in_shadow, precision_policy, strict_fp32
+from lightning_precision_guard import Policy, PrecisionGuard, _flags, in_shadow, precision_policy, strict_fp32
 from tests.helpers import FragileFunction, FragileModule, Healthy, fit, loader, make_trainer
 
 sightings = set()
@@ -216,3 +216,43 @@ def test_pin_cures_a_compiled_model_and_falls_back_in_one_graph(fragile, fullgra
     (warning,) = fit(model, guard, Losses(), precision="bf16-mixed", max_steps=2)
     assert ("falling back" if fullgraph else "action: pinned") in str(warning)
     assert is_exact == [False, True, True]
+
+
+def counting_convolution():
+    """A compiled convolution, and the cuDNN flag under which each of its graphs was made."""
+    flags = []
+
+    def backend(graph, inputs):
+        flags.append((torch.is_grad_enabled(), _flags.read().conv))
+        return graph.forward
+
+    return torch.compile(nn.Conv1d(16, 16, 1), backend=backend), flags
+
+
+@pytest.mark.parametrize("options", [{"on_divergence": "fallback"}, {"schedule": {1: "fp32"}}], ids=str)
+def test_a_change_of_cudnns_flag_alone_compiles_anew(options):
+    """CUDA graphs keep the kernels that they captured, and dynamo does not guard on that flag."""
+    model, (convolution, flags) = FragileFunction(), counting_convolution()
+    model.net.append(convolution)
+    model.loss = lambda x, y: (FragileFunction.loss if model.current_epoch else Healthy.loss)(model, x, y)
+    guard = PrecisionGuard(Policy("fp32", "tf32"), check_every_n_steps=1, **options)
+    fit(model, guard, max_epochs=3, precision="bf16-mixed")
+    assert [flags[0][1], flags[-1][1]] == ["tf32", "ieee"]
+    assert sum(flag == "ieee" for _, flag in flags) == 1
+
+
+def test_a_strict_stage_drops_graphs_of_tf32_convolutions_only_once():
+    model, (convolution, flags) = Healthy(), counting_convolution()
+    model.net.append(convolution)
+    fit(model, PrecisionGuard(Policy("fp32", "tf32"), strict_stages="validate"), validate=True, max_epochs=4)
+    assert flags == [(True, "tf32"), (False, "ieee"), (True, "tf32")]
+
+
+def test_a_policy_block_in_a_loop_drops_them_only_once():
+    convolution, flags = counting_convolution()
+    with precision_policy(Policy("fp32", "tf32")):
+        for _ in range(3):
+            convolution(torch.ones(16, 8))
+            with precision_policy("fp32"):
+                convolution(torch.ones(16, 8))
+    assert [flag for _, flag in flags] == ["tf32", "ieee"]

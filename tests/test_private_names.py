@@ -16,7 +16,8 @@ from tests.helpers import Healthy, make_trainer
 TORCH = """_C._get_float32_matmul_precision _C._set_float32_matmul_precision _C._get_cudnn_allow_tf32
 _C._set_cudnn_allow_tf32 _C._set_cublas_allow_tf32 _C._is_any_autocast_enabled _C._autograd._get_sequence_nr
 _C._current_autograd_node _C._current_graph_task_id _C._len_torch_function_stack _C._get_function_stack_at
-_C._storage_Use_Count _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor _lazy_clone _foreach_norm
+_C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor ops.aten.mm._op
+_dynamo.convert_frame.output_codes.seen _foreach_norm
 _foreach_sub_ autograd.Variable._execution_engine.queue_callback Tensor._version Tensor._base UntypedStorage._cdata
 ops.aten.add_.Tensor._schema utils._python_dispatch.TorchDispatchMode utils._pytree.tree_map_only
 distributed.distributed_c10d._get_default_store distributed.fsdp.FSDPModule._get_fsdp_state

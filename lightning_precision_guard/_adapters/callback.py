@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from .._errors import PrecisionGuardWarning
 from .._monitor.monitor import Monitor
 from .._options import Options
 from .._policy import Policy
 from .._records import Report
+from .._replay.recording import loss_in
 from .common import twin
 from .trainer_run import STATE_KEY, TrainerRun
 
@@ -126,9 +128,17 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         if self._run:
             self._run.expect(batch_idx)
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._run and not pl_module.automatic_optimization:  # Such a step returns only after its weights changed.
+            self._run.watch_loss(loss_in(loss))
+
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if self._run and self._run.is_on_cuda:
-            self._run.watch_loss(None)
+        if self._run:
+            self._run.settle()
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.settle()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:

@@ -18,6 +18,7 @@ _NO_REPLAY = {
     "FSDPStrategy": "FSDP1's flat parameters cannot be replayed safely, so only the policy and logging apply",
     "DeepSpeedStrategy": "DeepSpeed's engine cannot be replayed safely, so only the policy and logging apply",
     "XLAAccelerator": "XLA's lazy graphs cannot be replayed, and do not follow torch's TF32 flags",
+    "TransformerEnginePrecision": "Transformer Engine keeps its FP8 scales where a replay would change them",
 }
 
 
@@ -31,7 +32,7 @@ def twin(module: str, name: str) -> type:
 
 def host_for(owner: Any, precision: Any, modules: list[nn.Module]) -> Host:
     """For a Trainer or a Fabric, and its precision plugin."""
-    classes = [cls.__name__ for part in (owner.strategy, owner.accelerator) for cls in type(part).__mro__]
+    classes = [cls.__name__ for part in (owner.strategy, owner.accelerator, precision) for cls in type(part).__mro__]
     return Host(
         team=Team(owner.global_rank, owner.world_size),
         device=owner.strategy.root_device,

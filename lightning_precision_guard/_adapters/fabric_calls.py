@@ -12,6 +12,7 @@ from .._autocast import autocast_dtype
 from .._monitor.monitor import Monitor
 from .._monitor.run import Run
 from .._replay.recording import loss_in
+from .._replay.sandbox import in_shadow
 from .._replay.step import Step
 from .._strict import ambient
 from .._strict.region import call_strictly
@@ -23,6 +24,7 @@ from .fabric_parts import Parts
 
 class _Thread(threading.local):
     in_watched_call = False
+    shadowed: "Call | None" = None
 
 
 _thread = _Thread()
@@ -100,22 +102,33 @@ class Calls:
         is_watched = self.check_if_due(call, is_strict)
         function, args, kwargs = call.function, call.args, call.kwargs
         try:
-            _thread.in_watched_call = True
+            _thread.in_watched_call, _thread.shadowed = True, call if is_watched else None
             result = call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
+            self.watch_loss(result)
         except Exception as failure:
             if is_watched:
-                self._diagnose(call, failure=failure)
+                self._diagnose(call, failure)
             raise
         finally:
-            _thread.in_watched_call = False
-        if is_watched:
-            self._diagnose(call, result)
+            _thread.in_watched_call, _thread.shadowed = False, None
         return result
 
     @torch.compiler.disable
-    def _diagnose(self, call: Call, result: Any = None, failure: Exception | None = None) -> None:
+    def watch_loss(self, result: Any) -> None:
+        """For what a watched function returns, or runs backward from."""
         run, shadow = self._monitor.run, self._monitor.shadow
-        if run and shadow and (failure is not None or shadow.finite.sees_trouble(loss_in(result))):
+        if run and shadow and _thread.shadowed and not in_shadow():
+            shadow.watch_loss(loss_in(result), partial(_thread.shadowed.as_step, run))
+
+    @torch.compiler.disable
+    def settle(self) -> None:
+        if self._monitor.shadow and not in_shadow():
+            self._monitor.shadow.settle()
+
+    @torch.compiler.disable
+    def _diagnose(self, call: Call, failure: Exception) -> None:
+        run, shadow = self._monitor.run, self._monitor.shadow
+        if run and shadow:
             shadow.diagnose(call.as_step(run), failure)
 
     @torch.compiler.disable

@@ -14,7 +14,10 @@ from .._patches import patch
 from .._strict import ambient
 from .._strict.widening import remember_uncast
 
-_PRECISION_METHODS = ("convert_module", "module_init_context", "forward_context", "convert_input", "optimizer_step")
+_PRECISION_METHODS = (
+    *("convert_module", "module_init_context", "forward_context", "convert_input"),
+    *("pre_backward", "post_backward", "optimizer_step"),
+)
 
 
 class Hook:
@@ -22,6 +25,11 @@ class Hook:
 
     def __init__(self, listener: Any, name: str, stock: Callable[..., Any]) -> None:
         self.listener, self.name, self.stock = listener, name, stock
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Fabric demands ``fabric.backward`` where a plugin overrides a backward method, and looks through this."""
+        return self.stock
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.listener, self.name)(self.stock, *args, **kwargs)

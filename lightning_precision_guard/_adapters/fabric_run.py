@@ -98,6 +98,8 @@ class FabricRun:
         if not self._keeps_hooks:
             self._hooks.close()
         try:
+            if completed:
+                self._calls.settle()
             self._tell_of_missed_calls()
             if run and completed and self._unmatched:
                 run.host.tell("unmatched", self._unmatched)
@@ -150,9 +152,19 @@ class FabricRun:
         self._parts.optimizers.add(optimizer)
         return stock(optimizer)
 
+    def pre_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
+        self._calls.watch_loss(loss)  # A watched function may go on to step the optimizer itself.
+        return stock(loss, module)
+
+    def post_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
+        if not self._clock.follows_optimizer:  # The guard will not be shown the optimizer's step.
+            self._calls.settle()
+        return stock(loss, module)
+
     def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, **kwargs: Any) -> Any:
         if in_shadow():
             return step_nowhere(**kwargs)
+        self._calls.settle()
         result = stock(optimizer, **kwargs)
         self._after_step(optimizer)
         return result

@@ -29,7 +29,6 @@ class TrainerRun:
         self._monitor, self._trainer, self._module, self.main_stage = monitor, trainer, module, main_stage
         self._batch_index = self._loader_index = 0
         self._expected = False
-        self.is_on_cuda = trainer.strategy.root_device.type == "cuda"
         self._last_training_step = -1
         self.in_flight: tuple[str, tuple[Any, ...], dict[str, Any]] | None = None
         """The stage and the arguments of the real step, until its batch ends."""
@@ -44,6 +43,7 @@ class TrainerRun:
     def enter(self, stage: str) -> None:
         if self._monitor.run is None:
             self._begin()
+        self.settle()
         run, step = self._monitor.run, lightning_private.logging_step(self._trainer)
         assert run is not None
         run.enter_stage(stage, step)
@@ -124,22 +124,24 @@ class TrainerRun:
         return stage if stage == "train" else f"{stage} {self._loader_index}"
 
     def watch_loss(self, loss: Tensor | None) -> None:
-        shadow = self._monitor.shadow
-        if shadow and self.in_flight and shadow.finite.sees_trouble(loss):
-            self._diagnose(None)
+        if self._monitor.shadow and self.in_flight:
+            self._monitor.shadow.watch_loss(loss, partial(self._describe_if_replayable, *self.in_flight))
 
-    def _diagnose(self, failure: BaseException | None) -> None:
-        shadow = self._monitor.shadow
-        if shadow and self.in_flight and not self._reads_iterator(self.in_flight[0]):
-            shadow.diagnose(self._describe(*self.in_flight), failure)
+    def settle(self) -> None:
+        if self._monitor.shadow:
+            self._monitor.shadow.settle()
 
     def _abort(self, failure: BaseException | None) -> None:
+        shadow = self._monitor.shadow
         try:
-            if failure is not None:
-                self._diagnose(failure)
+            if failure and shadow and self.in_flight and (step := self._describe_if_replayable(*self.in_flight)):
+                shadow.diagnose(step, failure)
         finally:
             self.in_flight = None
             self._monitor.close(completed=False)
+
+    def _describe_if_replayable(self, stage: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
+        return None if self._reads_iterator(stage) else self._describe(stage, args, kwargs)
 
     def _describe(self, stage: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
         trainer, plugin, training = self._trainer, self._trainer.precision_plugin, stage == "train"

@@ -1,6 +1,5 @@
 """Makes culprits strict, given only their records, which is all that another rank or a resumed run has."""
 
-import gc
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from types import FunctionType
@@ -11,18 +10,6 @@ from torch import nn
 from .._records import Culprit
 from .._strict import functions
 from .._strict.modules import mark_module, matching, named_modules
-
-
-def live_functions(wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:
-    """A frame knows its code but not its function, and a local function has no importable name.
-
-    A decorator's wrapper is left out: its code serves many functions, and the wrapped one is found by itself.
-    """
-    return [
-        found
-        for found in gc.get_objects()
-        if type(found) is FunctionType and wanted(found) and found.__code__.co_name == found.__name__
-    ]
 
 
 def display_name(function: Callable[..., Any]) -> str:
@@ -73,4 +60,4 @@ class Pinner:
             same_place = function.__code__.co_filename == culprit.file and display_name(function) == culprit.name
             return same_place and (function.__name__ != "<lambda>" or function.__code__.co_firstlineno == culprit.line)
 
-        return [function for function in live_functions(is_it) if function not in bodies]
+        return [function for function in functions.live_functions(is_it) if function not in bodies]

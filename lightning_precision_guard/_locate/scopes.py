@@ -18,7 +18,7 @@ from .._replay.kinds import PACKAGE_FOLDER, STANDARD_LIBRARY, is_installed
 from .._strict import ambient, functions
 from .._strict.modules import plain_name
 from .._torch_private import TorchDispatchMode, current_backward_id, demands_full_graph
-from .pins import display_name, live_functions
+from .pins import display_name
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_FUNCTIONS = (torch.functional.__file__, nn.functional.__file__)
@@ -136,7 +136,7 @@ class Profiler(TorchDispatchMode):
                 work[key] += profile.work[stack]
                 operations[key] += count
                 depth.setdefault(key, len(stack) - position)
-        alive = live_functions(lambda function: id(function.__code__) in operations)
+        alive = functions.live_functions(lambda function: id(function.__code__) in operations)
         by_code = {id(function.__code__): function for function in alive}
         if entry:
             by_code.pop(id(getattr(inspect.unwrap(entry), "__code__", None)), None)

@@ -14,6 +14,17 @@ _LONG_RUN_STEPS = 1000
 _LONG_RUN_SECONDS = 1800
 
 
+@contextmanager
+def giving_memory_back(device: torch.device) -> Iterator[None]:
+    """Free what the block added to CUDA's cache. NCCL and cuBLAS allocate outside it, and could find the card full."""
+    reserved = torch.cuda.memory_reserved(device) if device.type == "cuda" else None
+    try:
+        yield
+    finally:
+        if reserved is not None and torch.cuda.memory_reserved(device) > reserved:
+            torch.cuda.empty_cache()
+
+
 class Cost:
     def __init__(self) -> None:
         self._started_at = time.perf_counter()

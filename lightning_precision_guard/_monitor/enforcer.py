@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from .. import _flags
 from .._emulator import emulate_tf32
 from .._flag_watch import FlagWatch
-from .._holds import Hold
+from .._holds import Hold, drop_stale_graphs
 from .._patches import assign
 from .._policy import FP32, Policy
 from .._strict import ambient
@@ -33,15 +33,21 @@ class Enforcer:
             raise
 
     def set_policy(self, policy: Policy) -> None:
+        before = _flags.read()
         self._release(0)
-        self.policy = policy
+        self.policy, self._has_been_strict = policy, False
         self._holds.append(Hold(policy))
+        drop_stale_graphs(before)
         self.set_strict(self.strict)
 
     def set_strict(self, strict: bool) -> None:
         self._release(1)
         if strict:
+            before = _flags.read()
             self._holds.append(Hold(FP32))
+            if not self._has_been_strict:  # From then on the stage finds its own graphs.
+                self._has_been_strict = True
+                drop_stale_graphs(before)
         self.strict = ambient.run.stage_is_strict = strict
         ambient.run.holds_fp32 = strict or self.policy == FP32
         self._expected = _flags.fingerprint()

@@ -1,5 +1,6 @@
 """One check: the two replays, and the second opinions that keep harmless rounding from raising an alarm."""
 
+import copy
 import gc
 import math
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from .._errors import UnsafeToReplay
 from .._records import Check
 from .._replay.comparison import Difference, compare
 from .._replay.recording import GRADIENT, LOSS
-from .._replay.replay import Outcome, Replayer
+from .._replay.replay import Adjustments, Outcome, Replayer
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, NUDGED, STRICT, Variant, batch_size
 from .._team import Aborted, Team, is_out_of_memory
+from .._torch_private import local_shard
+from .host import format_name
 from .judge import Judge, Tolerances, errors, few_samples
 
 _MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
@@ -24,10 +27,18 @@ _NOISE_FACTOR = 30  # For a number that the control moves by a tenth, and so is 
 _FP32_NOISE = 1e-6
 _THIN_ABOVE = 2**16
 _MOST_METRICS = 32
+_MOST_REFUSALS = 8
 
 
 def _with_margin(name: str, moved: float) -> float:
     return moved * (_NOISE_FACTOR if name != GRADIENT and moved > 0.1 else _CONTROL_FACTOR)
+
+
+def _has_finite_weights(step: Step) -> bool:
+    """An infinite buffer or frozen parameter may be a mask."""
+    tensors = [tensor for module in step.modules for tensor in (*module.parameters(), *module.buffers())]
+    shards = [(local_shard(t.detach()), t.requires_grad) for t in tensors if t.layout == torch.strided]
+    return not any((~shard.isfinite() if trains else shard.isnan()).any() for shard, trains in shards)
 
 
 class Examination:
@@ -36,10 +47,17 @@ class Examination:
     """
 
     def __init__(
-        self, step: Step, team: Team, judge: Judge, tolerances: Tolerances, failure: BaseException | None = None
+        self,
+        step: Step,
+        team: Team,
+        judge: Judge,
+        tolerances: Tolerances,
+        failure: BaseException | None = None,
+        adjustments: Adjustments | None = None,
     ) -> None:
         self.step, self.team, self.judge, self.tolerances, self.failure = step, team, judge, tolerances, failure
-        self.replayer = Replayer(step, team)
+        self.replayer = Replayer(step, team, copy.copy(adjustments) or Adjustments())
+        self._refusals = 0
         self.differences: dict[str, Difference] = {}
         self.errors: dict[str, float] = {}
         self.suspects: set[str] = set()
@@ -63,22 +81,41 @@ class Examination:
             torch.cuda.empty_cache()
 
     def _adapt_to(self, aborted: Aborted) -> bool:
-        replayer = self.replayer
-        if aborted.out_of_memory and replayer.batch_share > _SMALLEST_BATCH_SHARE:
-            replayer.batch_share /= 2
+        adjustments = self.replayer.adjustments
+        if aborted.out_of_memory:
+            adjustments.batch_share /= 2
+            return adjustments.batch_share >= _SMALLEST_BATCH_SHARE
+        if (
+            self.step.half
+            and not adjustments.widens
+            and any(w in aborted.reason for w in ("dtype", "Half", "BFloat16"))
+        ):
+            adjustments.widens = True
             return True
-        if self.step.half and not replayer.widens and any(w in aborted.reason for w in ("dtype", "Half", "BFloat16")):
-            replayer.widens = True
+        return bool(self.step.half) and self._keep_a_kernel_half()
+
+    def _keep_a_kernel_half(self) -> bool:
+        """Whether to try again after a reference that raised, perhaps in a kernel that has no float32."""
+        adjustments, refusers = self.replayer.adjustments, self.replayer.refusers
+        self.replayer.refusers, self._refusals = [], self._refusals + 1
+        kept = [kernel.target for kernel in adjustments.half_kernels]
+        new = [kernel for kernel in refusers if kernel.target not in kept][:1]
+        if not self.team.any("refusers", new) or self._refusals > _MOST_REFUSALS:
+            return False
+        if self._refusals == 1:  # An error that does not come again must not cost a kernel its checks.
             return True
-        return False
+        adjustments.half_kernels = [*adjustments.half_kernels, *new]
+        try:
+            with self.team.together():
+                self.replayer.run(AS_TRAINED)  # It shows the kernel's types, and that the error is float32's.
+        except Aborted as aborted:
+            return aborted.out_of_memory and self._adapt_to(aborted)
+        return True
 
     def _conduct(self) -> None:
         self._measure()
         if not self.team.any("suspects", self.suspects):
             return
-        if self.step.half and self.team.any("drew", self.reference().drew_random_numbers):
-            self.replayer.matches_draws = True
-            self._measure()
         for opinion, applies in self._second_opinions():
             if self.team.any(opinion.__name__, [name for name in self.suspects if applies(name)]):
                 opinion()
@@ -90,6 +127,8 @@ class Examination:
         if gradient and self.step.scale_loss and math.isinf(gradient.distance):
             del differences[GRADIENT]  # A scaler finds its scale by overflowing now and then, and skips those steps.
         self.differences = {name: found for name, found in differences.items() if math.isfinite(found.size)}
+        if len(self.differences) < len(differences) and not _has_finite_weights(self.step):
+            raise UnsafeToReplay("the weights are already not finite, so this step cannot show what made them so")
         if differences and not self.differences:
             raise UnsafeToReplay("the step is not finite in FP32 either, so precision is not the cause")
         self._scales = self.judge.scales(self.differences)
@@ -154,7 +193,7 @@ class Examination:
 
     def _excuse_counts(self) -> None:
         """An accuracy jumps by a whole sample when a near tie falls the other way."""
-        samples = max(1.0, batch_size((self.step.args, self.step.kwargs)) * self.replayer.batch_share)
+        samples = max(1.0, batch_size((self.step.args, self.step.kwargs)) * self.replayer.adjustments.batch_share)
         for name, nudged in self._differences(NUDGED).items():
             if name in self.suspects and name != GRADIENT:
                 found = self.differences[name]
@@ -188,7 +227,7 @@ class Examination:
 
     def float64_errors(self) -> dict[str, float]:
         """How far FP32 is from float64, or nothing where the device or an operation has no float64."""
-        replayer = Replayer(self.step, self.team, self.replayer.batch_share, matches_draws=True)
+        replayer = Replayer(self.step, self.team, self.replayer.adjustments, has_float64=True)
         self._reference = None
         try:
             with self.team.together():
@@ -198,6 +237,13 @@ class Examination:
             return {}
         finite = {name: found for name, found in differences.items() if math.isfinite(found.size)}
         return errors(finite, Judge(peak_gradient=self.judge.peak_gradient).scales(finite))
+
+    @property
+    def unchecked(self) -> list[str]:
+        """What the reference ran in 16 bits too, in words."""
+        half = format_name(self.step.half, emulated=False)
+        names = sorted(self.replayer.kept_half)
+        return [f"{name} refuses float32, so it stays in {half} in the FP32 reference" for name in names]
 
     def as_check(self, format: str) -> Check:
         loss = self.differences.get(LOSS)
@@ -218,5 +264,5 @@ class Examination:
             suspicious=bool(self.suspects),
             format=format,
             rank=self.team.rank,
-            batch_share=self.replayer.batch_share,
+            batch_share=self.replayer.adjustments.batch_share,
         )

@@ -1,41 +1,45 @@
-"""Notices a loss that is not finite, without ever waiting for the device."""
+"""Notices a loss that is not finite, without letting the device run idle."""
 
-import ctypes
-from typing import Any
+import math
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-# A number is infinite or NaN exactly when all bits of its exponent are set.
-_EXPONENTS: dict[torch.dtype, tuple[Any, int]] = {
-    torch.float32: (ctypes.c_uint32, 0x7F800000),
-    torch.float64: (ctypes.c_uint64, 0x7FF << 52),
-    torch.float16: (ctypes.c_uint16, 0x7C00),
-    torch.bfloat16: (ctypes.c_uint16, 0x7F80),
-}
+from .._dispatcher import no_dispatch_modes, no_function_modes
+
+_Call = TypeVar("_Call")
 
 
-def _is_broken(number: Tensor) -> bool:
-    """Reads host memory directly, which a dispatch mode or a sync debugger cannot take for a synchronisation."""
-    word, exponent = _EXPONENTS[number.dtype]
-    return word.from_address(number.data_ptr()).value & exponent == exponent
+class FiniteWatch(Generic[_Call]):
+    """Keeps the call that made a loss on CUDA until the loss has reached the host."""
 
-
-class FiniteWatch:
     def __init__(self) -> None:
-        self._in_transit: tuple[Tensor, Any] | None = None
+        self._in_transit: tuple[Tensor, torch.cuda.Event, _Call] | None = None
 
-    def sees_trouble(self, loss: Tensor | None = None) -> bool:
-        """On a CPU the answer is about ``loss``. On CUDA it is about the last loss whose copy has arrived."""
-        trouble = False
-        if self._in_transit and self._in_transit[1].query():
-            trouble, self._in_transit = _is_broken(self._in_transit[0]), None
-        if type(loss) is not Tensor or loss.dtype not in _EXPONENTS:
-            return trouble
+    def watch(self, loss: Tensor | None, call: _Call) -> _Call | None:
+        """The call whose loss is not finite, if any: this one on a CPU, and the one before it on CUDA."""
+        if loss is None or type(loss) is not Tensor:
+            return None
         if loss.is_cpu:
-            return _is_broken(loss)
-        if loss.is_cuda and not self._in_transit and not torch.cuda.is_current_stream_capturing():
-            copy, arrived = loss.detach().to("cpu", non_blocking=True), torch.cuda.Event()
-            arrived.record(torch.cuda.current_stream(loss.device))
-            self._in_transit = copy, arrived
-        return trouble
+            return None if _is_finite(loss) else call
+        if not loss.is_cuda or torch.cuda.is_current_stream_capturing():
+            return None
+        copy, arrived = loss.detach().to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record(torch.cuda.current_stream(loss.device))
+        earlier = self.settle()
+        self._in_transit = copy, arrived, call
+        return earlier
+
+    def settle(self) -> _Call | None:
+        """Wait for the last loss alone, and return its call if it is not finite. Work queued after it runs on."""
+        if self._in_transit is None or torch.cuda.is_current_stream_capturing():
+            return None
+        (copy, arrived, call), self._in_transit = self._in_transit, None
+        arrived.synchronize()
+        return None if _is_finite(copy) else call
+
+
+def _is_finite(on_host: Tensor) -> bool:
+    with no_function_modes(), no_dispatch_modes():  # A mode that traces the step must not take this for a part of it.
+        return math.isfinite(on_host.item())

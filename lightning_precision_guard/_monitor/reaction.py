@@ -22,11 +22,13 @@ class Reaction:
         self.unshared: Finding | None = None
         """Found by this rank alone. The others learn of it at the next check that all ranks make."""
         self._report_path: Path | None = None
+        self._is_out_of_cures = False
 
     @property
     def wants_findings(self) -> bool:
         """It differs between ranks after a check that only some of them made."""
-        return self._run.options.on_divergence != "warn" or not self._run.memory.report.diverged
+        reacts = self._run.options.on_divergence != "warn" and not self._is_out_of_cures
+        return reacts or not self._run.memory.report.diverged
 
     def react(self, finding: Finding, step: Step, team: Team) -> str | None:
         """Record the finding and cure it if asked to. Returns what is left to announce."""
@@ -41,7 +43,9 @@ class Reaction:
         report.diverged = True
         if finding.blame.culprits or not had_pins:
             report.culprits = list(dict.fromkeys((*run.memory.pins, *finding.blame.culprits)))
-        cure = None if finding.failure else self._cure(finding, step)
+        cure = None if finding.failure else self._cure(finding, step, team)
+        if self._is_out_of_cures and not cure:
+            message += "\n  action: none. A kernel refuses float32, so the run cannot fall back to FP32."
         if had_pins and cure:
             self._tell_of_further_cure(cure, step)
             return None
@@ -65,7 +69,7 @@ class Reaction:
             report.diverged, report.culprits, report.message = True, list(finding.blame.culprits), message
         return message if finding.failure or (is_new and run.host.team.is_first_to("warn")) else None
 
-    def _cure(self, finding: Finding, step: Step) -> str | None:
+    def _cure(self, finding: Finding, step: Step, team: Team) -> str | None:
         run, culprits = self._run, finding.blame.culprits
         if run.options.on_divergence not in ("pin", "fallback"):
             return None
@@ -75,6 +79,9 @@ class Reaction:
         if run.options.on_divergence == "pin" and finding.can_be_pinned and is_new:
             run.pin(culprits, step.number)
             return f"pinned {listed([culprit.name for culprit in culprits])} to FP32 from here on."
+        if team.any("needs half", run.needs_half):
+            self._is_out_of_cures = True
+            return None
         run.fall_back(step.number)
         why = "pinning does not help, so " if run.options.on_divergence == "pin" else ""
         return f"{why}falling back: everything runs in FP32 from here on."

@@ -41,6 +41,8 @@ class Run:
         self.half = host.half
         self.is_reduced = False
         """Whether anything rounds on any rank, outside the strict stages."""
+        self.needs_half = False
+        """Whether a kernel refuses float32, so that the step cannot run wholly in FP32."""
         self.state: PrecisionState
         self._marks = enforcer.undo.enter_context(ExitStack())
         self._asked = enforcer.policy
@@ -212,4 +214,7 @@ class Run:
             parts.append("fallback to FP32 kept")
         reason = self.why_no_shadow() or self.host.cannot_replay
         parts.append(f"shadow off: {reason}" if reason else "shadow on")
+        if state.has_tf32 and self.enforcer.replaced.matmul == "fp32" and self._asked.matmul != "inherit":
+            # Lightning gives that advice when it sets the device up, before any hook of ours runs.
+            parts.insert(-1, "ignore Lightning's advice to call set_float32_matmul_precision, as the policy sets it")
         return "; ".join(parts)

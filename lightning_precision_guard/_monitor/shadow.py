@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from .. import _flags
 from .._errors import PrecisionDivergenceError
 from .._records import Check
+from .._replay.replay import Adjustments
 from .._replay.step import Step
 from .._signals import signals_deferred
 from .._team import Aborted, Team, describe_error, is_out_of_memory
-from .cost import Cost
+from .cost import Cost, giving_memory_back
 from .examination import Examination
 from .finding import Finding, investigate
 from .finite import FiniteWatch
@@ -47,7 +50,8 @@ class Shadow:
     def __init__(self, run: Run, publish: Callable[[], None]) -> None:
         self._run, self._publish = run, publish
         self._reaction = Reaction(run)
-        self.finite = FiniteWatch()
+        self._finite: FiniteWatch[Callable[[], Step | None]] = FiniteWatch()
+        self._adjustments: dict[str, Adjustments] = {}
         self._follow_ups: dict[str, int] = {}
         self._has_tried = self._has_checked = False
         self._diagnoses = 0
@@ -78,7 +82,8 @@ class Shadow:
             return self.skip(reason)
         self._has_tried = True
         try:
-            finding = self._judge(step, team)
+            with giving_memory_back(step.device):
+                finding = self._judge(step, team)
         except Aborted as aborted:
             return self.skip(aborted.reason)
         except Exception as error:
@@ -99,7 +104,8 @@ class Shadow:
     def _examination(self, step: Step, team: Team, failure: BaseException | None = None) -> Examination:
         judges = self._run.memory.judges
         judge = judges.setdefault(step.stream, Judge()) if len(judges) < _MOST_STREAMS else judges.get(step.stream)
-        return Examination(step, team, judge or Judge(), Tolerances.choose(self._run.options, step), failure)
+        tolerances = Tolerances.choose(self._run.options, step)
+        return Examination(step, team, judge or Judge(), tolerances, failure, self._adjustments.get(step.stream))
 
     def _as_check(self, examination: Examination) -> Check:
         run = self._run
@@ -110,6 +116,7 @@ class Shadow:
         examination = self._examination(step, team)
         with self._cost.timing(step):
             examination.conduct()
+        self._learn_from(examination)
         self._note_cost()
         if advice := self._cost.advice(step.number):
             self._run.host.say(advice)
@@ -132,6 +139,16 @@ class Shadow:
             finding = investigate(examination, worst.check, leads, self._run.host.say)
             return team.exchange("finding", finding if leads else None)[leader]
         return next((ballot.unshared for ballot in ballots if ballot.unshared), None)
+
+    def _learn_from(self, examination: Examination) -> None:
+        if len(self._adjustments) < _MOST_STREAMS:
+            self._adjustments[examination.step.stream] = examination.replayer.adjustments
+        unchecked = self._run.memory.report.unchecked
+        for text in examination.unchecked:
+            self._run.needs_half = True
+            if text not in unchecked:
+                unchecked.append(text)
+                self._run.host.say(f"{text}. The code around it is checked.")
 
     def _ballot(self, examination: Examination) -> _Ballot:
         step, judge, excess = examination.step, examination.judge, examination.excess
@@ -160,6 +177,18 @@ class Shadow:
         if message:
             self._reaction.announce(message, team, may_raise)
 
+    def watch_loss(self, loss: Tensor | None, describe: Callable[[], Step | None]) -> None:
+        """Explain the real step's loss if it is not finite. On CUDA that waits for the next call, or :meth:`settle`."""
+        self._explain(self._finite.watch(loss, describe))
+
+    def settle(self) -> None:
+        """Wait for the last loss. Call it before the weights change, when backward keeps the device busy."""
+        self._explain(self._finite.settle())
+
+    def _explain(self, describe: Callable[[], Step | None] | None) -> None:
+        if describe and (step := describe()):
+            self.diagnose(step)
+
     def diagnose(self, step: Step, failure: BaseException | None = None) -> None:
         """The real step raised ``failure``, or else its loss was not finite. Find out whether precision is why."""
         if failure is not None:
@@ -179,7 +208,8 @@ class Shadow:
         team = self._run.host.team.alone()
         try:
             examination = self._examination(step, team, failure)
-            examination.conduct()
+            with giving_memory_back(step.device):
+                examination.conduct()
             if not math.isinf(examination.excess):
                 return
             check = self._as_check(examination)

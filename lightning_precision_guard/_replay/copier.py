@@ -35,7 +35,6 @@ class Copier:
     def __init__(self, tensors: TensorCopies) -> None:
         self.tensors = tensors
         self.modules: list[nn.Module] = []
-        self.holds_generator = False
         self.handles_wrapper: Callable[[Copier, nn.Module], bool] | None = None
         """Lets an adapter isolate its framework's wrappers in its own way."""
         self._copies: dict[int, Any] = {}

@@ -13,7 +13,6 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from . import kinds
@@ -54,13 +53,9 @@ def is_training_data(value: Any, share: Callable[[Any], object]) -> bool:
         elif type(part) in (Tensor, np.ndarray) and not getattr(part, "is_nested", False):
             if math.prod(part.shape) > _LARGE_TENSOR and not getattr(part, "requires_grad", False):
                 share(part)
-            elif not _is_copied_lazily(part):
+            elif isinstance(part, np.ndarray):
                 copied_bytes += math.prod(part.shape) * part.itemsize
     return copied_bytes <= _MOST_BYTES
-
-
-def _is_copied_lazily(array: Any) -> bool:
-    return type(array) is Tensor and (array.layout != torch.strided or array.untyped_storage().resizable())
 
 
 def keep_free_of_tensors(value: Any, undo: ExitStack, depth: int = 2) -> None:

@@ -143,7 +143,6 @@ def _generator(copier: "Copier", generator: Any) -> Any:
     if isinstance(generator, random.SystemRandom):
         return generator
     if isinstance(generator, torch.Generator):
-        copier.holds_generator = True
         return torch.Generator(generator.device).set_state(generator.get_state())
     return copy.copy(generator) if type(generator) is random.Random else copy.deepcopy(generator)
 

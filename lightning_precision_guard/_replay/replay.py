@@ -17,17 +17,19 @@ from .._signals import deliver_ctrl_c
 from .._strict import ambient
 from .._strict.modules import is_metric, named_modules
 from .._strict.operations import StrictOperations
-from .._team import Team
+from .._team import Team, is_out_of_memory
 from .._torch_private import reset_sharded_module, settle_sharded_module
+from .attention import comparable_attention
 from .collectives import GuardedCollectives
 from .copier import Copier
 from .gradients import Backward, Gradient, norm, thin_out
+from .half_kernels import HalfKernel, candidates
 from .recording import LOSS, Recording, Value, loss_in, stand_in_loss
-from .rng import draws_in_float32
+from .rng import Float32Draws
 from .sandbox import sandbox
 from .step import Step
 from .tensors import TensorCopies
-from .variants import Variant, batch_size, leading_part
+from .variants import STRICT, Variant, batch_size, leading_part
 
 
 @dataclass
@@ -37,13 +39,7 @@ class Outcome:
     """Kept only for a reference."""
     gradient_size: Tensor | None = None
     """A reference's norm, or the distance from the reference."""
-    cpu_streams: tuple[Tensor, Tensor] | None = None
-    """The state of the CPU's generator before and after, if the step has no other."""
     is_thinned: bool = False
-
-    @property
-    def drew_random_numbers(self) -> bool:
-        return self.cpu_streams is None or not torch.equal(*self.cpu_streams)
 
     def thin_out(self) -> None:
         """Free most of a reference's memory. Distances from its gradient become estimates."""
@@ -53,15 +49,28 @@ class Outcome:
 
 
 @dataclass
+class Adjustments:
+    """What a kind of step has turned out to need for its replays to run. Later checks start from it."""
+
+    batch_share: float = 1.0
+    widens: bool = False
+    """For a step that casts to 16 bits itself, and counts on autocast to make the types agree."""
+    half_kernels: list[HalfKernel] = field(default_factory=list)
+
+
+@dataclass
 class Replayer:
     """Replays one step. Its settings hold for all variants, so that their outcomes can be compared."""
 
     step: Step
     team: Team
-    batch_share: float = 1.0
-    matches_draws: bool = False
-    widens: bool = False
-    """For a step that casts to 16 bits itself, and counts on autocast to make the types agree."""
+    adjustments: Adjustments = field(default_factory=Adjustments)
+    has_float64: bool = False
+    """Whether one of the variants is in float64."""
+    kept_half: set[str] = field(default_factory=set)
+    """The names of the kernels that stayed in 16 bits in a reference."""
+    refusers: list[HalfKernel] = field(default_factory=list)
+    """What may have refused float32, if a reference raised."""
 
     def run(
         self, variant: Variant, reference: Outcome | None = None, observer: AbstractContextManager[Any] | None = None
@@ -78,6 +87,8 @@ class Replayer:
             try:
                 return self._run(copier, variant, reference, observer)
             except BaseException as error:
+                if variant == STRICT and step.half and _may_be_about_types(error):
+                    self.refusers = candidates(error)
                 traceback.clear_frames(error.__traceback__)  # They hold the copies and the activations.
                 raise
 
@@ -89,9 +100,8 @@ class Replayer:
         backward = Backward(copier.tensors.trainable, reference.gradient if reference else None, scale)
         takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or observer)
         recording = Recording(backward if takes_gradient else None, keeps_logs=step.compares == "logs")
-        function, args, kwargs = self._isolate(copier, recording)
+        function, args, kwargs = self._isolate(copier, recording, variant)
         metrics = self._fresh_metrics(copier) if step.compares == "logs" else {}
-        random_state = torch.get_rng_state()
         with ExitStack() as stack:
             backward.watch_direct_calls(stack)
             self._enter_modes(stack, variant)
@@ -103,8 +113,6 @@ class Replayer:
                     backward.run(loss, last=True)
                 recording.compute_metrics(metrics)
         outcome = Outcome(recording.values)
-        if step.device.type == "cpu" and not copier.holds_generator:
-            outcome.cpu_streams = random_state, torch.get_rng_state()
         if backward.ran and reference is None:
             outcome.gradient = backward.gradient()
             outcome.gradient_size = norm(list(outcome.gradient.values()))
@@ -112,7 +120,7 @@ class Replayer:
             outcome.gradient_size = backward.distance()
         return outcome
 
-    def _isolate(self, copier: Copier, recording: Recording) -> tuple[Any, Any, Any]:
+    def _isolate(self, copier: Copier, recording: Recording, variant: Variant) -> tuple[Any, Any, Any]:
         step = self.step
         if step.prepare:
             step.prepare(copier, recording)
@@ -123,12 +131,14 @@ class Replayer:
         for module in copier.modules if step.device.type == "cuda" else ():
             if isinstance(module, nn.RNNBase):
                 module.dropout = 0.0  # cuDNN draws its masks from a hidden state, which cannot be put back.
-        if self.batch_share < 1:
+                if variant.dtype:  # Its weights may be new tensors, and cuDNN wants them in one buffer.
+                    module.flatten_parameters()
+        if (share := self.adjustments.batch_share) < 1:
             size = batch_size((args, kwargs))
             if size == 1:
                 raise UnsafeToReplay("a replay ran out of memory, and the batch cannot be split")
             with torch.enable_grad():
-                args, kwargs = leading_part((args, kwargs), size, max(1, int(size * self.batch_share)))
+                args, kwargs = leading_part((args, kwargs), size, max(1, int(size * share)))
         return function, args, kwargs
 
     def _fresh_metrics(self, copier: Copier) -> dict[str, Any]:
@@ -150,15 +160,19 @@ class Replayer:
             assign(stack, ambient.run, "half_weights", None)
             if variant.dtype == torch.float64 or torch.get_default_dtype() != torch.float64:
                 torch.set_default_dtype(variant.dtype)
-            if self.widens or (step.sharded and step.half):  # Sharded weights have no copies to widen.
+            if self.adjustments.widens or (step.sharded and step.half):  # Sharded weights have no copies to widen.
                 stack.enter_context(StrictOperations())
         for module in step.sharded:
             stack.callback(reset_sharded_module, module)
         if self.team.in_process_group:
             live = [weight for module in step.modules for weight in module.parameters()] if step.sharded else []
             stack.enter_context(GuardedCollectives(self.team, live))
-        if self.matches_draws:
-            stack.enter_context(draws_in_float32())
+        if step.half or self.has_float64:
+            stack.enter_context(Float32Draws())
+            stack.enter_context(comparable_attention(step.half, self.kept_half.add))
+        for kernel in self.adjustments.half_kernels:
+            kernel.install(stack)
+            self.kept_half.add(kernel.name)
 
     def _record(self, result: Any, recording: Recording) -> Tensor | None:
         """Keep what is to be compared, and return what is left to differentiate."""
@@ -174,3 +188,7 @@ class Replayer:
             if loss is None and recording.backward:
                 return stand_in_loss(result)
         return loss
+
+
+def _may_be_about_types(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not (isinstance(error, UnsafeToReplay) or is_out_of_memory(error))

@@ -1,67 +1,67 @@
 """The global random streams, and draws that do not depend on the dtype."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._autocast import HALF_DTYPES
-from .._dispatcher import call_unchanged
-from .._torch_private import TorchDispatchMode, tree_leaves, tree_map_only, written_arguments
+from .._dispatcher import Mode, call_unchanged, is_higher_order
+from .._torch_private import tree_leaves, tree_map_only, written_arguments
 
 _OTHER_FLOATS = (*HALF_DTYPES, torch.float64)
+# Fused kernels, which replays run without dropout, and draws of whole numbers.
+_NOT_DRAWS = ("rnn", "lstm", "gru", "attention", "randint", "randperm")
 
 
 @dataclass
 class RandomState:
+    """The global random streams, with that of one accelerator."""
+
     python: Any
     numpy: Any
     cpu: Tensor
     accelerators: dict[torch.device, Tensor]
-    cuda_positions: dict[torch.device, tuple[int, int]] = field(default_factory=dict)
-    """The seed and the offset."""
 
     @classmethod
     def capture(cls, device: torch.device) -> "RandomState":
-        devices = {device} if device.type not in ("cpu", "meta") else set()
-        if torch.cuda.is_initialized():
-            devices.add(torch.device("cuda", torch.cuda.current_device()))
+        devices = [device] if device.type not in ("cpu", "meta") else []
         accelerators = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-        cuda = {device: _cuda_generator(device) for device in devices if device.type == "cuda"}
-        positions = {device: (generator.initial_seed(), generator.get_offset()) for device, generator in cuda.items()}
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), accelerators, positions)
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), accelerators)
 
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
         for device, state in self.accelerators.items():
-            position = self.cuda_positions.get(device)
-            if position and position[0] == _cuda_generator(device).initial_seed():
-                # Setting the whole state would also reseed the dropout of cuDNN's RNNs, which has a state of its own.
-                _cuda_generator(device).set_offset(position[1])
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
+            torch.get_device_module(device).set_rng_state(state, device)
 
 
-def _cuda_generator(device: torch.device) -> torch.Generator:
-    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+class RandomFork:
+    """Lets a replay draw from the global streams, those of all CUDA devices included, and puts them back."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._others = RandomState.capture(torch.device("cpu") if device.type == "cuda" else device)
+        generators = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._cuda = [(generator, generator.graphsafe_get_state()) for generator in generators]
+
+    def begin(self) -> None:
+        # `set_state` and `set_offset` would make cuDNN reseed the dropout of its RNNs, which has a state of its own.
+        for generator, _ in self._cuda:
+            generator.graphsafe_set_state(generator.clone_state())
+
+    def restore(self) -> None:
+        self._others.restore()
+        for generator, state in self._cuda:
+            generator.graphsafe_set_state(state)
 
 
-@contextmanager
-def draws_in_float32() -> Iterator[None]:
-    """One seed gives other numbers in other dtypes and in fused attention. That would read as a precision error."""
-    with _Float32Draws(), sdpa_kernel(SDPBackend.MATH):
-        yield
+class Float32Draws(Mode):
+    """Draws all random numbers in float32. One seed gives others in another type, which would read as an error."""
 
-
-class _Float32Draws(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if dtype := _drawn_type(func, args, kwargs):
@@ -72,7 +72,9 @@ class _Float32Draws(TorchDispatchMode):
 def _drawn_type(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
     """The type in which the operation would draw, if that is a float other than float32."""
     name = func.__name__
-    if torch.Tag.nondeterministic_seeded not in func.tags or "rnn" in name or name.startswith(("randint", "randperm")):
+    if is_higher_order(func) or torch.Tag.nondeterministic_seeded not in func.tags:
+        return None
+    if any(word in name for word in _NOT_DRAWS):
         return None
     dtypes = (tensor.dtype for tensor in tree_leaves((kwargs.get("out"), args)) if isinstance(tensor, Tensor))
     dtype = kwargs.get("dtype") or next(dtypes, torch.get_default_dtype())

@@ -13,7 +13,7 @@ from .._errors import UnsafeToReplay
 from .._patches import assign
 from .._torch_private import saved_tensor_hooks
 from .copier import Copier
-from .rng import RandomState
+from .rng import RandomFork
 from .tensors import TensorCopies
 
 
@@ -36,7 +36,7 @@ def in_shadow() -> bool:
 @contextmanager
 def sandbox(tensors: TensorCopies, device: torch.device) -> Iterator[Copier]:
     """All that is given to the copier, and the global random streams, are as before when the block ends."""
-    copier, random_state = Copier(tensors), RandomState.capture(device)
+    copier, random_state = Copier(tensors), RandomFork(device)
 
     def refuse_real_weights(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
@@ -52,6 +52,7 @@ def sandbox(tensors: TensorCopies, device: torch.device) -> Iterator[Copier]:
 
     try:
         with ExitStack() as undo:
+            random_state.begin()
             assign(undo, _thread, "replaying", True)
             undo.enter_context(eagerly())
             undo.enter_context(torch.inference_mode(False))

@@ -1,4 +1,4 @@
-"""Copies of tensors for a replay, which cost no memory until they are written."""
+"""Copies of tensors for a replay."""
 
 from collections.abc import Callable
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import UnsafeToReplay
-from .._torch_private import lazy_clone, storage_has_tensors, storage_id
+from .._torch_private import storage_id
 
 Alteration = Callable[[Tensor], Tensor | None]
 """Gives the data that a tensor has in a replay, or None to keep it."""
 
-_TINY_BYTES = 2**14
+_LARGE_STORAGE = 2**24
 
 
 class TensorCopies:
@@ -19,8 +19,7 @@ class TensorCopies:
         self._alter, self._share_parameters = alter, share_parameters
         self.trainable: dict[int, Tensor] = {}
         """The copies that require a gradient, by the id of their original."""
-        self._clones: dict[int, Tensor] = {}
-        self._originals: list[torch.UntypedStorage] = []
+        self._storages: dict[tuple[int, torch.dtype], Tensor] = {}
         self._set_aside: list[tuple[Tensor, Tensor]] = []
 
     def copy(self, tensor: Tensor) -> Tensor:
@@ -35,7 +34,7 @@ class TensorCopies:
             return tensor
         data = self._alter(tensor) if self._alter else None
         if data is None:
-            data = self._clone(tensor if is_plain else tensor.detach())
+            data = self._clone(tensor)
         if kind is nn.Parameter or (type(data) is not Tensor and isinstance(tensor, nn.Parameter)):
             data = nn.Parameter(data, tensor.requires_grad)
         else:
@@ -46,44 +45,20 @@ class TensorCopies:
         return data
 
     def _clone(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and torch.is_grad_enabled():
-            tensor = tensor.detach()
+        # Never lazily: if the first write to a lazy clone runs out of memory, torch frees the original's memory.
+        tensor = tensor.detach()
         is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not is_dense or type(tensor) not in (Tensor, nn.Parameter):
+        if not is_dense or type(tensor) is not Tensor or tensor.is_conj() or tensor.is_neg() or tensor.is_meta:
             return tensor.clone()
         storage = tensor.untyped_storage()
-        # Memory that NumPy or another process can see is not resizable, and must never move.
-        if not storage.resizable() or not (tensor.is_cpu or tensor.is_cuda) or tensor.is_conj() or tensor.is_neg():
+        if storage.nbytes() > max(_LARGE_STORAGE, 64 * tensor.nbytes):  # A batch that was cut from a data set.
             return tensor.clone()
-        key = storage_id(storage)
-        if (clone := self._clones.get(key)) is not None:
-            if clone.dtype != tensor.dtype:
-                return tensor.clone()
-            # Views of one storage stay views of one storage. With `data`, writing one does not outdate the rest.
-            return clone.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
-        if type(tensor) is Tensor and tensor.nbytes == storage.nbytes() <= _TINY_BYTES and tensor.is_contiguous():
-            # torch cannot resize a shared storage, which quantization's observers do to their buffers.
-            return self._clones.setdefault(key, tensor.clone())
-        self._originals.append(storage)
-        try:
-            clone = self._clones[key] = lazy_clone(tensor)
-        except RuntimeError:
-            return tensor.clone()
-        return clone
+        if (key := (storage_id(storage), tensor.dtype)) not in self._storages:
+            self._storages[key] = tensor.as_strided((storage.nbytes() // tensor.itemsize,), (1,), 0).clone()
+        # Views of one storage stay so, as a cuDNN RNN's weights must. With `data`, a write does not outdate the rest.
+        return self._storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).data
 
     def release(self) -> None:
-        """Make each original the only owner of its memory again, at the address that it had.
-
-        Asking for a data pointer ends the sharing: whoever asks while another owner lives moves to new memory.
-        """
-        self.trainable = {}
+        self.trainable, self._storages = {}, {}
         for weight, gradient in self._set_aside:
             weight.grad = gradient
-        storages = [clone.untyped_storage() for clone in self._clones.values()]
-        self._clones.clear()
-        while storages:
-            if storage_has_tensors(storages[-1]):
-                storages[-1].data_ptr()
-            storages.pop()
-        while self._originals:
-            self._originals.pop().data_ptr()

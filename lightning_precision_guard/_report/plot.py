@@ -101,7 +101,7 @@ def _notes(report: Report) -> list[str]:
         lines += [f"{number:>6}  {text}"[:_COLUMNS] for number, text in summary.source_lines(culprit, _SOURCE_LINES)]
     if len(report.culprits) > _ITEMS:
         lines.append(f"... and {len(report.culprits) - _ITEMS} more")
-    lines += _listed("Skipped:", report.skipped)
+    lines += _listed("Skipped:", report.skipped) + _listed("Not checked:", report.unchecked)
     if report.state:
         lines += _wrapped("State: " + "; ".join(map(" ".join, summary.state_rows(report.state).items())))
     return [line.encode(errors="replace").decode() for line in lines]

@@ -16,6 +16,7 @@ def as_text(report: Report) -> str:
         _section("Culprits", [f"{culprit.name} ({culprit.file}:{culprit.line})" for culprit in report.culprits]),
         _section("Latest changes of precision", [f"step {event.step}: {event.text}" for event in changes[-_ROWS:]]),
         _section("Skipped", report.skipped),
+        _section("Not checked", report.unchecked),
     ]
     return "\n\n".join(filter(None, sections))
 

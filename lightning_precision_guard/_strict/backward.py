@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, saved_tensors_hooks
 
+from .. import _flags
 from .._autocast import autocast_devices, switch_autocast
-from .._holds import Hold
+from .._holds import Hold, holds_lock
 from .._policy import FP32
 from .._torch_private import (
     after_backward,
@@ -44,6 +45,7 @@ def mark(
     older: Iterable[Node | None] = (),
     recomputes: bool = False,
     make_mode: MakeMode | None = None,
+    caller: int | None = None,
 ) -> None:
     """Hook the nodes that lead to ``roots`` and were made on this thread since sequence number ``first``.
 
@@ -53,8 +55,9 @@ def mark(
         older: Nodes at which to stop, though their numbers, which another thread gave, may fall in the range.
         recomputes: Whether the region holds a checkpoint, whose recomputation any node can set off.
         make_mode: Makes a mode that a recomputation needs in order to match the forward pass.
+        caller: The thread that is expected to call backward. The default is this one.
     """
-    end = next_sequence_number()
+    end, caller = next_sequence_number(), caller or threading.get_ident()
     pending, seen = list(roots), {None, *older}
     while pending:
         node = pending.pop()
@@ -63,8 +66,8 @@ def mark(
         seen.add(node)
         if recomputes or type(node).__name__ not in _ELEMENTWISE:
             runs_python = recomputes or isinstance(node, BackwardCFunction)
-            node.register_prehook(partial(_enter_node, make_mode, runs_python))
-            node.register_hook(_leave_node)
+            node.register_prehook(partial(_enter_node, make_mode, runs_python, caller))
+            node.register_hook(partial(_leave_node, caller))
         pending += [child for child, _ in node.next_functions]
 
 
@@ -108,15 +111,14 @@ class _BackwardPass:
     restores thread-local state, such as autocast and modes, after each node by itself.
     """
 
-    def __init__(self, key: tuple[int, int]) -> None:
+    def __init__(self, key: tuple[int, int], caller: int | None) -> None:
         self.key = key
-        self.running: list[_RunningNode] = []
-        _running[key] = self.running
+        _running[key] = []
+        if caller not in (None, threading.get_ident()):
+            _flags.overdue[key] = partial(_end_pass_if_over, key, caller)
 
     def __call__(self) -> None:
-        _running.pop(self.key, None)
-        while self.running:
-            self.running.pop().hold.release()
+        _end_pass(self.key)
 
     __del__ = __call__
 
@@ -124,26 +126,41 @@ class _BackwardPass:
 _running: dict[tuple[int, int], list[_RunningNode]] = {}
 
 
-def _running_nodes() -> list[_RunningNode]:
+def _end_pass(key: tuple[int, int]) -> None:
+    with holds_lock:  # Whoever comes second waits until the flags are back.
+        for node in reversed(_running.pop(key, [])):
+            node.hold.release()
+        _flags.overdue.pop(key, None)
+
+
+def _end_pass_if_over(key: tuple[int, int], caller: int | None) -> None:
+    """CUDA's autograd thread drops a failed pass only some time after ``backward()`` has raised in its caller."""
+    if threading.get_ident() == caller and current_backward_id() == -1:
+        _end_pass(key)
+
+
+def _running_nodes(caller: int | None = None) -> list[_RunningNode]:
     key = current_backward_id(), threading.get_ident()
     if key not in _running:
-        after_backward(_BackwardPass(key))
-    return _running[key]
+        after_backward(_BackwardPass(key, caller))
+    return _running.setdefault(key, [])
 
 
-def _enter_node(make_mode: MakeMode | None, runs_python: bool, _gradients: Any) -> None:
+def _enter_node(make_mode: MakeMode | None, runs_python: bool, caller: int, _gradients: Any) -> None:
     if devices := autocast_devices():
         switch_autocast(devices, False)
-    _running_nodes().append(_RunningNode(make_mode, runs_python))
+    _running_nodes(caller).append(_RunningNode(make_mode, runs_python))
 
 
-def _leave_node(produced: tuple[Tensor | None, ...], received: tuple[Tensor | None, ...]) -> None:
-    running = _running_nodes().pop()
+def _leave_node(caller: int, produced: tuple[Tensor | None, ...], received: tuple[Tensor | None, ...]) -> None:
+    if not (nodes := _running_nodes()):
+        return
+    running = nodes.pop()
     running.close()
     if next_sequence_number() > running.first:  # It built a graph, for double backward.
         node = current_node()
         older = [node, *(child for child, _ in node.next_functions), *nodes_of(received)]
-        mark(nodes_of(produced), running.first, older=older, make_mode=running.make_mode)
+        mark(nodes_of(produced), running.first, older=older, make_mode=running.make_mode, caller=caller)
 
 
 def shield_outer_checkpoint(outermost: bool) -> saved_tensors_hooks | None:

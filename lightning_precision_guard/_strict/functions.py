@@ -1,5 +1,6 @@
 """Marks functions as strict from the outside, wherever they were imported."""
 
+import gc
 import inspect
 import itertools
 import sys
@@ -23,6 +24,7 @@ from .region import call_strictly, check_markable, strict_fp32
 
 originals: dict[int, Callable[..., Any]] = {}
 """The real body of each function whose code is swapped out now."""
+_wrappers: dict[int, Callable[..., Any]] = {}
 _keys = itertools.count()
 _swapped: set[Callable[..., Any]] = set()
 
@@ -38,11 +40,15 @@ def outer({cells}):
 
 
 def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _wrappers[key](originals[key], args, kwargs)
+
+
+def _call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
-    is_torchs = str(originals[key].__module__).startswith("torch.")
+    is_torchs = str(function.__module__).startswith("torch.")
     if is_torchs and not torch.compiler.is_compiling() and ambient.thread.regions and not StrictOperations.active():
-        return originals[key](*args, **kwargs)
-    return call_strictly(originals[key], args, kwargs)
+        return function(*args, **kwargs)
+    return call_strictly(function, args, kwargs)
 
 
 def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
@@ -111,13 +117,25 @@ def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str,
     raise ValueError(f"strict_functions: {path!r} does not exist, as there is no module {parts[0]!r}.")
 
 
+def live_functions(wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:
+    """A frame knows its code but not its function, and a local function has no importable name.
+
+    A decorator's wrapper is left out: its code serves many functions, and the wrapped one is found by itself.
+    """
+    return [
+        found
+        for found in gc.get_objects()
+        if type(found) is FunctionType and wanted(found) and found.__code__.co_name == found.__name__
+    ]
+
+
 def mark_function(function: Any, undo: ExitStack) -> None:
     if function in _swapped:
         return
     _swapped.add(function)
     undo.callback(_swapped.discard, function)
     if isinstance(function, FunctionType):
-        _swap_code(function, undo)
+        intercept(function, _call_marked, undo)
     elif isinstance(function, nn.Module):
         mark_module(function, undo)
     elif _is_autograd_function(function):
@@ -127,12 +145,13 @@ def mark_function(function: Any, undo: ExitStack) -> None:
         _rebind_everywhere(function, undo)
 
 
-def _swap_code(function: FunctionType, undo: ExitStack) -> None:
-    """Change the function object itself, so that every name for it is covered."""
+def intercept(function: FunctionType, wrapper: Callable[..., Any], undo: ExitStack) -> None:
+    """Route calls through ``wrapper(function, args, kwargs)``. It swaps the code, so every name for it is covered."""
     code, key = function.__code__, next(_keys)
     body = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
-    originals[key] = body
+    originals[key], _wrappers[key] = body, wrapper
+    undo.callback(_wrappers.pop, key)
     undo.callback(originals.pop, key)
     assign(undo, function, "__code__", _trampoline(code, key))
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._autocast import HALF_DTYPES, autocast_dtype
 from .._emulator import emulate_tf32
-from .._holds import precision_policy
+from .._holds import holding
 from .._monitor.evidence import load_failure, random_state_in
 from .._monitor.examination import Examination
 from .._monitor.finding import describe, investigate
@@ -158,7 +158,7 @@ def _reroute_logging(modules: list[nn.Module], copier: Copier, recording: Record
 def _audit(step: Step, policy: Policy, options: Options) -> Report:
     emulated = not has_tf32(step.device) and "tf32" in (policy.matmul, policy.conv)
     with ExitStack() as stack:
-        stack.enter_context(emulate_tf32(policy) if emulated else precision_policy(policy))
+        stack.enter_context(emulate_tf32(policy) if emulated else holding(policy))
         report = Report(state=precision_state(step.device), emulated=emulated)
         examination = Examination(step, Team(), Judge(), Tolerances.choose(options, step))
         try:
@@ -171,6 +171,7 @@ def _audit(step: Step, policy: Policy, options: Options) -> Report:
             return report
         check = examination.as_check(format_name(step.half, emulated))
         report.checks.append(check)
+        report.unchecked = examination.unchecked
         if check.suspicious:
             finding = investigate(examination, check, True, do_nothing)
             name = getattr(step.function, "__name__", type(step.function).__name__)

@@ -91,9 +91,9 @@ def wide():
     return replayer(lambda x: module(x).square().mean(), torch.randn(4, 256), modules=[module]), size
 
 
-def test_two_replays_need_little_more_than_one_copy_of_the_weights(wide):
+def test_two_replays_need_little_more_than_the_weights_and_one_gradient(wide):
     replay, size = wide
-    assert size < peak_bytes(lambda: replay.run(AS_TRAINED, replay.run(STRICT))) < 1.25 * size
+    assert 2 * size < peak_bytes(lambda: replay.run(AS_TRAINED, replay.run(STRICT))) < 2.25 * size
 
 
 def test_the_control_fits_beside_a_thinned_reference_and_measures_the_same(wide):
@@ -104,5 +104,5 @@ def test_the_control_fits_beside_a_thinned_reference_and_measures_the_same(wide)
         reference.thin_out()
         distances.append(replay.run(control, reference).gradient_size.item())
 
-    assert peak_bytes(check) < 1.4 * size
+    assert peak_bytes(check) < 2.25 * size
     assert distances[0] == pytest.approx(replay.run(control, replay.run(STRICT)).gradient_size.item(), rel=0.03)

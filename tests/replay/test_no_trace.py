@@ -272,6 +272,20 @@ def test_out_of_memory_retries_on_a_part_of_the_batch(options):
 
 
 @pytest.mark.usefixtures("no_collection")
+@pytest.mark.parametrize(
+    "text", ["GET was unable to find an engine to execute this computation", "CUBLAS_STATUS_ALLOC_FAILED"]
+)
+def test_cudnns_and_cublass_words_for_lack_of_memory_are_known(text):
+    class Short(Subject):
+        def loss(self, x, y):
+            if in_shadow() and len(x) > 8:
+                raise RuntimeError(text)
+            return super().loss(x, y)
+
+    assert {check.batch_share for check in run(Short, shadow=True).report.checks} == {0.5}
+
+
+@pytest.mark.usefixtures("no_collection")
 def test_out_of_memory_on_a_single_sample_is_a_skip():
     report = run_without_trace(type("Hopeless", (ShortOfMemory,), {"fits": 0})).report
     assert not report.checks

@@ -297,3 +297,12 @@ def test_failed_write_does_not_stop_training(tmp_path):
     (tmp_path / "lightning_logs" / "version_0" / "precision_report.json").mkdir(parents=True)
     (warning,) = fit(FragileFunction(), PrecisionGuard(emulate=True), logger=logger)
     assert "could not be written" in str(warning)
+
+
+def test_transformer_engine_is_not_replayed():
+    from lightning.pytorch.plugins import Precision
+
+    guard = PrecisionGuard(emulate=True)
+    fit(Healthy(), guard, plugins=[type("TransformerEnginePrecision", (Precision,), {})()])
+    assert guard.report.checks == []
+    assert ["FP8" in reason for reason in guard.report.skipped] == [True]

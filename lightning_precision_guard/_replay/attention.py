@@ -1,0 +1,59 @@
+"""Makes ``scaled_dot_product_attention`` comparable between types, without ever forcing the quadratic kernel."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatcher import Arguments, Keywords, Operator, call_composite, wrap_composites
+from .._patches import SharedContext
+from .._strict import ambient
+
+_DROPOUT = 4  # The position of `dropout_p`.
+
+
+class _Thread(threading.local):
+    replay: tuple[torch.dtype | None, Callable[[str], None]] | None = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def comparable_attention(half: torch.dtype | None, note_kept: Callable[[str], None]) -> Iterator[None]:
+    """On this thread attention has no dropout, as each kernel draws other masks and the type chooses the kernel.
+
+    Args:
+        half: The type for a call that is held to kernels without float32.
+        note_kept: Is told the name of such a call.
+    """
+    with _wrapped:
+        _thread.replay = half, note_kept
+        try:
+            yield
+        finally:
+            _thread.replay = None
+
+
+def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    if _thread.replay is None:
+        return call_composite(operator, args, kwargs)
+    (half, note_kept), query = _thread.replay, args[0]
+    args = tuple(0.0 if position == _DROPOUT else value for position, value in enumerate(args))
+    if not (ambient.thread.is_reference and query.is_cuda):
+        return call_composite(operator, args, kwargs)
+    if half and not (torch.backends.cuda.mem_efficient_sdp_enabled() or torch.backends.cuda.math_sdp_enabled()):
+        note_kept("scaled_dot_product_attention")
+        args = tuple(item.to(half) if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
+        return call_composite(operator, args, kwargs).to(query.dtype)
+    if kwargs.get("enable_gqa"):  # The only fused kernel for float32 needs a key and a value for each head.
+        repeated = (item.repeat_interleave(query.size(-3) // item.size(-3), -3) for item in args[1:3])
+        args, kwargs = (query, *repeated, *args[3:]), {**kwargs, "enable_gqa": False}
+    return call_composite(operator, args, kwargs)
+
+
+# A function mode would miss the calls inside `nn.MultiheadAttention` and those that a checkpoint recomputes.
+_wrapped = SharedContext(lambda: wrap_composites({"aten::scaled_dot_product_attention": _attend}))

@@ -1,0 +1,93 @@
+"""Keeps kernels that refuse float32, such as flash attention's, in 16 bits inside the FP32 reference."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from traceback import walk_tb
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autocast import HALF_DTYPES, autocast_devices
+from .._patches import assign
+from .._strict import ambient
+from .._strict.functions import intercept, live_functions
+from .._strict.operations import StrictOperations
+from .._torch_private import autograd_function_of, is_operator, tree_leaves, tree_map_only, wrap_operator
+from .kinds import PACKAGE_FOLDER
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+@dataclass
+class HalfKernel:
+    """An operator, an autograd function or a Python function that the reference calls as training does."""
+
+    target: Any
+    name: str
+    autocast: dict[str, torch.dtype] = field(default_factory=dict)
+    dtypes: dict[int, torch.dtype] = field(default_factory=dict)
+    """The types of its 16-bit arguments in training, by their place among its floating-point ones."""
+    _is_running: bool = False
+
+    def install(self, undo: ExitStack) -> None:
+        """Until ``undo`` closes, a call as trained notes its types, and a call in the reference gets them."""
+        wrapper = partial(self._call, threading.get_ident())
+        if isinstance(self.target, FunctionType):
+            intercept(self.target, wrapper, undo)
+        elif is_operator(self.target):
+            wrap_operator(self.target, wrapper, undo)
+        else:  # All autograd functions inherit one `apply`.
+            apply, own = self.target.apply, vars(self.target).get("apply")
+            undo.callback(lambda: setattr(self.target, "apply", own) if own else delattr(self.target, "apply"))
+            self.target.apply = staticmethod(lambda *args, **kwargs: wrapper(apply, args, kwargs))
+
+    def _call(self, thread: int, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() != thread or self._is_running:  # A mode passes an operator on by calling it again.
+            return function(*args, **kwargs)
+        with ExitStack() as undo:
+            assign(undo, self, "_is_running", True)
+            return self._call_as_trained(function, args, kwargs)
+
+    def _call_as_trained(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        floats = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+        if not ambient.thread.is_reference:
+            self.dtypes.update((place, t.dtype) for place, t in enumerate(floats) if t.dtype in HALF_DTYPES)
+            self.autocast.update((device, torch.get_autocast_dtype(device)) for device in autocast_devices())
+            return function(*args, **kwargs)
+        with ExitStack() as stack:
+            if operations := StrictOperations.active():
+                assign(stack, operations, "widens", False)
+            for device, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            cast = {id(t): t.to(self.dtypes[place]) for place, t in enumerate(floats) if place in self.dtypes}
+            args, kwargs = tree_map_only(Tensor, lambda tensor: cast.get(id(tensor), tensor), (args, kwargs))
+            result = function(*args, **kwargs)
+        return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor, result)
+
+
+def candidates(error: BaseException) -> list[HalfKernel]:
+    """What may have refused float32, judging by the error's traceback: the smallest first, and never the step itself.
+
+    Nothing inside an operator or an autograd function counts, as its backward needs the same types as its forward.
+    """
+    found: list[HalfKernel] = []
+    for frame, _ in walk_tb(error.__traceback__):
+        code = frame.f_code
+        if code.co_name == "__torch_dispatch__":
+            break
+        if code.co_filename.startswith(_TORCH_FOLDER):
+            owner = frame.f_locals.get(code.co_varnames[0]) if code.co_name in ("__call__", "apply") else None
+            if is_operator(owner):
+                return [HalfKernel(owner, str(owner)), *found[:-1]]
+            if (cls := autograd_function_of(owner)) and "Checkpoint" not in cls.__name__:
+                return [HalfKernel(cls, cls.__name__), *found[:-1]]
+        elif not code.co_filename.startswith(PACKAGE_FOLDER):
+            name = f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
+            found[:0] = [HalfKernel(f, name) for f in live_functions(lambda f: f.__code__ is code)[:1]]  # noqa: B023
+    return found[:-1]
