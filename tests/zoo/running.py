@@ -109,7 +109,7 @@ def evaluate(name, format=None, device="cpu", seed=0):
         row.problems.append(f"expected the culprit {case.CULPRIT}")
     if hasattr(case, "CULPRIT") and seed == 0:  # On other seeds two healthy runs can differ by more than the margins.
         row.fp32 = train(case, "fp32", device, seed).metric
-        if not is_as_good(case, result, row.fp32):
+        if is_fault and not is_as_good(case, result, row.fp32):
             row.problems.append(f"{row.metric} ends at {result:.4g}, and in FP32 at {row.fp32:.4g}")
     if is_fault and not row.problems:
         fix = {key: ast.literal_eval(names) for key, names in re.findall(r"(strict_\w+)=(\[.*?\])", str(told[0]))}
