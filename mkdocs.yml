@@ -10,6 +10,7 @@ nav:
   - Examples: examples.md
   - Tools:
       - doctor: doctor.md
+      - selftest: selftest.md
       - audit: audit.md
       - compare: compare.md
       - Reports: report.md

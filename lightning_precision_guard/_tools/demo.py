@@ -6,23 +6,37 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from lightning.pytorch import Trainer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from torch.utils.data import DataLoader
 
-from .._adapters.callback import PrecisionGuard
-from .._errors import PrecisionDivergenceWarning
-from .._holds import precision_policy
-from .._probe import precision_state
-from .._records import Report
-from .demo_model import Locator, sightings, to_map
-from .quiet import quietly, without_trace
+from .. import PrecisionDivergenceWarning, PrecisionGuard, Report, precision_policy, precision_state
+from .demo_model import Locator, sensor_pose, sightings, to_map
+from .quiet import bare_trainer, quietly, without_trace
 
 _STEPS, _BATCH_SIZE, _CHECK_EVERY = 400, 128, 10
+_PADDINGS = (0, 8, 16, 32, 64, 128)
 _HARM = 2.0
 """A model counts as harmed when it misses by this many times as much as the FP32 one."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    code: str
+    """What the user would write, for display."""
+    policy: str = "tf32"
+    marked: bool = False
+    on_divergence: str = "warn"
+
+
+VARIANTS = (
+    Variant("FP32", 'PrecisionGuard("fp32")', policy="fp32"),
+    Variant("TF32", "PrecisionGuard()"),
+    Variant("TF32, marked", "@strict_fp32 above to_map", marked=True),
+    Variant("TF32, self-healing", 'PrecisionGuard(on_divergence="pin"), and no edit', on_divergence="pin"),
+)
 
 
 @dataclass(frozen=True)
@@ -40,19 +54,22 @@ def run_demo(plot: Path | None = None) -> int:
         _check_plot(plot)
     console = Console(highlight=False, markup=False)
     state = precision_state()
-    device, emulate = (state.device, False) if state.has_tf32 else ("cpu", True)
-    console.print(
-        f"{state.device_name} has no TF32, so this demo emulates it on the CPU."
-        if emulate
-        else f"{state.device_name} has TF32, so this demo uses the real thing."
-    )
+    padding = padding_for_tf32(torch.device(state.device)) if state.has_tf32 else None
+    emulate = padding is None
+    device = torch.device("cpu" if emulate else state.device)
+    if emulate:
+        lack = "did not use its TF32 for this model" if state.has_tf32 else "has no TF32"
+        console.print(f"{state.device_name} {lack}, so this demo emulates it on the CPU.")
+    else:
+        console.print(f"{state.device_name} has TF32, so this demo uses the real thing.")
     console.print("A network locates vehicles. One matmul, in to_map, puts them on a city map.")
+    if padding:
+        console.print(f"Its matrix is padded to {padding} x {padding}, since this GPU used no TF32 for a smaller one.")
 
-    def act(name: str, code: str, policy: str = "tf32", marked: bool = False, on_divergence: str = "warn") -> Outcome:
-        console.print(f"\n{name}: ", style="bold", end="")
-        console.print(code, style="cyan")
-        guard = PrecisionGuard(policy, check_every_n_steps=_CHECK_EVERY, on_divergence=on_divergence, emulate=emulate)
-        outcome = _train(name, guard, marked, torch.device(device))
+    def show(variant: Variant) -> Outcome:
+        console.print(f"\n{variant.name}: ", style="bold", end="")
+        console.print(variant.code, style="cyan")
+        outcome = train(variant, device, _STEPS, emulate=emulate, padding=padding or 0)
         for text in outcome.warned:
             console.print(text, style="yellow", soft_wrap=True)
         if not outcome.warned:
@@ -61,10 +78,7 @@ def run_demo(plot: Path | None = None) -> int:
         return outcome
 
     with without_trace(), quietly("lightning_precision_guard"):
-        reference = act("FP32", 'PrecisionGuard("fp32")', policy="fp32")
-        harmed = act("TF32", "PrecisionGuard()")
-        marked = act("TF32, marked", "@strict_fp32 above to_map", marked=True)
-        healed = act("TF32, self-healing", 'PrecisionGuard(on_divergence="pin"), and no edit', on_divergence="pin")
+        reference, harmed, marked, healed = map(show, VARIANTS)
 
     console.print(_table([reference, harmed, marked, healed]))
     if plot is not None:
@@ -73,14 +87,27 @@ def run_demo(plot: Path | None = None) -> int:
     surprises = find_surprises(reference, harmed, marked, healed)
     for surprise in surprises:
         console.print(f"Unexpected: {surprise}.", style="red")
-    if surprises and not emulate:
-        console.print("A GPU picks its kernels by shape and version, and may not have used TF32 for this matmul.")
-    elif not surprises:
+    if not surprises:
         console.print(
             f"Under TF32 the run looked fine, and its model missed by {harmed.miss / reference.miss:.0f} times as "
             "much. One function in FP32 cured it, and the network stayed on TF32."
         )
-    return int(emulate and bool(surprises))
+    return int(bool(surprises))
+
+
+def padding_for_tf32(device: torch.device) -> int | None:
+    """Find the least padding of the pose for which the device runs ``to_map`` in TF32, or None if it never does.
+
+    cuBLAS chooses its kernel by shape, and may leave the tensor cores out of a product with an inner size of 3.
+    """
+    origin = torch.zeros(_BATCH_SIZE, 2, device=device)
+    with precision_policy("tf32"):
+        for padding in _PADDINGS:
+            pose = sensor_pose(padding).to(device)
+            # The origin maps to the translation: exactly in FP32, and decimetres off in TF32.
+            if (to_map(origin, pose) - pose[:2, 2]).abs().max().item() > 0.1:
+                return padding
+    return None
 
 
 def find_surprises(reference: Outcome, harmed: Outcome, marked: Outcome, healed: Outcome) -> list[str]:
@@ -109,20 +136,15 @@ def _check_plot(plot: Path) -> None:
         )
 
 
-def _train(name: str, guard: PrecisionGuard, marked: bool, device: torch.device) -> Outcome:
+def train(variant: Variant, device: torch.device, steps: int, *, emulate: bool, padding: int) -> Outcome:
+    """Train the demo's model from a fixed seed, and measure it on new data."""
     torch.manual_seed(0)
-    model = Locator(marked)
-    batches: DataLoader = DataLoader([sightings(_BATCH_SIZE) for _ in range(_STEPS)], batch_size=None)  # type: ignore[arg-type]
-    trainer = Trainer(
-        callbacks=[guard],
-        accelerator=device.type,
-        devices=1,
-        max_steps=_STEPS,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
+    model = Locator(variant.marked, padding)
+    batches: DataLoader = DataLoader([sightings(_BATCH_SIZE) for _ in range(steps)], batch_size=None)  # type: ignore[arg-type]
+    guard = PrecisionGuard(
+        variant.policy, check_every_n_steps=_CHECK_EVERY, on_divergence=variant.on_divergence, emulate=emulate
     )
+    trainer = bare_trainer(device, steps, guard)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", PrecisionDivergenceWarning)
         trainer.fit(model, batches)
@@ -131,7 +153,7 @@ def _train(name: str, guard: PrecisionGuard, marked: bool, device: torch.device)
     with torch.no_grad(), precision_policy("fp32"):
         miss = (model.cpu()(ranges) - surveyed).norm(dim=1).mean().item()
     warned = [str(warning.message) for warning in caught if issubclass(warning.category, PrecisionDivergenceWarning)]
-    return Outcome(name, guard.report, warned, float(trainer.callback_metrics["loss"]), miss)
+    return Outcome(variant.name, guard.report, warned, float(trainer.callback_metrics["loss"]), miss)
 
 
 def _table(outcomes: list[Outcome]) -> Table:

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from .._strict.region import strict_fp32
+from .. import strict_fp32
 
 _BEACONS = 6
 _RADIUS = 10.0
@@ -22,7 +22,7 @@ _HEADING, _EAST, _NORTH = 0.6, 3120.7, 1845.4
 
 
 def to_map(points: Tensor, pose: Tensor) -> Tensor:
-    return F.pad(points, (0, 1), value=1.0) @ pose.T
+    return (F.pad(points, (0, pose.shape[1] - 2), value=1.0) @ pose.T)[:, :2]
 
 
 @strict_fp32
@@ -30,9 +30,11 @@ def to_map_marked(points: Tensor, pose: Tensor) -> Tensor:
     return to_map(points, pose)
 
 
-def sensor_pose() -> Tensor:
+def sensor_pose(padding: int = 0) -> Tensor:
+    """Build the 2 x 3 affine transform from sensor to map, or pad it with zeros to a square of side ``padding``."""
     cos, sin = math.cos(_HEADING), math.sin(_HEADING)
-    return torch.tensor([[cos, -sin, _EAST], [sin, cos, _NORTH]])
+    pose = torch.tensor([[cos, -sin, _EAST], [sin, cos, _NORTH]])
+    return F.pad(pose, (0, padding - 3, 0, padding - 2)) if padding else pose
 
 
 @strict_fp32
@@ -48,11 +50,11 @@ def sightings(count: int) -> tuple[Tensor, Tensor]:
 class Locator(LightningModule):
     pose: Tensor
 
-    def __init__(self, marked: bool = False) -> None:
+    def __init__(self, marked: bool = False, padding: int = 0) -> None:
         super().__init__()
         self.marked = marked
         self.network = nn.Sequential(nn.Linear(_BEACONS, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 2))
-        self.register_buffer("pose", sensor_pose())
+        self.register_buffer("pose", sensor_pose(padding))
 
     def forward(self, ranges: Tensor) -> Tensor:
         transform = to_map_marked if self.marked else to_map

@@ -6,16 +6,34 @@ import random
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
-import lightning  # noqa: F401  It sets its loggers' levels on import, which has to come first.
 import numpy as np
 import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from .._holds import precision_policy
+from .. import precision_policy
 
 _LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _CHATTER = ("does not have many workers", "smaller than the logging interval", "LeafSpec.* is deprecated")
 _SET_BY_LIGHTNING = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG")
+
+
+def bare_trainer(device: torch.device, steps: int, *callbacks: Callback, **options: Any) -> Trainer:
+    """Build a Trainer for one device that shows nothing and writes no files."""
+    return Trainer(
+        callbacks=list(callbacks),
+        accelerator=device.type,
+        devices=[device.index or 0] if device.type == "cuda" else 1,
+        plugins=[LightningEnvironment()],  # Under SLURM, Lightning would take this process for one rank of the job.
+        max_steps=steps,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
 
 
 @contextmanager
@@ -36,7 +54,8 @@ def without_trace() -> Iterator[None]:
     """Give back what seeding, a Trainer's constructor and the user's script change for the whole process."""
     with ExitStack() as stack:
         stack.enter_context(precision_policy("inherit"))
-        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+        stack.enter_context(torch.random.fork_rng(gpus))
         if torch.backends.mps.is_available():
             stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
         stack.callback(random.setstate, random.getstate())

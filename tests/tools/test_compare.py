@@ -1,11 +1,9 @@
-import argparse
 import csv
 import io
 import logging
 import math
 import os
 import random
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -20,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardWarning, compare_policies
-from lightning_precision_guard._tools import subcommands
+from lightning_precision_guard._command import _parser
 from lightning_precision_guard._tools.compare import config, noise
 from lightning_precision_guard._tools.compare.advice import conclude
 from lightning_precision_guard._tools.compare.results import Run
@@ -65,9 +63,7 @@ def factory(cls=Model, **arguments):
 
 
 def command(*words):
-    parser = argparse.ArgumentParser()
-    subcommands.add_compare(parser.add_subparsers())
-    args, extra = parser.parse_known_args(["compare", *words])
+    args, extra = _parser().parse_known_args(["compare", *words])
     args.extra = extra
     return args.run(args)
 
@@ -480,8 +476,3 @@ def test_the_command_exits_with_1_when_a_run_failed(project, capsys):
 def test_the_command_names_a_missing_file(words, message):
     with pytest.raises(FileNotFoundError, match=message):
         command(*words)
-
-
-def test_the_arguments_load_without_torch():
-    code = "import sys, lightning_precision_guard._tools.subcommands; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

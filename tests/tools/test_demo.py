@@ -1,21 +1,20 @@
-import argparse
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from lightning_precision_guard import precision_state
-from lightning_precision_guard._tools import demo, demo_model, subcommands
+from lightning_precision_guard import emulate_tf32, precision_policy, precision_state
+from lightning_precision_guard._command import _parser
+from lightning_precision_guard._tools import demo, demo_model
 
 emulated = pytest.mark.skipif(precision_state().has_tf32, reason="the demo uses this GPU and not the emulator")
 
 
 def command(*words):
-    parser = argparse.ArgumentParser()
-    subcommands.add_demo(parser.add_subparsers())
-    args = parser.parse_args(["demo", *words])
+    args = _parser().parse_args(["demo", *words])
     return args.run(args)
 
 
@@ -46,10 +45,28 @@ def test_the_demo_fails_when_tf32_does_no_harm(monkeypatch, capsys):
     assert os.listdir() == []
 
 
-@pytest.mark.gpu
-def test_the_demo_uses_real_tf32_on_a_gpu(capsys):
+@pytest.mark.parametrize(("least_size", "padding"), [(3, 0), (16, 16), (100, 128), (1000, None)])
+def test_the_pose_is_padded_until_the_device_uses_tf32(monkeypatch, least_size, padding):
+    def to_map(points, pose):
+        with emulate_tf32("inherit") if pose.shape[1] >= least_size else precision_policy("fp32"):
+            return demo_model.to_map(points, pose)
+
+    monkeypatch.setattr(demo, "to_map", to_map)
+    assert demo.padding_for_tf32(torch.device("cpu")) == padding
+
+
+def test_the_story_holds_with_the_largest_padding():
+    outcomes = [demo.train(variant, torch.device("cpu"), 150, emulate=True, padding=128) for variant in demo.VARIANTS]
+    assert demo.find_surprises(*outcomes) == []
+
+
+@emulated
+def test_the_demo_emulates_where_a_gpu_leaves_its_tf32_unused(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "precision_state", lambda: replace(precision_state("cpu"), has_tf32=True))
+    monkeypatch.setattr(demo, "padding_for_tf32", lambda device: None)
+    monkeypatch.setattr(demo, "_STEPS", 150)
     assert command() == 0
-    assert "has TF32" in capsys.readouterr().out
+    assert "did not use its TF32" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

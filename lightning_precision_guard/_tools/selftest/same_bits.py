@@ -1,0 +1,97 @@
+"""Tests that training ends with the same bits whether the shadow is on or off."""
+
+import pickle
+import random
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from ... import PrecisionGuard, Report
+from ..quiet import bare_trainer
+from .determinism import deterministic
+from .models import NETWORKS, sequences
+from .records import Result
+from .target import Target
+
+_STEPS = 3
+_MORE_RUNS = 3
+"""Runs with the shadow off that have to agree before a difference is put down to the guard."""
+
+State = dict[str, bytes]
+
+
+class Regression(LightningModule):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        # A draw from every stream, so that a replay has to restore each one.
+        gain = 1 + (random.random() + np.random.rand() + torch.rand(()).item()) / 10
+        inputs = gain * batch + torch.randn_like(batch) / 10
+        return F.mse_loss(self.network(inputs).float(), batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters())
+
+
+def with_shadow(network: str, precision: str, target: Target) -> Result:
+    def without_shadow(runs: int) -> list[State]:
+        return [_train(network, precision, target, shadow=False)[0] for _ in range(runs)]
+
+    with deterministic(target.device):
+        before = without_shadow(2)
+        state, report = _train(network, precision, target, shadow=True)
+        changed = _differing([before[-1], state])
+        # The later runs are compared among themselves, or a lasting change by the guard would pass for noise.
+        noisy = _differing(before) | _differing(without_shadow(_MORE_RUNS)) if changed else set()
+
+    if changed - noisy:
+        return Result("fail", f"the shadow changed: {', '.join(sorted(changed - noisy))}")
+    checked = len({check.step for check in report.checks})
+    if report.skipped or checked < _STEPS:
+        return Result("fail", "; ".join([f"{checked} of {_STEPS} steps were checked", *report.skipped]))
+    if report.diverged:
+        return Result("fail", f"the bits are not at fault, but a healthy model was reported: {report.message}")
+    if changed:
+        parts = ", ".join(sorted(noisy))
+        return Result("inconclusive", f"the device is not repeatable even with the shadow off, in: {parts}")
+    return Result("pass", f"weights, optimizer state and random streams are equal after {checked} checks")
+
+
+def _train(network: str, precision: str, target: Target, shadow: bool) -> tuple[State, Report]:
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    model, batches = Regression(NETWORKS[network]()), [sequences() for _ in range(_STEPS)]
+    untrained = _bits(model.parameters())
+    guard = PrecisionGuard(shadow=shadow, check_every_n_steps=1, emulate=target.emulated)
+    trainer = bare_trainer(target.device, _STEPS, guard, precision="32-true" if precision == "TF32" else precision)
+    trainer.fit(model, iter(batches))
+
+    # Either would make the two runs equal whatever the guard did.
+    if _bits(model.parameters()) == untrained or not all(weight.isfinite().all() for weight in model.parameters()):
+        raise RuntimeError(f"with shadow={shadow}, the weights did not change or are not finite")
+    moments = [tensor for entry in trainer.optimizers[0].state.values() for tensor in entry.values()]
+    state = {
+        "weights": _bits(model.state_dict().values()),
+        "optimizer state": _bits(moments),
+        "Python's random stream": pickle.dumps(random.getstate()),
+        "NumPy's random stream": pickle.dumps(np.random.get_state()),
+        "torch's CPU random stream": _bits([torch.get_rng_state()]),
+    }
+    if target.device.type == "cuda":
+        state["CUDA's random stream"] = _bits([torch.cuda.get_rng_state(target.device)])
+    return state, guard.report
+
+
+def _bits(tensors: Iterable[Tensor]) -> bytes:
+    return b"".join(tensor.detach().cpu().numpy().tobytes() for tensor in tensors)
+
+
+def _differing(states: list[State]) -> set[str]:
+    return {part for part, bits in states[0].items() if any(other[part] != bits for other in states[1:])}

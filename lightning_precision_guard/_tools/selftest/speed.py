@@ -1,0 +1,97 @@
+"""Times a training step in FP32, under TF32, and under TF32 with the guard."""
+
+import time
+from itertools import repeat
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from ... import PrecisionGuard, precision_policy
+from ..quiet import bare_trainer
+from .records import Result
+from .target import Target
+
+_LAYERS, _BATCH_SIZE = 4, 4096
+_WIDTHS = (64, 128, 256, 512, 1024, 2048, 4096)
+_SHORTEST_STEP = 0.015
+"""Seconds in FP32. A shorter step would time Python and not the GPU."""
+_WARM_UP, _CHECKED_STEP = 5, 25
+
+
+class Perceptron(LightningModule):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.network = nn.Sequential(*(part for _ in range(_LAYERS) for part in (nn.Linear(width, width), nn.GELU())))
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        return (self.network(batch) - batch).square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+
+class Stopwatch(Callback):
+    """Waits for the device only at the ends of the timed stretches, so the host runs ahead as it does in training."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if trainer.global_step in (_WARM_UP, _CHECKED_STEP, _CHECKED_STEP + 1):
+            self.times.append(_now(pl_module.device))
+
+
+def of_policies(target: Target) -> Result:
+    device, guard = target.device, PrecisionGuard(check_every_n_steps=_CHECKED_STEP)
+    width = _choose_width(device)
+    with precision_policy("fp32"):
+        fp32, _ = _time_steps(device, width)
+    with precision_policy("tf32"):
+        tf32, _ = _time_steps(device, width)
+    guarded, checked = _time_steps(device, width, guard)
+
+    steps = [check.step for check in guard.report.checks]
+    if _CHECKED_STEP not in steps or any(_WARM_UP <= step < _CHECKED_STEP for step in steps):
+        problem = f"the guard checked steps {steps}, and was asked for 0 and {_CHECKED_STEP}"
+        return Result("fail", "; ".join([problem, *guard.report.skipped]))
+    check = max(0.0, checked - guarded)
+    detail = (
+        f"a step takes: FP32 {fp32:.1f} ms, TF32 {tf32:.1f} ms ({fp32 / tf32:.2f}x), guarded TF32 {guarded:.1f} ms "
+        f"({fp32 / guarded:.2f}x) plus {check:.0f} ms for a check; {_LAYERS} layers of {width}, batch {_BATCH_SIZE}"
+    )
+    figures = {"FP32 ms": fp32, "TF32 ms": tf32, "guarded TF32 ms": guarded, "check ms": check, "width": width}
+    return Result("pass", detail, figures) if tf32 < fp32 else Result("note", f"TF32 is no faster; {detail}", figures)
+
+
+def _choose_width(device: torch.device) -> int:
+    """Find the narrowest layer that keeps this GPU busy, which also spares a small GPU's time and memory."""
+    with precision_policy("fp32"):
+        for width in _WIDTHS:
+            batch, weight = torch.ones(_BATCH_SIZE, width, device=device), torch.ones(width, width, device=device)
+            durations = []
+            for _ in range(3):
+                start = _now(device)
+                batch @ weight
+                durations.append(_now(device) - start)
+            if 3 * _LAYERS * min(durations) >= _SHORTEST_STEP:  # A layer has one matmul forward and two backward.
+                break
+    return width
+
+
+def _time_steps(device: torch.device, width: int, *callbacks: Callback) -> tuple[float, float]:
+    """Return the milliseconds of a mean step after the warm-up, and of the last step, which a guard checks."""
+    torch.manual_seed(0)
+    with device:
+        model, batch = Perceptron(width), torch.randn(_BATCH_SIZE, width)
+    stopwatch = Stopwatch()
+    bare_trainer(device, _CHECKED_STEP + 1, *callbacks, stopwatch).fit(model, repeat(batch))
+    warm, before_check, end = stopwatch.times
+    return 1000 * (before_check - warm) / (_CHECKED_STEP - _WARM_UP), 1000 * (end - before_check)
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

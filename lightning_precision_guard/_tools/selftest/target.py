@@ -1,0 +1,70 @@
+"""The device under test, and the precisions that it has."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+
+from ... import emulate_tf32, precision_policy, precision_state
+from ..quiet import without_trace
+from .determinism import configure_cublas
+
+AUTOCAST_DTYPES = {"TF32": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_FORBIDDEN = "NVIDIA_TF32_OVERRIDE=0 turns TF32 off"
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    name: str
+    precisions: tuple[str, ...]
+    why_emulated: str | None
+    tf32_forbidden: bool = False
+    """Whether the hardware has TF32, and NVIDIA_TF32_OVERRIDE turns it off."""
+
+    @property
+    def emulated(self) -> bool:
+        return self.why_emulated is not None
+
+    def policy(self, policy: str) -> AbstractContextManager[None]:
+        """Apply a policy, under the emulator if the device needs it."""
+        return emulate_tf32(policy) if self.emulated else precision_policy(policy)
+
+    def must_round(self, operation: str) -> bool:
+        """Whether TF32 has to show in an operation. cuDNN may choose a kernel without it, unseen by the emulator."""
+        return operation == "matmul" or self.device.type == "cpu"
+
+
+def find_target(name: str | None) -> Target:
+    """Look up the value of ``--device``. Raises ValueError if it is not a usable device of this machine."""
+    device = _parse(name)
+    try:
+        with without_trace():
+            configure_cublas()
+            state = precision_state(device)
+        precisions = _precisions(device)
+    except RuntimeError as error:
+        raise ValueError(f"{device} cannot be used: {error}") from error
+    forbidden = state.has_tf32 and not torch.version.hip and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
+    why = None if state.has_tf32 else "this device has no TF32"
+    return Target(device, state.device_name, precisions, _FORBIDDEN if forbidden else why, forbidden)
+
+
+def _parse(name: str | None) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    choices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+    word = ("cuda" if gpus else "cpu") if name is None else name.strip().lower()
+    if word not in choices:
+        reason = ""
+        if word.startswith("cuda") and not gpus:
+            reason = " torch sees no GPU." if torch.backends.cuda.is_built() else " This torch was built without CUDA."
+        raise ValueError(f"--device {name!r} is not available.{reason} Choose from {', '.join(map(repr, choices))}.")
+    return torch.device("cuda", torch.cuda.current_device()) if word == "cuda" else torch.device(word)
+
+
+def _precisions(device: torch.device) -> tuple[str, ...]:
+    if device.type == "cpu":
+        return ("TF32", "bf16-mixed")  # On a CPU, Lightning turns 16-mixed into bf16-mixed.
+    has_bf16 = torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0)
+    return ("TF32", "bf16-mixed", "16-mixed") if has_bf16 else ("TF32", "16-mixed")
