@@ -2,11 +2,12 @@
 
 import ast
 import importlib
-import math
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from unittest import mock
+
+import torch
 
 from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuard, Report, precision_policy
 from tests.helpers import guard_warnings, make_trainer
@@ -15,7 +16,7 @@ from tests.helpers import guard_warnings, make_trainer
 class Run(NamedTuple):
     report: Report
     warnings: list[Warning]
-    metric: float
+    metric: float | None
 
 
 @dataclass
@@ -27,8 +28,8 @@ class Row:
     warned: bool
     culprits: list[str]
     metric: str
-    result: float
-    """The last value of ``metric``, under ``on_divergence="pin"``."""
+    result: float | None
+    """The last value of ``metric``, under ``on_divergence="pin"``. None if the run ends before validation."""
     fp32: float | None = None
     problems: list[str] = field(default_factory=list)
     note: str = ""
@@ -38,8 +39,11 @@ def load(name):
     return importlib.import_module(f"tests.zoo.{name}")
 
 
-def train(case, format, device="cpu", seed=0, **options):
-    """Trains under "fp32", "tf32" or a 16-bit precision. TF32 is emulated on a CPU, and the device's own on CUDA."""
+def train(case, format, device="cpu", seed=0, nudge=0, **options):
+    """Trains under "fp32", "tf32" or a 16-bit precision. TF32 is emulated on a CPU, and the device's own on CUDA.
+
+    A ``nudge`` other than 0 seeds a change of about 2 ulp to the initial weights.
+    """
     emulate = format == "tf32" and device == "cpu"
     guard = PrecisionGuard("fp32" if format == "fp32" else "tf32", emulate=emulate, **options)
     trainer = make_trainer(
@@ -51,9 +55,15 @@ def train(case, format, device="cpu", seed=0, **options):
         check_val_every_n_epoch=None,
         precision=format if "16" in format else "32-true",
     )
+    model, *loaders = case.build(seed)
+    if nudge:
+        generator = torch.Generator().manual_seed(nudge)
+        for weight in model.parameters():
+            weight.detach().mul_(1 + 2**-22 * torch.randn(weight.shape, generator=generator))
     with guard_warnings() as told:
-        trainer.fit(*case.build(seed))
-    return Run(guard.report, told, float(trainer.callback_metrics.get(case.VAL_METRIC, math.nan)))
+        trainer.fit(model, *loaders)
+    metric = trainer.callback_metrics.get(case.VAL_METRIC)
+    return Run(guard.report, told, None if metric is None else float(metric))
 
 
 def is_as_good(case, result, fp32):
@@ -110,7 +120,13 @@ def evaluate(name, format=None, device="cpu", seed=0):
     if hasattr(case, "CULPRIT") and seed == 0:  # On other seeds two healthy runs can differ by more than the margins.
         row.fp32 = train(case, "fp32", device, seed).metric
         if is_fault and not is_as_good(case, result, row.fp32):
-            row.problems.append(f"{row.metric} ends at {result:.4g}, and in FP32 at {row.fp32:.4g}")
+            # The margins were set on a CPU. Other kernels round otherwise, which in effect is another seed.
+            others = [train(case, "fp32", device, seed, nudge).metric for nudge in (1, 2, 3) if device != "cpu"]
+            ends = ", ".join(f"{value:.4g}" for value in (row.fp32, *others))
+            if any(is_as_good(case, result, other) for other in others):
+                row.note = f"FP32 runs from weights 2 ulp apart end at {ends}"
+            else:
+                row.problems.append(f"{row.metric} ends at {result:.4g}, and in FP32 at {ends}")
     if is_fault and not row.problems:
         fix = {key: ast.literal_eval(names) for key, names in re.findall(r"(strict_\w+)=(\[.*?\])", str(told[0]))}
         if still_told := train(case, format, device, seed, **fix).warnings:
