@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from lightning_precision_guard import precision_policy, strict_fp32
+from lightning_precision_guard import _flags, precision_policy, strict_fp32
 from tests.strict.conftest import in_block
 from tests.strict.test_backward import Failing, both_checkpoints, by_backward
 from tests.strict.tools import assert_strict, derivatives, layer, matrices
@@ -15,7 +15,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("strictly", [strict_fp32,
 tf32 = partial(precision_policy, "tf32")
 
 
-def matmuls_may_round():
+def the_guard_reads_tf32():
+    return str(_flags.read().policy) == "tf32"
+
+
+def torch_reads_tf32():
     matmul = torch.backends.cuda.matmul
     return matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
 
@@ -45,18 +49,18 @@ def test_checkpoints_are_strict_on_cudas_autograd_threads(reentrant, strictly):
     )
 
 
-@pytest.mark.parametrize("differentiate", [torch.autograd.backward, torch.autograd.grad], ids=["backward", "grad"])
-def test_the_flags_are_back_the_moment_a_failed_backward_returns(differentiate, strictly):
-    """It is a race with the device's thread, hence the many tries. torch is asked, so that nothing tidies first."""
+@pytest.mark.parametrize("are_back", [the_guard_reads_tf32, torch_reads_tf32])
+def test_the_flags_are_back_the_moment_a_failed_backward_returns(are_back, strictly):
+    """It is a race with the device's thread, hence the many tries."""
     x, weight = matrices(2, device="cuda")
     with tf32():
         late = 0
         for _ in range(300):
             loss = strictly(Failing.apply)(x, weight).sum()
             try:
-                differentiate(loss, inputs=[x, weight])
+                loss.backward()
             except ArithmeticError:
-                late += not matmuls_may_round()
+                late += not are_back()
             else:
                 pytest.fail("backward did not raise")
     assert late == 0
