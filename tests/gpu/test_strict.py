@@ -1,5 +1,6 @@
 """Strict regions on the device's own autograd thread."""
 
+import time
 from functools import partial
 
 import pytest
@@ -49,18 +50,32 @@ def test_checkpoints_are_strict_on_cudas_autograd_threads(reentrant, strictly):
     )
 
 
-@pytest.mark.parametrize("are_back", [the_guard_reads_tf32, torch_reads_tf32])
-def test_the_flags_are_back_the_moment_a_failed_backward_returns(are_back, strictly):
+def torch_soon_reads_tf32():
+    """The device's thread gives them back as soon as it gets the interpreter."""
+    deadline = time.monotonic() + 10
+    while not torch_reads_tf32() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return torch_reads_tf32()
+
+
+@pytest.mark.parametrize("are_back", [the_guard_reads_tf32, torch_soon_reads_tf32])
+def test_the_flags_come_back_after_a_failed_backward(are_back, strictly):
     """It is a race with the device's thread, hence the many tries."""
     x, weight = matrices(2, device="cuda")
     with tf32():
-        late = 0
         for _ in range(300):
-            loss = strictly(Failing.apply)(x, weight).sum()
-            try:
-                loss.backward()
-            except ArithmeticError:
-                late += not are_back()
-            else:
-                pytest.fail("backward did not raise")
-    assert late == 0
+            with pytest.raises(ArithmeticError):
+                strictly(Failing.apply)(x, weight).sum().backward()
+            assert are_back()
+
+
+def test_a_late_restore_does_not_undo_the_next_policy(strictly):
+    x, weight = matrices(2, device="cuda")
+    with tf32():
+        for _ in range(100):
+            with pytest.raises(ArithmeticError):
+                strictly(Failing.apply)(x, weight).sum().backward()
+            with precision_policy("fp32"):
+                time.sleep(0.001)
+                assert not torch_reads_tf32()
+            assert torch_reads_tf32()

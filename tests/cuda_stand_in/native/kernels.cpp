@@ -15,6 +15,8 @@ const Names kConvolutions = {"aten::convolution", "aten::_convolution", "aten::c
 // The host needs their result, or its size.
 const Names kBlocking = {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal",
                          "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive", "aten::bincount"};
+// The CPU rounds their inner sums to 16 bits, and CUDA does not.
+const Names kAccumulating = {"aten::_log_softmax"};
 const Names kTakeHostTensors = {"aten::_ctc_loss", "aten::_ctc_loss_backward", "aten::bernoulli_"};
 
 bool is_16_bit(const Tensor& tensor) { return at::isReducedFloatingType(tensor.scalar_type()); }
@@ -105,7 +107,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   bool draws = std::any_of(parameters.begin(), parameters.end(), is_generator);
   if (multiplies) check_types(arguments, parameters.size());  // Widening would hide a mismatch.
   // Rounding a uniform draw could reach the end of the range, which is excluded.
-  HostCall call(multiplies || (draws && name != "aten::uniform_" && name != "aten::random_"));
+  HostCall call(multiplies || kAccumulating.count(name) ||
+                (draws && name != "aten::uniform_" && name != "aten::random_"));
   bool rounds = multiplies && arguments[0].toTensor().scalar_type() == at::kFloat;
   for (size_t i = 0; i < parameters.size(); i++) {
     const auto& parameter = parameters[i];
