@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._adapters.callback import PrecisionGuard
-    from ._adapters.plugin import PrecisionGuardPlugin
+    from ._adapters.fabric.plugin import PrecisionGuardPlugin
+    from ._adapters.trainer.callback import PrecisionGuard
     from ._emulator import emulate_tf32
-    from ._errors import PrecisionDivergenceError, PrecisionDivergenceWarning, PrecisionGuardWarning
-    from ._holds import precision_policy
+    from ._flags.override import precision_policy
+    from ._flags.probe import precision_state
     from ._policy import Policy
-    from ._probe import precision_state
     from ._records import Check, Culprit, PrecisionState, Report
     from ._replay.sandbox import in_shadow
     from ._strict.region import strict_fp32
     from ._tools.audit import assert_precision_safe, audit, replay_failure
     from ._tools.compare import compare_policies
+    from ._utils.errors import PrecisionDivergenceError, PrecisionDivergenceWarning, PrecisionGuardWarning
 
 __version__ = "0.1.0"
 
@@ -43,13 +43,13 @@ __all__ = [
 
 # Names load on first use, so that `precision-guard --help` needs no torch and `strict_fp32` no Lightning.
 _HOMES = {
-    "._adapters.callback": ["PrecisionGuard"],
-    "._adapters.plugin": ["PrecisionGuardPlugin"],
+    "._adapters.trainer.callback": ["PrecisionGuard"],
+    "._adapters.fabric.plugin": ["PrecisionGuardPlugin"],
     "._emulator": ["emulate_tf32"],
-    "._errors": ["PrecisionDivergenceError", "PrecisionDivergenceWarning", "PrecisionGuardWarning"],
-    "._holds": ["precision_policy"],
+    "._utils.errors": ["PrecisionDivergenceError", "PrecisionDivergenceWarning", "PrecisionGuardWarning"],
+    "._flags.override": ["precision_policy"],
     "._policy": ["Policy"],
-    "._probe": ["precision_state"],
+    "._flags.probe": ["precision_state"],
     "._records": ["Check", "Culprit", "PrecisionState", "Report"],
     "._replay.sandbox": ["in_shadow"],
     "._strict.region": ["strict_fp32"],

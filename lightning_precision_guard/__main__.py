@@ -1,6 +1,6 @@
 """``python -m lightning_precision_guard``, the same as ``precision-guard``."""
 
-from ._command import main
+from ._tools.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from ._choices import choose
 from ._policy import TF32, Policy, as_policy
+from ._utils.choices import choose
 
 STAGES = ("train", "validate", "test", "predict")
 REACTIONS = ("warn", "raise", "fallback", "pin")

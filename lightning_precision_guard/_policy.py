@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ._choices import choose, quoted
+from ._utils.choices import choose, quoted
 
 _ALIASES = {"high": "tf32", "highest": "fp32", "ieee": "fp32"}
 

@@ -35,7 +35,7 @@ class PrecisionState:
         return any(self.measured.values())
 
     def __str__(self) -> str:
-        from ._wording import describe_state
+        from ._report.summary import describe_state
 
         return describe_state(self)
 

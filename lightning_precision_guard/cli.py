@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch.cli import LightningCLI
 
-from ._adapters.callback import PrecisionGuard
+from ._adapters.trainer.callback import PrecisionGuard
 
 __all__ = ["PrecisionGuardCLI", "add_precision_guard_arguments"]
 

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_precision_guard import _flags, _holds
-from lightning_precision_guard._probe import has_tf32
+from lightning_precision_guard import _flags
+from lightning_precision_guard._flags import override, switches
+from lightning_precision_guard._flags.probe import has_tf32
 from tests import cuda_stand_in
 
 ROOT = Path(__file__).parents[1]
@@ -53,9 +54,9 @@ def nothing_leaks(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before, environment = _flags.snapshot(), dict(os.environ)
     yield
-    after, holds = _flags.snapshot(), list(_holds._holds)
-    _holds._holds.clear()
-    _flags.write(after, before)
+    after, holds = _flags.snapshot(), list(override._overrides)
+    override._overrides.clear()
+    switches.write(after, before)
     os.environ.clear()
     os.environ.update(environment)
     assert after == before
@@ -66,7 +67,7 @@ def nothing_leaks(tmp_path, monkeypatch):
 @pytest.fixture
 def free_flags():
     """For a test that writes torch's flags itself."""
-    with _holds.precision_policy("inherit"):
+    with override.precision_policy("inherit"):
         yield
 
 

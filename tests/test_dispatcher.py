@@ -45,16 +45,16 @@ def test_the_name_exists(name):
 
 
 def test_the_tables_name_real_operators():
-    from lightning_precision_guard._dispatcher import CONTAINERS
-    from lightning_precision_guard._emulator._operations import RULES, SHIELDED
-    from lightning_precision_guard._emulator._switches import COMPOSITES
+    from lightning_precision_guard._emulator.op_flags import COMPOSITES
+    from lightning_precision_guard._emulator.operations import RULES, SHIELDED
+    from lightning_precision_guard._utils.dispatcher import CONTAINERS
 
     names = {*RULES, *CONTAINERS, *CONTAINERS.values(), *COMPOSITES, *SHIELDED}
     assert not [name for name in names if not hasattr(torch.ops.aten, name.removeprefix("aten::"))]
 
 
 def test_the_tables_name_real_autograd_nodes():
-    from lightning_precision_guard._emulator._switches import _RNN_PRODUCTS, GUARDED_DERIVATIVES
+    from lightning_precision_guard._emulator.op_flags import _RNN_PRODUCTS, GUARDED_DERIVATIVES
 
     names = (GUARDED_DERIVATIVES | _RNN_PRODUCTS) - {"CholeskyBackward0"}  # New torch has no torch.cholesky.
     assert not [name for name in names if not hasattr(torch._C._functions, name)]

@@ -119,7 +119,7 @@ def test_the_force_field_is_checked_through_double_backward_and_is_bit_identical
 
 
 def test_compare_prints_the_force_fields_table(example, data, capsys):
-    from lightning_precision_guard._command import main
+    from lightning_precision_guard._tools.main import main
 
     source = f"{EXAMPLES / 'force_field.py'}:build"
     assert main(["compare", source, "--data", data, "--max-steps=12", "--seeds=2"]) == 0

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lightning_precision_guard import Policy, _flags, precision_policy
-from lightning_precision_guard._flag_watch import FlagWatch
+from lightning_precision_guard._flags import switches
+from lightning_precision_guard._flags.watch import FlagWatch
 
 pytestmark = pytest.mark.usefixtures("free_flags")
 
@@ -35,7 +36,7 @@ def run(source):
 
 
 def setters():
-    return [getattr(owner, name) for owner, name in _flags.setter_slots()]
+    return [getattr(owner, name) for owner, name in switches.setter_slots()]
 
 
 @pytest.mark.parametrize("statement", LEGACY + TREE * _flags.HAS_TREE)
@@ -90,7 +91,7 @@ def test_watches_may_overlap_in_any_order_and_leave_torch_as_it_was(first_to_sto
 
 def test_dynamos_own_restoring_is_not_blamed_on_the_user(watch):
     def backend(graph, inputs):
-        _flags.write(_flags.snapshot(), _flags.under(_flags.snapshot(), Policy("tf32")))
+        switches.write(_flags.snapshot(), switches.under(_flags.snapshot(), Policy("tf32")))
         return graph
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightning_precision_guard import Policy, _flags, precision_policy, strict_fp32
-from lightning_precision_guard._holds import Hold
+from lightning_precision_guard._flags.override import FlagOverride
 
 needs_tree = pytest.mark.skipif(not _flags.HAS_TREE, reason="needs the flag API of torch 2.9")
 many = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -169,7 +169,7 @@ def test_holds_may_end_in_any_order(start, order):
     policies = [Policy("tf32", "tf32"), Policy("medium", "tf32"), Policy("fp32", "fp32")]
     with precision_policy("inherit"):
         perform(start)
-        before, holds, open_ones = visible(), [Hold(policy) for policy in policies], {0, 1, 2}
+        before, holds, open_ones = visible(), [FlagOverride(policy) for policy in policies], {0, 1, 2}
         for index in order:
             assert _flags.read().policy == policies[max(open_ones)]
             holds[index].release()

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.fsdp
 
 import lightning_precision_guard
-from lightning_precision_guard import _torch_private
+from lightning_precision_guard._utils import torch_private
 from tests.helpers import Healthy, make_trainer
 
 TORCH = """_C._get_float32_matmul_precision _C._set_float32_matmul_precision _C._get_cudnn_allow_tf32
@@ -44,20 +44,20 @@ def test_name_exists(owner, name):
 
 
 def test_node_numbers_follow_the_counter():
-    first = _torch_private.next_sequence_number()
-    assert _torch_private.sequence_number(torch.ones(1, requires_grad=True).exp().grad_fn) == first
+    first = torch_private.next_sequence_number()
+    assert torch_private.sequence_number(torch.ones(1, requires_grad=True).exp().grad_fn) == first
 
 
 def test_saved_tensor_hooks_can_be_seen():
-    assert _torch_private.saved_tensor_hooks() is None
+    assert torch_private.saved_tensor_hooks() is None
     with torch.autograd.graph.save_on_cpu():
-        assert _torch_private.saved_tensor_hooks() is not None
+        assert torch_private.saved_tensor_hooks() is not None
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_dynamo_tells_of_fullgraph(fullgraph):
     compiled = torch.compile(torch.nn.Linear(1, 1), backend="eager", fullgraph=fullgraph)
-    assert _torch_private.demands_full_graph(compiled.dynamo_ctx) == fullgraph
+    assert torch_private.demands_full_graph(compiled.dynamo_ctx) == fullgraph
 
 
 def test_core_imports_no_lightning():

@@ -8,11 +8,11 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
-from .._autocast import no_autocast
-from .._monitor.host import Host
+from .._flags.autocast import no_autocast
+from .._monitor.context import RunContext
 from .._replay.copier import Copier
-from .._replay.stand_ins import do_nothing
-from .._team import Team
+from .._replay.stubs import no_op
+from .._utils.distributed import RankGroup
 
 _NO_REPLAY = {
     "FSDPStrategy": "FSDP1's flat parameters cannot be replayed safely, so only the policy and logging apply",
@@ -30,11 +30,11 @@ def twin(module: str, name: str) -> type:
         return type(name, (), {})
 
 
-def host_for(owner: Any, precision: Any, modules: list[nn.Module]) -> Host:
+def context_for_owner(owner: Any, precision: Any, modules: list[nn.Module]) -> RunContext:
     """For a Trainer or a Fabric, and its precision plugin."""
     classes = [cls.__name__ for part in (owner.strategy, owner.accelerator, precision) for cls in type(part).__mro__]
-    return Host(
-        team=Team(owner.global_rank, owner.world_size),
+    return RunContext(
+        ranks=RankGroup(owner.global_rank, owner.world_size),
         device=owner.strategy.root_device,
         precision=str(precision.precision),
         modules=modules,
@@ -56,7 +56,7 @@ def loss_scaling(precision: Any) -> Callable[[Tensor], Tensor] | None:
 def protect_scaler(copier: Copier, precision: Any) -> None:
     """A replay's gradients are unscaled already."""
     if (scaler := getattr(precision, "scaler", None)) is not None:
-        copier.protect(scaler, **dict.fromkeys(("unscale_", "step", "update"), do_nothing))
+        copier.protect(scaler, **dict.fromkeys(("unscale_", "step", "update"), no_op))
 
 
 def uses_line_search(optimizers: Sequence[Any]) -> bool:

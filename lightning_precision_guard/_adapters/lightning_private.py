@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import nn
 
-from .._patches import wrap
 from .._replay.copier import Copier
-from .._replay.stand_ins import MutedLogger
-from .._torch_private import demands_full_graph
+from .._replay.stubs import MutedLogger
+from .._utils.patching import wrap
+from .._utils.torch_private import demands_full_graph
 
 
 def logging_step(trainer: Any) -> int:
@@ -109,7 +109,7 @@ def original_of(wrapper: Any) -> nn.Module:
     return wrapper._original_module
 
 
-class _Passage(nn.Module):
+class _Passthrough(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -124,7 +124,7 @@ def bypass_strategy(copier: Copier, wrapper: Any) -> bool:
         return False
     original = copier.copy(wrapper._original_module)
     # Where the two differ, Fabric routes methods such as `training_step` through its autocast.
-    outer = original if wrapper._forward_module is original else _Passage(original)
+    outer = original if wrapper._forward_module is original else _Passthrough(original)
     if demands_full_graph(compiler := vars(wrapper._forward_module).get("dynamo_ctx")):
         outer = compiler(outer)  # type: ignore[misc]  # It runs eagerly, and shows the search where no pin can stand.
     modules = {"_forward_module": outer, "_original_module": original}

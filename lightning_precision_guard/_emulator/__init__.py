@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from .._choices import choose
-from .._eager import eagerly
-from .._holds import holding
+from .._flags.override import overriding
 from .._policy import Policy, as_policy
-from ._mode import Emulator
-from ._recycling import RecyclingRounding
-from ._rounding import ROUNDINGS
-from ._switches import tracking_origins
+from .._utils.choices import choose
+from .._utils.force_eager import eagerly
+from .mode import Emulator
+from .op_flags import tracking_origins
+from .operand_cache import CachingRounding
+from .rounding import ROUNDINGS
 
 __all__ = ["emulate_tf32"]
 
@@ -31,5 +31,5 @@ def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> Ab
 
 @contextmanager
 def _emulating(policy: Policy, rounding: str) -> Iterator[None]:
-    with holding(policy), eagerly(), tracking_origins(), Emulator(RecyclingRounding(rounding)):
+    with overriding(policy), eagerly(), tracking_origins(), Emulator(CachingRounding(rounding)):
         yield

@@ -15,9 +15,9 @@ from torch.utils.flop_counter import flop_registry
 
 from .._records import Culprit
 from .._replay.kinds import PACKAGE_FOLDER, STANDARD_LIBRARY, is_installed
-from .._strict import ambient, functions
+from .._strict import functions, strict_state
 from .._strict.modules import plain_name
-from .._torch_private import TorchDispatchMode, current_backward_id, demands_full_graph
+from .._utils.torch_private import TorchDispatchMode, current_backward_id, demands_full_graph
 from .pins import display_name
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -98,7 +98,7 @@ class Profiler(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         forward, stack = current_backward_id() == -1, None
-        if forward and not ambient.thread.regions:
+        if forward and not strict_state.thread.regions:
             stack = self._stack()
             self.profile.operations[stack] += 1
         result = func(*args, **(kwargs or {}))

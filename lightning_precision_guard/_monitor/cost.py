@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from .._replay.step import Step
-from .._wording import percent
+from .._utils.wording import percent
 
 _AFFORDABLE_SHARE = 0.05
 _LONG_RUN_STEPS = 1000

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .._dispatcher import no_dispatch_modes, no_function_modes
+from .._utils.dispatcher import no_dispatch_modes, no_function_modes
 
 _Call = TypeVar("_Call")
 

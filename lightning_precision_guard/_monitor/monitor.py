@@ -4,12 +4,12 @@ from typing import Any
 
 from .._options import Options
 from .._records import Report
-from .courier import Courier
-from .enforcer import Enforcer
-from .host import Host
-from .memory import Memory
+from .context import RunContext
+from .guard_state import GuardState
+from .policy_manager import PolicyManager
 from .run import Run
-from .shadow import Shadow
+from .scheduler import CheckScheduler
+from .spawn import SpawnStateFile
 
 
 class Monitor:
@@ -17,20 +17,20 @@ class Monitor:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._memory = Memory()
-        self._courier = Courier()
+        self._memory = GuardState()
+        self._spawn_file = SpawnStateFile()
         self._was_loaded = False
-        self.enforcer: Enforcer | None = None
+        self.manager: PolicyManager | None = None
         self.run: Run | None = None
-        self.shadow: Shadow | None = None
+        self.shadow: CheckScheduler | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_memory": self.memory, "enforcer": None, "run": None, "shadow": None}
+        return {**vars(self), "_memory": self.memory, "manager": None, "run": None, "shadow": None}
 
     @property
-    def memory(self) -> Memory:
-        if self.run is None and (state := self._courier.receive()):
-            self._memory = Memory.from_state(state)
+    def memory(self) -> GuardState:
+        if self.run is None and (state := self._spawn_file.receive()):
+            self._memory = GuardState.from_state(state)
             self._memory.report.time_share = state["time_share"]
         return self._memory
 
@@ -39,41 +39,47 @@ class Monitor:
         return self.memory.report
 
     def open(self) -> None:
-        if self.enforcer is None:
-            self.enforcer = Enforcer(self.options.policy_at(0), self.options.emulate)
+        if self.manager is None:
+            self.manager = PolicyManager(self.options.policy_at(0), self.options.emulate)
 
     def begin(
-        self, host: Host, stage: str, epoch: int, step: int, strict_stages: tuple[str, ...] = (), complete: bool = True
+        self,
+        host: RunContext,
+        stage: str,
+        epoch: int,
+        step: int,
+        strict_stages: tuple[str, ...] = (),
+        complete: bool = True,
     ) -> None:
         """Args:
         complete: Whether the host already has all its modules.
         """
         self.open()
-        assert self.enforcer is not None
+        assert self.manager is not None
         model = type(host.modules[0]).__qualname__ if host.modules else None
         starts_over = (stage == "train" and step == 0) or self.memory.model not in (None, model)
         if starts_over and self.memory.report.events and not self._was_loaded:
-            self._memory = Memory()
+            self._memory = GuardState()
         self._memory.model, self._was_loaded = model, False
-        self.run = Run(self.options, self._memory, self.enforcer, host, stage, strict_stages)
-        self.shadow = Shadow(self.run, self._publish)
+        self.run = Run(self.options, self._memory, self.manager, host, stage, strict_stages)
+        self.shadow = CheckScheduler(self.run, self._publish)
         self.run.start(epoch, step, complete)
         self._publish()
 
     def close(self, completed: bool) -> None:
         """Undo everything. A second call does nothing."""
-        enforcer, shadow = self.enforcer, self.shadow
+        manager, shadow = self.manager, self.shadow
         try:
-            if enforcer:
-                enforcer.undo.close()
+            if manager:
+                manager.undo.close()
             if shadow:
                 shadow.finish(completed)
         finally:
-            self.enforcer = self.run = self.shadow = None
+            self.manager = self.run = self.shadow = None
 
     def _publish(self) -> None:
-        if self._courier.is_away and self.run and self.run.host.team.rank == 0:
-            self._courier.send({**self._memory.to_state(), "time_share": self._memory.report.time_share})
+        if self._spawn_file.in_child and self.run and self.run.host.ranks.rank == 0:
+            self._spawn_file.send({**self._memory.to_state(), "time_share": self._memory.report.time_share})
 
     def state_dict(self) -> dict[str, Any]:
         return self.memory.to_state()
@@ -82,7 +88,7 @@ class Monitor:
         """Args:
         keep_report: Hold on to what this guard has seen, as when the best checkpoint of its own fit is tested.
         """
-        loaded = Memory.from_state(state)
+        loaded = GuardState.from_state(state)
         if keep_report and self.memory.report.checks and self.memory.model == loaded.model:
             loaded.report = self._memory.report
         vars(self.memory).update(vars(loaded))

@@ -2,21 +2,24 @@
 
 from contextlib import ExitStack, nullcontext, suppress
 
-from .. import _environment, _flags
+from .. import _flags
+from .._flags import environment
+from .._flags.probe import precision_state
 from .._locate.pins import Pinner
 from .._options import Options
-from .._patches import assign
 from .._policy import FP32, Policy
-from .._probe import precision_state
 from .._records import Culprit, Event, PrecisionState
 from .._replay.sandbox import in_shadow
-from .._strict import ambient
+from .._report.summary import describe_measurement
+from .._strict import strict_state
 from .._strict.functions import mark_function
 from .._strict.modules import check_patterns, named_modules
-from .._wording import HALF_WEIGHTS, describe_measurement, listed
-from .enforcer import Enforcer
-from .host import Host, half_weight_type
-from .memory import Memory
+from .._strict.region import HALF_WEIGHTS
+from .._utils.patching import assign
+from .._utils.wording import listed
+from .context import RunContext, half_weight_type
+from .guard_state import GuardState
+from .policy_manager import PolicyManager
 
 
 class Run:
@@ -28,13 +31,13 @@ class Run:
     def __init__(
         self,
         options: Options,
-        memory: Memory,
-        enforcer: Enforcer,
-        host: Host,
+        memory: GuardState,
+        manager: PolicyManager,
+        host: RunContext,
         main_stage: str,
         strict_stages: tuple[str, ...],
     ) -> None:
-        self.options, self.memory, self.enforcer, self.host = options, memory, enforcer, host
+        self.options, self.memory, self.manager, self.host = options, memory, manager, host
         self.main_stage = self.stage = main_stage
         self.strict_stages = strict_stages
         self.epoch = 0
@@ -44,23 +47,23 @@ class Run:
         self.needs_half = False
         """Whether a kernel refuses float32, so that the step cannot run wholly in FP32."""
         self.state: PrecisionState
-        self._marks = enforcer.undo.enter_context(ExitStack())
-        self._asked = enforcer.policy
-        assign(enforcer.undo, ambient.run, "half_weights", None)
-        assign(enforcer.undo, ambient.run, "tell_half_weights", self._tell_half_weights)
+        self._marks = manager.undo.enter_context(ExitStack())
+        self._asked = manager.policy
+        assign(manager.undo, strict_state.run, "half_weights", None)
+        assign(manager.undo, strict_state.run, "tell_half_weights", self._tell_half_weights)
 
     def _tell_half_weights(self) -> None:
         if not in_shadow():  # The search tries regions that the user never asked for.
             self.host.tell("half", HALF_WEIGHTS)
 
     def start(self, epoch: int, step: int, complete: bool) -> None:
-        foreign_change = self.enforcer.foreign_change()
+        external_change = self.manager.external_change()
         self.mark(complete)
         self.resume(epoch, step)
         self.host.say(self._start_line())
-        if foreign_change:
-            self._tell_of(foreign_change)
-        for conflict in _environment.conflicts(self.state.environment, self._asked, self.state.tf32_matmul):
+        if external_change:
+            self._tell_of(external_change)
+        for conflict in environment.conflicts(self.state.environment, self._asked, self.state.tf32_matmul):
             self.host.tell(conflict, conflict)
 
     def resume(self, epoch: int, step: int) -> None:
@@ -93,15 +96,15 @@ class Run:
             host.tell("pins", f"the model has no {listed(missing)}, which the checkpoint had pinned to FP32.")
         self.half = host.half
         if host.precision.endswith("16-true"):
-            ambient.run.half_weights = self.half
-        if self.strict_stages and (ambient.run.half_weights or half_weight_type(host.modules)):
+            strict_state.run.half_weights = self.half
+        if self.strict_stages and (strict_state.run.half_weights or half_weight_type(host.modules)):
             self._tell_half_weights()
 
     def enter_stage(self, stage: str, step: int) -> None:
         self.watch_flags(step)
         self.stage = stage
-        self.enforcer.set_strict(self.is_strict(stage))
-        if not self.enforcer.strict and _flags.read()._asdict() != self.state.flags:
+        self.manager.set_strict(self.is_strict(stage))
+        if not self.manager.strict and _flags.read()._asdict() != self.state.flags:
             self._observe(step, "flags", jointly=False)  # The end of a strict stage undid a change made during it.
         if stage == "train":
             self.note_training()
@@ -120,7 +123,7 @@ class Run:
         self.memory.trained_policy, self.memory.trained_epoch = self.state.policy, self.epoch
 
     def watch_flags(self, step: int) -> None:
-        if change := self.enforcer.foreign_change():
+        if change := self.manager.external_change():
             self._observe(step, "flags", jointly=False)
             self._tell_of(change)
 
@@ -146,25 +149,25 @@ class Run:
     def _apply(self, policy: Policy) -> None:
         self._asked = policy
         in_force = FP32 if self.memory.fell_back else policy
-        if in_force != self.enforcer.policy:
-            self.enforcer.set_policy(in_force)
-        self.enforcer.set_strict(self.is_strict(self.stage))
+        if in_force != self.manager.policy:
+            self.manager.set_policy(in_force)
+        self.manager.set_strict(self.is_strict(self.stage))
 
     def _observe(self, step: int, cause: str, jointly: bool) -> None:
         """Probe the device under the policy, and log what it does."""
-        strict, team, report = self.enforcer.strict, self.host.team, self.memory.report
+        strict, ranks, report = self.manager.strict, self.host.ranks, self.memory.report
         lifts = strict and cause != "flags"
         if lifts:
-            self.enforcer.set_strict(False)
+            self.manager.set_strict(False)
         self.state = state = precision_state(self.host.device)
         if lifts:
-            self.enforcer.set_strict(True)
+            self.manager.set_strict(True)
         reduced = bool(self.half) or state.tf32_active or (state.has_tf32 and (state.tf32_matmul or state.tf32_conv))
         if jointly:
-            ranks = team.exchange("state", (reduced, f"policy '{state.policy}', {describe_measurement(state)}"))
-            self.is_reduced = any(reduced for reduced, _ in ranks)
-            self.compare_ranks([description for _, description in ranks])
-        elif not team.talks:  # One rank must not start or stop checking on its own.
+            states = ranks.exchange("state", (reduced, f"policy '{state.policy}', {describe_measurement(state)}"))
+            self.is_reduced = any(reduced for reduced, _ in states)
+            self.compare_ranks([description for _, description in states])
+        elif not ranks.is_distributed:  # One rank must not start or stop checking on its own.
             self.is_reduced = reduced
         report.state, report.emulated = state, self.options.emulate
         self.memory.add_event(Event(step, cause, "all in FP32" if cause == "fallback" else f"policy {state.policy}"))
@@ -202,7 +205,7 @@ class Run:
     def _start_line(self) -> str:
         state, options, memory = self.state, self.options, self.memory
         parts = [
-            f"policy '{self._asked}' (was '{self.enforcer.replaced}') on {state.device} ({state.device_name})",
+            f"policy '{self._asked}' (was '{self.manager.replaced}') on {state.device} ({state.device_name})",
             describe_measurement(state) + (" (emulated)" if options.emulate else ""),
         ]
         if self.host.precision != "32-true":
@@ -214,7 +217,7 @@ class Run:
             parts.append("fallback to FP32 kept")
         reason = self.why_no_shadow() or self.host.cannot_replay
         parts.append(f"shadow off: {reason}" if reason else "shadow on")
-        if state.has_tf32 and self.enforcer.replaced.matmul == "fp32" and self._asked.matmul != "inherit":
+        if state.has_tf32 and self.manager.replaced.matmul == "fp32" and self._asked.matmul != "inherit":
             # Lightning gives that advice when it sets the device up, before any hook of ours runs.
             parts.insert(-1, "ignore Lightning's advice to call set_float32_matmul_precision, as the policy sets it")
         return "; ".join(parts)

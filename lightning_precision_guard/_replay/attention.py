@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatcher import Arguments, Keywords, Operator, call_composite, wrap_composites
-from .._patches import SharedContext
-from .._strict import ambient
+from .._strict import strict_state
+from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, wrap_composites
+from .._utils.patching import SharedContext
 
 _DROPOUT = 4  # The position of `dropout_p`.
 
@@ -43,7 +43,7 @@ def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         return call_composite(operator, args, kwargs)
     (half, note_kept), query = _thread.replay, args[0]
     args = tuple(0.0 if position == _DROPOUT else value for position, value in enumerate(args))
-    if not (ambient.thread.is_reference and query.is_cuda):
+    if not (strict_state.thread.is_reference and query.is_cuda):
         return call_composite(operator, args, kwargs)
     if half and not (torch.backends.cuda.mem_efficient_sdp_enabled() or torch.backends.cuda.math_sdp_enabled()):
         note_kept("scaled_dot_product_attention")

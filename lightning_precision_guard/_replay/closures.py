@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from .._patches import assign, patch, preserve
 from .._strict.functions import originals
+from .._utils.patching import assign, patch, preserve
 from .caches import CACHE
 from .kinds import PACKAGE_FOLDER, is_users
 

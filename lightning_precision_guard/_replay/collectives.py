@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .._dispatcher import Mode, call_unchanged, is_higher_order
-from .._errors import UnsafeToReplay
-from .._team import Team
-from .._torch_private import local_shard, storage_id, tree_leaves, written_arguments
+from .._utils.dispatcher import Mode, call_unchanged, is_higher_order
+from .._utils.distributed import RankGroup
+from .._utils.errors import UnsafeToReplay
+from .._utils.torch_private import local_shard, storage_id, tree_leaves, written_arguments
 
 _NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
@@ -24,9 +24,9 @@ class GuardedCollectives(Mode):
         live_weights: Sharded parameters, which the replay uses uncopied and so must not write.
     """
 
-    def __init__(self, team: Team, live_weights: Iterable[Tensor] = ()) -> None:
+    def __init__(self, ranks: RankGroup, live_weights: Iterable[Tensor] = ()) -> None:
         super().__init__()
-        self._team = team
+        self._ranks = ranks
         self._live = {storage_id(local_shard(weight).untyped_storage()) for weight in live_weights}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -37,10 +37,10 @@ class GuardedCollectives(Mode):
             return func(*args, **kwargs)
         name = func.__name__
         if func.namespace in _NAMESPACES and not name.startswith(_LOCAL):
-            if not self._team.talks or name.startswith(_PAIRWISE):
+            if not self._ranks.is_distributed or name.startswith(_PAIRWISE):
                 raise UnsafeToReplay(f"the step communicates ({name}) in a way that a replay cannot safely repeat")
             tensors = _tensors(args) if name.startswith(_NEED_EQUAL_SHAPES) else []
-            self._team.exchange((name, [(tensor.numel(), str(tensor.dtype)) for tensor in tensors]))
+            self._ranks.exchange((name, [(tensor.numel(), str(tensor.dtype)) for tensor in tensors]))
         elif self._live:
             written = _tensors(written_arguments(func, args, kwargs))
             if any(storage_id(tensor.untyped_storage()) in self._live for tensor in written):

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._errors import UnsafeToReplay
-from . import caches, kinds, outside, stand_ins
+from .._utils.errors import UnsafeToReplay
+from . import caches, kinds, outside, stubs
 from .closures import Closures, used_by_other_threads
 from .kinds import ATOMS
 from .rebuilding import Way, rebuild_object, way_to_rebuild
@@ -76,7 +76,7 @@ class Copier:
             items, container = container.items(), container.copy()
             container.clear()
             container.update((self.copy_key(key), item) for key, item in items)
-        return stand_ins.copied_on_access(container, self.copy)
+        return stubs.copied_on_access(container, self.copy)
 
     def substitute(self, value: Any, replacement: Any) -> Any:
         """Have the replay find ``replacement`` wherever it would find ``value``."""
@@ -159,7 +159,7 @@ class Copier:
     def _copy_lightly(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
-        if stand_ins.can_copy_on_access(value):
+        if stubs.can_copy_on_access(value):
             return self.copy_on_access(value) if value else value.copy()
         kind = type(value)
         is_small_tensor = issubclass(kind, Tensor) and value.numel() <= _SMALL_TENSOR
@@ -202,7 +202,7 @@ class Copier:
 
     def _optimizer(self, optimizer: Any) -> Any:
         """Or a scheduler."""
-        self.protect(optimizer, step=stand_ins.step_nowhere, zero_grad=stand_ins.do_nothing)
+        self.protect(optimizer, step=stubs.no_op_step, zero_grad=stubs.no_op)
         return optimizer
 
     def _function(self, function: FunctionType) -> FunctionType:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autocast import no_autocast
-from .._patches import assign
-from .._torch_private import local_shard, norms, subtract_from, tree_leaves
+from .._flags.autocast import no_autocast
+from .._utils.patching import assign
+from .._utils.torch_private import local_shard, norms, subtract_from, tree_leaves
 
 Gradient = dict[int, Tensor]
 """By the id of the real weight."""
@@ -125,7 +125,7 @@ class Backward:
         return gradient if self._factor is None else gradient.div_(self._factor.to(gradient.device))
 
 
-def thin_out(gradient: Gradient) -> None:
+def subsample(gradient: Gradient) -> None:
     """Keep a sample of each large tensor. Distances from the gradient are then estimates, good to a few percent."""
     for key, tensor in gradient.items():
         if tensor.numel() >= _WORTH_THINNING and not tensor.is_sparse:

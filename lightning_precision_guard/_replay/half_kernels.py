@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autocast import HALF_DTYPES, autocast_devices
-from .._patches import assign
-from .._strict import ambient
+from .._flags.autocast import HALF_DTYPES, autocast_devices
+from .._strict import strict_state
 from .._strict.functions import intercept, live_functions
 from .._strict.operations import StrictOperations
-from .._torch_private import autograd_function_of, is_operator, tree_leaves, tree_map_only, wrap_operator
+from .._utils.patching import assign
+from .._utils.torch_private import autograd_function_of, is_operator, tree_leaves, tree_map_only, wrap_operator
 from .kinds import PACKAGE_FOLDER
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -56,13 +56,13 @@ class HalfKernel:
 
     def _call_as_trained(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         floats = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-        if not ambient.thread.is_reference:
+        if not strict_state.thread.is_reference:
             self.dtypes.update((place, t.dtype) for place, t in enumerate(floats) if t.dtype in HALF_DTYPES)
             self.autocast.update((device, torch.get_autocast_dtype(device)) for device in autocast_devices())
             return function(*args, **kwargs)
         with ExitStack() as stack:
             if operations := StrictOperations.active():
-                assign(stack, operations, "widens", False)
+                assign(stack, operations, "upcasts", False)
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
             cast = {id(t): t.to(self.dtypes[place]) for place, t in enumerate(floats) if place in self.dtypes}

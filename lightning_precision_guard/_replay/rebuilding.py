@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from . import kinds, stand_ins
+from . import kinds, stubs
 from .caches import CACHE
 from .kinds import ATOMS
 
@@ -65,7 +65,7 @@ def _container(copier: "Copier", container: Any) -> Any:
     is_table = issubclass(base, dict)
     is_flat = ATOMS.issuperset(map(type, base.values(container) if is_table else base.__iter__(container)))
     is_flat = is_flat and not (is_table and kinds.follows_its_copy(next(base.__iter__(container), None)))
-    if stand_ins.can_copy_on_access(container):
+    if stubs.can_copy_on_access(container):
         if is_flat:
             return _with_attributes(copier, container, container.copy())
         if _is_large(container):
@@ -150,7 +150,7 @@ def _generator(copier: "Copier", generator: Any) -> Any:
 def _method(copier: "Copier", method: MethodType) -> Callable[..., Any]:
     owner, name = copier.copy(method.__self__), getattr(method, "__name__", "")
     if name in ("log", "log_dict", "manual_backward") and hasattr(type(owner), "manual_backward"):
-        return stand_ins.muted_with_owner(method, name)
+        return stubs.muted_with_owner(method, name)
     function = copier.copy(method.__func__) if type(method.__func__) is CACHE else method.__func__
     return method if owner is method.__self__ and function is method.__func__ else MethodType(function, owner)
 
@@ -161,7 +161,7 @@ def _built_in(copier: "Copier", method: BuiltinMethodType | MethodWrapperType) -
     if not isinstance(owner, (list, deque, dict, set, Tensor, io.IOBase, Iterator, *kinds.GENERATORS)):
         return method
     duplicate = copier.copy(owner)
-    if isinstance(duplicate, stand_ins.Tripwire):  # It has to go off only if the method is called.
+    if isinstance(duplicate, stubs.Tripwire):  # It has to go off only if the method is called.
         return lambda *args, **kwargs: getattr(duplicate, method.__name__)(*args, **kwargs)
     return getattr(duplicate, method.__name__)
 
@@ -180,11 +180,11 @@ def _weak_reference(copier: "Copier", reference: weakref.ref[Any]) -> weakref.re
 
 
 def _muted_file(copier: "Copier", file: object) -> object:
-    return stand_ins.MutedFile(file)
+    return stubs.MutedFile(file)
 
 
 def _tripwire(copier: "Copier", value: object) -> object:
-    return stand_ins.Tripwire(value)
+    return stubs.Tripwire(value)
 
 
 _WAYS: list[tuple[Any, Way]] = [
@@ -218,7 +218,7 @@ def way_to_rebuild(kind: type) -> Way:
     if home.startswith(("multiprocessing.queues.", "sqlite3.")):
         return _tripwire
     if kinds.is_writer(kind):
-        return lambda copier, value: stand_ins.Void()
+        return lambda copier, value: stubs.Void()
     has_state = kind.__dictoffset__ or kinds.slots(kind)
     # A library's object with a finaliser stands for a resource, which other threads may be using.
     is_resource = hasattr(kind, "__del__") and not kinds.is_users(getattr(sys.modules.get(home[:-1]), "__dict__", {}))

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autocast import no_autocast
+from .._flags.autocast import no_autocast
 from .gradients import Backward
-from .stand_ins import do_nothing
+from .stubs import no_op
 
 LOSS = "<loss>"
 GRADIENT = "<gradient>"
@@ -30,7 +30,7 @@ class Recording:
     def stand_in_for(self, module: Any) -> None:
         """Take over a LightningModule's effects. Call it only once the module's attributes are the replay's own."""
         vars(module).update(log=self.log, log_dict=self.log_dict, manual_backward=self.manual_backward)
-        vars(module).update(print=do_nothing, clip_gradients=do_nothing)
+        vars(module).update(print=no_op, clip_gradients=no_op)
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         if not self._keeps_logs:

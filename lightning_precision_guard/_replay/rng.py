@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._autocast import HALF_DTYPES
-from .._dispatcher import Mode, call_unchanged, is_higher_order
-from .._torch_private import tree_leaves, tree_map_only, written_arguments
+from .._flags.autocast import HALF_DTYPES
+from .._utils.dispatcher import Mode, call_unchanged, is_higher_order
+from .._utils.torch_private import tree_leaves, tree_map_only, written_arguments
 
 _OTHER_FLOATS = (*HALF_DTYPES, torch.float64)
 # Fused kernels, which replays run without dropout, and draws of whole numbers.

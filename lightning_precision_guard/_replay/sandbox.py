@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._eager import eagerly
-from .._errors import UnsafeToReplay
-from .._patches import assign
-from .._torch_private import saved_tensor_hooks
+from .._utils.errors import UnsafeToReplay
+from .._utils.force_eager import eagerly
+from .._utils.patching import assign
+from .._utils.torch_private import saved_tensor_hooks
 from .copier import Copier
 from .rng import RandomFork
 from .tensors import TensorCopies

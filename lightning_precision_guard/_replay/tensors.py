@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._errors import UnsafeToReplay
-from .._torch_private import storage_id
+from .._utils.errors import UnsafeToReplay
+from .._utils.torch_private import storage_id
 
 Alteration = Callable[[Tensor], Tensor | None]
 """Gives the data that a tensor has in a replay, or None to keep it."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._autocast import HALF_DTYPES
+from .._flags.autocast import HALF_DTYPES
 from .tensors import Alteration
 
 _NUDGE_DROPS_BITS = 9
@@ -21,7 +21,7 @@ class Variant:
     weight_noise_bits: int | None = None
     """Move the weights as much as rounding them to this many mantissa bits would."""
     noise_seed: int = 0
-    nudged: bool = False
+    truncated: bool = False
     """Move every float32 tensor very slightly. A value that does not follow is a count."""
 
     def alteration(self, modules: Sequence[nn.Module]) -> Alteration | None:
@@ -34,7 +34,7 @@ class Variant:
         def alter(tensor: Tensor) -> Tensor | None:
             data = tensor.detach().to(self.dtype) if tensor.dtype in widened else None
             is_weight = isinstance(tensor, nn.Parameter) and (tensor.requires_grad or id(tensor) in layer_weights)
-            if not (self.nudged or (self.weight_noise_bits and is_weight)):
+            if not (self.truncated or (self.weight_noise_bits and is_weight)):
                 return data
             exact = tensor.detach() if data is None else data
             if exact.dtype != torch.float32 or type(exact) is not Tensor or exact.layout != torch.strided:
@@ -61,7 +61,7 @@ def _layer_weights(modules: Sequence[nn.Module]) -> set[int]:
 
 AS_TRAINED = Variant()
 STRICT = Variant(torch.float32)
-NUDGED = Variant(torch.float32, nudged=True)
+TRUNCATED = Variant(torch.float32, truncated=True)
 DOUBLE = Variant(torch.float64)
 
 

@@ -1,13 +1,11 @@
 """Reports on disk."""
 
-import errno
 import json
 import os
-import uuid
-from contextlib import suppress
 from pathlib import Path
 
 from .._records import Report
+from .._utils.io import write_atomically
 from .plain import from_plain, to_plain
 
 
@@ -30,30 +28,6 @@ def load(path: str | os.PathLike[str]) -> Report:
         return from_plain(data)
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
-
-
-def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Write all of ``data`` or nothing, creating the folders. A failure leaves an earlier file as it was."""
-    if "://" in os.fspath(path):
-        raise OSError(errno.ENOTSUP, "Only local paths can be written", os.fspath(path))
-    target = Path(os.path.realpath(os.path.expanduser(path)))
-    # Not tempfile, whose files only their owner may read.
-    draft = target.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        with suppress(FileExistsError):  # A file in the folder's place: open() words that better.
-            target.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def _json(report: Report) -> bytes:

@@ -2,8 +2,8 @@
 
 import math
 
-from .. import _wording
 from .._records import Check, Culprit, PrecisionState, Report
+from .._utils import wording
 
 OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
 MEASURED = {True: "rounds", False: "exact", None: "could not run"}
@@ -43,7 +43,7 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    return _wording.percent(share) if math.isfinite(100 * share) else number(100 * share)
+    return wording.percent(share) if math.isfinite(100 * share) else number(100 * share)
 
 
 def worst_metric(check: Check) -> tuple[str, float] | None:
@@ -129,3 +129,23 @@ def _row(check: Check) -> dict[str, str]:
     }
     row["note"] = ", ".join(note for note, applies in notes.items() if applies)
     return row
+
+
+def describe_measurement(state: PrecisionState) -> str:
+    rounded = [name for name, measured in state.measured.items() if measured]
+    if not rounded:
+        return "TF32 not measured"
+    kind = "TF32 or bfloat16 rounding" if state.policy == "medium" and state.device == "cpu" else "TF32"
+    return f"{kind} measured in {wording.listed(rounded)}"
+
+
+def describe_state(state: PrecisionState) -> str:
+    lines = [
+        f"device: {state.device} ({state.device_name}), {'has' if state.has_tf32 else 'no'} TF32 hardware",
+        f"torch: {state.torch_version}",
+        f"policy: {state.policy}",
+        "flags: " + ", ".join(f"{name}={value}" for name, value in state.flags.items()),
+        "environment: " + (", ".join(f"{name}={value}" for name, value in state.environment.items()) or "nothing set"),
+        f"probe: {describe_measurement(state)}",
+    ]
+    return "\n".join(lines)

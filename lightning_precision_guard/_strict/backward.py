@@ -12,10 +12,10 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, saved_tensors_hooks
 
 from .. import _flags
-from .._autocast import autocast_devices, switch_autocast
-from .._holds import Hold, holds_lock
+from .._flags.autocast import autocast_devices, switch_autocast
+from .._flags.override import FlagOverride, overrides_lock
 from .._policy import FP32
-from .._torch_private import (
+from .._utils.torch_private import (
     after_backward,
     current_backward_id,
     current_node,
@@ -93,7 +93,7 @@ class _RunningNode:
         self.open()
 
     def open(self) -> None:
-        self.hold = Hold(FP32)
+        self.hold = FlagOverride(FP32)
         self.mode = self.make_mode() if self.make_mode and self.runs_python else None
         if self.mode:
             self.mode.__enter__()
@@ -127,7 +127,7 @@ _running: dict[tuple[int, int], list[_RunningNode]] = {}
 
 
 def _end_pass(key: tuple[int, int]) -> None:
-    with holds_lock:  # Whoever comes second waits until the flags are back.
+    with overrides_lock:  # Whoever comes second waits until the flags are back.
         for node in reversed(_running.pop(key, [])):
             node.hold.release()
         _flags.overdue.pop(key, None)

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._choices import quoted
-from .._patches import assign
-from . import ambient
+from .._utils.choices import quoted
+from .._utils.patching import assign
+from . import strict_state
 from .modules import is_metric_class, mark_module
 from .operations import StrictOperations
 from .region import call_strictly, check_markable, strict_fp32
@@ -46,7 +46,12 @@ def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 def _call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
     is_torchs = str(function.__module__).startswith("torch.")
-    if is_torchs and not torch.compiler.is_compiling() and ambient.thread.regions and not StrictOperations.active():
+    if (
+        is_torchs
+        and not torch.compiler.is_compiling()
+        and strict_state.thread.regions
+        and not StrictOperations.active()
+    ):
         return function(*args, **kwargs)
     return call_strictly(function, args, kwargs)
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from .._choices import quoted
-from .._patches import patch
+from .._utils.choices import quoted
+from .._utils.patching import patch
 from .region import call_strictly, runs_later
 
 _FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric", "builtins")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._autocast import HALF_DTYPES
-from .._torch_private import (
+from .._flags.autocast import HALF_DTYPES
+from .._utils.torch_private import (
     function_mode_at,
     function_mode_count,
     next_sequence_number,
@@ -18,7 +18,7 @@ from .._torch_private import (
     tree_leaves,
     view_base,
 )
-from . import backward, widening
+from . import backward, upcast
 
 _STARTS_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _PRUNE_EVERY = 4096
@@ -30,10 +30,10 @@ class StrictOperations(TorchFunctionMode):
     hooks_nodes: False where backward is known to run under strict flags anyway.
     """
 
-    def __init__(self, widens: bool = True, hooks_nodes: bool = True) -> None:
-        self.widens, self._hooks_nodes = widens, hooks_nodes
+    def __init__(self, upcasts: bool = True, hooks_nodes: bool = True) -> None:
+        self.upcasts, self._hooks_nodes = upcasts, hooks_nodes
         self.half_weights: torch.dtype | None = None
-        self._widener: widening.Widener | None = None
+        self._upcaster: upcast.Upcaster | None = None
         self._recomputes = self._missed_nodes = False
         self._first = self._next = next_sequence_number()
         # Tensors and not their nodes: a custom autograd function's result gets its node only after we saw it.
@@ -56,34 +56,34 @@ class StrictOperations(TorchFunctionMode):
         if func in _STARTS_BACKWARD:
             result = self._run_backward(func, args, kwargs)
         elif (
-            self.widens
-            and widening.has_half((*args, *kwargs.values()) if kwargs else args)
-            and widening.computes(func, args)
+            self.upcasts
+            and upcast.has_half((*args, *kwargs.values()) if kwargs else args)
+            and upcast.computes(func, args)
         ):
-            result = self._call_widened(func, args, kwargs)
+            result = self._call_upcast(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         self._next = next_sequence_number()
         if args and (result is None or result is args[0]) and isinstance(args[0], Tensor):
             self.track((args[0], view_base(args[0])))
-        elif self._hooks_nodes or self._widener:
+        elif self._hooks_nodes or self._upcaster:
             self.track(result)
         return result
 
     def _run_backward(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.mark_nodes()
         if func is torch.autograd.grad:
-            args = (args[0], *widening.as_passed(args[1:2]), *args[2:])
+            args = (args[0], *upcast.as_passed(args[1:2]), *args[2:])
         # Each thread numbers its own nodes, so a graph that this pass builds has to be built here.
         with torch.autograd.set_multithreading_enabled(False):
             return func(*args, **kwargs)
 
-    def _call_widened(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_upcast(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for value in tree_leaves((args, kwargs)):
             if isinstance(value, torch.nn.Parameter) and value.dtype in HALF_DTYPES:
                 self.half_weights = value.dtype
-        self._widener = self._widener or widening.Widener()
-        return self._widener.call(func, args, kwargs)
+        self._upcaster = self._upcaster or upcast.Upcaster()
+        return self._upcaster.call(func, args, kwargs)
 
     def track(self, result: Any) -> None:
         if isinstance(result, Tensor):
@@ -103,10 +103,10 @@ class StrictOperations(TorchFunctionMode):
             self.track(list(frame.f_locals.values()))
 
     def mark_nodes(self) -> None:
-        if self._widener:
-            self._widener.finish()
-        if next_sequence_number() > self._first and (self._hooks_nodes or self._widener):
+        if self._upcaster:
+            self._upcaster.finish()
+        if next_sequence_number() > self._first and (self._hooks_nodes or self._upcaster):
             nodes = backward.nodes_of([reference() for reference in self._results])
-            make_mode = StrictOperations if self._widener else None
+            make_mode = StrictOperations if self._upcaster else None
             backward.mark(nodes, self._first, recomputes=self._recomputes, make_mode=make_mode)
         self._first, self._results = next_sequence_number(), []

@@ -13,17 +13,24 @@ import torch
 from torch import nn
 
 from .. import _flags
-from .._autocast import HALF_DTYPES, autocast_devices, switch_autocast
-from .._eager import begin_eager, end_eager
-from .._errors import PrecisionGuardWarning
-from .._holds import Hold
+from .._flags.autocast import HALF_DTYPES, autocast_devices, switch_autocast
+from .._flags.override import FlagOverride
 from .._policy import FP32
-from .._torch_private import saved_tensor_hooks, tree_leaves
-from .._wording import HALF_WEIGHTS, NEEDS_GRAPH_BREAK
-from . import ambient, backward, widening
+from .._utils.errors import PrecisionGuardWarning
+from .._utils.force_eager import begin_eager, end_eager
+from .._utils.torch_private import saved_tensor_hooks, tree_leaves
+from . import backward, strict_state, upcast
 from .operations import StrictOperations
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+HALF_WEIGHTS = (
+    "the weights are 16-bit, so strict FP32 cannot be delivered in full: what they lost stays lost, and the layers "
+    "around marked code still need 16-bit values. Keep float32 weights, as precision='bf16-mixed' does."
+)
+NEEDS_GRAPH_BREAK = (
+    "a strict_fp32 region needs a graph break. Compile without fullgraph=True, move the marked code out of the "
+    "compiled function, or mark the whole stage with strict_stages"
+)
 _TAG = "_strict_fp32"
 _NOTHING = nullcontext()
 _told_of_half_weights: set[object] = set()
@@ -54,9 +61,9 @@ class _Region:
         self.autocast = autocast_devices()
         # Compiled code would hide its operations, and builds its backward under the flags of a later time.
         begin_eager()
-        self.hold = Hold(FP32)
+        self.hold = FlagOverride(FP32)
         switch_autocast(self.autocast, False)
-        ambient.thread.regions += 1
+        strict_state.thread.regions += 1
         if self.hooks:
             self.hooks.__enter__()
         if self.mode:
@@ -70,64 +77,64 @@ class _Region:
         finally:
             if self.hooks:
                 self.hooks.__exit__(None, None, None)
-            ambient.thread.regions -= 1
+            strict_state.thread.regions -= 1
             switch_autocast(self.autocast, True)
             self.hold.release()
             end_eager()
 
 
 def _tell_half_weights(site: object) -> None:
-    if ambient.run.tell_half_weights:
-        ambient.run.tell_half_weights()
+    if strict_state.run.tell_half_weights:
+        strict_state.run.tell_half_weights()
     elif site not in _told_of_half_weights:
         _told_of_half_weights.add(site)
         warnings.warn(f"strict_fp32: {HALF_WEIGHTS}", PrecisionGuardWarning, stacklevel=2)
 
 
 def call_strictly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling() and ambient.run.stage_is_strict:
+    if torch.compiler.is_compiling() and strict_state.run.stage_is_strict:
         return function(*args, **kwargs)
     return _call_in_region(function, args, kwargs)
 
 
 @_never_compiled
 def _call_in_region(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    half_arguments = widening.has_half((args, kwargs), depth=4)
-    autocast, half_weights = autocast_devices(), ambient.half_weights()
+    half_arguments = upcast.has_half((args, kwargs), depth=4)
+    autocast, half_weights = autocast_devices(), strict_state.half_weights()
     outer = StrictOperations.active()
     if not (half_arguments or autocast or half_weights) and _is_covered(outer):
         result = function(*args, **kwargs)
         if outer:
             outer.track(result)
         return result
-    operations = outer or StrictOperations(widens=False)
-    was_widening = operations.widens
+    operations = outer or StrictOperations(upcasts=False)
+    was_upcasting = operations.upcasts
     # A 16-bit module may hold kernels that insist on 16-bit input, and pass results on where we cannot narrow them.
-    widens = was_widening or bool(autocast) or not (half_arguments and _has_half_module(function, args))
-    with ExitStack() if half_arguments and widens else _NOTHING as undo:
+    upcasts = was_upcasting or bool(autocast) or not (half_arguments and _has_half_module(function, args))
+    with ExitStack() if half_arguments and upcasts else _NOTHING as undo:
         if undo:
-            args, kwargs = widening.widen_arguments((args, kwargs), undo, {})
+            args, kwargs = upcast.upcast_arguments((args, kwargs), undo, {})
         region = _Region(None if outer or _is_packed(args) else operations)
         try:
-            operations.widens = widens
+            operations.upcasts = upcasts
             result = function(*args, **kwargs)
             operations.track(result if isinstance(result, torch.Tensor) else tree_leaves(result))
         finally:
-            operations.widens = was_widening
+            operations.upcasts = was_upcasting
             region.close()
     half_weights = half_weights or operations.half_weights
-    if (half_weights or not widens) and not outer:
+    if (half_weights or not upcasts) and not outer:
         _tell_half_weights(getattr(function, "__code__", type(function)))
-    if half_weights and widens and not autocast and not was_widening:
-        return widening.narrow(result, half_weights)
+    if half_weights and upcasts and not autocast and not was_upcasting:
+        return upcast.narrow(result, half_weights)
     return result
 
 
 def _is_covered(outer: StrictOperations | None) -> bool:
     """Whether the run or an outer region already does all that a new region would."""
     if outer is None:
-        return ambient.run.holds_fp32 and _flags.all_strict()
-    return ambient.thread.regions > 0 and saved_tensor_hooks() is None and _flags.all_strict()
+        return strict_state.run.holds_fp32 and _flags.all_strict()
+    return strict_state.thread.regions > 0 and saved_tensor_hooks() is None and _flags.all_strict()
 
 
 def _is_packed(args: tuple[Any, ...]) -> bool:
@@ -163,9 +170,9 @@ class _Strict(AbstractContextManager[None]):
     def __enter__(self) -> None:
         mode = None
         if StrictOperations.active() is None:
-            is_held = ambient.run.holds_fp32 and not autocast_devices() and _flags.all_strict()
+            is_held = strict_state.run.holds_fp32 and not autocast_devices() and _flags.all_strict()
             # Under 16-bit weights, float32 results could not be narrowed again for the layers after the block.
-            mode = _BlockOperations(widens=not ambient.half_weights(), hooks_nodes=not is_held)
+            mode = _BlockOperations(upcasts=not strict_state.half_weights(), hooks_nodes=not is_held)
         _blocks.regions.append(_Region(mode))
 
     @_never_compiled
@@ -176,7 +183,7 @@ class _Strict(AbstractContextManager[None]):
                 operations.track_variables(caller)
         finally:
             region.close()
-        if region.mode and (region.mode.half_weights or not region.mode.widens):
+        if region.mode and (region.mode.half_weights or not region.mode.upcasts):
             _tell_half_weights(caller.f_code)
 
     def __call__(self, function: _F) -> _F:
@@ -199,7 +206,7 @@ def strict_fp32(function: Any = None, /) -> Any:
     """
     if function is not None:
         return _decorate(function)
-    return nullcontext() if torch.compiler.is_compiling() and ambient.run.stage_is_strict else _Strict()
+    return nullcontext() if torch.compiler.is_compiling() and strict_state.run.stage_is_strict else _Strict()
 
 
 def _decorate(function: Any) -> Any:

@@ -11,25 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._autocast import HALF_DTYPES, autocast_dtype
+from .._check.divergence import describe, investigate
+from .._check.failure_file import load_failure, random_state_in
+from .._check.measurement import Measurement
+from .._check.verdict import ErrorHistory, Tolerances
 from .._emulator import emulate_tf32
-from .._holds import holding
-from .._monitor.evidence import load_failure, random_state_in
-from .._monitor.examination import Examination
-from .._monitor.finding import describe, investigate
-from .._monitor.host import format_name, half_weight_type
-from .._monitor.judge import Judge, Tolerances
+from .._flags.autocast import HALF_DTYPES, autocast_dtype
+from .._flags.override import overriding
+from .._flags.probe import has_tf32, precision_state
+from .._monitor.context import format_name, half_weight_type
 from .._options import Options
 from .._policy import TF32, Policy, as_policy
-from .._probe import has_tf32, precision_state
 from .._records import Report
 from .._replay.copier import Copier
 from .._replay.recording import Recording
 from .._replay.rng import RandomState
-from .._replay.stand_ins import do_nothing
 from .._replay.step import Step
-from .._team import Aborted, Team
-from .._torch_private import tree_leaves, tree_map_only
+from .._replay.stubs import no_op
+from .._utils.distributed import Aborted, RankGroup
+from .._utils.torch_private import tree_leaves, tree_map_only
 
 _AUTOCAST_WORDS = {
     **dict.fromkeys(("bf16", "bfloat16", "bf16-mixed", True, torch.bfloat16), torch.bfloat16),
@@ -158,37 +158,37 @@ def _reroute_logging(modules: list[nn.Module], copier: Copier, recording: Record
 def _audit(step: Step, policy: Policy, options: Options) -> Report:
     emulated = not has_tf32(step.device) and "tf32" in (policy.matmul, policy.conv)
     with ExitStack() as stack:
-        stack.enter_context(emulate_tf32(policy) if emulated else holding(policy))
+        stack.enter_context(emulate_tf32(policy) if emulated else overriding(policy))
         report = Report(state=precision_state(step.device), emulated=emulated)
-        examination = Examination(step, Team(), Judge(), Tolerances.choose(options, step))
+        measurement = Measurement(step, RankGroup(), ErrorHistory(), Tolerances.choose(options, step))
         try:
-            _conduct(examination)
+            _conduct(measurement)
         except Aborted as aborted:
             report.skipped.append(aborted.reason)
             return report
-        if not examination.errors:
+        if not measurement.errors:
             report.skipped.append("the call returned no tensor and no number to compare")
             return report
-        check = examination.as_check(format_name(step.half, emulated))
+        check = measurement.as_check(format_name(step.half, emulated))
         report.checks.append(check)
-        report.unchecked = examination.unchecked
+        report.unchecked = measurement.unchecked
         if check.suspicious:
-            finding = investigate(examination, check, True, do_nothing)
+            divergence = investigate(measurement, check, True, no_op)
             name = getattr(step.function, "__name__", type(step.function).__name__)
-            report.diverged, report.culprits = True, finding.blame.culprits
-            report.message = describe(finding, options, subject=name)
+            report.diverged, report.culprits = True, divergence.blame.culprits
+            report.message = describe(divergence, options, subject=name)
         return report
 
 
-def _conduct(examination: Examination) -> None:
+def _conduct(measurement: Measurement) -> None:
     """A call that raises only in reduced precision is a finding. One that raises in FP32 too is the caller's error."""
     try:
-        examination.conduct()
+        measurement.conduct()
     except Aborted as aborted:
         if aborted.out_of_memory or not aborted.is_from_user_code:
             raise
-        examination.failure = aborted.__cause__
+        measurement.failure = aborted.__cause__
         try:
-            examination.conduct()
+            measurement.conduct()
         except Aborted as again:
             raise (again.__cause__ or again) from None

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass
 
 import torch
 
-from .. import _environment, _flags
+from .. import _flags
+from .._flags import environment
+from .._flags.probe import precision_state
 from .._policy import INHERIT
-from .._probe import precision_state
 from .._records import PrecisionState
 from .._report.summary import MEASURED, OPERATIONS
 from .doctor_imports import Differences, Import, watch_import
@@ -53,8 +54,8 @@ def diagnose(modules: Sequence[str] = ()) -> Diagnosis:
     """Import the modules, then read the flags and probe every device."""
     started_on = _flags.allows_tf32("matmul")
     imports = [watch_import(module) for module in modules]
-    flags, variables = _flags.read(), _environment.variables()
-    warnings = _environment.conflicts(variables, INHERIT, tf32_matmul=False)
+    flags, variables = _flags.read(), environment.variables()
+    warnings = environment.conflicts(variables, INHERIT, tf32_matmul=False)
     if variables.get(_CUBLAS_OVERRIDE) == "1" and started_on and flags.matmul == "tf32":
         warnings.append(f"{_CUBLAS_OVERRIDE}=1 allows TF32 matmuls without any code asking for them.")
     for entry in imports:
@@ -165,7 +166,7 @@ def _effect(name: str, value: str, started_on: bool) -> str:
         here = "It has no effect on this torch, which was built without ROCm"
     elif "DNN" in name and not torch.backends.mkldnn.is_available():
         here = "It has no effect on this torch, which was built without oneDNN"
-    return ". ".join(filter(None, [_environment.MEANINGS[name], here])) + "."
+    return ". ".join(filter(None, [environment.MEANINGS[name], here])) + "."
 
 
 def show(diagnosis: Diagnosis) -> None:

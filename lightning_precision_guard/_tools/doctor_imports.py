@@ -9,8 +9,9 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import _environment, _flags
-from .._flag_watch import FlagWatch
+from .. import _flags
+from .._flags import environment
+from .._flags.watch import FlagWatch
 
 Differences = dict[str, tuple[str | None, str | None]]
 
@@ -34,7 +35,7 @@ class Import:
 
 
 def watch_import(module: str) -> Import:
-    flags, environment = _flags.read(), _environment.variables()
+    flags, variables = _flags.read(), environment.variables()
     watch, error = FlagWatch(), None
     watch.start()
     try:
@@ -50,7 +51,7 @@ def watch_import(module: str) -> Import:
         if (differences := _differences(_named(write.before), _named(write.after)))
     ]
     changed = _differences(flags._asdict(), _flags.read()._asdict())
-    return Import(module, writes, changed, _differences(environment, _environment.variables()), error)
+    return Import(module, writes, changed, _differences(variables, environment.variables()), error)
 
 
 def _named(fingerprint: tuple[str, ...]) -> dict[str, str]:

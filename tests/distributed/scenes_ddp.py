@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torchmetrics import MeanSquaredError
 
-from lightning_precision_guard import _team, in_shadow, strict_fp32
+from lightning_precision_guard import in_shadow, strict_fp32
+from lightning_precision_guard._utils import distributed
 from tests.distributed.stage import Model, fit, fragile_on_rank_1, loop, off_and_on, rank
 from tests.fabric.loops import fragile_loss, healthy_loss, tf32_allowed
 from tests.helpers import FragileModule, batch, variance_by_moments
@@ -150,12 +151,12 @@ class Calls:
         self.count, self.by_step = 0, []
 
     def __enter__(self):
-        self.real = dist.all_gather_object, _team.default_store
-        dist.all_gather_object, _team.default_store = map(self.counted, self.real)
+        self.real = dist.all_gather_object, distributed.default_store
+        dist.all_gather_object, distributed.default_store = map(self.counted, self.real)
         return self
 
     def __exit__(self, *exception):
-        dist.all_gather_object, _team.default_store = self.real
+        dist.all_gather_object, distributed.default_store = self.real
 
     def counted(self, function):
         def call(*args, **kwargs):

@@ -10,7 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_precision_guard import emulate_tf32
-from lightning_precision_guard._emulator._rounding import Rounding
+from lightning_precision_guard._emulator.rounding import Rounding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype stage|beta state|invariant checks)")
 in_both_scopes = pytest.mark.parametrize("scope", [nullcontext, torch.inference_mode])

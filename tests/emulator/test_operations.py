@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import Policy, emulate_tf32, precision_policy
-from lightning_precision_guard._emulator._rounding import Rounding
+from lightning_precision_guard._emulator.rounding import Rounding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype", "ignore:.*is deprecated")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_precision_guard import emulate_tf32
-from lightning_precision_guard._emulator._rounding import Rounding
+from lightning_precision_guard._emulator.rounding import Rounding
 
 nearest = Rounding("nearest")
 

@@ -6,7 +6,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lightning_precision_guard._emulator._rounding import ROUNDINGS, Rounding
+from lightning_precision_guard._emulator.rounding import ROUNDINGS, Rounding
 
 pytestmark = pytest.mark.parametrize("rounding", ROUNDINGS)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_precision_guard._command import main
+from lightning_precision_guard._tools.main import main
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:RNN module weights")]
 

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from lightning_precision_guard._command import main
+from lightning_precision_guard._tools.main import main
 
 pytestmark = pytest.mark.gpu
 

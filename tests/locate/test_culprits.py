@@ -8,7 +8,7 @@ import torchmetrics
 from torch import nn
 
 from lightning_precision_guard import PrecisionGuard, _flags, in_shadow
-from lightning_precision_guard._monitor.examination import Examination
+from lightning_precision_guard._check.measurement import Measurement
 from tests import helpers
 from tests.helpers import FragileFunction, FragileModule, Healthy, Variance, fit, variance_by_moments
 
@@ -216,7 +216,7 @@ def test_fallback_turns_autocast_off_too():
 
 @pytest.mark.parametrize(("seconds", "speaks"), [(-1, True), (600, False)])
 def test_only_a_long_search_tells_of_its_progress(seconds, speaks, monkeypatch, caplog):
-    monkeypatch.setattr("lightning_precision_guard._locate.investigation._SECONDS_BETWEEN_PROGRESS", seconds)
+    monkeypatch.setattr("lightning_precision_guard._locate.culprits._SECONDS_BETWEEN_PROGRESS", seconds)
     with caplog.at_level("INFO"):
         blame(FragileModule())
     assert ("searching for the cause, replay 1 of at most" in caplog.text) == speaks
@@ -256,13 +256,13 @@ def test_pin_falls_back_when_it_cannot_help():
 
 @pytest.mark.parametrize("trial", range(1, 6))
 def test_a_passing_failure_does_not_mislead_the_search(trial, monkeypatch):
-    trials, errors_of = [], Examination.errors_of
+    trials, errors_of = [], Measurement.errors_of
 
-    def failing_once(examination, variant):
+    def failing_once(measurement, variant):
         if variant.dtype is None and len(trials.append(1) or trials) == trial:
             raise torch.OutOfMemoryError("out of memory")
-        return errors_of(examination, variant)
+        return errors_of(measurement, variant)
 
-    monkeypatch.setattr(Examination, "errors_of", failing_once)
+    monkeypatch.setattr(Measurement, "errors_of", failing_once)
     assert sorted(blame(TwoFaults())[0]) == ["variance", "variance_by_moments"]
     assert len(trials) > trial

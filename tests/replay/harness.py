@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_precision_guard import PrecisionGuard
-from lightning_precision_guard._replay.replay import Replayer
+from lightning_precision_guard._replay.replayer import Replayer
 from lightning_precision_guard._replay.step import Step
-from lightning_precision_guard._team import Team
+from lightning_precision_guard._utils.distributed import RankGroup
 from tests.helpers import Healthy, guard_warnings, loader, make_trainer, variance_by_moments
 
 STEPS = 3
@@ -135,4 +135,4 @@ def run_without_trace(make_module, **options):
 
 
 def replayer(function, *args, modules=(), device="cpu", **options):
-    return Replayer(Step(function, args, {}, list(modules), torch.device(device), "train", **options), Team())
+    return Replayer(Step(function, args, {}, list(modules), torch.device(device), "train", **options), RankGroup())

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import emulate_tf32
-from lightning_precision_guard._replay.comparison import compare
+from lightning_precision_guard._check.distance import compare
 from lightning_precision_guard._replay.recording import GRADIENT, LOSS
 from lightning_precision_guard._replay.rng import Float32Draws
 from lightning_precision_guard._replay.variants import AS_TRAINED, STRICT

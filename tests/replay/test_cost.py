@@ -101,7 +101,7 @@ def test_the_control_fits_beside_a_thinned_reference_and_measures_the_same(wide)
 
     def check():
         reference = replay.run(STRICT)
-        reference.thin_out()
+        reference.subsample()
         distances.append(replay.run(control, reference).gradient_size.item())
 
     assert peak_bytes(check) < 2.25 * size

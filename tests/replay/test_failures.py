@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from lightning_precision_guard import PrecisionGuard, _flags, in_shadow
-from lightning_precision_guard._locate.investigation import Investigation
+from lightning_precision_guard._check import measurement
+from lightning_precision_guard._locate.culprits import CulpritSearch
 from lightning_precision_guard._locate.pins import Pinner
 from lightning_precision_guard._locate.search import Search
-from lightning_precision_guard._monitor import examination
 from lightning_precision_guard._replay.copier import Copier
 from lightning_precision_guard._replay.gradients import Backward
 from lightning_precision_guard._replay.recording import Recording
-from lightning_precision_guard._replay.replay import Replayer
+from lightning_precision_guard._replay.replayer import Replayer
 from lightning_precision_guard._replay.rng import RandomState
 from lightning_precision_guard._replay.tensors import TensorCopies
 from lightning_precision_guard._replay.variants import STRICT
@@ -59,10 +59,10 @@ STAGES = [
     (Copier, "follow_closures", 1),
     (Recording, "keep", 1),
     (Backward, "distance", 1),
-    (examination, "compare", 1),
+    (measurement, "compare", 1),
     *((Stage, "forward", call) for call in range(1, 12)),
     *((Stage, "backward", call) for call in (1, 2, 5, 9)),
-    (Investigation, "_lead", 1),
+    (CulpritSearch, "_lead", 1),
     (Pinner, "pin", 1),
     (Search, "run", 1),
 ]

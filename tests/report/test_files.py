@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lightning_precision_guard import Check, Report
-from lightning_precision_guard._report.files import write_atomically
+from lightning_precision_guard._utils.io import write_atomically
 
 
 def test_the_stored_first_version_loads(report):

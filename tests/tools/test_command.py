@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lightning_precision_guard import Check, Report, __version__
-from lightning_precision_guard._command import main
+from lightning_precision_guard._tools.main import main
 
 CHECKS = [Check(0, "train", 1.0, 1.0, 0.0)]
 

@@ -18,10 +18,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardWarning, compare_policies
-from lightning_precision_guard._command import _parser
 from lightning_precision_guard._tools.compare import config, noise
 from lightning_precision_guard._tools.compare.advice import conclude
 from lightning_precision_guard._tools.compare.results import Run
+from lightning_precision_guard._tools.main import _parser
 
 FAST = {"max_steps": 6, "accelerator": "cpu", "progress": False}
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from lightning_precision_guard import emulate_tf32, precision_policy, precision_state
-from lightning_precision_guard._command import _parser
 from lightning_precision_guard._tools import demo, demo_model
+from lightning_precision_guard._tools.main import _parser
 
 emulated = pytest.mark.skipif(precision_state().has_tf32, reason="the demo uses this GPU and not the emulator")
 

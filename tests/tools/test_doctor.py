@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_precision_guard import _environment, emulate_tf32, precision_policy, precision_state
-from lightning_precision_guard._command import main
+from lightning_precision_guard import emulate_tf32, precision_policy, precision_state
+from lightning_precision_guard._flags import environment
 from lightning_precision_guard._tools.doctor import devices, surprises, verdict
+from lightning_precision_guard._tools.main import main
 
 pytestmark = pytest.mark.usefixtures("free_flags")
 without_gpu = pytest.mark.skipif(devices() != ["cpu"], reason="describes a machine that has only a CPU")
@@ -18,7 +19,7 @@ without_gpu = pytest.mark.skipif(devices() != ["cpu"], reason="describes a machi
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    for name in _environment.MEANINGS:
+    for name in environment.MEANINGS:
         monkeypatch.delenv(name, raising=False)
     yield
     for name in [name for name in sys.modules if name.startswith("patient")]:
@@ -80,12 +81,12 @@ def test_a_fresh_process_names_the_variable_and_keeps_an_imports_output_out_of_t
     assert all(word in process.stderr for word in ("one", "two", "three"))
 
 
-@pytest.mark.parametrize("name", _environment.MEANINGS)
+@pytest.mark.parametrize("name", environment.MEANINGS)
 def test_each_variable_is_shown_verbatim_with_its_meaning(name, doctor, monkeypatch):
     monkeypatch.setenv(name, "[/red]:smile:")
     code, out = doctor()
     assert code == 0
-    assert f"{name}=[/red]:smile:\n   {_environment.MEANINGS[name]}" in out
+    assert f"{name}=[/red]:smile:\n   {environment.MEANINGS[name]}" in out
 
 
 def test_an_import_is_traced_to_the_line_in_the_module_that_it_pulls_in(doctor):

@@ -15,10 +15,10 @@ from lightning.pytorch import Trainer, seed_everything
 from rich.console import Console
 from rich.progress import Progress
 
-from ..._choices import choose, quoted
-from ..._errors import PrecisionGuardWarning
+from ..._flags.probe import precision_state
 from ..._policy import FP32, Policy, as_policy
-from ..._probe import precision_state
+from ..._utils.choices import choose, quoted
+from ..._utils.errors import PrecisionGuardWarning
 from ..quiet import quietly, without_trace
 from .advice import conclude
 from .config import from_config

@@ -10,9 +10,9 @@ import torch
 from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from ..._adapters.callback import PrecisionGuard
+from ..._adapters.trainer.callback import PrecisionGuard
+from ..._flags.probe import has_tf32
 from ..._policy import Policy
-from ..._probe import has_tf32
 from .results import Run
 from .sources import Job, lightning_package, uncompiled
 

@@ -1,0 +1,91 @@
+"""Places the guard between Fabric and the methods of its stock precision plugin."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from copy import deepcopy
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.apply_func import apply_to_collection
+from torch import Tensor
+
+from ..._strict import strict_state
+from ..._strict.upcast import remember_uncast
+from ..._utils.patching import patch
+
+_PRECISION_METHODS = (
+    *("convert_module", "module_init_context", "forward_context", "convert_input"),
+    *("pre_backward", "post_backward", "optimizer_step"),
+)
+
+
+class Hook:
+    """Stands for one of Fabric's methods, and calls the listener's method of that name with the stock one first."""
+
+    def __init__(self, listener: Any, name: str, stock: Callable[..., Any]) -> None:
+        self.listener, self.name, self.stock = listener, name, stock
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Fabric demands ``fabric.backward`` where a plugin overrides a backward method, and looks through this."""
+        return self.stock
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.listener, self.name)(self.stock, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
+        """A copy of a set-up module, such as an EMA, brings a copy of the plugin along. It stays in the same run."""
+        return Hook(self.listener, self.name, deepcopy(self.stock, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The guard follows its Fabric into a spawned process, but stays out of a saved model."""
+        if get_spawning_popen():
+            return Hook, (self.listener, self.name, self.stock)
+        return self.stock.__reduce__()  # type: ignore[return-value]
+
+
+def install(strategy: Any, listener: object, undo: ExitStack) -> None:
+    for owner, name in (*((strategy.precision, name) for name in _PRECISION_METHODS), (strategy, "setup_optimizer")):
+        patch(undo, owner, name, Hook(listener, name, getattr(owner, name)))
+
+
+def listener_of(precision: Any) -> object:
+    hook = vars(precision).get("convert_input")
+    return hook.listener if isinstance(hook, Hook) else None
+
+
+def context_for(stock: Callable[[], Any], mixed: bool, strict: bool) -> AbstractContextManager[Any]:
+    return nullcontext() if _skips_casts(mixed, strict) else stock()
+
+
+def inputs_for(stock: Callable[[Any], Any], data: Any, mixed: bool, strict: bool) -> Any:
+    if _skips_casts(mixed, strict):
+        return data
+    converted = stock(data)
+    if mixed and not torch.compiler.is_compiling():
+        # A strict submodule should get the input as it was before Fabric rounded it.
+        casts, originals = _tensors(converted), _tensors(data)
+        for cast, original in zip(casts, originals, strict=True) if len(casts) == len(originals) else ():
+            if cast is not original:
+                remember_uncast(cast, original)
+    return converted
+
+
+def _skips_casts(mixed: bool, strict: bool) -> bool:
+    """Weights of 16 bits need inputs of 16 bits, except in the reference replay, which widens them."""
+    if mixed:
+        return strict or strict_state.strict_now()
+    return not torch.compiler.is_compiling() and strict_state.thread.is_reference
+
+
+def _tensors(data: Any) -> list[Tensor]:
+    """In the order in which Fabric visits them."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    apply_to_collection(data, Tensor, note)
+    return found

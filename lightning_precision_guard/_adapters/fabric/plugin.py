@@ -1,0 +1,198 @@
+"""``PrecisionGuardPlugin``, Fabric's precision plugin."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import Precision
+
+from ..._monitor.monitor import Monitor
+from ..._options import Options
+from ..._policy import Policy
+from ..._records import Report
+from ..._utils.choices import choose
+from .. import lightning_private
+from ..common import twin
+from .run import TWO_GUARDS, FabricRun
+
+if TYPE_CHECKING:
+
+    class _StandalonePrecision: ...
+
+else:
+    _StandalonePrecision = twin("lightning_fabric.plugins", "Precision")
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_OLD_WORDS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+_PRECISIONS = (*_OLD_WORDS.values(), "16-true", "bf16-true", "transformer-engine", "transformer-engine-float16")
+
+_serials = itertools.count()
+_guards: "WeakValueDictionary[int, PrecisionGuardPlugin]" = WeakValueDictionary()
+
+
+def _revive(cls: type["PrecisionGuardPlugin"], origin: tuple[int, str, Options] | None) -> "PrecisionGuardPlugin":
+    """A spawned process imports the script again. A guard at its top level has to be the one that Fabric brings."""
+    if origin and (again := _guards.get(origin[0])) and (again._asked, again._run.monitor.options) == origin[1:]:
+        return again
+    return cls.__new__(cls)
+
+
+def _handed_over(name: str) -> Callable[..., Any]:
+    def method(self: "PrecisionGuardPlugin", *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._stock_plugin(), name)(*args, **kwargs)
+
+    return method
+
+
+class PrecisionGuardPlugin(Precision, _StandalonePrecision):
+    """The guard for Fabric: ``Fabric(plugins=[PrecisionGuardPlugin()])``.
+
+    At its first use, such as ``fabric.setup``, it sets the policy and hands its place to the plugin that Fabric would
+    have chosen for ``precision``, which it then watches. :meth:`restore` or a ``with`` block gives the flags back.
+
+    Args:
+        policy: As for :class:`PrecisionGuard`, as are all the keyword options.
+        precision: Any value of Fabric's ``precision`` argument.
+        strict_stages: "train" means calls with gradients, and any other stage those without.
+    """
+
+    def __init__(
+        self,
+        policy: str | Policy = "tf32",
+        precision: str | int = "32-true",
+        *,
+        strict_stages: str | Sequence[str] | None = (),
+        strict_modules: str | Sequence[str | int] | None = (),
+        strict_functions: str | Sequence[str] | None = (),
+        schedule: Mapping[int, str | Policy] | None = None,
+        shadow: bool = True,
+        check_every_n_steps: int | float | str = "auto",
+        loss_tolerance: float | str | None = None,
+        grad_tolerance: float | str | None = None,
+        metric_tolerance: float | str | None = None,
+        on_divergence: str = "warn",
+        emulate: bool = False,
+        enabled: bool = True,
+        save_failure: bool = False,
+    ) -> None:
+        self._run = FabricRun(Monitor(Options.among(locals())))
+        word = choose("precision", str(precision), (*_PRECISIONS, *_OLD_WORDS))
+        self._asked: str = _OLD_WORDS.get(word, word)
+        self.precision = cast(Any, self._asked)
+        self._precision_state: dict[str, Any] = {}
+        self._serial = next(_serials)
+        _guards[self._serial] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        origin = (self._serial, self._asked, self._run.monitor.options) if get_spawning_popen() else None
+        return _revive, (type(self), origin), vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        watched = self._run.watched if "_run" in vars(self) else []
+        vars(self).update(state)
+        self._run.watched = watched
+
+    @property
+    def report(self) -> Report:
+        """What the guard has found."""
+        return self._run.monitor.report
+
+    def watch(self, function: _F) -> _F:
+        """Add the loss and gradient shadow to a function that returns the loss. It is also a decorator.
+
+        Calls go through unchanged, and when a check is due the call is replayed first. Without gradients, all that
+        the function returns is compared.
+        """
+        if not callable(function):
+            raise TypeError(f"watch takes a function that returns the loss, not {function!r}.")
+
+        @functools.wraps(function, updated=())
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            return self._run.call_watched(function, args, kwargs)
+
+        self._run.note_watched(function)
+        return cast(_F, watched)
+
+    def attach(self, fabric: Fabric) -> "PrecisionGuardPlugin":
+        """Guard a Fabric that keeps its own precision plugin, as FSDP demands. The policy applies at once."""
+        if not lightning_private.is_fabric(fabric):
+            raise TypeError(f"attach takes a Fabric, not {fabric!r}.")
+        own = fabric.strategy.precision
+        if isinstance(own, PrecisionGuardPlugin) and own is not self:
+            raise ValueError(TWO_GUARDS)
+        if self._asked not in ("32-true", own.precision) and self._run.fabric is not fabric:
+            raise ValueError(
+                f"The guard has precision={self._asked!r} and the Fabric has {own.precision!r}. "
+                "With attach, give the precision to Fabric alone."
+            )
+        self._bind(fabric)
+        self._run.open(begin=True)
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Apply the ``schedule``'s policy for this epoch. Call it on every rank."""
+        if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
+            raise ValueError(f"epoch={epoch!r} is not valid. Pass an integer, counted from 0.")
+        self._run.set_epoch(operator.index(epoch))
+
+    def restore(self) -> None:
+        """End the run: give torch's flags back, and undo all marks and pins."""
+        self._run.close(completed=True)
+
+    def __enter__(self) -> "PrecisionGuardPlugin":
+        self._run.open(begin=False)
+        return self
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        self._run.close(completed=exception is None)
+
+    def teardown(self) -> None:
+        self.restore()
+
+    def state_dict(self) -> dict[str, Any]:
+        """For ``fabric.save(path, {"guard": guard, ...})``. It includes the gradient scaler's state."""
+        stock = self._run.precision
+        return {**self._run.state_dict(), "precision": stock.state_dict() if stock else self._precision_state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._run.load_state_dict(state_dict)
+        self._precision_state = state_dict.get("precision", {})
+        self._load_precision_state()
+
+    def _load_precision_state(self) -> None:
+        if self._run.precision and self._precision_state:
+            self._run.precision.load_state_dict(self._precision_state)
+            self._precision_state = {}
+
+    @property
+    def scaler(self) -> Any:
+        """The gradient scaler of "16-mixed", once Fabric has used the plugin."""
+        return getattr(self._run.precision, "scaler", None)
+
+    def _bind(self, fabric: Any) -> None:
+        was_plugged_in = fabric.strategy.precision is self
+        if was_plugged_in:
+            lightning_private.install_stock_precision(fabric, self._asked)
+        self._run.bind(fabric, for_good=was_plugged_in)
+        self.precision = fabric.strategy.precision.precision
+        self._load_precision_state()
+
+    def _stock_plugin(self) -> Any:
+        if fabric := lightning_private.fabric_calling(self):
+            self._bind(fabric)
+        if self._run.precision is None:
+            raise RuntimeError("This plugin belongs to no Fabric yet. Pass it as Fabric(plugins=[guard]).")
+        return self._run.precision
+
+    convert_module = _handed_over("convert_module")
+    module_init_context = _handed_over("module_init_context")
+    tensor_init_context = _handed_over("tensor_init_context")
+    forward_context = _handed_over("forward_context")
+    convert_input = _handed_over("convert_input")
+    convert_output = _handed_over("convert_output")
+    pre_backward = _handed_over("pre_backward")

@@ -1,0 +1,270 @@
+"""Ties the monitor to a Fabric, which has no loop and no hooks, through the methods of its precision plugin."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._monitor.context import RunContext
+from ..._monitor.monitor import Monitor
+from ..._replay.sandbox import in_shadow
+from ..._replay.stubs import no_op_step
+from ..._strict import strict_state
+from ..._strict.region import call_strictly, strict_fp32
+from ..._utils.distributed import RankGroup
+from .. import common, lightning_private
+from . import hooks
+from .calls import Call, CallChecker, name_of
+from .registry import SetupRegistry
+from .step_counter import StepCounter
+
+TWO_GUARDS = "This Fabric already has a PrecisionGuardPlugin. Keep one, with all the options."
+_COMPILED = (
+    "torch.compile hides the call from the guard. Compile the module before fabric.setup, and the function before "
+    "guard.watch"
+)
+_UNSEEN = (
+    "the optimizer stepped, and the guard has seen no call of a set-up module. On one device Fabric passes on "
+    "methods such as training_step unseen, so they are not checked and strict_stages misses them. Wrap them: "
+    "step = guard.watch(model.training_step)."
+)
+_NO_EPOCH = "the schedule is not followed, as Fabric has no epochs. Call guard.set_epoch(epoch) when each one starts."
+
+
+class FabricRun:
+    """Its hooks may be called from compiled code, so all that does more than route a call is kept from dynamo."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
+        self.fabric: Any = None
+        self.precision: Any = None
+        self.watched: list[Callable[..., Any]] = []
+        self._parts, self._clock = SetupRegistry(), StepCounter()
+        self._calls = CallChecker(monitor)
+        self._epoch: int | None = None
+        self._hooks = ExitStack()
+        self._keeps_hooks = self._is_mixed = self._is_closed = self._knows_modules = self._missed_a_call = False
+        self._has_seen_a_call, self._steps_taken = False, 0
+        self._unmatched: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a spawned process, which opens the run anew at its first use."""
+        return {**vars(self), "watched": [], "_hooks": ExitStack()}
+
+    def bind(self, fabric: Any, for_good: bool) -> None:
+        """With ``for_good``, the hooks outlast :meth:`close`, as a plugin that was given to Fabric should."""
+        precision = fabric.strategy.precision
+        if hooks.listener_of(precision) not in (None, self):
+            raise ValueError(TWO_GUARDS)
+        if fabric is self.fabric:
+            return
+        if self.fabric is not None:
+            self.close(completed=True)
+            self._hooks.close()
+            self._clock, self._epoch = StepCounter(), None
+        self.fabric, self.precision, self._keeps_hooks = fabric, precision, for_good
+        self._is_mixed = "mixed" in precision.precision
+        if self.monitor.run:  # A watched function was called before the guard met its Fabric.
+            self.monitor.close(completed=False)
+        self.open(begin=False)
+
+    def open(self, begin: bool, all_ranks_come: bool = True) -> None:
+        if not self.monitor.options.enabled:
+            return
+        self._is_closed = False
+        if self.fabric is not None and hooks.listener_of(self.precision) is None:
+            hooks.install(self.fabric.strategy, self, self._hooks)
+        self.monitor.open()
+        if begin and self.monitor.run is None:
+            self._begin(all_ranks_come)
+
+    def _begin(self, all_ranks_come: bool) -> None:
+        if self.fabric is None:
+            host = RunContext(
+                RankGroup(), torch.get_default_device(), "32-true", self._parts.modules, list, common.rank_zero_info
+            )
+        else:
+            host = common.context_for_owner(self.fabric, self.precision, self._parts.modules)
+        if host.ranks.world_size > 1 and not host.ranks.in_process_group:  # It has yet to be launched.
+            return
+        if not (all_ranks_come or host.ranks.try_barrier("start", patient=True)):
+            host.ranks = host.ranks.alone()
+        host.near = self.watched
+        self._knows_modules = False
+        self.monitor.begin(host, "train", self._epoch or 0, self._clock.step, complete=False)
+
+    def close(self, completed: bool) -> None:
+        run, self._is_closed = self.monitor.run, True
+        if not self._keeps_hooks:
+            self._hooks.close()
+        try:
+            if completed:
+                self._calls.settle()
+            self._tell_of_missed_calls()
+            if run and completed and self._unmatched:
+                run.host.tell("unmatched", self._unmatched)
+        finally:
+            self._parts, self._unmatched = SetupRegistry(), None
+            self.monitor.close(completed)
+        for logger in run.host.loggers() if run and run.host.ranks.rank == 0 else ():
+            with suppress(Exception):  # Fabric never flushes them. A logger that fails has been reported.
+                logger.save()
+
+    def note_watched(self, function: Callable[..., Any]) -> None:
+        """One of each name is kept, as a loop may watch a new closure at every step."""
+        self.watched[:] = [*(other for other in self.watched if name_of(other) != name_of(function)), function]
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        if self.monitor.run:
+            self.monitor.run.set_epoch(epoch, self._clock.step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self.monitor.state_dict(), "step": self._clock.step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.monitor.load_state_dict(state)
+        self._clock = StepCounter(state.get("step", 0), self._clock.follows_optimizer)
+        self._epoch = self.monitor.memory.trained_epoch
+        if self.monitor.run:
+            self.monitor.run.resume(self._epoch, self._clock.step)
+            self.monitor.run.mark()
+            self._knows_modules = False
+
+    def convert_module(self, stock: Callable[..., nn.Module], module: nn.Module) -> nn.Module:
+        module = stock(module)
+        if self._knows_modules:
+            self._parts.drop_unused()
+        self._parts.add_module(module)
+        self._knows_modules = False
+        if self.monitor.run:
+            self.monitor.run.mark()
+        self.open(begin=True)
+        return module
+
+    def module_init_context(self, stock: Callable[[], Any]) -> Any:
+        if not self._is_closed:
+            self.monitor.open()
+        return stock()
+
+    def setup_optimizer(self, stock: Callable[..., Any], optimizer: Any) -> Any:
+        self._clock.follows_optimizer = True
+        self._parts.optimizers.add(optimizer)
+        return stock(optimizer)
+
+    def pre_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
+        self._calls.watch_loss(loss)  # A watched function may go on to step the optimizer itself.
+        return stock(loss, module)
+
+    def post_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
+        if not self._clock.follows_optimizer:  # The guard will not be shown the optimizer's step.
+            self._calls.settle()
+        return stock(loss, module)
+
+    def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, **kwargs: Any) -> Any:
+        if in_shadow():
+            return no_op_step(**kwargs)
+        self._calls.settle()
+        result = stock(optimizer, **kwargs)
+        self._after_step(optimizer)
+        return result
+
+    @torch.compiler.disable
+    def _after_step(self, optimizer: Any) -> None:
+        self._parts.optimizers.add(optimizer)
+        self._clock.note_optimizer_step(optimizer)
+        if run := self.monitor.run:
+            self._discover_modules()
+            self._tell_of_missed_calls()
+            if self._epoch is None and any(run.options.schedule):
+                run.host.tell("epoch", _NO_EPOCH)
+            self._steps_taken += 1
+            is_blind = not self._has_seen_a_call and self._steps_taken > 1  # One step may only warm the optimizer up.
+            if is_blind and (run.options.strict_stages or not run.why_no_shadow()):
+                run.host.tell("unseen", _UNSEEN)
+
+    def forward_context(self, stock: Callable[[], Any]) -> AbstractContextManager[Any]:
+        if not (torch.compiler.is_compiling() or self._is_closed):
+            self.monitor.open()
+        is_strict = self._is_strict_call()
+        context = hooks.context_for(stock, self._is_mixed, is_strict)
+        return _strictly(context) if is_strict and not strict_state.strict_now() else context
+
+    def convert_input(self, stock: Callable[[Any], Any], data: Any) -> Any:
+        """The first thing that a set-up module calls, with its arguments still uncast."""
+        self._has_seen_a_call = True
+        if torch.compiler.is_compiling():
+            self._missed_a_call = True
+        elif not (self._is_closed or in_shadow()):
+            wrapper = sys._getframe(2).f_locals.get("self")
+            if lightning_private.is_fabric_module(wrapper):
+                self._before_module_call(wrapper, *data)
+        return hooks.inputs_for(stock, data, self._is_mixed, self._is_strict_call())
+
+    @torch.compiler.disable
+    def _before_module_call(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if wrapper not in self._parts.wrappers and self._parts.add_wrapper(wrapper):
+            self._knows_modules = False
+        self._discover_modules()
+        if not self._calls.in_watched_call:
+            call = self._call(wrapper.forward, args, kwargs, self._parts.name_of(wrapper))
+            self._calls.check_if_due(call, self._is_strict_call())
+
+    def call_watched(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_closed or not self.monitor.options.enabled:
+            return function(*args, **kwargs)
+        is_strict, self._has_seen_a_call = self._is_strict_call(), True
+        if torch.compiler.is_compiling():
+            self._missed_a_call = True
+        elif not (in_shadow() or self._calls.in_watched_call):
+            self._discover_modules()
+            return self._calls.make(self._call(function, args, kwargs), is_strict)
+        return call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
+
+    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any, module_name: str | None = None) -> Call:
+        return Call(function, args, kwargs, module_name, self.fabric, self._parts, self._clock)
+
+    def _is_strict_call(self) -> bool:
+        stages = self.monitor.options.strict_stages
+        if not stages or self._is_closed:
+            return False
+        return "train" in stages if torch.is_grad_enabled() else any(stage != "train" for stage in stages)
+
+    @torch.compiler.disable
+    def _discover_modules(self) -> None:
+        """Only at the first training call is it certain that the modules are all there."""
+        if self.monitor.run and self._knows_modules and not (self._unmatched and torch.is_grad_enabled()):
+            return
+        if self.fabric is not None:
+            self._parts.find_wrappers(self._owns)
+        self.open(begin=True, all_ranks_come=False)
+        if self.monitor.run:
+            self._unmatched = None
+            try:
+                self.monitor.run.mark(complete=True)
+            except ValueError as error:
+                if torch.is_grad_enabled():
+                    raise
+                self._unmatched = str(error)
+                self.monitor.run.mark()
+            self._knows_modules = True
+
+    def _owns(self, wrapper: nn.Module) -> bool:
+        strategy = lightning_private.strategy_of(wrapper)
+        return strategy is not None and hooks.listener_of(strategy.precision) is self
+
+    def _tell_of_missed_calls(self) -> None:
+        shadow = self.monitor.shadow
+        if self._missed_a_call and shadow and shadow.watches("train") and not self.monitor.report.checks:
+            self._missed_a_call = False
+            if _COMPILED not in self.monitor.report.skipped:
+                shadow.skip(_COMPILED)
+
+
+@contextmanager
+def _strictly(context: AbstractContextManager[Any]) -> Iterator[None]:
+    with context, strict_fp32():
+        yield

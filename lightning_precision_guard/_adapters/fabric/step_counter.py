@@ -1,0 +1,48 @@
+"""Steps and validations, worked out from the calls of a loop that is the user's own."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..._monitor.scheduler import is_scheduled
+
+
+@dataclass
+class StepCounter:
+    """A step is one of the busiest optimizer. Where Fabric set up none, each repeated training call is a step."""
+
+    step: int = 0
+    follows_optimizer: bool = False
+    _leader: int | None = None
+    _followers: set[int] = field(default_factory=set)
+    _last_call: dict[str, int] = field(default_factory=dict)
+    _calls_in_step: Counter[str] = field(default_factory=Counter)
+
+    def note_optimizer_step(self, optimizer: object) -> None:
+        self.follows_optimizer = True
+        if self._leader in (None, id(optimizer)) or id(optimizer) in self._followers:
+            self._leader, self._followers = id(optimizer), set()
+            self.step += 1
+        else:
+            self._followers.add(id(optimizer))
+
+    def note_training_call(self, stream: str) -> bool:
+        """Whether it is the stream's first call in this step."""
+        if self._last_call.get(stream) == self.step:
+            if self.follows_optimizer:
+                return False
+            self.step += 1
+        self._last_call[stream] = self.step
+        return True
+
+    def starts_evaluation(self, stream: str, every: int | str) -> bool:
+        """Whether a call without gradients opens a validation.
+
+        One that comes in every step, as a teacher's does, follows the training schedule instead.
+        """
+        last, self._last_call[stream] = self._last_call.get(stream), self.step
+        self._calls_in_step[stream] = self._calls_in_step[stream] + 1 if last == self.step else 0
+        return last is None or self.step > last + 1 or (self.step > last and is_scheduled(self.step, every))
+
+    def name_of_call(self, stream: str) -> str:
+        """The same on all ranks that make the same call."""
+        return f"{stream}/{self.step}/{self._calls_in_step[stream]}"

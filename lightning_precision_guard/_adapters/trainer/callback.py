@@ -1,0 +1,171 @@
+"""``PrecisionGuard``, the Trainer's callback."""
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from ..._monitor.monitor import Monitor
+from ..._options import Options
+from ..._policy import Policy
+from ..._records import Report
+from ..._replay.recording import loss_in
+from ..._utils.errors import PrecisionGuardWarning
+from ..common import twin
+from .run import STATE_KEY, TrainerRun
+
+if TYPE_CHECKING:
+
+    class _StandaloneCallback: ...
+
+else:
+    _StandaloneCallback = twin("pytorch_lightning", "Callback")
+
+
+class PrecisionGuard(Callback, _StandaloneCallback):
+    """Sets the float32 precision policy, keeps marked code in strict FP32, and warns when a run differs from FP32.
+
+    Args:
+        policy: "tf32" (or "high"), "fp32" (or "highest"), "medium", "inherit", or a Policy with matmul and conv apart.
+        strict_stages: Stages to run in strict FP32, of "train", "validate", "test" and "predict".
+        strict_modules: Names or globs of submodules to run in strict FP32, torchmetrics objects included.
+        strict_functions: Dotted paths of functions and methods to run in strict FP32.
+        schedule: The policy from a given epoch on, such as {0: "tf32", 90: "fp32"}.
+        shadow: Whether to replay steps in strict FP32 and compare them.
+        check_every_n_steps: The interval between checks, or "auto" for steps 0, 1, 2, 4 ... 256 and then every 500.
+        loss_tolerance: The relative loss error that counts as a difference. The default is 0.1.
+        grad_tolerance: The same for the gradient. The default is 0.1 for TF32 and 0.3 for 16-bit types.
+        metric_tolerance: The same for values logged in validation and test steps. The default is 0.05.
+        on_divergence: "warn", "raise", "fallback" (all strict from there on) or "pin" (only the culprits).
+        emulate: Whether to make this device behave like a GPU that has TF32.
+        enabled: With False the guard does nothing.
+        save_failure: Whether to save the batch, weights and random state of a step that diverges.
+    """
+
+    def __init__(
+        self,
+        policy: str | Policy = "tf32",
+        *,
+        strict_stages: str | Sequence[str] | None = (),
+        strict_modules: str | Sequence[str | int] | None = (),
+        strict_functions: str | Sequence[str] | None = (),
+        schedule: Mapping[int, str | Policy] | None = None,
+        shadow: bool = True,
+        check_every_n_steps: int | float | str = "auto",
+        loss_tolerance: float | str | None = None,
+        grad_tolerance: float | str | None = None,
+        metric_tolerance: float | str | None = None,
+        on_divergence: str = "warn",
+        emulate: bool = False,
+        enabled: bool = True,
+        save_failure: bool = False,
+    ) -> None:
+        self._monitor = Monitor(Options.among(locals()))
+        self._run: TrainerRun | None = None
+
+    @property
+    def report(self) -> Report:
+        """What the guard has found. A new fit from step 0 starts a new report."""
+        return self._monitor.report
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Lightning gives each callback the module's bound `log`, which would bring the model along.
+        return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")} | {"_run": None}
+
+    @property
+    def state_key(self) -> str:
+        # Lightning would refuse a second guard by advising the user to change its key. `setup` says what to do.
+        if self._run is None and sys._getframe(1).f_code.co_name == "_validate_callbacks_list":
+            return f"PrecisionGuard {id(self)}"
+        return STATE_KEY
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._monitor.state_dict() if self._monitor.options.enabled else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        evaluates = self._run and self._run.main_stage != "train"  # Such a run fetches the state itself.
+        if self._monitor.options.enabled and not evaluates:
+            self._monitor.load_state_dict(state_dict)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        guards = [other for other in trainer.callbacks if isinstance(other, PrecisionGuard)]  # type: ignore[attr-defined]
+        if (count := sum(guard._monitor.options.enabled for guard in guards)) > 1:
+            raise ValueError(f"The Trainer has {count} PrecisionGuard callbacks. Keep one, with all the options.")
+        self._close(completed=False)
+        if self._monitor.options.enabled:
+            self._run = TrainerRun(self._monitor, trainer, pl_module, "train" if stage == "fit" else str(stage.lower()))
+
+    def on_after_setup(self, **kwargs: Any) -> None:
+        """Only Fabric calls this, and it calls none of the hooks that the guard needs."""
+        if self._monitor.options.enabled:
+            advice = (
+                "PrecisionGuard does nothing among Fabric's callbacks. Use Fabric(plugins=[PrecisionGuardPlugin()])."
+            )
+            warnings.warn(advice, PrecisionGuardWarning, stacklevel=2)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close(completed=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close(completed=False)
+
+    def _close(self, completed: bool) -> None:
+        self._run = None
+        self._monitor.close(completed)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.enter("train")
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.follow_epoch()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._run:
+            self._run.expect(batch_idx)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._run and not pl_module.automatic_optimization:  # Such a step returns only after its weights changed.
+            self._run.watch_loss(loss_in(loss))
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if self._run:
+            self._run.settle()
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.settle()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.enter("validate")
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.enter(self._run.main_stage)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.enter("test")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run:
+            self._run.enter("predict")
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._run:
+            self._run.expect(batch_idx, dataloader_idx)
+
+    on_test_batch_start = on_validation_batch_start
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._run:
+            self._run.in_flight = None
+
+    on_validation_batch_end = on_test_batch_end = on_train_batch_end

@@ -1,0 +1,73 @@
+"""Distances between two outcomes, brought to the host in one transfer."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._replay.recording import GRADIENT, Value
+from .._replay.replayer import Outcome
+
+
+class Difference(NamedTuple):
+    distance: float
+    """Infinite where the replay is not finite and the reference is."""
+    size: float
+    """The norm of the reference."""
+    value: float | None = None
+    reference: float | None = None
+    """For a single number, the two values themselves."""
+
+
+def compare(outcome: Outcome, reference: Outcome) -> dict[str, Difference]:
+    numbers, arrays = {}, {}
+    for name, expected in reference.values.items():
+        value = outcome.values.get(name)
+        if value is not None and _is_number(value) and _is_number(expected):
+            numbers[name] = value, expected
+        elif isinstance(value, Tensor) and isinstance(expected, Tensor) and value.shape == expected.shape:
+            arrays[name] = _distance_and_size(value, expected)
+    if outcome.gradient_size is not None and reference.gradient_size is not None:
+        arrays[GRADIENT] = outcome.gradient_size, reference.gradient_size
+    floats = iter(_to_host([part for pair in (*numbers.values(), *arrays.values()) for part in pair]))
+    differences = {}
+    for name in numbers:
+        got, wanted = next(floats), next(floats)
+        differences[name] = Difference(_finite_or_inf(abs(got - wanted)), abs(wanted), got, wanted)
+    for name in arrays:
+        differences[name] = Difference(_finite_or_inf(next(floats)), next(floats))
+    return differences
+
+
+def _is_number(value: Value) -> bool:
+    return not isinstance(value, Tensor) or (value.numel() == 1 and not value.is_complex())
+
+
+def _finite_or_inf(distance: float) -> float:
+    return distance if math.isfinite(distance) else math.inf
+
+
+def _distance_and_size(value: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    value, expected = value.to_dense(), expected.to_dense()
+    if not (expected.is_floating_point() or expected.is_complex()):  # Indices and masks: the share that differs.
+        return (value != expected).float().mean(), expected.new_ones((), dtype=torch.float32)
+    expected = expected.to(torch.promote_types(expected.dtype, torch.float32))
+    # A mask is written as minus infinity, or as the lowest number of whichever type is in use.
+    masked = ~expected.isfinite() | (expected.abs() >= torch.finfo(torch.float32).max / 2)
+    difference, expected = (value - expected).masked_fill_(masked, 0), expected.masked_fill(masked, 0)
+    return torch.linalg.vector_norm(difference), torch.linalg.vector_norm(expected)
+
+
+def _to_host(values: list[Value]) -> list[float]:
+    floats = [0.0 if isinstance(value, Tensor) else value for value in values]
+    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for index, value in enumerate(values):
+        if isinstance(value, Tensor):
+            wide = torch.float64 if value.is_cpu or value.is_cuda else torch.float32
+            by_device[value.device][index] = value.reshape(()).to(wide)
+    for tensors in by_device.values():
+        for index, number in zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True):
+            floats[index] = number
+    return floats

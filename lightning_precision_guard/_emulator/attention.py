@@ -1,0 +1,121 @@
+"""The CPU's fused attention kernel, written out as the matmuls of the math back end."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .rounding import Rounding
+
+_SCORES_AT_ONCE = 2**20
+
+
+class _Part(NamedTuple):
+    """Some samples of a batch, with their operands rounded and a key and a value for each query head."""
+
+    samples: slice
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scores: Tensor
+    weights: Tensor
+
+
+def forward(
+    kernel: Callable[..., Any],
+    tf32: Rounding,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    if dropout_p:
+        return kernel(query, key, value, dropout_p)  # It refuses dropout, in torch's words.
+    output, logsumexp = torch.empty_like(query), _empty_result(query, query.shape[:3])
+    for part in _parts(tf32, query, key, value, is_causal, attn_mask, scale):
+        # For a backward pass in FP32, which the fused kernel runs. There, a row with every key masked has 0.
+        logsumexp[part.samples] = (part.scores.amax(-1) - part.weights.amax(-1).log()).nan_to_num(0.0)
+        output[part.samples] = tf32.in_place(part.weights) @ part.value
+    return output, logsumexp
+
+
+def backward(
+    kernel: Callable[..., Any],
+    tf32: Rounding,
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    for_query, for_key, for_value = (_empty_result(tensor, tensor.shape) for tensor in (query, key, value))
+    query_factor, key_factor = _factors(query, scale)
+    for part in _parts(tf32, query, key, value, is_causal, attn_mask, scale):
+        for_output = _operand(tf32, gradient[part.samples])
+        for_scores = torch.ops.aten._softmax_backward_data(for_output @ part.value.mT, part.weights, -1, query.dtype)
+        for_scores, weights = tf32.in_place(for_scores), tf32.in_place(part.weights)
+        torch.mul(for_scores @ part.key, query_factor, out=for_query[part.samples])
+        torch.mul(_per_key_head(for_scores.mT @ part.query, key), key_factor, out=for_key[part.samples])
+        for_value[part.samples] = _per_key_head(weights.mT @ for_output, key)
+    return for_query, for_key, for_value
+
+
+def _parts(
+    tf32: Rounding, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, mask: Tensor | None, scale: float | None
+) -> Iterator[_Part]:
+    """A few samples at a time, since the fused kernel never needs memory for all of the scores."""
+    shape = (*query.shape[:3], key.size(2))
+    step = max(1, _SCORES_AT_ONCE // max(1, math.prod(shape[1:])))
+    future = query.new_full(shape[2:], -math.inf).triu_(1) if is_causal else None
+    query_factor, key_factor = _factors(query, scale)
+    for start in range(0, len(query), step):
+        samples = slice(start, start + step)
+        queries = _operand(tf32, query[samples], query_factor)
+        keys = _per_query_head(_operand(tf32, key[samples], key_factor), query)
+        values = _per_query_head(_operand(tf32, value[samples]), query)
+        scores = queries @ keys.mT
+        if future is not None:
+            scores += future
+        if mask is None:
+            weights = scores.softmax(-1)
+        else:
+            weights = torch.ops.aten._safe_softmax(scores.add_(mask.expand(shape)[samples]), -1)
+        yield _Part(samples, queries, keys, values, scores, weights)
+
+
+def _factors(query: Tensor, scale: float | None) -> tuple[float, float]:
+    """The math back end gives the root of the scale to each operand, before they are rounded."""
+    scale = query.size(-1) ** -0.5 if scale is None else scale
+    root = math.sqrt(abs(scale))
+    return math.copysign(root, scale), root
+
+
+def _operand(tf32: Rounding, tensor: Tensor, factor: float = 1.0) -> Tensor:
+    return tf32.in_place(torch.mul(tensor, factor, out=tensor.new_empty(tensor.shape)))
+
+
+def _per_query_head(tensor: Tensor, query: Tensor) -> Tensor:
+    heads = query.size(1)
+    return tensor if tensor.size(1) == heads else tensor.repeat_interleave(heads // tensor.size(1), 1)
+
+
+def _per_key_head(tensor: Tensor, key: Tensor) -> Tensor:
+    return tensor if tensor.size(1) == key.size(1) else tensor.unflatten(1, (key.size(1), -1)).sum(2)
+
+
+def _empty_result(like: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """In the fused kernel's layout, where heads come after positions."""
+    batch, heads, positions, *rest = shape
+    return like.new_empty(batch, positions, heads, *rest).transpose(1, 2)

@@ -1,0 +1,80 @@
+"""The CPU's fused kernel for one direction of one LSTM layer, written out as matmuls."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .rounding import Rounding
+
+
+class _Step(NamedTuple):
+    time: int
+    rounded_hidden_before: Tensor
+    cell_before: Tensor
+    gates: tuple[Tensor, Tensor, Tensor, Tensor]
+    hidden: Tensor
+    cell: Tensor
+
+
+def forward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    inputs, input_weight, hidden_weight, input_bias, hidden_bias, hidden, cell, reverse = args[:8]
+    bias = input_bias + hidden_bias if args[12] else None
+    # The kernel runs too, for the workspace that it will need if the backward pass is in FP32.
+    output, last_hidden, last_cell, workspace = kernel(*args)
+    for step in _steps(tf32, tf32(inputs), tf32(input_weight), tf32(hidden_weight), bias, hidden, cell, reverse):
+        output[step.time] = hidden = step.hidden
+        cell = step.cell
+    return output, last_hidden.copy_(hidden), last_cell.copy_(cell), workspace
+
+
+def backward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Tensor, ...]:
+    inputs, input_weight, hidden_weight = map(tf32, args[:3])
+    input_bias, hidden_bias, hidden, cell = args[3:7]
+    for_output, for_hidden, for_cell = (
+        torch.zeros_like(result) if gradient is None else gradient
+        for result, gradient in zip(args[7:10], args[10:13], strict=True)
+    )
+    reverse, bias = args[13], input_bias + hidden_bias if args[17] else None
+    steps = list(_steps(tf32, inputs, input_weight, hidden_weight, bias, hidden, cell, reverse))
+
+    for_gates = inputs.new_empty(*inputs.shape[:2], len(input_weight))
+    hiddens = torch.empty_like(for_output, memory_format=torch.contiguous_format)
+    for step in reversed(steps):
+        enter, forget, candidate, emit = step.gates
+        squashed = step.cell.tanh()
+        for_hidden = for_hidden + for_output[step.time]
+        for_cell = for_cell + for_hidden * emit * (1 - squashed * squashed)
+        parts = (
+            for_cell * candidate * enter * (1 - enter),
+            for_cell * step.cell_before * forget * (1 - forget),
+            for_cell * enter * (1 - candidate * candidate),
+            for_hidden * squashed * emit * (1 - emit),
+        )
+        for_gates[step.time], hiddens[step.time] = torch.cat(parts, -1), step.rounded_hidden_before
+        for_hidden, for_cell = tf32(for_gates[step.time]) @ hidden_weight, for_cell * forget
+
+    rounded, for_bias = tf32(for_gates), for_gates.sum((0, 1))
+    for_weights = (rounded.flatten(0, 1).T @ operand.flatten(0, 1) for operand in (inputs, hiddens))
+    return rounded @ input_weight, *for_weights, for_bias, for_bias.clone(), for_hidden, for_cell
+
+
+def _steps(
+    tf32: Rounding,
+    inputs: Tensor,
+    input_weight: Tensor,
+    hidden_weight: Tensor,
+    bias: Tensor | None,
+    hidden: Tensor,
+    cell: Tensor,
+    reverse: bool,
+) -> Iterator[_Step]:
+    from_inputs = torch.nn.functional.linear(inputs, input_weight, bias)
+    for time in range(len(inputs))[:: -1 if reverse else 1]:
+        rounded, before = tf32(hidden), cell
+        enter, forget, candidate, emit = torch.addmm(from_inputs[time], rounded, hidden_weight.T).chunk(4, -1)
+        gates = enter, forget, candidate, emit = enter.sigmoid(), forget.sigmoid(), candidate.tanh(), emit.sigmoid()
+        cell = forget * before + enter * candidate
+        hidden = emit * cell.tanh()
+        yield _Step(time, rounded, before, gates, hidden, cell)

@@ -1,0 +1,146 @@
+"""Which of torch's flags a GPU would follow for the operation that is running now.
+
+A matmul is not always cuBLAS's. On a GPU, those of an RNN are inside cuDNN, and torch keeps TF32 from those of some
+linear algebra. On a CPU they all look alike, so their origin is tracked here, forward and backward.
+"""
+
+import inspect
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from .._flags import allows_tf32
+from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, name_of, wrap_composites
+from .._utils.torch_private import current_node, tree_leaves
+
+# The flag of the matmuls inside each composite operator. None: never TF32.
+COMPOSITES: dict[str, str | None] = {
+    "aten::rnn_tanh": "rnn",
+    "aten::rnn_relu": "rnn",
+    "aten::gru": "rnn",
+    "aten::lstm": "rnn",
+    "aten::matrix_power": None,
+    "aten::linalg_matrix_power": None,
+}
+
+GUARDED_DERIVATIVES = frozenset(
+    f"{name}Backward0"
+    for name in (
+        *("Cholesky", "CholeskyInverse", "CholeskySolve", "LinalgCholeskyEx"),
+        *("LinalgDet", "LinalgEig", "LinalgEigh", "LinalgSvd", "LinalgQr"),
+        *("LinalgLu", "LinalgLuFactorEx", "LinalgLuSolve"),
+        *("LinalgLstsq", "LinalgSolveEx", "LinalgSolveTriangular", "TriangularSolve"),
+        *("LinalgPinv", "LinalgMatrixExp"),
+    )
+)
+
+_RNN_PRODUCTS = frozenset(f"{name}Backward0" for name in ("Mm", "Addmm", "Bmm", "MkldnnRnnLayer"))
+_IN_RNN = "lightning_precision_guard.in_rnn"
+
+
+class _Origin(threading.local):
+    flag: str | None = "matmul"
+
+
+_origin = _Origin()
+_lock = threading.Lock()
+_users = 0
+_unwrap: Any = None
+
+
+def matmul_allowed() -> bool:
+    flag = _origin.flag
+    if flag == "matmul" and (node := current_node()) is not None:
+        flag = _flag_of(node)
+    return flag is not None and allowed(flag)
+
+
+def allowed(flag: str) -> bool:
+    # Without cuDNN, convolutions and RNNs are made of matmuls.
+    return allows_tf32(flag if flag == "matmul" or torch.backends.cudnn.enabled else "matmul")
+
+
+@contextmanager
+def following(flag: str | None) -> Iterator[None]:
+    outer, _origin.flag = _origin.flag, flag
+    try:
+        yield
+    finally:
+        _origin.flag = outer
+
+
+@contextmanager
+def tracking_origins() -> Iterator[None]:
+    """Notice the :data:`COMPOSITES`, which autograd takes apart before any dispatch mode sees them."""
+    global _users, _unwrap
+    with _lock:
+        if not _users:
+            _unwrap = wrap_composites(dict.fromkeys(COMPOSITES, _run_composite))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _unwrap()
+
+
+def _run_composite(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    flag = COMPOSITES[name_of(operator)]
+    with following(flag):
+        result = call_composite(operator, args, kwargs)
+    if flag == "rnn":
+        _mark_rnn(_nodes(result), stop=_nodes(args))
+    return result
+
+
+def _mark_rnn(start: set[Node], stop: set[Node]) -> None:
+    pending, seen = list(start - stop), start | stop
+    while pending:
+        node: Any = pending.pop()
+        if node.name() in _RNN_PRODUCTS:
+            node.metadata[_IN_RNN] = True
+            node.register_hook(_mark_double_backward)
+        earlier = _earlier(node) - seen
+        seen |= earlier
+        pending += earlier
+
+
+def _mark_double_backward(results: Iterable[Tensor | None], gradients: Iterable[Tensor | None]) -> None:
+    if torch.is_grad_enabled():
+        node = current_node()
+        _mark_rnn(_nodes(results), stop=_nodes(gradients) | _earlier(node) | {node})
+
+
+def _nodes(tree: object) -> set[Node]:
+    return {node for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and (node := leaf.grad_fn) is not None}
+
+
+def _earlier(node: Node) -> set[Node]:
+    return {earlier for earlier, _ in node.next_functions if earlier is not None}
+
+
+def _flag_of(node: Any) -> str | None:
+    name = node.name()
+    if name in GUARDED_DERIVATIVES and not _recomputing():
+        return None
+    if name in _RNN_PRODUCTS and _IN_RNN in node.metadata and not _recomputing():
+        return "rnn"
+    return "matmul"
+
+
+def _recomputing() -> bool:
+    """Whether checkpointing is repeating forward code, which it does inside whichever node first needs a tensor."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        if module in ("torch.utils.checkpoint", "torch.autograd.graph"):
+            return module == "torch.utils.checkpoint"
+        frame = frame.f_back
+    return False

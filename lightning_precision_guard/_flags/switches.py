@@ -1,0 +1,196 @@
+"""The only code that touches torch's precision switches.
+
+torch keeps a matmul word (highest, high, medium) and a cuDNN bool. From 2.9 it also keeps a tree of nine nodes,
+which the kernels follow. The legacy getters raise when the two disagree, and tree getters give the inherited value
+and not the stored one, so reading and writing both take care.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from itertools import starmap
+from typing import Any, NamedTuple
+
+import torch
+
+from .._policy import Policy
+
+_C: Any = torch._C
+HAS_TREE = hasattr(_C, "_get_fp32_precision_getter")
+
+# Bound at import, so that the package's own writes pass by the watch that `setter_slots` serves.
+_get_word, _set_word = _C._get_float32_matmul_precision, _C._set_float32_matmul_precision
+_get_cudnn, _set_cudnn = _C._get_cudnn_allow_tf32, _C._set_cudnn_allow_tf32
+_get: Any = getattr(_C, "_get_fp32_precision_getter", None)
+_set: Any = getattr(_C, "_set_fp32_precision_setter", None)
+
+_Node = tuple[str, str]
+_CUDA_ALL, _CUDA_MATMUL, _CUDA_CONV, _CUDA_RNN = (("cuda", op) for op in ("all", "matmul", "conv", "rnn"))
+_CPU_ALL, _CPU_MATMUL, _CPU_CONV, _CPU_RNN = (("mkldnn", op) for op in ("all", "matmul", "conv", "rnn"))
+_GENERIC = ("generic", "all")
+_PARENTS = (_GENERIC, _CUDA_ALL, _CPU_ALL)
+_LEAVES = (_CUDA_MATMUL, _CUDA_CONV, _CUDA_RNN, _CPU_MATMUL, _CPU_CONV, _CPU_RNN)
+_NODES = _PARENTS + _LEAVES if HAS_TREE else ()
+_WORDS = {"fp32": "highest", "tf32": "high", "medium": "medium"}
+_LEAVES_OF_WORD = {"highest": ("ieee", "ieee"), "high": ("tf32", "tf32"), "medium": ("tf32", "bf16")}
+_FULL = ("ieee", "none")
+
+
+overdue: dict[object, Callable[[], None]] = {}
+"""Called before the flags are read. Each ends a hold that may have outlived its purpose."""
+
+
+class Snapshot(NamedTuple):
+    """Everything that torch stores. ``tree`` is empty before torch 2.9."""
+
+    word: str
+    cudnn: bool
+    tree: tuple[str, ...]
+
+
+class Flags(NamedTuple):
+    """What the kernels may do: "ieee", "tf32", "bf16" or a value of a later torch."""
+
+    matmul: str
+    conv: str
+    rnn: str
+    cpu_matmul: str
+    cpu_conv: str
+    cpu_rnn: str
+
+    @property
+    def policy(self) -> Policy:
+        """The nearest policy."""
+        matmul = "medium" if self.cpu_matmul == "bf16" else "tf32" if self.matmul == "tf32" else "fp32"
+        return Policy(matmul, "tf32" if "tf32" in (self.conv, self.rnn) else "fp32")
+
+
+def _end_overdue() -> None:
+    for end in list(overdue.values()):
+        end()
+
+
+def fingerprint() -> tuple[str, ...]:
+    """A value that changes with the flags, cheap enough for every step."""
+    if overdue:
+        _end_overdue()
+    if HAS_TREE:
+        return tuple(starmap(_get, _LEAVES))
+    word, cudnn = _get_word(), "tf32" if _get_cudnn() else "ieee"
+    return ("ieee" if word == "highest" else "tf32", cudnn, cudnn, "bf16" if word == "medium" else "ieee", *_FULL)
+
+
+def as_flags(fingerprint: tuple[str, ...]) -> Flags:
+    return Flags(*("ieee" if value in _FULL else value for value in fingerprint))
+
+
+def read() -> Flags:
+    return as_flags(fingerprint())
+
+
+def all_strict() -> bool:
+    return set(fingerprint()).issubset(_FULL)
+
+
+def allows_tf32(operation: str) -> bool:
+    """Whether a CUDA kernel for "matmul", "conv" or "rnn" may use TF32 now."""
+    if HAS_TREE:
+        return _get("cuda", operation) == "tf32"
+    return _get_word() != "highest" if operation == "matmul" else _get_cudnn()
+
+
+def snapshot() -> Snapshot:
+    if overdue:
+        _end_overdue()
+    tree = tuple(starmap(_get, _NODES))
+    if not HAS_TREE or tree[:3] == ("none", "none", "none"):
+        try:
+            return Snapshot(_get_word(), _get_cudnn(), tree)
+        except RuntimeError:
+            pass
+    return _snapshot_by_experiment()
+
+
+def _snapshot_by_experiment() -> Snapshot:
+    """Uncover what a parent node or a raising getter hides, and write everything back."""
+    stored: dict[_Node, str] = {}
+    written = [*_PARENTS, _CUDA_MATMUL, _CPU_MATMUL]
+    try:
+        for node in _PARENTS:
+            stored[node] = _get(*node)
+            _set(*node, "none")
+        stored.update({node: _get(*node) for node in _LEAVES})
+        if stored[_GENERIC] != "none" or stored[_CUDA_ALL] != "none":
+            # The factory value of these two reads "tf32" and yet follows a parent. It cannot be written back.
+            _set(*_CUDA_ALL, "ieee")
+            stored.update({node: "none" for node in (_CUDA_CONV, _CUDA_RNN) if _get(*node) != stored[node]})
+            _set(*_CUDA_ALL, "none")
+        _set(*_CUDA_MATMUL, "ieee")
+        _set(*_CPU_MATMUL, "ieee")
+        conv = _get(*_CUDA_CONV)
+        if conv != _get(*_CUDA_RNN):
+            written.append(_CUDA_RNN)
+            _set(*_CUDA_RNN, conv)
+        cudnn = conv != "tf32"
+        with suppress(RuntimeError):  # It raises exactly when the bool contradicts the leaves.
+            cudnn = _get_cudnn()
+        return Snapshot(_get_word(), cudnn, tuple(stored[node] for node in _NODES))
+    finally:
+        for node in written:
+            if node in stored:
+                _set(*node, stored[node])
+
+
+@lru_cache(maxsize=256)
+def under(start: Snapshot, policy: Policy) -> Snapshot:
+    """What ``start`` becomes under ``policy``, with the legacy fields and the tree in agreement."""
+    word, cudnn, tree = start.word, start.cudnn, dict(zip(_NODES, start.tree, strict=True))
+    if policy.matmul != "inherit":
+        word = _WORDS[policy.matmul]
+        tree[_CUDA_MATMUL], tree[_CPU_MATMUL] = _LEAVES_OF_WORD[word]
+    if policy.conv != "inherit":
+        cudnn = policy.conv == "tf32"
+        tree[_CUDA_CONV] = tree[_CUDA_RNN] = "tf32" if cudnn else "ieee"
+        tree[_CPU_CONV] = tree[_CPU_RNN] = "ieee"
+        # Inductor's convolution templates read the parent and not the leaf.
+        if HAS_TREE and not cudnn and _first_set(tree[_CUDA_ALL], tree[_GENERIC]) == "tf32":
+            tree[_CUDA_ALL], tree[_CUDA_MATMUL] = "ieee", _first_set(tree[_CUDA_MATMUL], "tf32")
+    return Snapshot(word, cudnn, tuple(tree[node] for node in _NODES))
+
+
+def _first_set(own: str, inherited: str) -> str:
+    return inherited if own == "none" else own
+
+
+def write(current: Snapshot, target: Snapshot) -> None:
+    for setter, arguments in _writes(current, target):
+        setter(*arguments)
+
+
+@lru_cache(maxsize=256)
+def _writes(current: Snapshot, target: Snapshot) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:
+    """The fewest writes between two states. Legacy setters go first, since they write leaves too."""
+    writes: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+    tree = dict(zip(_NODES, current.tree, strict=True))
+    if current.word != target.word:
+        writes.append((_set_word, (target.word,)))
+        tree[_CUDA_MATMUL], tree[_CPU_MATMUL] = _LEAVES_OF_WORD[target.word]
+    if current.cudnn != target.cudnn:
+        writes.append((_set_cudnn, (target.cudnn,)))
+        tree[_CUDA_CONV] = tree[_CUDA_RNN] = "tf32" if target.cudnn else "none"
+    parents_change = current.tree[:3] != target.tree[:3]  # A leaf at its factory value would follow them.
+    for node, value in zip(_NODES, target.tree, strict=True):
+        if tree[node] != value or (parents_change and node in (_CUDA_CONV, _CUDA_RNN)):
+            writes.append((_set, (*node, value)))
+    return writes
+
+
+def setter_slots() -> list[tuple[object, str]]:
+    """Each ``(owner, attribute)`` through which Python code reaches a setter."""
+    names = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_cudnn_allow_tf32")
+    slots: list[tuple[object, str]] = [(_C, name) for name in names]
+    if HAS_TREE:
+        slots.append((_C, "_set_fp32_precision_setter"))
+    # This property took its setter when torch was imported.
+    slots.append((vars(type(torch.backends.cudnn))["allow_tf32"], "setter"))
+    return slots

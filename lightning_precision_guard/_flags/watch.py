@@ -1,0 +1,105 @@
+"""Finds out which line changed a precision flag. It costs nothing until one of torch's setters is called."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.compiler import is_compiling
+
+from . import switches
+
+_HISTORY = 100
+_BYSTANDERS = ("torch", "contextlib", __package__)
+# These put the flags back as they found them, so the line that called them changed nothing.
+_SELF_RESTORING = ("torch._dynamo.convert_frame", "torch._inductor", "torch.export")
+
+_lock = threading.RLock()
+_watches: list["FlagWatch"] = []
+_wrapped: list[tuple[object, str, object, object]] = []
+
+
+class Write(NamedTuple):
+    """A call of a setter that changed the flags, with their fingerprints."""
+
+    file: str
+    line: int
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class FlagWatch:
+    """Records, between :meth:`start` and :meth:`stop`, the writes that change a flag, on any thread."""
+
+    def __init__(self) -> None:
+        self.writes: deque[Write] = deque(maxlen=_HISTORY)
+
+    @property
+    def last(self) -> str | None:
+        """The latest write as "file:line"."""
+        return self.writes[-1].place if self.writes else None
+
+    def start(self) -> None:
+        with _lock:
+            if not _watches:
+                _wrap_setters()
+            if self not in _watches:
+                _watches.append(self)
+
+    def stop(self) -> None:
+        with _lock:
+            if self in _watches:
+                _watches.remove(self)
+            if not _watches:
+                _unwrap_setters()
+
+
+def _wrap_setters() -> None:
+    for owner, name in switches.setter_slots():
+        setter = getattr(owner, name)
+        wrapper = _watched(setter)
+        _wrapped.append((owner, name, setter, wrapper))
+        setattr(owner, name, wrapper)
+
+
+def _unwrap_setters() -> None:
+    while _wrapped:
+        owner, name, setter, wrapper = _wrapped.pop()
+        if getattr(owner, name) is wrapper:  # Otherwise somebody's later patch holds ours, which is now idle.
+            setattr(owner, name, setter)
+
+
+def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
+    # Dynamo may be shown this frame and those it calls. It leaves them alone if none names torch or is a generator.
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return setter(*args, **kwargs)
+        before = switches.fingerprint()
+        result = setter(*args, **kwargs)
+        after = switches.fingerprint()
+        if after != before and (frame := _author(sys._getframe(1))):
+            for watch in list(_watches):
+                watch.writes.append(Write(frame.f_code.co_filename, frame.f_lineno, before, after))
+        return result
+
+    # Dynamo lists torch's functions once, at its first use. Without this it would list the wrapper for good.
+    wrapper._torchdynamo_inline = setter  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _author(frame: FrameType | None) -> FrameType | None:
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_SELF_RESTORING):
+            return None
+        generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+        if not generated and module.partition(".")[0] not in _BYSTANDERS:
+            return frame
+        frame = frame.f_back
+    return None

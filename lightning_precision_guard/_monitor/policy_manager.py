@@ -1,0 +1,74 @@
+"""Keeps the policy, the strict stage, the marks and the emulator in force for one run."""
+
+from contextlib import ExitStack
+
+from .. import _flags
+from .._emulator import emulate_tf32
+from .._flags.override import FlagOverride, drop_stale_graphs
+from .._flags.watch import FlagWatch
+from .._policy import FP32, Policy
+from .._strict import strict_state
+from .._utils.patching import assign
+
+
+class PolicyManager:
+    def __init__(self, policy: Policy, emulate: bool) -> None:
+        self.replaced = _flags.read().policy
+        self.undo = ExitStack()
+        """Takes what has to be undone when the run ends."""
+        self.policy, self.strict = policy, False
+        self._overrides: list[FlagOverride] = []
+        self._watch = FlagWatch()
+        try:
+            if emulate:
+                self.undo.enter_context(emulate_tf32("inherit"))
+            self.undo.callback(self._release, 0)
+            assign(self.undo, strict_state.run, "stage_is_strict", False)
+            assign(self.undo, strict_state.run, "holds_fp32", False)
+            self.undo.callback(self._watch.stop)
+            self._watch.start()
+            self.set_policy(policy)
+        except BaseException:
+            self.undo.close()
+            raise
+
+    def set_policy(self, policy: Policy) -> None:
+        before = _flags.read()
+        self._release(0)
+        self.policy, self._has_been_strict = policy, False
+        self._overrides.append(FlagOverride(policy))
+        drop_stale_graphs(before)
+        self.set_strict(self.strict)
+
+    def set_strict(self, strict: bool) -> None:
+        self._release(1)
+        if strict:
+            before = _flags.read()
+            self._overrides.append(FlagOverride(FP32))
+            if not self._has_been_strict:  # From then on the stage finds its own graphs.
+                self._has_been_strict = True
+                drop_stale_graphs(before)
+        self.strict = strict_state.run.stage_is_strict = strict
+        strict_state.run.holds_fp32 = strict or self.policy == FP32
+        self._expected = _flags.fingerprint()
+
+    def external_change(self) -> str | None:
+        """What other code did to the flags since the last call, if anything."""
+        now = _flags.fingerprint()
+        if (
+            now == self._expected or not self._overrides[-1].is_innermost
+        ):  # The user's own `precision_policy` may be open.
+            return None
+        before, after = _flags.as_flags(self._expected), _flags.as_flags(now)
+        self._expected = now
+        changes = [f"{name} from {a} to {b}" for name, a, b in zip(after._fields, before, after, strict=True) if a != b]
+        if not changes:
+            return None
+        changes = [change for change in changes if not change.startswith("cpu_")] or changes
+        author = f"the line {self._watch.last}" if self._watch.last else "other code"
+        self._watch.writes.clear()
+        return f"{author} changed {', '.join(changes)}"
+
+    def _release(self, keep: int) -> None:
+        while len(self._overrides) > keep:
+            self._overrides.pop().release()

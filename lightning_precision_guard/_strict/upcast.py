@@ -1,0 +1,230 @@
+"""Computing 16-bit tensors in float32."""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._flags.autocast import HALF_DTYPES
+from .._utils.torch_private import tree_map_only, version
+
+# These compute nothing, and a copy in place of the tensor would break them.
+_PASS_THROUGH = frozenset(
+    """__get__ __set__ __delete__ __len__ __iter__ __repr__ __format__ __hash__ __deepcopy__ __reduce_ex__ __array__
+    __dlpack__ size dim numel stride storage_offset element_size is_contiguous is_floating_point data_ptr
+    untyped_storage storage as_strided detach requires_grad_ detach_ squeeze_ unsqueeze_ transpose_ t_ resize_ set_
+    share_memory_ record_stream register_hook retain_grad register_post_accumulate_grad_hook""".split()  # noqa: SIM905
+)
+_VIEWS = frozenset(
+    """T mT __getitem__ view view_as reshape reshape_as flatten ravel unflatten squeeze unsqueeze expand expand_as
+    broadcast_to contiguous permute transpose swapaxes swapdims t movedim moveaxis narrow select split split_with_sizes
+    tensor_split chunk unbind unfold diagonal""".split()  # noqa: SIM905
+)
+# These write their running statistics without counting it as a write.
+_UPDATES_STATISTICS = frozenset(("batch_norm", "instance_norm"))
+
+_arguments: dict[int, Tensor] = {}
+"""The 16-bit original of each widened argument, by the copy's id, while its function runs."""
+_uncast = WeakIdKeyDictionary()
+
+
+def remember_uncast(cast: Tensor, original: Tensor) -> None:
+    """Let a strict region get ``original`` where it is handed ``cast``."""
+    _uncast[cast] = original, version(cast), version(original)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """A float32 copy that counts the writes to it."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            return widen(tensor)
+    original, *versions = _uncast.get(tensor, (None,))
+    if original is not None and versions == [version(tensor), version(original)]:
+        return original.to(torch.float32, copy=True)
+    return tensor.float()
+
+
+def has_half(values: Iterable[Any], depth: int = 3) -> bool:
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.dtype in HALF_DTYPES:
+                return True
+        elif (
+            depth
+            and isinstance(value, (tuple, list, dict))
+            and has_half(value.values() if isinstance(value, dict) else value, depth - 1)
+        ):
+            return True
+    return False
+
+
+def computes(operation: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Whether an operation should get copies. A view stays with its 16-bit base, unless a gradient is to cross it."""
+    name = _name(operation)
+    if name == "dtype":
+        return _is_rnn_check()
+    if name in _VIEWS and not (args and _takes_gradient(args[0]) and not isinstance(args[-1], torch.dtype)):
+        return False
+    return name not in _PASS_THROUGH and not _is_communication()
+
+
+def _is_rnn_check() -> bool:
+    """RNN modules refuse input of another type than their weights, though their kernel will get both in float32."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals.get("__name__", "").startswith(("torch._dynamo.", "lightning_precision_guard.")):
+        frame = frame.f_back
+    return frame is not None and frame.f_code is torch.nn.RNNBase.check_input.__code__
+
+
+def _is_communication() -> bool:
+    """Collectives and FSDP write to buffers of their own, which a float32 copy would take the place of."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (name := frame.f_globals.get("__name__", "")).startswith(("torch.", "lightning_precision_guard.")):
+        if name.startswith(("torch.distributed.", "torch.nn.")):
+            return name.startswith("torch.distributed.")
+        frame = frame.f_back
+    return False
+
+
+def _name(operation: Any) -> str:
+    name = getattr(operation, "__name__", "")
+    attribute = getattr(operation.__self__, "__name__", "") if name == "__get__" else ""
+    return attribute if attribute in _VIEWS or attribute == "dtype" else name
+
+
+def _takes_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+class _Copy:
+    def __init__(self, original: Tensor) -> None:
+        self.original, self.wide = original, widen(original)
+        self._note_versions()
+
+    def _note_versions(self) -> None:
+        self._versions = version(self.original), version(self.wide)
+
+    @property
+    def is_stale(self) -> bool:
+        return version(self.original) != self._versions[0]
+
+    def carry_back(self, always: bool = False) -> bool:
+        """Give the original what was written to the copy, if anything was."""
+        original, wide = self.original, self.wide
+        if not always and version(wide) == self._versions[1]:
+            return False
+        if wide.shape != original.shape:  # As after `out=` or `unsqueeze_`.
+            if original.requires_grad:
+                return False
+            original.resize_(wide.shape)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not (original.is_leaf and original.requires_grad)):
+            original.copy_(wide)
+        self._note_versions()
+        return True
+
+
+class Upcaster:
+    """Runs the torch operations of one region on float32 copies of their 16-bit operands."""
+
+    def __init__(self) -> None:
+        # All uses of a tensor share one copy, so that its gradients are summed in float32.
+        self._shared: dict[int, _Copy] = {}
+
+    def call(self, operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        copies: dict[int, _Copy] = {}
+
+        def copy_of(tensor: Tensor) -> Tensor:
+            if tensor.dtype not in HALF_DTYPES:
+                return tensor
+            if id(tensor) not in copies:
+                copies[id(tensor)] = self._copy(tensor)
+            return copies[id(tensor)].wide
+
+        wide_args, wide_kwargs = tree_map_only(Tensor, copy_of, (args, kwargs))
+        result = operation(*wide_args, **wide_kwargs)
+        statistics = _statistics(operation, args, kwargs)
+        for key, copy in copies.items():
+            if copy.carry_back(always=key in statistics):
+                result = copy.original if result is copy.wide else result
+                if key not in self._shared:  # It may be a shared tensor's `.data`, which counts its writes apart.
+                    self.finish()
+            elif result is copy.wide and key in self._shared and _name(operation) not in _VIEWS:
+                result = copy.wide.clone()  # The caller of `float()` may write to it.
+        return result
+
+    def _copy(self, tensor: Tensor) -> _Copy:
+        shared = self._shared.get(id(tensor))
+        if shared and not shared.is_stale:
+            return shared
+        copy = _Copy(tensor)
+        if _takes_gradient(tensor):
+            self._shared[id(tensor)] = copy
+        return copy
+
+    def finish(self) -> None:
+        """Deliver what was written through views of the shared copies, and let them go."""
+        while self._shared:
+            self._shared.popitem()[1].carry_back()
+
+
+def _statistics(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    if getattr(operation, "__name__", "") not in _UPDATES_STATISTICS:
+        return []
+    candidates = (*args[1:5], kwargs.get("running_mean"), kwargs.get("running_var"))
+    return [
+        id(item)
+        for item in candidates
+        if isinstance(item, Tensor) and not isinstance(item, torch.nn.Parameter) and not item.requires_grad
+    ]
+
+
+def upcast_arguments(value: Any, undo: ExitStack, copies: dict[int, Tensor]) -> Any:
+    """``value`` with its 16-bit tensors in float32, for one call of a function.
+
+    Lists and dicts keep their identity, so that the caller sees what the function does to them. Closing ``undo``
+    puts the original tensors back, with anything that was written to their copies.
+    """
+    if not has_half((value,), depth=5):
+        return value
+    if isinstance(value, Tensor):
+        if id(value) not in copies:
+            copy = _Copy(value)
+            copies[id(value)], _arguments[id(copy.wide)] = copy.wide, value
+            undo.callback(_give_back, copy)
+        return copies[id(value)]
+    if isinstance(value, tuple):
+        items = [upcast_arguments(item, undo, copies) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+        if (wide := upcast_arguments(item, undo, copies)) is not item:
+            value[key] = wide
+            undo.callback(_put_back, value, item, wide)
+    return value
+
+
+def _give_back(copy: _Copy) -> None:
+    del _arguments[id(copy.wide)]
+    copy.carry_back()
+
+
+def _put_back(container: Any, original: Any, wide: Any) -> None:
+    for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+        if item is wide:
+            container[key] = original
+
+
+def as_passed(inputs: Any) -> Any:
+    """What to differentiate by. A graph made before the call leads to the 16-bit argument, and not to its copy."""
+    if not _arguments:
+        return inputs
+    return tree_map_only(Tensor, lambda t: _arguments.get(id(t), t) if t.grad_fn else t, inputs)
+
+
+def narrow(result: Any, dtype: torch.dtype) -> Any:
+    """Fit a region's result for the 16-bit layers after it. A scalar fits anywhere, and keeps its precision."""
+    return tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 and t.dim() else t, result)

@@ -1,0 +1,189 @@
+"""The ``precision-guard`` command. Each subcommand imports what it needs when it runs, so help needs no torch."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import __version__
+
+_PROGRAM = "precision-guard"
+_USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_USER_ERROR, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
+    parser = _parser()
+    try:
+        args, extra = parser.parse_known_args(argv)
+        if extra and not args.takes_extra:
+            parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    except SystemExit as request:
+        return int(request.code or 0)
+    if args.run is None:
+        parser.print_help(sys.stderr)
+        return _USER_ERROR
+    args.extra = extra
+    try:
+        code: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain once more when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        print(f"{_PROGRAM}: error: {_one_line(error)}", file=sys.stderr)
+        return _USER_ERROR
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return code
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return " ".join(filter(None, map(str.strip, str(error).splitlines()))) or type(error).__name__
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=_PROGRAM,
+        description="Is TF32 on, is it safe here, and is it worth it?",
+        epilog="Exit codes: 0 done; 1 a check or a run failed; 2 a bad argument, file or import.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
+    parser.set_defaults(run=None, takes_extra=False)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for add in (_add_demo, _add_doctor, _add_selftest, _add_compare, _add_report):
+        add(subparsers)
+    return parser
+
+
+def _add_demo(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "demo",
+        help="watch TF32 harm a small model, and the guard find and fix it",
+        description="Train a small model in FP32, under TF32, with one line marked, and with the guard's own fix. "
+        "It uses real TF32 where the device has it, and the emulator elsewhere.",
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="plot the unmarked TF32 run (needs matplotlib)")
+    parser.set_defaults(run=_demo)
+
+
+def _demo(args: argparse.Namespace) -> int:
+    from .demo import run_demo
+
+    return run_demo(args.plot)
+
+
+def _add_doctor(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="is TF32 on? read the flags and the environment, and probe each device",
+        description="Say whether TF32 is on, from the flags, the environment and a numeric probe of each device.",
+    )
+    parser.add_argument(
+        "--import",
+        dest="modules",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="first import this module (or file.py), and name each line that changes a flag; may be repeated",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if there is a warning")
+    parser.set_defaults(run=_doctor)
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    from .doctor import run_doctor
+
+    return run_doctor(args.modules, as_json=args.json, check=args.check)
+
+
+def _add_selftest(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "selftest",
+        help="does the guard work on this device? test it, and print a table for a bug report",
+        description="Test the probe, strict regions, the shadow and the demo's cure on one device, in under a minute. "
+        "A GPU that has TF32 is also timed, and any other device uses the emulator. The exit code is 1 if a test "
+        "failed.",
+    )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the current CUDA device, or else the CPU)")
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    parser.set_defaults(run=_selftest)
+
+
+def _selftest(args: argparse.Namespace) -> int:
+    from .selftest import run_selftest
+
+    return run_selftest(args.device, as_json=args.json)
+
+
+def _add_compare(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "compare",
+        help="is TF32 worth it? train under each policy and compare speed and metrics",
+        description="Train under each policy from the same seeds, and print one table. The exit code is 1 if a run "
+        "failed.",
+        epilog="Other options go to the config (--model.lr=0.01) or to the factory's arguments (--folder=data). "
+        "--trainer.NAME=VALUE works for both.",
+        allow_abbrev=False,  # --model and --data are the user's, and must not be read as --model-class.
+    )
+    add = parser.add_argument
+    add("source", help="a LightningCLI config (config.yaml), or a factory (file.py:function, package.module:function)")
+    add("--policies", nargs="+", default=["fp32", "tf32", "medium"], metavar="NAME", help="default: fp32 tf32 medium")
+    add("--seeds", type=int, default=3, metavar="N", help="runs per policy (default: 3)")
+    add("--max-steps", type=int, metavar="N", help="length of each run (default: the config's, or else 300)")
+    add("--emulate", action=argparse.BooleanOptionalAction, help="default: only where the device has no TF32")
+    add("--tolerance", type=float, default=0.01, help="relative change that does not matter (default: 0.01)")
+    add("--maximize", action="append", default=[], metavar="METRIC", help="higher is better (default: by its name)")
+    add("--minimize", action="append", default=[], metavar="METRIC", help="lower is better (default: by its name)")
+    add("--model-class", metavar="FILE.py:CLASS", help="the LightningModule, where the config has no class_path")
+    add("--data-class", metavar="FILE.py:CLASS", help="the LightningDataModule, where the config has no class_path")
+    add("--cli-class", metavar="FILE.py:CLASS", help="your LightningCLI subclass, if it adds or links arguments")
+    add("--format", type=str.lower, choices=["table", "csv", "markdown"], default="table", help="default: table")
+    add("--output", type=Path, metavar="FILE", help="also save the table, as .csv or .md")
+    parser.set_defaults(run=_compare, takes_extra=True)
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from .compare.command import run_compare
+
+    return run_compare(args)
+
+
+def _add_report(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "report",
+        help="turn a saved report into a page or a plot",
+        description="Turn a report saved as JSON into one self-contained page (.html) or a plot (.png).",
+    )
+    parser.add_argument("file", type=Path, metavar="FILE", help="the report, or a folder with precision_report.json")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("out", nargs="?", type=Path, metavar="OUT", help="the same as --output")
+    output.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: FILE with the suffix .html")
+    parser.add_argument("--check", action="store_true", help="exit with 1 if it diverged or nothing was checked")
+    parser.set_defaults(run=_report)
+
+
+def _report(args: argparse.Namespace) -> int:
+    from .._report.files import load, save
+    from .._report.summary import verdict
+
+    source = args.file / "precision_report.json" if args.file.is_dir() else args.file
+    report = load(source)
+    target = args.output or args.out or source.with_suffix(".html")
+    if target.exists() and target.samefile(source):
+        raise ValueError(f"{target} is the report itself. Name another file with --output.")
+    save(report, target)
+    print(f"{verdict(report)}\nWrote {target}")
+    return int(args.check and (report.diverged or not report.checks))
