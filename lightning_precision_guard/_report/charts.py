@@ -1,156 +1,189 @@
-"""The geometry of a report's charts, in a unit square, for the page and the plot to draw alike."""
+"""A report's charts, drawn without pyplot, so that the user's backend and figures stay as they are."""
 
+import io
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from .._records import Check, Event, Report
-from . import scales, summary
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-# Orange and blue stay apart under colour blindness.
-_TRAINED, _REFERENCE, _ERROR, _TOLERANCE = "#e69f00", "#0072b2", "#7b52ab", "#777777"
-ALARM = "#d1242f"
+from .._records import Check, Report
+from . import summary
+
+# Orange and blue stay apart under colour blindness. All of these show on a white and on a dark background.
+_TRAINED, _REFERENCE, _ERROR, _ALARM, _GREY = "#e69f00", "#0a7cc1", "#9467bd", "#d1242f", "#888888"
+_STYLE = {
+    "font.size": 9,
+    "text.parse_math": False,  # Names and source text may hold dollar signs.
+    "svg.fonttype": "none",  # Text stays text, which the page colours.
+    "axes.edgecolor": _GREY,
+    "legend.frameon": False,
+}
+_RC_LOCK = threading.RLock()
 _MOST_DOTS = 120
 
-Point = tuple[float, float]
-_Sample = tuple[Check, float]
+_Samples = list[tuple[Check, float]]
+_Position = Callable[[float], float]
 
 
-@dataclass
-class Curve:
-    label: str
-    color: str
-    dashed: bool = False
-    weight: float = 1.5
-    paths: list[list[Point]] = field(default_factory=list)
-    dots: list[Point] = field(default_factory=list)
-    non_finite: list[Point] = field(default_factory=list)
-    """Where a NaN or an infinity is marked, in a row above the finite values."""
+@contextmanager
+def own_style(**more: Any) -> Iterator[None]:
+    """Replace the user's rcParams. They are global, so two threads must not restore each other's."""
+    with _RC_LOCK, style.context(["default", _STYLE, more]):
+        yield
 
 
-class Chart(NamedTuple):
-    title: str
-    tall: bool
-    curves: list[Curve]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    alarms: list[Point]
-    """The errors that made a check suspicious."""
-    changes: list[tuple[float, str]]
-    """The place and the numbers of the changes of precision."""
+def as_svg(report: Report, salt: str) -> str:
+    """Render the charts as one element for inline use. Its ids depend on ``salt``."""
+    buffer = io.StringIO()
+    with own_style(**{"svg.hashsalt": salt}):
+        if not (figure := draw(report)).axes:
+            return ""
+        figure.savefig(buffer, format="svg", transparent=True)
+    # The style sheet would apply to the whole page, and every figure has the same ids on its groups.
+    body = re.sub(r'<style.*?</style>|(?<=<g) id="\w[\w.]*"', "", buffer.getvalue().partition("</metadata>")[2])
+    width, height = 72 * figure.get_size_inches()
+    return f'<svg viewBox="0 0 {width:g} {height:g}" role="img" aria-label="Losses and errors, by step">{body}'
 
 
-def numbered_events(report: Report) -> list[tuple[str, Event]]:
-    """Each event with its mark on the charts. A start has none."""
-    marks = iter(range(1, len(report.events) + 1))
-    return [("" if event.kind == "start" else str(next(marks)), event) for event in report.events]
+def draw(report: Report) -> Figure:
+    """Draw the losses, then each kind of error that was measured."""
+    losses = [check for check in report.checks if check.loss is not None or check.loss_fp32 is not None]
+    names = [name for name in summary.ERRORS if any(summary.errors(c)[name][0] is not None for c in report.checks)]
+    heights = [2.2] * bool(losses) + [1.15] * len(names)
+    figure = Figure(figsize=(9, sum(heights) + 0.65 * len(heights) + 0.25))
+    if not heights:
+        return figure
+    inch = 1 / figure.get_figheight()
+    grid = {"left": 0.095, "right": 0.98, "top": 1 - 0.45 * inch, "bottom": 0.45 * inch}
+    grid["hspace"] = 0.65 * len(heights) / sum(heights)
+    column = figure.subplots(len(heights), squeeze=False, height_ratios=heights, gridspec_kw=grid)[:, 0]
+    changes = sorted((event.step, int(mark)) for mark, event in summary.numbered_events(report) if mark)
+    steps = [check.step for check in report.checks] + [step for step, _ in changes]
+    margin = max(0.5, 0.025 * (max(steps) - min(steps)), 1e-9 * abs(steps[0]))
+    for axes, name in zip(column, ["loss"] * bool(losses) + names, strict=True):
+        axes.set_xlim(min(steps) - margin, max(steps) + margin)
+        axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        axes.xaxis.set_major_formatter("{x:.0f}")
+        axes.tick_params(color=_GREY)
+        axes.grid(axis="y", color=_GREY, alpha=0.25)
+        if name == "loss":
+            _draw_losses(axes, [check for check in losses if check.stage == "train"] or losses)
+        else:
+            _draw_errors(axes, report.checks, name)
+        _draw_changes(axes, changes)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=1.3, borderpad=0)
+    column[-1].set_xlabel("step")
+    return figure
 
 
-def charts(report: Report) -> list[Chart]:
-    """The losses, then each kind of error that was measured."""
-    if not report.checks:
-        return []
-    events = [(mark, event) for mark, event in numbered_events(report) if mark]
-    steps = scales.for_steps([check.step for check in report.checks] + [event.step for _, event in events])
-    changes = _change_marks([(steps.place(event.step), mark) for mark, event in events])
-    found = [_loss_chart(report.checks, steps)]
-    found += [_error_chart(report.checks, name, steps) for name in summary.errors(report.checks[0])]
-    return [chart._replace(changes=changes) for chart in found if chart]
-
-
-def _change_marks(changes: list[tuple[float, str]]) -> list[tuple[float, str]]:
-    """Every change keeps its line. Labels that would overlap merge into a range, on the first of them."""
-    groups: list[list[tuple[float, str]]] = []
-    for place, mark in sorted(changes, key=lambda change: change[0]):
-        if not groups or place - groups[-1][0][0] > 0.05:
-            groups.append([])
-        groups[-1].append((place, mark))
-    marks = []
-    for (place, first), *rest in groups:
-        marks += [(place, f"{first}-{rest[-1][1]}" if rest else first), *((other, "") for other, _ in rest)]
-    return marks
-
-
-def _loss_chart(checks: list[Check], steps: scales.Scale) -> Chart | None:
-    checks = [check for check in checks if check.loss is not None or check.loss_fp32 is not None]
-    checks = [check for check in checks if check.stage == "train"] or checks
-    if not checks:
-        return None
+def _draw_losses(axes: Axes, checks: list[Check]) -> None:
     trained = [(check, check.loss) for check in checks if check.loss is not None]
     strict = [(check, check.loss_fp32) for check in checks if check.loss_fp32 is not None]
-    scale = _scale(scales.for_losses, trained + strict)
-    formats = " or ".join(dict.fromkeys(check.format for check in checks))
-    curves = [
-        _trace(Curve(f"under {formats}", _TRAINED, weight=3.5), trained, steps, scale),
-        _trace(Curve("in FP32", _REFERENCE), strict, steps, scale),
-    ]
-    return Chart(_title("loss", scale), True, curves, steps.ticks, scale.ticks, [], [])
+    values = [value for _, value in trained + strict]
+    sizes = sorted(abs(value) for value in values if value and math.isfinite(value)) or [1.0]
+    small = sizes[len(sizes) // 10]
+    is_wide = sizes[-1] > 1e3 * small or not 1e-100 < sizes[-1] < 1e100
+    position = _set_y_axis(axes, "Loss", values, "{:.5g}".format, small if is_wide else None, rows=5)
+    formats = " or ".join(dict.fromkeys(check.format for check in checks)).encode(errors="replace").decode()
+    _draw_curve(axes, trained, position, f"under {formats}", _TRAINED, width=3.5)
+    _draw_curve(axes, strict, position, "in FP32", _REFERENCE)
 
 
-def _error_chart(checks: list[Check], name: str, steps: scales.Scale) -> Chart | None:
-    errors: list[_Sample] = []
-    bounds: list[_Sample] = []
-    over: list[_Sample] = []
-    for check in checks:
-        error, tolerance = summary.errors(check)[name]
-        if error is None:
-            continue
-        errors.append((check, error))
-        if tolerance is not None and math.isfinite(tolerance):
-            bounds.append((check, tolerance))
-            if check.suspicious and not error <= tolerance:
-                over.append((check, error))
-    if not errors:
-        return None
-    scale = _scale(scales.for_errors, errors + bounds)
-    curves = [_trace(Curve("error", _ERROR), errors, steps, scale)]
-    if bounds:
-        stairs = _stairs([(steps.place(check.step), scale.place(value)) for check, value in bounds])
-        curves.append(Curve("tolerance", _TOLERANCE, dashed=True, paths=[stairs]))
-    alarms = [(steps.place(check.step), scale.place(value)) for check, value in over]
-    return Chart(_title(name, scale), False, curves, steps.ticks, scale.ticks, alarms, [])
+def _draw_errors(axes: Axes, checks: list[Check], name: str) -> None:
+    pairs = [(check, *summary.errors(check)[name]) for check in checks]
+    errors = [(check, error) for check, error, _ in pairs if error is not None]
+    limited = [(c, e, limit) for c, e, limit in pairs if e is not None and limit is not None and math.isfinite(limit)]
+    values = [error for _, error in errors] + [limit for _, _, limit in limited]
+    smallest = min((abs(value) for value in values if value and math.isfinite(value)), default=1.0)
+    position = _set_y_axis(axes, name.capitalize(), values, summary.percent, smallest, rows=3)
+    _draw_curve(axes, errors, position, "error", _ERROR)
+    if limited:
+        steps, limits = zip(*sorted((check.step, position(limit)) for check, _, limit in limited), strict=True)
+        left, right = axes.get_xlim()
+        axes.step([left, *steps[1:], right], [*limits, limits[-1]], "--", where="post", color=_GREY, label="tolerance")
+    if over := [(c.step, position(error)) for c, error, limit in limited if c.suspicious and not error <= limit]:
+        axes.plot(*zip(*over, strict=True), "o", color=_ALARM, markersize=4.5, label="over tolerance")
 
 
-def _title(name: str, scale: scales.Scale) -> str:
-    return name.capitalize() + (f" ({scale.kind})" if scale.kind else "")
+def _set_y_axis(
+    axes: Axes, title: str, values: list[float], label: Callable[[float], str], log_from: float | None, rows: int
+) -> _Position:
+    """Label the y axis, with a row at the top for NaN and infinity, and return the map from a value to its y."""
+    finite = [value for value in values if math.isfinite(value)]
+    low, high = min(finite, default=0.0), max(finite, default=0.0)
+    position: _Position = float
+    if log_from is None:
+        # Curves that agree to float32's last digits would otherwise be pulled apart over the whole height.
+        slack = max(0.0, 0.01 * (max(-low, high) or 100.0) - (high - low)) / 2
+        ticks = {y: y for y in MaxNLocator(rows, steps=[1, 2, 5, 10]).tick_values(low - slack, high + slack)}
+    else:
+        position, ticks = _symlog(low, high, log_from, rows)
+        title += " (signed log scale)" if low < 0 else " (log scale)"
+    labels = {y: label(value) if value else "0" for y, value in ticks.items() if finite and abs(value) < 1e306}
+    bottom, top = min(ticks), max(ticks)
+    if others := {summary.number(abs(value)) for value in values if not math.isfinite(value)}:
+        top += (top - bottom) / rows
+        labels[top] = ", ".join(sorted(others))
+    axes.set_yticks(list(labels), list(labels.values()))
+    axes.set_ylim(bottom - 0.08 * (top - bottom), top + 0.08 * (top - bottom))
+    axes.set_title(title, loc="left", size=10, weight="bold", pad=14)
+    return lambda value: position(value) if math.isfinite(value) else top
 
 
-def _scale(make: Callable[[list[float]], scales.Scale], samples: list[_Sample]) -> scales.Scale:
-    """A scale for the finite values, under a row for the others if there are any."""
-    finite = [value for _, value in samples if math.isfinite(value)]
-    scale = make(finite)
-    if len(finite) == len(samples):
-        return scale
-    label = ", ".join(sorted({summary.number(abs(value)) for _, value in samples if not math.isfinite(value)}))
-    ticks = [(0.8 * place, text) for place, text in scale.ticks if finite]
-    return scales.Scale(
-        lambda value: 0.8 * scale.place(value) if math.isfinite(value) else 0.92, [*ticks, (0.92, label)], scale.kind
-    )
+def _symlog(low: float, high: float, small: float, rows: int) -> tuple[_Position, dict[float, float]]:
+    """Return a map that is logarithmic beyond the decade of ``small``, and the value at each tick.
+
+    matplotlib's own "symlog" scale overflows near the ends of float64's range.
+    """
+    first = max(-300, math.floor(math.log10(small)))
+    decades = sum(math.log10(end) - first for end in (-low, high) if end > small)
+    per_row = max(1, math.ceil(decades / rows))
+
+    def position(value: float) -> float:
+        beyond = math.log10(abs(value)) - first if value else -math.inf
+        return math.copysign(1 + beyond / per_row if beyond > 0 else 10**beyond, value)
+
+    start = math.floor(position(low))
+    ys = range(start, max(math.ceil(position(high)), start + 1) + 1)
+    return position, {y: y and math.copysign(float(f"1e{first + (abs(y) - 1) * per_row}"), y) for y in ys}
 
 
-def _trace(curve: Curve, samples: list[_Sample], steps: scales.Scale, scale: scales.Scale) -> Curve:
-    """Join the samples of each stage and rank. A path ends at a non-finite value and where the steps start again."""
-    open_paths: dict[tuple[str, int], list[Point]] = {}
+def _draw_curve(axes: Axes, samples: _Samples, position: _Position, label: str, color: str, width: float = 1.5) -> None:
+    """Join the samples of each stage and rank. A line ends at a non-finite value and where the steps start again."""
+    lines: list[list[tuple[int, float]]] = []
+    latest: dict[tuple[str, int], list[tuple[int, float]]] = {}
     for check, value in samples:
-        key, point = (check.stage, check.rank), (steps.place(check.step), scale.place(value))
-        if not math.isfinite(value):
-            curve.non_finite.append(point)
-            open_paths.pop(key, None)
-        elif key in open_paths and open_paths[key][-1][0] <= point[0]:
-            open_paths[key].append(point)
-        else:
-            open_paths[key] = [point]
-            curve.paths.append(open_paths[key])
-    curve.dots = [point for path in curve.paths for point in path if len(path) == 1 or len(samples) <= _MOST_DOTS]
-    return curve
+        key = check.stage, check.rank
+        line = latest.pop(key, [])
+        if math.isfinite(value):
+            if not line or check.step < line[-1][0]:
+                lines.append(line := [])
+            line.append((check.step, position(value)))
+            latest[key] = line
+    axes.plot([], [], color=color, linewidth=width, label=label)
+    for line in lines:
+        marker = "o-" if len(line) == 1 or len(samples) <= _MOST_DOTS else "-"
+        axes.plot(*zip(*line, strict=True), marker, color=color, linewidth=width, markersize=1.5 * width + 1)
+    if crosses := [(check.step, position(value)) for check, value in samples if not math.isfinite(value)]:
+        axes.plot(*zip(*crosses, strict=True), "x", color=color, markersize=7, markeredgewidth=width)
 
 
-def _stairs(points: list[Point]) -> list[Point]:
-    """A line across the whole chart, which steps where the value changes."""
-    points = sorted(points, key=lambda point: point[0])
-    path = [(0.0, points[0][1])]
-    for x, y in points:
-        if y != path[-1][1]:
-            path += [(x, path[-1][1]), (x, y)]
-    return [*path, (1.0, path[-1][1])]
+def _draw_changes(axes: Axes, changes: list[tuple[int, int]]) -> None:
+    """Draw a numbered line for each change of precision. Numbers that would overlap merge into a range."""
+    left, right = axes.get_xlim()
+    groups: dict[int, list[int]] = {}
+    for step, mark in changes:
+        start = max(groups, default=step)
+        groups.setdefault(start if step - start <= 0.05 * (right - left) else step, []).append(mark)
+    across = axes.get_xaxis_transform()
+    axes.vlines([step for step, _ in changes], 0, 1, transform=across, color=_GREY, linestyle=":", linewidth=1.2)
+    for step, (first, *rest) in groups.items():
+        text = f"{first}-{rest[-1]}" if rest else str(first)
+        axes.text(step, 1.01, text, transform=across, ha="center", va="bottom", size=8, weight="bold")

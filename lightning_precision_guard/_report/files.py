@@ -1,11 +1,11 @@
-"""Reports on disk."""
+"""Saving and loading reports."""
 
 import json
 import os
 from pathlib import Path
 
 from .._records import Report
-from .._utils.io import write_atomically
+from .._utils.io import read_bytes, write_atomically
 from .plain import from_plain, to_plain
 
 
@@ -19,7 +19,7 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Report:
     """Read a report that was saved as JSON. Raises ValueError for a foreign, newer or damaged file."""
-    content = Path(path).expanduser().read_bytes()
+    content = read_bytes(path)
     try:
         data = json.loads(content)
     except (ValueError, RecursionError) as error:

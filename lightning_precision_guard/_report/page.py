@@ -1,47 +1,52 @@
 """A report as HTML, with no scripts and nothing to fetch."""
 
-from functools import cache
+import json
+import re
+import uuid
+from contextlib import suppress
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from .._records import Report
-from . import charts, summary
+from .._utils.user_code import is_installed
+from . import summary
 
 _ROWS_ON_A_PAGE, _ROWS_IN_A_NOTEBOOK = 60, 8
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+)
 
 
 def as_page(report: Report) -> str:
-    """A whole document."""
-    return _render("page.html", report, _ROWS_ON_A_PAGE, drawn=True)
+    """Render a whole document. The same report gives the same text."""
+    return _render("page.html", report, _ROWS_ON_A_PAGE, _svg(report, "page") if report.checks else "")
 
 
 def as_fragment(report: Report) -> str:
-    """One element for a notebook. Its styles reach nothing outside it, and it takes the notebook's text colour."""
+    """Render one element for a notebook. Its styles and ids are its own, and it takes the notebook's text colour."""
     # Charts of a single point, as an audit gives, would only push the culprits out of view.
-    return _render("fragment.html", report, _ROWS_IN_A_NOTEBOOK, drawn=len(report.checks) > 1)
+    svg = _svg(report, uuid.uuid4().hex) if len(report.checks) > 1 else ""
+    return _render("fragment.html", report, _ROWS_IN_A_NOTEBOOK, svg)
 
 
-@cache
-def _templates() -> Environment:
-    return Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+def _svg(report: Report, salt: str) -> str:
+    from .charts import as_svg
+
+    return as_svg(report, salt)
 
 
-def _render(template: str, report: Report, rows: int, drawn: bool) -> str:
-    return (
-        _templates()
-        .get_template(template)
-        .render(
-            report=report,
-            summary=summary,
-            checks=summary.notable(report.checks, rows),
-            charts=charts.charts(report) if drawn else [],
-            events=charts.numbered_events(report),
-            alarm=charts.ALARM,
-        )
-    )
+def _render(template: str, report: Report, rows: int, svg: str) -> str:
+    markable = [culprit for culprit in report.culprits if culprit.target or not is_installed(culprit.file)]
+    fix = markable and summary.suggested_fix(markable, _existing_entries(report))
+    checks = summary.notable(report.checks, rows)
+    page = _TEMPLATES.get_template(template)
+    return page.render(report=report, summary=summary, checks=checks, svg=svg, markable=markable, fix=fix)
+
+
+def _existing_entries(report: Report) -> dict[str, list[str]]:
+    """Read the user's ``strict_*`` entries from the fix in the warning, the only place where a report has them."""
+    targets, entries = [culprit.target for culprit in report.culprits], {}
+    for option, names in re.findall(r'(strict_modules|strict_functions)=(\[".*?"\])', report.message):
+        with suppress(ValueError):
+            entries[option] = [name for name in json.loads(names) if name not in targets]
+    return entries

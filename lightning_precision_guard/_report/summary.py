@@ -1,12 +1,16 @@
 """The words and figures that the text, the page and the plot share."""
 
+import json
 import math
+from collections.abc import Mapping, Sequence
 
-from .._records import Check, Culprit, PrecisionState, Report
+from .._records import Check, Culprit, Event, PrecisionState, Report
 from .._utils import wording
+from .._utils.user_code import is_installed
 
 OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
 MEASURED = {True: "rounds", False: "exact", None: "could not run"}
+ERRORS = ("loss error", "gradient error", "metric error")
 EMULATED = "TF32 was emulated, so these figures approximate what a GPU computes."
 
 _NOTHING = "-"
@@ -53,11 +57,9 @@ def worst_metric(check: Check) -> tuple[str, float] | None:
 def errors(check: Check) -> dict[str, tuple[float | None, float | None]]:
     """Each kind of error, with its tolerance."""
     metric = worst_metric(check)
-    return {
-        "loss error": (check.loss_error, check.loss_tolerance),
-        "gradient error": (check.grad_error, check.grad_tolerance),
-        "metric error": (metric[1] if metric else None, check.metric_tolerance),
-    }
+    values = check.loss_error, check.grad_error, metric[1] if metric else None
+    tolerances = check.loss_tolerance, check.grad_tolerance, check.metric_tolerance
+    return dict(zip(ERRORS, zip(values, tolerances, strict=True), strict=True))
 
 
 def notable(checks: list[Check], limit: int) -> list[Check]:
@@ -81,10 +83,25 @@ def table_title(shown: int, total: int) -> str:
     return f"Checks{which} (tolerances in brackets)"
 
 
-def fix(culprit: Culprit) -> str:
-    if culprit.kind == "module":
-        return f'pass strict_modules=["{culprit.target or culprit.name}"]'
-    return "decorate it with @strict_fp32" + (f', or pass strict_functions=["{culprit.target}"]' * bool(culprit.target))
+def numbered_events(report: Report) -> list[tuple[str, Event]]:
+    """Each event with its mark on the charts. A start has none."""
+    marks = iter(range(1, len(report.events) + 1))
+    return [("" if event.kind == "start" else str(next(marks)), event) for event in report.events]
+
+
+def suggested_fix(culprits: list[Culprit], existing: Mapping[str, Sequence[str]] = {}) -> str:
+    """Say how to keep the culprits in FP32. ``existing`` has the user's entries for the two ``strict_*`` options."""
+    settings = {}
+    for kind, option in (("module", "strict_modules"), ("function", "strict_functions")):
+        if targets := [culprit.target for culprit in culprits if culprit.kind == kind and culprit.target]:
+            settings[option] = json.dumps([*existing.get(option, ()), *targets], ensure_ascii=False)
+    code = "pass " + ", ".join(f"{option}={names}" for option, names in settings.items())
+    code += "\n  in a config file: " + "  ".join(f"{option}: {names}" for option, names in settings.items())
+    if unreachable := [culprit.name for culprit in culprits if not culprit.target]:
+        return f"decorate {wording.listed(unreachable)} with @strict_fp32" + (f", and {code}" if settings else "")
+    if all(culprit.kind == "function" and not is_installed(culprit.file) for culprit in culprits):
+        return f"decorate {'it' if len(culprits) == 1 else 'them'} with @strict_fp32, or {code}"
+    return code
 
 
 def source_lines(culprit: Culprit, limit: int) -> list[tuple[str, str]]:
@@ -94,16 +111,32 @@ def source_lines(culprit: Culprit, limit: int) -> list[tuple[str, str]]:
     return shown if len(lines) <= limit else [*shown, ("", f"... {count(len(lines) - limit, 'more line')}")]
 
 
+def probe_results(state: PrecisionState) -> dict[str, str]:
+    return {OPERATIONS.get(name, name): MEASURED[seen] for name, seen in state.measured.items()}
+
+
 def state_rows(state: PrecisionState) -> dict[str, str]:
-    rows = {
-        "device": f"{state.device} ({state.device_name}), which has {'' if state.has_tf32 else 'no '}TF32",
+    return {
+        "device": f"{state.device} ({state.device_name}), {'has' if state.has_tf32 else 'no'} TF32 hardware",
         "torch": state.torch_version,
         "policy": state.policy,
-        "flags": ", ".join(f"{name} {value}" for name, value in state.flags.items()),
-        "probe": ", ".join(f"{OPERATIONS.get(name, name)} {MEASURED[seen]}" for name, seen in state.measured.items()),
-        "environment": ", ".join(f"{name}={value}" for name, value in state.environment.items()),
+        "flags": ", ".join(f"{name}={value}" for name, value in state.flags.items()),
+        "environment": ", ".join(f"{name}={value}" for name, value in state.environment.items()) or "nothing set",
+        "probe": ", ".join(map(" ".join, probe_results(state).items())) or "not run",
     }
-    return {name: text for name, text in rows.items() if text}
+
+
+def describe_state(state: PrecisionState) -> str:
+    rows = state_rows(state) | {"probe": describe_measurement(state)}
+    return "\n".join(map(": ".join, rows.items()))
+
+
+def describe_measurement(state: PrecisionState) -> str:
+    rounded = [name for name, measured in state.measured.items() if measured]
+    if not rounded:
+        return "TF32 not measured"
+    kind = "TF32 or bfloat16 rounding" if state.policy == "medium" and state.device == "cpu" else "TF32"
+    return f"{kind} measured in {wording.listed(rounded)}"
 
 
 def _size(error: float) -> float:
@@ -129,23 +162,3 @@ def _row(check: Check) -> dict[str, str]:
     }
     row["note"] = ", ".join(note for note, applies in notes.items() if applies)
     return row
-
-
-def describe_measurement(state: PrecisionState) -> str:
-    rounded = [name for name, measured in state.measured.items() if measured]
-    if not rounded:
-        return "TF32 not measured"
-    kind = "TF32 or bfloat16 rounding" if state.policy == "medium" and state.device == "cpu" else "TF32"
-    return f"{kind} measured in {wording.listed(rounded)}"
-
-
-def describe_state(state: PrecisionState) -> str:
-    lines = [
-        f"device: {state.device} ({state.device_name}), {'has' if state.has_tf32 else 'no'} TF32 hardware",
-        f"torch: {state.torch_version}",
-        f"policy: {state.policy}",
-        "flags: " + ", ".join(f"{name}={value}" for name, value in state.flags.items()),
-        "environment: " + (", ".join(f"{name}={value}" for name, value in state.environment.items()) or "nothing set"),
-        f"probe: {describe_measurement(state)}",
-    ]
-    return "\n".join(lines)

@@ -2,18 +2,22 @@
 
 import argparse
 import os
+import posixpath
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
+from .._utils.io import is_folder, is_url
 
 _PROGRAM = "precision-guard"
 _USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that reports an error in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(_USER_ERROR, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
 
@@ -74,7 +78,7 @@ def _add_demo(subparsers: Any) -> None:
         description="Train a small model in FP32, under TF32, with one line marked, and with the guard's own fix. "
         "It uses real TF32 where the device has it, and the emulator elsewhere.",
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="plot the unmarked TF32 run (needs matplotlib)")
+    parser.add_argument("--plot", type=Path, metavar="FILE.png", help="plot the unmarked TF32 run")
     parser.set_defaults(run=_demo)
 
 
@@ -165,24 +169,31 @@ def _add_report(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "report",
         help="turn a saved report into a page or a plot",
-        description="Turn a report saved as JSON into one self-contained page (.html) or a plot (.png).",
+        description="Turn a report saved as JSON into one self-contained page (.html) or a plot (.png). "
+        "FILE and OUT may be URLs, such as s3://bucket/logs.",
     )
-    parser.add_argument("file", type=Path, metavar="FILE", help="the report, or a folder with precision_report.json")
+    parser.add_argument(
+        "file", type=_path_or_url, metavar="FILE", help="the report, or a folder with precision_report.json"
+    )
     output = parser.add_mutually_exclusive_group()
-    output.add_argument("out", nargs="?", type=Path, metavar="OUT", help="the same as --output")
-    output.add_argument("-o", "--output", type=Path, metavar="OUT", help="default: FILE with the suffix .html")
+    output.add_argument("out", nargs="?", type=_path_or_url, metavar="OUT", help="the same as --output")
+    output.add_argument("-o", "--output", type=_path_or_url, metavar="OUT", help="default: FILE with the suffix .html")
     parser.add_argument("--check", action="store_true", help="exit with 1 if it diverged or nothing was checked")
     parser.set_defaults(run=_report)
+
+
+def _path_or_url(text: str) -> str:
+    return text if is_url(text) else str(Path(text))
 
 
 def _report(args: argparse.Namespace) -> int:
     from .._report.files import load, save
     from .._report.summary import verdict
 
-    source = args.file / "precision_report.json" if args.file.is_dir() else args.file
+    source = _path_or_url(posixpath.join(args.file, "precision_report.json")) if is_folder(args.file) else args.file
     report = load(source)
-    target = args.output or args.out or source.with_suffix(".html")
-    if target.exists() and target.samefile(source):
+    target = args.output or args.out or f"{os.path.splitext(source)[0]}.html"
+    if target == source or (all(map(os.path.exists, (source, target))) and os.path.samefile(source, target)):
         raise ValueError(f"{target} is the report itself. Name another file with --output.")
     save(report, target)
     print(f"{verdict(report)}\nWrote {target}")

@@ -5,10 +5,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from lightning_precision_guard import Check, Report
-from lightning_precision_guard._utils.io import write_atomically
+from lightning_precision_guard._tools.main import main
+from lightning_precision_guard._utils.io import read_bytes, write_atomically
+
+
+@pytest.fixture
+def bucket():
+    memory = fsspec.filesystem("memory")
+    memory.mkdir("/bucket")
+    yield "memory://bucket"
+    memory.rm("/bucket", recursive=True)
 
 
 def test_the_stored_first_version_loads(report):
@@ -71,16 +81,58 @@ def test_the_file_has_the_permissions_of_any_other():
     assert os.stat("ours").st_mode == os.stat("plain").st_mode
 
 
-def test_a_url_is_refused_and_not_taken_for_a_folder():
-    with pytest.raises(OSError, match="Only local paths"):
-        Report().save("memory://logs/r.json")
+def test_a_file_that_is_written_again_keeps_its_permissions():
+    Path("ours").touch(0o600)
+    write_atomically("ours", b"new")
+    assert os.stat("ours").st_mode & 0o777 == 0o600
+
+
+def test_a_url_is_written_and_read(bucket):
+    Report(message="earlier").save(f"{bucket}/new/r.json")
+    Report(message="later").save(f"{bucket}/new/r.json")
+    assert Report.load(f"{bucket}/new/r.json") == Report(message="later")
+    assert os.listdir() == []
+    with pytest.raises(FileNotFoundError, match=f"No such file or directory: '{bucket}/absent.json'"):
+        Report.load(f"{bucket}/absent.json")
+
+
+def test_a_file_url_is_a_local_path():
+    Report().save(f"file://{os.getcwd()}/new/r.json")
+    assert Report.load("new/r.json") == Report()
+
+
+def test_an_unknown_protocol_is_an_oserror_and_not_a_folder():
+    with pytest.raises(OSError, match=r"^nosuch://logs/r\.json: .*Protocol not known"):
+        Report().save("nosuch://logs/r.json")
     assert os.listdir() == []
 
 
-def test_text_and_page_need_neither_torch_nor_matplotlib(stored):
+def test_a_backends_own_error_becomes_an_oserror(bucket, monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("no credentials")
+
+    monkeypatch.setattr(type(fsspec.filesystem("memory")), "pipe_file", refuse)
+    with pytest.raises(OSError, match=r"r\.json: RuntimeError: no credentials"):
+        Report().save(f"{bucket}/r.json")
+
+
+def test_the_command_takes_a_remote_folder(bucket, report, capsys):
+    report.save(f"{bucket}/precision_report.json")
+    assert main(["report", bucket]) == 0
+    assert capsys.readouterr().out.endswith(f"Wrote {bucket}/precision_report.html\n")
+    assert read_bytes(f"{bucket}/precision_report.html").startswith(b"<!DOCTYPE")
+    assert main(["report", bucket, f"{bucket}/precision_report.json"]) == 2
+
+
+def test_matplotlib_loads_only_for_a_chart_and_neither_pyplot_nor_torch_ever(stored):
     code = (
         "import sys; from lightning_precision_guard import Report\n"
-        "report = Report.load(sys.argv[1]); report.save('r.html'); repr(report)\n"
-        "print({'torch', 'matplotlib'} & set(sys.modules))"
+        "from lightning_precision_guard._tools.main import main\n"
+        "report = Report.load(sys.argv[1]); report.save('r.json'); repr(report)\n"
+        "assert 'matplotlib' not in sys.modules\n"
+        "import matplotlib; before = dict(dict.items(matplotlib.rcParams))\n"
+        "assert main(['report', 'r.json']) == main(['report', 'r.json', 'r.png']) == 0\n"
+        "assert dict(dict.items(matplotlib.rcParams)) == before\n"
+        "assert not {'torch', 'matplotlib.pyplot'} & set(sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code, stored], text=True).strip() == "set()"
+    subprocess.run([sys.executable, "-c", code, stored], check=True)

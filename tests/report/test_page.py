@@ -7,6 +7,7 @@ import pytest
 from lightning_precision_guard import Check, Culprit, Report
 from lightning_precision_guard._records import Event
 from lightning_precision_guard._report.page import as_fragment, as_page
+from lightning_precision_guard._report.summary import suggested_fix
 
 
 class Parsed(HTMLParser):
@@ -35,20 +36,43 @@ def test_the_page_shows_every_part_of_the_report(report):
         "50    return (torch.linalg.inv(c00)",
         report.skipped[0],
         "-1e+18",
+        "Loss (signed log scale)",
+        "Metric error",
         "2.3% of the run's time",
         "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1",
     ]
     assert [part for part in expected if part not in page.text] == []
-    assert page.tags.count("svg") == 4
-    assert page.attributes.count(("class", "lpg-change")) == 4 * 3
+    assert page.tags.count("svg") == 1
+    assert as_page(report) == as_page(report)
 
 
 def test_the_page_runs_and_fetches_nothing(report):
     html = as_page(report)
     page = Parsed(html)
     assert not {"script", "link", "img", "iframe"} & set(page.tags)
-    assert not {"src", "href"} & {name for name, _ in page.attributes}
-    assert not re.search(r"://|url\(|@import", html)
+    assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("src", "href")))
+    assert not re.search(r"://|url\((?!#)|@import", html)
+
+
+def test_two_fragments_share_no_id_and_each_defines_those_it_uses(report):
+    fragments = [as_fragment(report), as_fragment(report)]
+    ids = [[value for name, value in Parsed(html).attributes if name == "id"] for html in fragments]
+    assert len({*ids[0], *ids[1]}) == 2 * len(ids[0])
+    assert set(re.findall(r'(?:href="|url\()#(\w+)', fragments[0])) == set(ids[0])
+
+
+def test_the_fix_keeps_the_entries_that_the_warning_kept(report):
+    fix = suggested_fix(report.culprits, {"strict_functions": ["mine.blocks[0]"]})
+    report.message += f"\n  fix: {fix}"
+    assert 'strict_functions=["mine.blocks[0]", "scores.vamp_score"]' in fix
+    assert Parsed(as_page(report)).text.count(fix) == 2
+
+
+@pytest.mark.parametrize(("target", "fix"), [("lib.f", 'strict_functions=["lib.f"]'), (None, "with strict_fp32():")])
+def test_the_page_does_not_advise_decorating_installed_code(target, fix):
+    text = Parsed(as_page(Report(True, culprits=[Culprit("f", "/site-packages/lib.py", 1, target=target)]))).text
+    assert fix in text
+    assert "decorate" not in text
 
 
 @pytest.mark.parametrize("render", [as_page, as_fragment])
@@ -81,5 +105,5 @@ def test_a_page_without_checks_says_so_and_draws_nothing():
 
 def test_a_single_check_is_drawn_on_the_page_and_not_in_a_notebook():
     report = Report(checks=[Check(0, "train", 1.0, 1.0)])
-    assert "circle" in Parsed(as_page(report)).tags
+    assert "svg" in Parsed(as_page(report)).tags
     assert "svg" not in Parsed(as_fragment(report)).tags

@@ -1,5 +1,5 @@
 import io
-import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
 import pytest
@@ -42,7 +42,8 @@ def test_a_report_with_little_to_draw_is_still_a_picture(checks, charts):
     assert imread(io.BytesIO(as_png(Report(checks=checks)))).std() > 0
 
 
-def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ModuleNotFoundError, match=r'needs matplotlib.*pip install "\.\[plot\]"'):
-        Report().save("r.png")
+def test_threads_that_draw_at_once_leave_the_settings_as_they_were(report):
+    before = dict(dict.items(matplotlib.rcParams))  # Its own items() would choose a backend.
+    with ThreadPoolExecutor(3) as pool:
+        assert len(set(pool.map(as_png, [report] * 3))) == 1
+    assert dict(dict.items(matplotlib.rcParams)) == before

@@ -12,7 +12,7 @@ CHECKS = [Check(0, "train", 1.0, 1.0, 0.0)]
 
 def test_help_needs_no_torch():
     code = (
-        "import sys; from lightning_precision_guard._command import main\n"
+        "import sys; from lightning_precision_guard._tools.main import main\n"
         "commands = [[], ['demo'], ['doctor'], ['selftest'], ['compare'], ['report']]\n"
         "codes = [main([*words, '--help']) for words in commands]\n"
         "print(codes, 'torch' in sys.modules)"
@@ -67,11 +67,10 @@ def test_report_check_fails_unless_something_was_checked_and_agreed(diverged, ch
         (["report", "r.json", "r.json"], "is the report itself"),
         (["report", "r.json", "a.html", "-o", "b.html"], "not allowed with"),
         (["report", "r.json", "-o", "r.json/page.html"], "page.html: Not a directory"),
-        (["report", "r.json", "-o", "r.png"], 'pip install ".[plot]"'),
+        (["report", "r.json", "-o", "nosuch://r.png"], "Protocol not known"),
     ],
 )
-def test_a_users_mistake_is_one_line_and_exit_code_2(arguments, message, capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+def test_a_users_mistake_is_one_line_and_exit_code_2(arguments, message, capsys):
     Report().save("r.json")
     Path("cut.json").write_text("{")
     assert main(arguments) == 2
