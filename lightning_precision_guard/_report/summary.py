@@ -9,7 +9,7 @@ from .._utils import wording
 from .._utils.user_code import is_installed
 
 OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
-MEASURED = {True: "rounds", False: "exact", None: "could not run"}
+_MEASURED = {True: "rounds", False: "exact", None: "could not run"}
 ERRORS = ("loss error", "gradient error", "metric error")
 EMULATED = "TF32 was emulated, so these figures approximate what a GPU computes."
 
@@ -112,7 +112,7 @@ def source_lines(culprit: Culprit, limit: int) -> list[tuple[str, str]]:
 
 
 def probe_results(state: PrecisionState) -> dict[str, str]:
-    return {OPERATIONS.get(name, name): MEASURED[seen] for name, seen in state.measured.items()}
+    return {OPERATIONS.get(name, name): _MEASURED[seen] for name, seen in state.measured.items()}
 
 
 def state_rows(state: PrecisionState) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Tools that need no guard in a Trainer: doctor, audit, compare and the demo."""
+"""Tools that need no guard in a Trainer: doctor, audit, compare, selftest and the demo."""

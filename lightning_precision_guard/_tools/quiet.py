@@ -2,18 +2,18 @@
 
 import logging
 import os
-import random
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from .. import precision_policy
+from .._replay.rng import RandomState
 
 _LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _CHATTER = ("does not have many workers", "smaller than the logging interval", "LeafSpec.* is deprecated")
@@ -54,12 +54,10 @@ def without_trace() -> Iterator[None]:
     """Give back what seeding, a Trainer's constructor and the user's script change for the whole process."""
     with ExitStack() as stack:
         stack.enter_context(precision_policy("inherit"))
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-        stack.enter_context(torch.random.fork_rng(gpus))
-        if torch.backends.mps.is_available():
-            stack.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+        for device in ("cpu", *gpus, *["mps"] * torch.backends.mps.is_available()):
+            stack.callback(RandomState.capture(torch.device(device)).restore)
+        stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         stack.callback(
             torch.use_deterministic_algorithms,

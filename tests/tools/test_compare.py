@@ -296,6 +296,8 @@ def test_tables_are_saved_by_suffix():
     comparison = judged([1.0, 1.2, 0.8], [1.0, 1.2, 0.8], name="a|b")
     comparison.save("table.csv")
     comparison.save("table.md")
+    comparison.save("new/table.md")
+    assert Path("new/table.md").read_bytes() == Path("table.md").read_bytes()
     _, row = csv.DictReader(io.StringIO(Path("table.csv").read_text()))
     assert (row["policy"], row["metric"], row["speedup"]) == ("tf32", "a|b", "2.0")
     assert float(row["fp32_std"]) == pytest.approx(0.2)

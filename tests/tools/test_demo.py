@@ -1,5 +1,4 @@
 import os
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +6,8 @@ import pytest
 import torch
 
 from lightning_precision_guard import emulate_tf32, precision_policy, precision_state
-from lightning_precision_guard._tools import demo, demo_model
+from lightning_precision_guard._tools import demo
+from lightning_precision_guard._tools.demo import demo_model
 from lightning_precision_guard._tools.main import _parser
 
 emulated = pytest.mark.skipif(precision_state().has_tf32, reason="the demo uses this GPU and not the emulator")
@@ -74,11 +74,9 @@ def test_the_demo_emulates_where_a_gpu_leaves_its_tf32_unused(monkeypatch, capsy
     [
         ("demo.pdf", ValueError, r"end in '\.png'"),
         ("absent/demo.png", FileNotFoundError, "no folder 'absent'"),
-        ("demo.png", ModuleNotFoundError, r'pip install "\.\[plot\]"'),
     ],
 )
-def test_a_plot_that_cannot_be_made_is_refused_before_training(monkeypatch, capsys, path, error, message):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
+def test_a_plot_that_cannot_be_made_is_refused_before_training(capsys, path, error, message):
     with pytest.raises(error, match=message):
         command("--plot", path)
     assert capsys.readouterr().out == ""

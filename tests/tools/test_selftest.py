@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 from lightning_precision_guard import PrecisionGuard, emulate_tf32, in_shadow, precision_policy, precision_state
-from lightning_precision_guard._tools import demo, demo_model, selftest
+from lightning_precision_guard._tools import demo, selftest
+from lightning_precision_guard._tools.demo import demo_model
 from lightning_precision_guard._tools.main import main
 from lightning_precision_guard._tools.selftest import models, probe, runner, same_bits, speed, strict, target
 from lightning_precision_guard._tools.selftest.records import Result

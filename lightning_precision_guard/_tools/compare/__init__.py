@@ -19,11 +19,12 @@ from ..._flags.probe import precision_state
 from ..._policy import FP32, Policy, as_policy
 from ..._utils.choices import choose, quoted
 from ..._utils.errors import PrecisionGuardWarning
+from ..import_path import importing_from
 from ..quiet import quietly, without_trace
 from .advice import conclude
 from .config import from_config
 from .results import Comparison, Run
-from .sources import BadSource, Job, from_factory, importing_from, load
+from .sources import BadSource, Job, from_factory, load
 from .trial import Trial
 
 __all__ = ["Comparison", "compare_policies"]

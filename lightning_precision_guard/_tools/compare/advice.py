@@ -114,6 +114,6 @@ def _on_scoring(summaries: Iterable[Summary]) -> str:
     if not differing:
         return ""
     return (
-        f" The same models score otherwise as trained than in FP32 ({'; '.join(differing)}), so evaluate those in "
+        f" Some metrics change with the precision of evaluation ({'; '.join(differing)}), so evaluate those in "
         'FP32: strict_stages=["validate", "test", "predict"].'
     )

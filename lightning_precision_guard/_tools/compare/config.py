@@ -28,7 +28,6 @@ def from_config(
             'Reading a LightningCLI config needs jsonargparse. In a clone of the project: pip install ".[cli]"',
             name="jsonargparse",
         )
-    importlib.import_module("..._adapters.callback", __package__)  # A short class_path finds only imported classes.
     config = _read(path)
     classes: dict[str, Any] = {}
     for key, given, argument in (("model", model_class, "model_class"), ("data", data_class, "datamodule_class")):

@@ -58,7 +58,7 @@ def verdict(
 
 
 def scoring_differs(as_trained: Sequence[float], in_fp32: Sequence[float], tolerance: float) -> bool:
-    """Whether most of the models score otherwise under their policy. No seed noise enters: the weights are the same."""
+    """Whether most models score differently under their policy and in FP32. The same weights add no seed noise."""
     differing = sum(
         not math.isclose(own, strict, rel_tol=tolerance)
         for own, strict in zip(as_trained, in_fp32, strict=True)

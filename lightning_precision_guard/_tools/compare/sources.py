@@ -3,8 +3,7 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from importlib.util import module_from_spec, spec_from_file_location
@@ -14,7 +13,7 @@ from typing import Any
 
 
 class BadSource(ValueError):
-    """A mistake that every run would repeat, so that it ends the comparison and is not a row."""
+    """An error in the factory or config. Every run would repeat it, so it ends the comparison."""
 
 
 @dataclass
@@ -72,18 +71,6 @@ def lightning_package(cls: type, base: str) -> str | None:
         if package in sys.modules and issubclass(cls, getattr(sys.modules[package], base)):
             return package
     return None
-
-
-@contextmanager
-def importing_from(*folders: Path) -> Iterator[None]:
-    """Make the user's modules importable, as running their script would. :func:`load` belongs inside."""
-    before = list(sys.path)
-    sys.path[:0] = [str(folder.resolve()) for folder in folders]
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path[:] = before
 
 
 def load(name: str) -> Any:

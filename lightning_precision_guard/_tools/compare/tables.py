@@ -12,6 +12,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from ..._utils.io import write_atomically
 from .results import Comparison, Run, Spread
 
 _HEADINGS = ("policy", "ms/step", "speed-up", "metric", "scored in FP32", "scored as trained", "against FP32")
@@ -83,7 +84,7 @@ def renderer_for(path: str | os.PathLike[str]) -> Callable[[Comparison], str]:
 
 
 def save(comparison: Comparison, path: str | os.PathLike[str]) -> None:
-    Path(path).write_text(renderer_for(path)(comparison), encoding="utf-8")
+    write_atomically(path, renderer_for(path)(comparison).encode())
 
 
 def _caption(comparison: Comparison) -> str:

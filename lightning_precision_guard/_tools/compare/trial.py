@@ -34,7 +34,7 @@ _FIXED = {
 
 
 class Trial:
-    """Trains one job. ``device`` and ``emulated`` are known from construction, also if training then fails."""
+    """The training of one job. ``device`` and ``emulated`` are known from construction, also if training fails."""
 
     def __init__(self, job: Job, policy: Policy, seed: int, emulate: bool | None, folder: str) -> None:
         self.job, self.policy, self.seed = job, policy, seed
@@ -93,6 +93,8 @@ class Trial:
 
 
 class _Stopwatch(Callback):
+    """A callback that times each training step and reports progress."""
+
     def __init__(self, on_progress: Callable[[float], None]) -> None:
         self.on_progress = on_progress
         self.seconds: list[float] = []
@@ -115,7 +117,7 @@ class _Stopwatch(Callback):
 
 
 class _NoLogger(DummyLogger):
-    """Keeps ``self.logger.experiment`` and LearningRateMonitor working, which ``logger=False`` would not."""
+    """A logger that writes nothing. ``logger=False`` would break LearningRateMonitor and ``logger.experiment``."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()

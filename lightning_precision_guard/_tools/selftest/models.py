@@ -1,8 +1,12 @@
 """Small networks that no rounding harms. Their sizes are multiples of 8, as tensor cores prefer."""
 
+import random
 from collections.abc import Callable
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 BATCH, LENGTH, WIDTH = 8, 16, 64
@@ -14,7 +18,7 @@ def sequences() -> Tensor:
 
 
 class Convolution(nn.Module):
-    """Applies two-dimensional layers to a sequence, as to a square image."""
+    """A network that applies two-dimensional layers to a sequence, as to a square image."""
 
     def __init__(self, *more: nn.Module) -> None:
         super().__init__()
@@ -33,6 +37,37 @@ class Recurrent(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.gru(x)[0]
+
+
+class Regression(LightningModule):
+    """A module that trains a network to remove noise from its input."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        # A draw from every stream, so that a replay has to restore each one.
+        gain = 1 + (random.random() + np.random.rand() + torch.rand(()).item()) / 10
+        inputs = gain * batch + torch.randn_like(batch) / 10
+        return F.mse_loss(self.network(inputs).float(), batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters())
+
+
+class Perceptron(LightningModule):
+    """A stack of square linear layers, whose time goes to matmuls."""
+
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.network = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.GELU())))
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        return (self.network(batch) - batch).square().mean()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
 NETWORKS: dict[str, Callable[[], nn.Module]] = {

@@ -6,14 +6,12 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
 from ... import PrecisionGuard, Report
 from ..quiet import bare_trainer
 from .determinism import deterministic
-from .models import NETWORKS, sequences
+from .models import NETWORKS, Regression, sequences
 from .records import Result
 from .target import Target
 
@@ -22,21 +20,6 @@ _MORE_RUNS = 3
 """Runs with the shadow off that have to agree before a difference is put down to the guard."""
 
 State = dict[str, bytes]
-
-
-class Regression(LightningModule):
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.network = network
-
-    def training_step(self, batch: Tensor) -> Tensor:
-        # A draw from every stream, so that a replay has to restore each one.
-        gain = 1 + (random.random() + np.random.rand() + torch.rand(()).item()) / 10
-        inputs = gain * batch + torch.randn_like(batch) / 10
-        return F.mse_loss(self.network(inputs).float(), batch)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters())
 
 
 def with_shadow(network: str, precision: str, target: Target) -> Result:

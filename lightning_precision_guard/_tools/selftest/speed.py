@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor, nn
 
 from ... import PrecisionGuard, precision_policy
 from ..quiet import bare_trainer
+from .models import Perceptron
 from .records import Result
 from .target import Target
 
@@ -20,20 +20,8 @@ _SHORTEST_STEP = 0.015
 _WARM_UP, _CHECKED_STEP = 5, 25
 
 
-class Perceptron(LightningModule):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.network = nn.Sequential(*(part for _ in range(_LAYERS) for part in (nn.Linear(width, width), nn.GELU())))
-
-    def training_step(self, batch: Tensor) -> Tensor:
-        return (self.network(batch) - batch).square().mean()
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=1e-3)
-
-
 class Stopwatch(Callback):
-    """Waits for the device only at the ends of the timed stretches, so the host runs ahead as it does in training."""
+    """A callback that times stretches of steps. Within one the host runs ahead of the device, as in training."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -84,7 +72,7 @@ def _time_steps(device: torch.device, width: int, *callbacks: Callback) -> tuple
     """Return the milliseconds of a mean step after the warm-up, and of the last step, which a guard checks."""
     torch.manual_seed(0)
     with device:
-        model, batch = Perceptron(width), torch.randn(_BATCH_SIZE, width)
+        model, batch = Perceptron(width, _LAYERS), torch.randn(_BATCH_SIZE, width)
     stopwatch = Stopwatch()
     bare_trainer(device, _CHECKED_STEP + 1, *callbacks, stopwatch).fit(model, repeat(batch))
     warm, before_check, end = stopwatch.times

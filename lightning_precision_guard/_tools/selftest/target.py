@@ -16,6 +16,8 @@ _FORBIDDEN = "NVIDIA_TF32_OVERRIDE=0 turns TF32 off"
 
 @dataclass(frozen=True)
 class Target:
+    """The device under test, and the precisions to test on it."""
+
     device: torch.device
     name: str
     precisions: tuple[str, ...]

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -11,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from torch.utils.data import DataLoader
 
-from .. import PrecisionDivergenceWarning, PrecisionGuard, Report, precision_policy, precision_state
+from ... import PrecisionDivergenceWarning, PrecisionGuard, Report, precision_policy, precision_state
+from ..quiet import bare_trainer, quietly, without_trace
 from .demo_model import Locator, sensor_pose, sightings, to_map
-from .quiet import bare_trainer, quietly, without_trace
 
 _STEPS, _BATCH_SIZE, _CHECK_EVERY = 400, 128, 10
 _PADDINGS = (0, 8, 16, 32, 64, 128)
@@ -23,6 +22,8 @@ _HARM = 2.0
 
 @dataclass(frozen=True)
 class Variant:
+    """The settings of one of the demo's runs."""
+
     name: str
     code: str
     """What the user would write, for display."""
@@ -41,6 +42,8 @@ VARIANTS = (
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one of the demo's runs."""
+
     name: str
     report: Report
     warned: list[str]
@@ -51,7 +54,10 @@ class Outcome:
 
 def run_demo(plot: Path | None = None) -> int:
     if plot is not None:
-        _check_plot(plot)
+        if plot.suffix.lower() != ".png":
+            raise ValueError(f"--plot {plot}: the name has to end in '.png'.")
+        if not plot.parent.is_dir():
+            raise FileNotFoundError(f"There is no folder {str(plot.parent)!r} for {plot.name}.")
     console = Console(highlight=False, markup=False)
     state = precision_state()
     padding = padding_for_tf32(torch.device(state.device)) if state.has_tf32 else None
@@ -123,17 +129,6 @@ def find_surprises(reference: Outcome, harmed: Outcome, marked: Outcome, healed:
         "the self-healing run did not recover": healed.miss <= limit,
     }
     return [surprise for surprise, happened in story.items() if not happened]
-
-
-def _check_plot(plot: Path) -> None:
-    if plot.suffix.lower() != ".png":
-        raise ValueError(f"--plot {plot}: the name has to end in '.png'.")
-    if not plot.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {str(plot.parent)!r} for {plot.name}.")
-    if find_spec("matplotlib") is None:
-        raise ModuleNotFoundError(
-            '--plot needs matplotlib. In a clone of the project: pip install ".[plot]"', name="matplotlib"
-        )
 
 
 def train(variant: Variant, device: torch.device, steps: int, *, emulate: bool, padding: int) -> Outcome:

@@ -9,15 +9,18 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import _flags
-from .._flags import environment
-from .._flags.watch import FlagWatch
+from ... import _flags
+from ..._flags import environment
+from ..._flags.watch import FlagWatch
+from ..import_path import importing_from
 
 Differences = dict[str, tuple[str | None, str | None]]
 
 
 @dataclass(frozen=True)
 class FlagWrite:
+    """A line of code that changed the flags."""
+
     file: str
     line: int
     flags: Differences
@@ -77,20 +80,16 @@ def _describe(failure: BaseException) -> str:
 @contextmanager
 def _as_if_run_here(module: str) -> Iterator[str]:
     """Give the module's name, with its folder on the path and none of our arguments for it to parse."""
-    folders = [os.getcwd()]
+    folders = [Path.cwd()]
     if module.endswith(".py") and os.path.isfile(module):
-        folders.insert(0, str(Path(module).absolute().parent))
+        folders.insert(0, Path(module).parent)
         module = Path(module).stem
     argv, sys.argv = sys.argv, [module]
-    sys.path[:0] = folders
-    importlib.invalidate_caches()
     try:
-        yield module
+        with importing_from(*folders):
+            yield module
     finally:
         sys.argv = argv
-        for folder in folders:
-            if folder in sys.path:
-                sys.path.remove(folder)
 
 
 @contextmanager

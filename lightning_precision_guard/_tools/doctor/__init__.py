@@ -5,20 +5,26 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 
 import torch
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
 
-from .. import _flags
-from .._flags import environment
-from .._flags.probe import precision_state
-from .._policy import INHERIT
-from .._records import PrecisionState
-from .._report.summary import MEASURED, OPERATIONS
-from .doctor_imports import Differences, Import, watch_import
+from ... import _flags
+from ..._flags import environment
+from ..._flags.probe import precision_state
+from ..._policy import INHERIT
+from ..._records import PrecisionState
+from ..._report.summary import OPERATIONS, probe_results
+from ..._utils.wording import listed
+from .imports import Differences, Import, watch_import
 
 _CUBLAS_OVERRIDE = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 
 
 @dataclass(frozen=True)
 class Variable:
+    """An environment variable's value, and what it does on this build of torch."""
+
     value: str
     effect: str
 
@@ -95,7 +101,7 @@ def verdict(states: Sequence[PrecisionState]) -> str:
     groups: dict[str, list[str]] = {}
     for state in relevant:
         groups.setdefault(_finding(state), []).append(state.device)
-    sentences = [finding.format(_joined(names)) for finding, names in groups.items()]
+    sentences = [finding.format(listed(names)) for finding, names in groups.items()]
     if states and not any(state.has_tf32 or state.tf32_active for state in states) and _allowed(states[0]):
         sentences.append(f"On a GPU that has TF32, these flags would allow it for {_named(_allowed(states[0]))}.")
     return " ".join(sentences)
@@ -145,11 +151,7 @@ def _allowed(state: PrecisionState) -> list[str]:
 
 
 def _named(operations: Iterable[str]) -> str:
-    return _joined([OPERATIONS[name] for name in operations])
-
-
-def _joined(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return listed([OPERATIONS[name] for name in operations])
 
 
 def _effect(name: str, value: str, started_on: bool) -> str:
@@ -170,10 +172,6 @@ def _effect(name: str, value: str, started_on: bool) -> str:
 
 
 def show(diagnosis: Diagnosis) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
     # Soft wrapping keeps a path or a sentence on one line, for grep and for an editor's links.
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -200,8 +198,7 @@ def show(diagnosis: Diagnosis) -> None:
         "Devices, and what the probe measured",
         ["device", "name", "has TF32", *OPERATIONS.values()],
         [
-            [state.device, state.device_name, "yes" if state.has_tf32 else "no"]
-            + [MEASURED[state.measured[name]] for name in OPERATIONS]
+            [state.device, state.device_name, "yes" if state.has_tf32 else "no", *probe_results(state).values()]
             for state in diagnosis.devices
         ],
     )

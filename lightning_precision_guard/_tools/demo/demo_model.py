@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from .. import strict_fp32
+from ... import strict_fp32
 
 _BEACONS = 6
 _RADIUS = 10.0
@@ -48,6 +48,8 @@ def sightings(count: int) -> tuple[Tensor, Tensor]:
 
 
 class Locator(LightningModule):
+    """A network that turns ranges to beacons into a position on the map."""
+
     pose: Tensor
 
     def __init__(self, marked: bool = False, padding: int = 0) -> None:
