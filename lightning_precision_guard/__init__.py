@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import _legacy  # noqa: F401
+
 if TYPE_CHECKING:
     from ._adapters.fabric.plugin import PrecisionGuardPlugin
     from ._adapters.trainer.callback import PrecisionGuard
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
     from ._flags.probe import precision_state
     from ._policy import Policy
     from ._records import Check, Culprit, PrecisionState, Report
-    from ._replay.sandbox import in_shadow
+    from ._replay.current import in_shadow
     from ._strict.region import strict_fp32
     from ._tools.audit import assert_precision_safe, audit, replay_failure
     from ._tools.compare import compare_policies
@@ -51,7 +53,7 @@ _HOMES = {
     "._policy": ["Policy"],
     "._flags.probe": ["precision_state"],
     "._records": ["Check", "Culprit", "PrecisionState", "Report"],
-    "._replay.sandbox": ["in_shadow"],
+    "._replay.current": ["in_shadow"],
     "._strict.region": ["strict_fp32"],
     "._tools.audit": ["assert_precision_safe", "audit", "replay_failure"],
     "._tools.compare": ["compare_policies"],

@@ -2,51 +2,40 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
 
 from ._policy import TF32, Policy, as_policy
 from ._utils.choices import choose
 
-STAGES = ("train", "validate", "test", "predict")
-REACTIONS = ("warn", "raise", "fallback", "pin")
+Stage = Literal["train", "validate", "test", "predict"]
+Reaction = Literal["warn", "raise", "fallback", "pin"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
-    policy: Any = TF32
-    strict_stages: Any = ()
-    strict_modules: Any = ()
-    strict_functions: Any = ()
-    schedule: Any = field(default_factory=dict)
+    """The options of a guard, in one spelling each. ``PrecisionGuard`` says what they mean."""
+
+    policy: Policy = TF32
+    strict_stages: tuple[Stage, ...] = ()
+    strict_modules: tuple[str, ...] = ()
+    strict_functions: tuple[str, ...] = ()
+    schedule: dict[int, Policy] = field(default_factory=dict)
     shadow: bool = True
-    check_every_n_steps: Any = "auto"
-    loss_tolerance: Any = None
-    grad_tolerance: Any = None
-    metric_tolerance: Any = None
-    on_divergence: str = "warn"
+    check_every_n_steps: int | Literal["auto"] = "auto"
+    loss_tolerance: float | None = None
+    grad_tolerance: float | None = None
+    metric_tolerance: float | None = None
+    on_divergence: Reaction = "warn"
     emulate: bool = False
     enabled: bool = True
     save_failure: bool = False
 
-    def __post_init__(self) -> None:
-        self.policy = as_policy(self.policy)
-        stages = _names("strict_stages", self.strict_stages)
-        self.strict_stages = tuple(dict.fromkeys(choose("strict_stages", stage, STAGES) for stage in stages))
-        self.strict_modules = _names("strict_modules", self.strict_modules)
-        self.strict_functions = _names("strict_functions", self.strict_functions)
-        self.schedule = _schedule(self.schedule)
-        self.check_every_n_steps = _interval(self.check_every_n_steps)
-        self.on_divergence = choose("on_divergence", self.on_divergence, REACTIONS)
-        for option in ("loss_tolerance", "grad_tolerance", "metric_tolerance"):
-            setattr(self, option, _tolerance(option, getattr(self, option)))
-        for option in ("shadow", "emulate", "enabled", "save_failure"):
-            setattr(self, option, _switch(option, getattr(self, option)))
-
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Options":
-        return cls(**{option.name: arguments[option.name] for option in fields(cls)})
+    def parse(cls, arguments: Mapping[str, Any]) -> "Options":
+        """Validate the options among ``arguments``, which may hold other things too."""
+        return cls(**{name: parse(name, arguments[name]) for name, parse in _PARSERS.items() if name in arguments})
 
     def policy_at(self, epoch: int) -> Policy:
         started = [first for first in self.schedule if first <= epoch]
@@ -91,7 +80,7 @@ def _tolerance(option: str, value: object) -> float | None:
     return number
 
 
-def _interval(value: object) -> int | str:
+def _interval(option: str, value: object) -> int | str:
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
     if not (_number(value) >= 1 and _number(value).is_integer()):
@@ -103,7 +92,7 @@ def _switch(option: str, value: object) -> bool:
     return bool(value) if value in (True, False) else choose(option, value, ("true", "false")) == "true"
 
 
-def _schedule(value: object) -> dict[int, Policy]:
+def _schedule(option: str, value: object) -> dict[int, Policy]:
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not all(_number(key) >= 0 and _number(key).is_integer() for key in value):
@@ -112,3 +101,19 @@ def _schedule(value: object) -> dict[int, Policy]:
             "such as {0: 'tf32', 90: 'fp32'}."
         )
     return {int(_number(epoch)): as_policy(policy) for epoch, policy in value.items()}
+
+
+def _stages(option: str, value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(choose(option, stage, get_args(Stage)) for stage in _names(option, value)))
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "policy": lambda option, value: as_policy(value),
+    "strict_stages": _stages,
+    **dict.fromkeys(("strict_modules", "strict_functions"), _names),
+    "schedule": _schedule,
+    "check_every_n_steps": _interval,
+    "on_divergence": lambda option, value: choose(option, value, get_args(Reaction)),
+    **dict.fromkeys(("loss_tolerance", "grad_tolerance", "metric_tolerance"), _tolerance),
+    **dict.fromkeys(("shadow", "emulate", "enabled", "save_failure"), _switch),
+}

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,9 @@ class Report:
     """The share of the run's wall time that went to checks."""
     unchecked: list[str] = field(default_factory=list)
     """What ran in reduced precision and was not compared with FP32, in words."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Report()) | state)  # A pickle may be older than some of the fields.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON (``.json``), one self-contained page (``.html``) or a plot (``.png``)."""

@@ -129,7 +129,7 @@ def test_the_standalone_trainer_takes_a_bare_guard_and_its_marks():
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_option_can_be_written_in_yaml_and_survives_print_config(form, capsys):
-    expected, config = Options(**yaml.safe_load(EVERY_OPTION)), write_config(form, EVERY_OPTION)
+    expected, config = Options.parse(yaml.safe_load(EVERY_OPTION)), write_config(form, EVERY_OPTION)
     assert all(getattr(expected, option.name) != getattr(Options(), option.name) for option in fields(Options))
     assert options_of(launch(form, config)) == expected
     assert reprinted(form, capsys, config) == expected
@@ -163,7 +163,7 @@ def test_every_option_has_help_text():
     ],
 )
 def test_yaml_as_people_type_it(form, typed, meant):
-    assert options_of(launch(form, write_config(form, typed))) == Options(**meant)
+    assert options_of(launch(form, write_config(form, typed))) == Options.parse(meant)
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_yaml_as_people_type_it(form, typed, meant):
     ],
 )
 def test_flags_on_the_command_line(flags, meant):
-    assert options_of(launch("key", *(f"--precision_guard.{flag}" for flag in flags.split()))) == Options(**meant)
+    assert options_of(launch("key", *(f"--precision_guard.{flag}" for flag in flags.split()))) == Options.parse(meant)
 
 
 @pytest.mark.parametrize("cli", [PrecisionGuardCLI, OwnCLI])
@@ -199,7 +199,7 @@ def test_a_list_under_the_key_is_named():
 
 def test_the_stock_cli_takes_the_short_form():
     guard = launch("callbacks", "--trainer.callbacks+=PrecisionGuard", "--trainer.callbacks.policy=fp32")
-    assert options_of(guard) == Options("fp32")
+    assert options_of(guard) == Options.parse({"policy": "fp32"})
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -229,4 +229,4 @@ def test_the_key_and_the_list_together_are_refused_unless_the_key_is_off():
 def test_hydra_instantiates_it_from_its_own_containers():
     utils, omegaconf = pytest.importorskip("hydra.utils"), pytest.importorskip("omegaconf")
     config = omegaconf.OmegaConf.create(f"_target_: lightning_precision_guard.PrecisionGuard{EVERY_OPTION}")
-    assert options_of(utils.instantiate(config)) == Options(**yaml.safe_load(EVERY_OPTION))
+    assert options_of(utils.instantiate(config)) == Options.parse(yaml.safe_load(EVERY_OPTION))

@@ -28,11 +28,11 @@ from lightning_precision_guard._options import Options
     ],
 )
 def test_options_as_people_type_them(option, typed, meant):
-    assert Options(**{option: typed}) == Options(**{option: meant})
+    assert Options.parse({option: typed}) == Options.parse({option: meant})
 
 
 def test_a_comma_inside_a_glob_does_not_split_it():
-    assert Options(strict_modules="net.[0,2], head").strict_modules == ("net.[0,2]", "head")
+    assert Options.parse({"strict_modules": "net.[0,2], head"}).strict_modules == ("net.[0,2]", "head")
 
 
 @pytest.mark.parametrize(
@@ -62,5 +62,5 @@ def test_a_bad_value_fails_at_construction_with_the_valid_ones(option, value, me
 
 
 def test_a_schedule_starts_from_the_policy_whatever_its_order():
-    options = Options(policy="medium", schedule={9: "fp32", 2: "tf32"})
+    options = Options.parse({"policy": "medium", "schedule": {9: "fp32", 2: "tf32"}})
     assert [str(options.policy_at(epoch)) for epoch in (0, 2, 8, 9, 99)] == ["medium", "tf32", "tf32", "fp32", "fp32"]

@@ -1,1 +1,16 @@
-"""The only code, beside ``cli``, that imports Lightning."""
+"""The callback and the plugin. They describe a run and its steps to the monitor."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+
+
+def import_keeping_logger(name: str) -> ModuleType:
+    """Import one of Lightning's packages. Each takes over the rank-zero logger, which the user may have silenced."""
+    shared = sys.modules.get("lightning_utilities.core.rank_zero")
+    logger = getattr(shared, "log", None)
+    try:
+        return import_module(name)
+    finally:
+        if shared and logger:
+            vars(shared)["log"] = logger

@@ -1,18 +1,19 @@
 """What the callback and the plugin ask of Lightning in the same way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from importlib import import_module
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor, nn
+from torch import nn
 
 from .._flags.autocast import no_autocast
 from .._monitor.context import RunContext
-from .._replay.copier import Copier
-from .._replay.stubs import no_op
+from .._replay.step import Step
 from .._utils.distributed import RankGroup
+from . import import_keeping_logger
+from .overrides import muted, overrides
 
 _NO_REPLAY = {
     "FSDPStrategy": "FSDP1's flat parameters cannot be replayed safely, so only the policy and logging apply",
@@ -22,10 +23,10 @@ _NO_REPLAY = {
 }
 
 
-def twin(module: str, name: str) -> type:
+def standalone_class(module: str, name: str) -> type:
     """The same class in Lightning's standalone package. A subclass of both is accepted by both."""
     try:
-        return getattr(import_module(module), name)
+        return getattr(import_keeping_logger(module), name)
     except Exception:  # It is absent, or too old for this torch.
         return type(name, (), {})
 
@@ -33,34 +34,40 @@ def twin(module: str, name: str) -> type:
 def context_for_owner(owner: Any, precision: Any, modules: list[nn.Module]) -> RunContext:
     """For a Trainer or a Fabric, and its precision plugin."""
     classes = [cls.__name__ for part in (owner.strategy, owner.accelerator, precision) for cls in type(part).__mro__]
+    word = str(precision.precision)
+    dtypes = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
     return RunContext(
         ranks=RankGroup(owner.global_rank, owner.world_size),
         device=owner.strategy.root_device,
-        precision=str(precision.precision),
+        precision="" if word == "32-true" else word,
         modules=modules,
         loggers=lambda: owner.loggers,
         print=rank_zero_info,
+        dtype=next((dtype for part, dtype in dtypes.items() if part in word), torch.float32),
+        casts_weights=word.endswith("16-true"),
+        # Lightning gives it when it sets the device up, before any hook of ours runs.
+        tf32_advice="Lightning's advice to call set_float32_matmul_precision",
         cannot_replay=next((reason for name, reason in _NO_REPLAY.items() if name in classes), None),
     )
 
 
-def sharded_modules(roots: Sequence[nn.Module]) -> list[nn.Module]:
-    return [module for root in roots for module in root.modules() if hasattr(type(module), "reshard")]
-
-
-def loss_scaling(precision: Any) -> Callable[[Tensor], Tensor] | None:
-    scaler = getattr(precision, "scaler", None)
-    return scaler.scale if scaler is not None and scaler.is_enabled() else None
-
-
-def protect_scaler(copier: Copier, precision: Any) -> None:
-    """A replay's gradients are unscaled already."""
-    if (scaler := getattr(precision, "scaler", None)) is not None:
-        copier.protect(scaler, **dict.fromkeys(("unscale_", "step", "update"), no_op))
-
-
-def uses_line_search(optimizers: Sequence[Any]) -> bool:
-    return any("LBFGS" in cls.__name__ for optimizer in optimizers for cls in type(optimizer).__mro__)
+def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any], stage: str, **fields: Any) -> Step:
+    """A step under a Trainer or a Fabric, which may be None. ``fields`` has what the two know differently."""
+    modules, scaler = run.context.modules, getattr(precision, "scaler", None)
+    is_lbfgs = any("LBFGS" in cls.__name__ for optimizer in optimizers for cls in type(optimizer).__mro__)
+    return Step(
+        modules=modules,
+        device=run.context.device,
+        stage=stage,
+        needs_grad=stage == "train",
+        muted=muted(owner),
+        overrides=overrides,
+        half=fields.pop("half", None) or run.half,
+        scale_loss=scaler.scale if scaler is not None and scaler.is_enabled() else None,
+        line_search=stage == "train" and is_lbfgs,
+        sharded=[part for module in modules for part in module.modules() if hasattr(type(part), "reshard")],
+        **fields,
+    )
 
 
 @contextmanager

@@ -10,8 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from .._replay.copier import Copier
-from .._replay.stubs import MutedLogger
 from .._utils.patching import wrap
 from .._utils.torch_private import demands_full_graph
 
@@ -57,20 +55,6 @@ def callback_metrics(trainer: Any) -> dict[str, Any]:
     return trainer._logger_connector._callback_metrics
 
 
-def protect_metrics(copier: Copier, trainer: Any) -> None:
-    copier.protect(trainer._logger_connector)
-
-
-def optimizer_wrappers(trainer: Any) -> list[Any]:
-    return trainer.strategy._lightning_optimizers
-
-
-def mute_loggers(copier: Copier, owner: Any, **overrides: Any) -> None:
-    """For a Trainer or a Fabric."""
-    muted = [copier.substitute(logger, MutedLogger(logger)) for logger in owner.loggers]
-    copier.protect(owner, _loggers=muted, **overrides)
-
-
 def fabric_calling(plugin: object) -> Any:
     """A precision plugin is given no reference to its Fabric, but is only ever called from one."""
     frame: Any = sys._getframe(1)
@@ -93,12 +77,12 @@ def install_stock_precision(fabric: Any, precision: str) -> None:
     fabric._precision = fabric.strategy.precision = connector.precision = connector._check_and_init_precision()
 
 
-def is_fabric_module(value: object) -> bool:
-    return is_fabric_module_class(type(value))
+def is_fabric_module(cls: type) -> bool:
+    return any(base.__name__ == "_FabricModule" for base in cls.__mro__)
 
 
-def is_fabric_module_class(kind: type) -> bool:
-    return any(cls.__name__ == "_FabricModule" for cls in kind.__mro__)
+def models_set_up(fabric: Any) -> int:
+    return fabric._models_setup
 
 
 def strategy_of(wrapper: nn.Module) -> Any:
@@ -110,6 +94,8 @@ def original_of(wrapper: Any) -> nn.Module:
 
 
 class _Passthrough(nn.Module):
+    """Takes the place of a strategy's wrapper."""
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
@@ -118,15 +104,12 @@ class _Passthrough(nn.Module):
         return self.module(*args, **kwargs)
 
 
-def bypass_strategy(copier: Copier, wrapper: Any) -> bool:
-    """Have a replay call the bare module, with no DDP wrapper and no demand for ``fabric.backward``."""
-    if not is_fabric_module(wrapper):
-        return False
-    original = copier.copy(wrapper._original_module)
+def bypassing_strategy(wrapper: Any) -> dict[str, Any]:
+    """The attributes with which Fabric's wrapper calls the bare module: no DDP, no demand for ``fabric.backward``."""
+    original = wrapper._original_module
     # Where the two differ, Fabric routes methods such as `training_step` through its autocast.
     outer = original if wrapper._forward_module is original else _Passthrough(original)
     if demands_full_graph(compiler := vars(wrapper._forward_module).get("dynamo_ctx")):
         outer = compiler(outer)  # type: ignore[misc]  # It runs eagerly, and shows the search where no pin can stand.
     modules = {"_forward_module": outer, "_original_module": original}
-    copier.protect(wrapper, _modules=modules, _register_backward_hook=lambda tensor: tensor)
-    return True
+    return {"_modules": modules, "_register_backward_hook": lambda tensor: tensor}

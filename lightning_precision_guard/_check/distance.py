@@ -12,6 +12,8 @@ from .._replay.replayer import Outcome
 
 
 class Difference(NamedTuple):
+    """How far one value of a replay is from the reference's."""
+
     distance: float
     """Infinite where the replay is not finite and the reference is."""
     size: float

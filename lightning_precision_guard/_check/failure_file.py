@@ -2,7 +2,6 @@
 
 import io
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ import torch
 from .. import _flags
 from .._replay.rng import RandomState
 from .._replay.step import Step
-from .._utils.io import write_atomically
+from .._utils.io import read_bytes, write_atomically
 from .._utils.torch_private import tree_map_only
 
 _FORMAT, _VERSION = "lightning-precision-guard failure", 1
 
 
-def save_failure(step: Step, path: Path) -> None:
+def save_failure(step: Step, path: str) -> None:
     rng, policy = RandomState.capture(step.device), _flags.read().policy
     # Copies, since a view would bring along the whole data set that it was cut from.
     args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().to("cpu", copy=True), (step.args, step.kwargs))
@@ -46,7 +45,7 @@ def save_failure(step: Step, path: Path) -> None:
 
 
 def load_failure(path: str | os.PathLike[str], weights_only: bool) -> dict[str, Any]:
-    with open(path, "rb") as file:
+    with io.BytesIO(read_bytes(path)) as file:
         try:
             contents = torch.load(file, map_location="cpu", weights_only=weights_only)
         except Exception as error:

@@ -20,6 +20,8 @@ _MOST_VALUES = 256
 
 @dataclass(frozen=True)
 class Tolerances:
+    """The relative errors that count as a difference, with the defaults filled in."""
+
     loss: float
     gradient: float
     metric: float
@@ -67,9 +69,9 @@ class ErrorHistory:
                 self.sizes[name] = [*self.sizes.get(name, ()), difference.size][-_RECENT:]
         self.suspicions = [*self.suspicions, suspicious][-5:]
 
-    def confirms(self, excess: float, training: bool, no_more_to_come: bool) -> bool:
-        """Whether the latest reading, ``excess`` times its tolerance, settles that the run diverges."""
-        if excess >= (_DECISIVE_AT_THE_END if no_more_to_come and all(self.suspicions[-2:]) else _DECISIVE):
+    def confirms(self, ratio: float, training: bool, no_more_to_come: bool) -> bool:
+        """Whether the latest reading, ``ratio`` times its tolerance, settles that the run diverges."""
+        if ratio >= (_DECISIVE_AT_THE_END if no_more_to_come and all(self.suspicions[-2:]) else _DECISIVE):
             return True
         needed, among = (3, 5) if training else (2, 3)
         return self.suspicions[-1] and sum(self.suspicions[-among:]) >= needed

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from .._flags.override import overriding
 from .._policy import Policy, as_policy
 from .._utils.choices import choose
-from .._utils.force_eager import eagerly
+from .._utils.force_eager import force_eager
 from .mode import Emulator
 from .op_flags import tracking_origins
 from .operand_cache import CachingRounding
@@ -31,5 +31,5 @@ def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> Ab
 
 @contextmanager
 def _emulating(policy: Policy, rounding: str) -> Iterator[None]:
-    with overriding(policy), eagerly(), tracking_origins(), Emulator(CachingRounding(rounding)):
+    with overriding(policy), force_eager, tracking_origins, Emulator(CachingRounding(rounding)):
         yield

@@ -16,6 +16,7 @@ from torch.autograd.graph import Node
 
 from .._flags import allows_tf32
 from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, name_of, wrap_composites
+from .._utils.patching import SharedContext
 from .._utils.torch_private import current_node, tree_leaves
 
 # The flag of the matmuls inside each composite operator. None: never TF32.
@@ -48,9 +49,6 @@ class _Origin(threading.local):
 
 
 _origin = _Origin()
-_lock = threading.Lock()
-_users = 0
-_unwrap: Any = None
 
 
 def matmul_allowed() -> bool:
@@ -74,21 +72,8 @@ def following(flag: str | None) -> Iterator[None]:
         _origin.flag = outer
 
 
-@contextmanager
-def tracking_origins() -> Iterator[None]:
-    """Notice the :data:`COMPOSITES`, which autograd takes apart before any dispatch mode sees them."""
-    global _users, _unwrap
-    with _lock:
-        if not _users:
-            _unwrap = wrap_composites(dict.fromkeys(COMPOSITES, _run_composite))
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _unwrap()
+# Notices the COMPOSITES, which autograd takes apart before any dispatch mode sees them.
+tracking_origins = SharedContext(lambda: wrap_composites(dict.fromkeys(COMPOSITES, _run_composite)))
 
 
 def _run_composite(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:

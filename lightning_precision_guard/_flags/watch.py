@@ -1,7 +1,6 @@
 """Finds out which line changed a precision flag. It costs nothing until one of torch's setters is called."""
 
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
@@ -9,16 +8,15 @@ from typing import Any, NamedTuple
 
 from torch.compiler import is_compiling
 
+from .._utils.patching import SharedContext, replace_all
 from . import switches
 
 _HISTORY = 100
-_BYSTANDERS = ("torch", "contextlib", __package__)
+_BYSTANDERS = ("torch", "contextlib", __name__.partition(".")[0])
 # These put the flags back as they found them, so the line that called them changed nothing.
 _SELF_RESTORING = ("torch._dynamo.convert_frame", "torch._inductor", "torch.export")
 
-_lock = threading.RLock()
 _watches: list["FlagWatch"] = []
-_wrapped: list[tuple[object, str, object, object]] = []
 
 
 class Write(NamedTuple):
@@ -46,33 +44,17 @@ class FlagWatch:
         return self.writes[-1].place if self.writes else None
 
     def start(self) -> None:
-        with _lock:
-            if not _watches:
-                _wrap_setters()
-            if self not in _watches:
-                _watches.append(self)
+        if self not in _watches:
+            _setters_wrapped.__enter__()
+            _watches.append(self)
 
     def stop(self) -> None:
-        with _lock:
-            if self in _watches:
-                _watches.remove(self)
-            if not _watches:
-                _unwrap_setters()
+        if self in _watches:
+            _watches.remove(self)
+            _setters_wrapped.__exit__()
 
 
-def _wrap_setters() -> None:
-    for owner, name in switches.setter_slots():
-        setter = getattr(owner, name)
-        wrapper = _watched(setter)
-        _wrapped.append((owner, name, setter, wrapper))
-        setattr(owner, name, wrapper)
-
-
-def _unwrap_setters() -> None:
-    while _wrapped:
-        owner, name, setter, wrapper = _wrapped.pop()
-        if getattr(owner, name) is wrapper:  # Otherwise somebody's later patch holds ours, which is now idle.
-            setattr(owner, name, setter)
+_setters_wrapped = SharedContext(lambda: replace_all([(*slot, _watched) for slot in switches.setter_slots()]))
 
 
 def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:

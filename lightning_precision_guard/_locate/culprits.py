@@ -1,4 +1,4 @@
-"""Runs the search on a confirmed divergence. One rank leads, and the others replay with it in case the step talks."""
+"""Runs the search on a confirmed divergence. One rank leads, and the others replay with it in case it communicates."""
 
 import inspect
 import linecache
@@ -13,7 +13,7 @@ from .._records import Culprit
 from .._replay.replayer import Replayer
 from .._replay.variants import AS_TRAINED, STRICT, Variant
 from .._utils.distributed import Aborted
-from .._utils.errors import describe_error
+from .._utils.errors import describe_error, log
 from .pins import Pinner
 from .scopes import Profiler, Scope
 from .search import MOST_REPLAYS, Search
@@ -23,6 +23,8 @@ _MOST_SOURCE_LINES = 40
 
 
 class Measured(Protocol):
+    """What the search needs of a check's measurement."""
+
     replayer: Replayer
 
     def reference(self) -> object: ...
@@ -32,6 +34,8 @@ class Measured(Protocol):
 
 @dataclass
 class SearchResult:
+    """The culprits, and what pinning them does."""
+
     culprits: list[Culprit] = field(default_factory=list)
     remaining: dict[str, float] = field(default_factory=dict)
     """The errors, measured with the culprits in FP32."""
@@ -46,10 +50,12 @@ class SearchResult:
 
 
 class CulpritSearch:
-    """Args:
-    measured: The check that showed the divergence.
-    goals: For each error, the level to bring it under if that can be done.
-    limits: For each error, the level above which it is not cured.
+    """Pins sets of scopes and replays the step, until it knows a small set that removes the error.
+
+    Args:
+        measured: The check that showed the divergence.
+        goals: For each error, the level to bring it under if that can be done.
+        limits: For each error, the level above which it is not cured.
     """
 
     def __init__(
@@ -65,27 +71,28 @@ class CulpritSearch:
         """Call it on every rank. Only the leader's answer means anything."""
         profiler = Profiler(self._step.modules)
         try:
-            with self._ranks.together():
+            with self._ranks.sync_errors():
                 self._measured.reference()
-                self._measured.replayer.run(STRICT, observer=profiler)
+                self._measured.replayer.run(STRICT, observer=profiler.observe)
         except Aborted as aborted:
             return SearchResult(failure=aborted.reason)
         if not leads:
-            while (culprits := self._orders(None)) is not None:
+            while (culprits := self._broadcast_trial(None)) is not None:
                 self._replay(culprits)
             return SearchResult()
         try:
             return self._lead(profiler)
         except Exception as error:
+            log.debug("The search failed.", exc_info=error)
             return SearchResult(failure=describe_error(error))
         finally:
-            self._orders(None)
+            self._broadcast_trial(None)
 
-    def _orders(self, culprits: list[Culprit] | None) -> list[Culprit] | None:
-        return next((given for given in self._ranks.exchange("orders", culprits) if given is not None), None)
+    def _broadcast_trial(self, culprits: list[Culprit] | None) -> list[Culprit] | None:
+        return next((given for given in self._ranks.all_gather("trial", culprits) if given is not None), None)
 
     def _replay(self, culprits: list[Culprit]) -> dict[str, float]:
-        with suppress(Aborted), self._ranks.together(), ExitStack() as undo:
+        with suppress(Aborted), self._ranks.sync_errors(), ExitStack() as undo:
             for culprit in culprits:
                 self._pinner.pin(culprit, undo)
             return self._measured.errors_of(AS_TRAINED)
@@ -96,7 +103,7 @@ class CulpritSearch:
         key = frozenset(culprits)
         if key not in self._results:
             for _ in range(2):  # A passing failure must not read as "these scopes cannot be pinned".
-                self._orders(culprits)
+                self._broadcast_trial(culprits)
                 self._results[key] = self._replay(culprits)
                 if self._results[key]:
                     break
@@ -111,7 +118,7 @@ class CulpritSearch:
 
     def _lead(self, profiler: Profiler) -> SearchResult:
         # To name training_step itself would tell nothing. A function that the user chose to watch is worth naming.
-        scopes = profiler.scopes(self._step.function if self._step.compares in ("loss", "logs") else None)
+        scopes = profiler.scopes(self._step.function, with_entry=self._step.compares not in ("loss", "logs"))
         for scope in scopes:
             if scope.module is None and scope.defined_by:
                 self._pinner.know(scope.culprit, scope.defined_by)

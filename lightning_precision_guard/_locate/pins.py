@@ -1,5 +1,6 @@
 """Makes culprits strict, given only their records, which is all that another rank or a resumed run has."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from types import FunctionType
@@ -10,6 +11,7 @@ from torch import nn
 from .._records import Culprit
 from .._strict import functions
 from .._strict.modules import mark_module, matching, named_modules
+from .._utils.user_code import find_functions
 
 
 def display_name(function: Callable[..., Any]) -> str:
@@ -17,9 +19,11 @@ def display_name(function: Callable[..., Any]) -> str:
 
 
 class Pinner:
-    """Args:
-    roots: The models, whose submodules' names the culprits use.
-    near: More functions whose files may have been loaded without an import.
+    """Finds functions and submodules by name, and marks them.
+
+    Args:
+        roots: The models, whose submodules' names the culprits use.
+        near: More functions whose files may have been loaded without an import.
     """
 
     def __init__(self, roots: Sequence[nn.Module], near: Iterable[object] = ()) -> None:
@@ -28,8 +32,7 @@ class Pinner:
         self._functions: dict[Culprit, list[Any]] = {}
 
     def know(self, culprit: Culprit, function: Callable[..., Any]) -> None:
-        if culprit.target:
-            self._functions[culprit] = [function]
+        self._functions[culprit] = [function] if culprit.target else list({function, *self._find(culprit)})
 
     def mark_modules(self, pattern: str, undo: ExitStack) -> bool:
         found = [modules[name] for modules in self._modules for name in matching(pattern, modules)]
@@ -55,9 +58,14 @@ class Pinner:
             return [self.resolve(culprit.target or "")]
         except ValueError:
             bodies = set(functions.originals.values())
+        homes = [
+            scope
+            for m in list(sys.modules.values())
+            if (scope := getattr(m, "__dict__", {})).get("__file__") == culprit.file
+        ]
 
         def is_it(function: FunctionType) -> bool:
             same_place = function.__code__.co_filename == culprit.file and display_name(function) == culprit.name
             return same_place and (function.__name__ != "<lambda>" or function.__code__.co_firstlineno == culprit.line)
 
-        return [function for function in functions.live_functions(is_it) if function not in bodies]
+        return [function for function in find_functions([*self._near, *homes], is_it) if function not in bodies]

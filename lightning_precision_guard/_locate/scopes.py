@@ -14,15 +14,16 @@ from torch import nn
 from torch.utils.flop_counter import flop_registry
 
 from .._records import Culprit
-from .._replay.kinds import PACKAGE_FOLDER, STANDARD_LIBRARY, is_installed
+from .._replay.replayer import Replayer
 from .._strict import functions, strict_state
 from .._strict.modules import plain_name
-from .._utils.torch_private import TorchDispatchMode, current_backward_id, demands_full_graph
+from .._utils.torch_private import current_backward_id, demands_full_graph
+from .._utils.user_code import FRAMEWORKS, find_functions, is_installed, origin_of
 from .pins import display_name
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCH_FUNCTIONS = (torch.functional.__file__, nn.functional.__file__)
-_FRAMEWORKS = tuple(f"{os.sep}{name}{os.sep}" for name in ("lightning", "pytorch_lightning", "lightning_fabric"))
+_FRAMEWORKS = tuple(f"{os.sep}{name}{os.sep}" for name in FRAMEWORKS)
 
 # Operations with a matmul inside that torch's flop counter does not know.
 _HIDDEN_WORK: dict[str, Callable[..., int]] = {
@@ -40,6 +41,8 @@ Key = int | str
 
 @dataclass(eq=False)
 class Scope:
+    """A function, a submodule, or a family of like submodules, that can be pinned as one."""
+
     culprit: Culprit
     keys: frozenset[Key]
     work: int
@@ -75,43 +78,31 @@ class Profile:
         return (self.work.total() - self.work_in(scopes)) / self.total_work if self.total_work else None
 
 
-class Profiler(TorchDispatchMode):
+class Profiler:
     """Reads the Python stack at each forward operation of a replay."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
-        super().__init__()
         self.profile = Profile()
         self._roots = roots
         named = [(plain_name(name), module) for root in reversed(roots) for name, module in root.named_modules()]
         self.modules = {name: module for name, module in named if name}
         self._names = {id(module): name for name, module in named if name}
         self._code: dict[int, CodeType] = {}
-        self._base: FrameType | None = None
+        self._globals: dict[int, dict[str, Any]] = {}
 
-    def __enter__(self) -> "Profiler":
-        self._base = sys._getframe(1)
-        return super().__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self._base = None
-        super().__exit__(*exception)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        forward, stack = current_backward_id() == -1, None
-        if forward and not strict_state.thread.regions:
-            stack = self._stack()
-            self.profile.operations[stack] += 1
-        result = func(*args, **(kwargs or {}))
-        if stack is not None:
-            self.profile.work[stack] += _work(func, args, kwargs or {}, result)
-        elif forward:
-            self.profile.strict_work += _work(func, args, kwargs or {}, result)
-        return result
+    def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if current_backward_id() != -1:
+            return
+        if strict_state.thread.regions:
+            self.profile.strict_work += _work(operator, args, kwargs, result)
+        else:
+            self.profile.operations[stack := self._stack()] += 1
+            self.profile.work[stack] += _work(operator, args, kwargs, result)
 
     def _stack(self) -> tuple[Key, ...]:
         keys: list[Key] = []
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._base:
+        while frame is not None and frame.f_code is not Replayer.run.__code__:
             code = frame.f_code
             name = None
             if code.co_name in ("forward", "update", "compute") and code.co_argcount:
@@ -124,21 +115,22 @@ class Profiler(TorchDispatchMode):
                 self.profile.call_sites.setdefault(name, _call_site(frame))
             elif _is_markable(frame):
                 keys.append(id(code))
-                self._code[id(code)] = code
+                self._code[id(code)], self._globals[id(frame.f_globals)] = code, frame.f_globals
             frame = frame.f_back
         return tuple(dict.fromkeys(keys))
 
-    def scopes(self, entry: Callable[..., Any] | None) -> list[Scope]:
-        """Every scope but ``entry``, those with the least work first, and so each before the scopes around it."""
+    def scopes(self, entry: Callable[..., Any], with_entry: bool) -> list[Scope]:
+        """The scopes under ``entry``, those with the least work first, and so each before the scopes around it."""
         profile, work, operations, depth = self.profile, Counter[Key](), Counter[Key](), dict[Key, int]()
         for stack, count in profile.operations.items():
             for position, key in enumerate(stack):
                 work[key] += profile.work[stack]
                 operations[key] += count
                 depth.setdefault(key, len(stack) - position)
-        alive = functions.live_functions(lambda function: id(function.__code__) in operations)
+        roots = [entry, *self._roots, *self._globals.values()]
+        alive = find_functions(roots, lambda function: id(function.__code__) in operations)
         by_code = {id(function.__code__): function for function in alive}
-        if entry:
+        if not with_entry:
             by_code.pop(id(getattr(inspect.unwrap(entry), "__code__", None)), None)
         scopes = []
         for key in operations:
@@ -181,13 +173,9 @@ def function_culprit(function: FunctionType) -> Culprit:
 
 
 def _is_plumbing(file: str) -> bool:
-    if file.startswith(PACKAGE_FOLDER):
-        return not file.endswith("demo_model.py")
-    if file.startswith((_TORCH, "<frozen")):
-        return True
-    if is_installed(file):
+    if origin_of(file) == "library":
         return any(name in file for name in _FRAMEWORKS) or file.endswith(f"torchmetrics{os.sep}metric.py")
-    return file.startswith(STANDARD_LIBRARY)
+    return origin_of(file) != "user"
 
 
 def _is_markable(frame: FrameType) -> bool:

@@ -19,11 +19,13 @@ _SMALL_SET = 5
 
 
 class _CapReached(Exception):
-    pass
+    """The search has used up its replays."""
 
 
 @dataclass
 class Search:
+    """The bisection, over scopes in order of size."""
+
     scopes: list[Scope]
     profile: Profile
     modules: Mapping[str, nn.Module]

@@ -1,4 +1,4 @@
-"""What an adapter tells the monitor about a run, and how the monitor speaks through it."""
+"""What an adapter tells the monitor about a run, and how the monitor logs and warns."""
 
 import os
 import warnings
@@ -9,21 +9,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._check.formats import half_weight_type
 from .._flags.autocast import HALF_DTYPES
 from .._utils.distributed import RankGroup
 from .._utils.errors import PrecisionGuardWarning, describe_error
-from .._utils.torch_private import gathered_dtype
 
 
 @dataclass
 class RunContext:
+    """The ranks, the device, the modules and the loggers of one run."""
+
     ranks: RankGroup
     device: torch.device
     precision: str
-    """Lightning's word, such as "bf16-mixed"."""
+    """The framework's name for its precision setting, or nothing for plain float32."""
     modules: list[nn.Module]
     loggers: Callable[[], Sequence[Any]]
     print: Callable[[str], None]
+    dtype: torch.dtype = torch.float32
+    """The type that the framework computes in."""
+    casts_weights: bool = False
+    """Whether it keeps the weights in that type too."""
+    tf32_advice: str = ""
+    """What the framework has told the user to do about TF32, on a GPU where it was off."""
     mirror: Callable[[dict[str, float]], None] | None = None
     """Also gets every logged value."""
     cannot_replay: str | None = None
@@ -36,15 +44,13 @@ class RunContext:
     @property
     def half(self) -> torch.dtype | None:
         """The 16-bit type of the framework's autocast, or of any weight."""
-        if "16" in self.precision:
-            return torch.bfloat16 if "bf16" in self.precision else torch.float16
-        return half_weight_type(self.modules)
+        return self.dtype if self.dtype in HALF_DTYPES else half_weight_type(self.modules)
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         if self.ranks.rank == 0:
             self.print(f"PrecisionGuard: {text}")
 
-    def tell(self, topic: str, text: str) -> None:
+    def warn_once(self, topic: str, text: str) -> None:
         """Warn, once for each topic and only on rank 0."""
         if topic not in self.told and self.ranks.rank == 0:
             self.told.add(topic)
@@ -59,26 +65,14 @@ class RunContext:
             try:
                 logger.log_metrics(dict(values), step)
             except Exception as error:
-                self.tell("logger", f"{type(logger).__name__} refused the guard's values: {describe_error(error)}")
+                self.warn_once("logger", f"{type(logger).__name__} refused the guard's values: {describe_error(error)}")
 
     def file_prefix(self) -> str | None:
-        """How the paths of the guard's files start, in a logger's local folder. Only rank 0 knows it."""
+        """How the paths of the guard's files start, in a logger's folder. Only rank 0 knows it."""
         for logger in self.loggers():
             own = getattr(logger, "log_dir", None)
             folder = own or getattr(logger, "save_dir", None)
-            if folder and "://" not in str(folder):
+            if folder:
                 # Runs of MLflow and W&B share their folder. MLflow would take a subfolder for an experiment.
                 return os.path.join(folder, "" if own else f"{logger.version}_")
         return None
-
-
-def half_weight_type(modules: Sequence[nn.Module]) -> torch.dtype | None:
-    dtypes: list[torch.dtype | None] = [weight.dtype for module in modules for weight in module.parameters()]
-    dtypes += [gathered_dtype(part) for module in modules for part in module.modules()]
-    return next((dtype for dtype in dtypes if dtype in HALF_DTYPES), None)
-
-
-def format_name(half: torch.dtype | None, emulated: bool, cpu_bfloat16: bool = False) -> str:
-    if half:
-        return "bf16" if half == torch.bfloat16 else "fp16"
-    return "TF32 (emulated)" if emulated else "bf16 matmuls" if cpu_bfloat16 else "TF32"

@@ -26,6 +26,8 @@ def giving_memory_back(device: torch.device) -> Iterator[None]:
 
 
 class Cost:
+    """The time that the checks of a run have taken."""
+
     def __init__(self) -> None:
         self._started_at = time.perf_counter()
         self._seconds = {"train": 0.0, "evaluate": 0.0}

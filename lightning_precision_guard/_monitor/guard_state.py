@@ -1,11 +1,11 @@
 """What a guard remembers, in a checkpoint and between runs."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from .._check.verdict import ErrorHistory
 from .._records import Check, Culprit, Event, Report
-from .._report.plain import from_plain, to_plain
+from .._report.plain import from_plain, parse, to_plain
 
 VERSION = 1
 _MOST_CHECKS = 512
@@ -15,6 +15,8 @@ _MOST_NOTES = 64
 
 @dataclass
 class GuardState:
+    """The report, the error histories and the fixes in force. The fields' names are those of the checkpoint."""
+
     report: Report = field(default_factory=Report)
     judges: dict[str, ErrorHistory] = field(default_factory=dict)
     pins: list[Culprit] = field(default_factory=list)
@@ -27,7 +29,7 @@ class GuardState:
         checks = self.report.checks
         checks.append(check)
         if len(checks) > _MOST_CHECKS:
-            checks[: -_MOST_CHECKS // 2] = _thinned(checks[: -_MOST_CHECKS // 2])
+            checks[: -_MOST_CHECKS // 2] = _subsampled(checks[: -_MOST_CHECKS // 2])
 
     def add_event(self, event: Event) -> None:
         self.report.events.append(event)
@@ -53,17 +55,14 @@ class GuardState:
                 f"version {VERSION}. Upgrade lightning-precision-guard."
             )
         try:
-            return cls(
-                report=from_plain(state["report"]),
-                judges={stream: ErrorHistory(**judge) for stream, judge in state["judges"].items()},
-                pins=[Culprit(**pin) for pin in state["pins"]],
-                **{name: state[name] for name in ("fell_back", "model", "trained_policy", "trained_epoch")},
-            )
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"The guard's saved state is damaged: {error!r}.") from error
+            if missing := [entry.name for entry in fields(cls) if entry.name not in state]:
+                raise ValueError(f"{missing[0]} is missing")
+            return replace(parse({**state, "report": {}}, cls, ""), report=from_plain(state["report"]))
+        except ValueError as error:
+            raise ValueError(f"The guard's saved state is damaged: {error}.") from error
 
 
-def _thinned(checks: list[Check]) -> list[Check]:
+def _subsampled(checks: list[Check]) -> list[Check]:
     """Checks evenly spread over the same steps, and the first sign of trouble."""
     span = max(check.step for check in checks) + 1
     spread = {(check.stage, check.step * _OLD_CHECKS_PER_STAGE // span): check for check in reversed(checks)}

@@ -1,95 +1,154 @@
-"""One guard's life across runs. The callback and the plugin are thin shells around it."""
+"""One guard's life across runs, and the adapters' only way into the core."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from .._options import Options
 from .._records import Report
+from .._replay.recording import loss_in
+from .._replay.step import Step
 from .context import RunContext
 from .guard_state import GuardState
 from .policy_manager import PolicyManager
-from .run import Run
+from .run import PrecisionRun
 from .scheduler import CheckScheduler
 from .spawn import SpawnStateFile
 
 
 class Monitor:
-    """A run begins twice: :meth:`open` sets the policy early, and :meth:`begin` follows once the model is whole."""
+    """Runs a guard: :meth:`open` sets the policy early, and :meth:`begin` follows once the model is whole.
+
+    Outside a run, the methods for its steps do nothing.
+    """
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._memory = GuardState()
-        self._spawn_file = SpawnStateFile()
-        self._was_loaded = False
-        self.manager: PolicyManager | None = None
-        self.run: Run | None = None
-        self.shadow: CheckScheduler | None = None
+        self._saved, self._spawn_file, self._was_loaded = GuardState(), SpawnStateFile(), False
+        self._manager: PolicyManager | None = None
+        self.run: PrecisionRun | None = None
+        self._scheduler: CheckScheduler | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_memory": self.memory, "manager": None, "run": None, "shadow": None}
+    def to_plain(self) -> dict[str, Any]:
+        """All that outlasts a run, in built-in types."""
+        plain = {"options": asdict(self.options), "state": self.state_dict(), "time_share": self.report.time_share}
+        address = self._spawn_file.address if get_spawning_popen() else None  # Any other copy is a guard of its own.
+        return {**plain, "was_loaded": self._was_loaded, "spawn_file": address}
+
+    @staticmethod
+    def from_plain(plain: dict[str, Any]) -> "Monitor":
+        monitor = Monitor(Options.parse(plain["options"]))
+        monitor._adopt(plain)
+        monitor._was_loaded, monitor._spawn_file = plain["was_loaded"], SpawnStateFile(plain["spawn_file"])
+        return monitor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Monitor.from_plain, (self.to_plain(),)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """For the pickles of release 0.1, which held the objects themselves."""
+        vars(self).update(vars(Monitor(state["options"])), _saved=state["_memory"], _was_loaded=state["_was_loaded"])
+
+    def _adopt(self, plain: dict[str, Any]) -> None:
+        self._saved = GuardState.from_state(plain["state"])
+        self._saved.report.time_share = plain["time_share"]
 
     @property
-    def memory(self) -> GuardState:
-        if self.run is None and (state := self._spawn_file.receive()):
-            self._memory = GuardState.from_state(state)
-            self._memory.report.time_share = state["time_share"]
-        return self._memory
+    def saved(self) -> GuardState:
+        if self.run is None and (plain := self._spawn_file.receive()):
+            self._adopt(plain)
+        return self._saved
 
     @property
     def report(self) -> Report:
-        return self.memory.report
+        return self.saved.report
 
-    def open(self) -> None:
-        if self.manager is None:
-            self.manager = PolicyManager(self.options.policy_at(0), self.options.emulate)
+    def open(self) -> ExitStack:
+        """Set the policy. Returns what is undone when the run ends, to which an adapter adds its own patches."""
+        self._manager = self._manager or PolicyManager(self.options.policy_at(0), self.options.emulate)
+        return self._manager.undo
 
     def begin(
         self,
-        host: RunContext,
+        context: RunContext,
         stage: str,
         epoch: int,
         step: int,
         strict_stages: tuple[str, ...] = (),
         complete: bool = True,
     ) -> None:
-        """Args:
-        complete: Whether the host already has all its modules.
-        """
+        """Start a run. ``complete`` says that the context already has all of its modules."""
         self.open()
-        assert self.manager is not None
-        model = type(host.modules[0]).__qualname__ if host.modules else None
-        starts_over = (stage == "train" and step == 0) or self.memory.model not in (None, model)
-        if starts_over and self.memory.report.events and not self._was_loaded:
-            self._memory = GuardState()
-        self._memory.model, self._was_loaded = model, False
-        self.run = Run(self.options, self._memory, self.manager, host, stage, strict_stages)
-        self.shadow = CheckScheduler(self.run, self._publish)
+        assert self._manager is not None
+        model = type(context.modules[0]).__qualname__ if context.modules else None
+        starts_over = (stage == "train" and step == 0) or self.saved.model not in (None, model)
+        if starts_over and self.saved.report.events and not self._was_loaded:
+            self._saved = GuardState()
+        self._saved.model, self._was_loaded = model, False
+        self.run = PrecisionRun(self.options, self._saved, self._manager, context, stage, strict_stages)
+        self._scheduler = CheckScheduler(self.run, self._publish)
         self.run.start(epoch, step, complete)
         self._publish()
 
+    def watches(self, stage: str, autocast: bool = False) -> bool:
+        """Whether steps of this stage are checked."""
+        return self.run is not None and not (self.run.is_strict(stage) or self.run.why_no_shadow(autocast))
+
+    def before_step(self, stage: str, stream: str, number: int, is_first: bool, describe: Callable[[], Step]) -> None:
+        """Check a step that is watched, if a check is due.
+
+        Args:
+            stage: "train", or another for a step without gradients.
+            stream: Tells apart the steps whose values cannot be compared.
+            number: The number of the training step.
+            is_first: Whether it is the first of its stream in this training step, or in this validation.
+            describe: Describes it, which is too slow to do at every step.
+        """
+        if self._scheduler and self._scheduler.is_due(stage, stream, number, is_first):
+            self._scheduler.check(describe())
+
+    def after_step(self, result: Any, describe: Callable[[], Step]) -> None:
+        """Explain the loss in ``result`` if it is not finite. On CUDA that waits for the next, or :meth:`settle`."""
+        if self._scheduler and (failed := self._scheduler.finite.watch(loss_in(result), describe)):
+            self._scheduler.diagnose(failed())
+
+    def settle(self) -> None:
+        """Wait for the last loss. Call it before the weights change, when backward keeps the device busy."""
+        if self._scheduler and (failed := self._scheduler.finite.settle()):
+            self._scheduler.diagnose(failed())
+
+    def on_error(self, failure: BaseException, step: Step) -> None:
+        """Say whether precision is why the real step raised."""
+        if self._scheduler:
+            self._scheduler.diagnose(step, failure)
+
+    def skip(self, reason: str, quietly: bool = False) -> None:
+        if self._scheduler:
+            self._scheduler.skip(reason, quietly)
+
     def close(self, completed: bool) -> None:
         """Undo everything. A second call does nothing."""
-        manager, shadow = self.manager, self.shadow
         try:
-            if manager:
-                manager.undo.close()
-            if shadow:
-                shadow.finish(completed)
+            if self._manager:
+                self._manager.undo.close()
+            if self._scheduler:
+                self._scheduler.finish(completed)
         finally:
-            self.manager = self.run = self.shadow = None
+            self._manager = self.run = self._scheduler = None
 
     def _publish(self) -> None:
-        if self._spawn_file.in_child and self.run and self.run.host.ranks.rank == 0:
-            self._spawn_file.send({**self._memory.to_state(), "time_share": self._memory.report.time_share})
+        if self._spawn_file.in_child and self.run and self.run.context.ranks.rank == 0:
+            self._spawn_file.send({"state": self._saved.to_state(), "time_share": self._saved.report.time_share})
 
     def state_dict(self) -> dict[str, Any]:
-        return self.memory.to_state()
+        return self.saved.to_state()
 
     def load_state_dict(self, state: dict[str, Any], keep_report: bool = False) -> None:
-        """Args:
-        keep_report: Hold on to what this guard has seen, as when the best checkpoint of its own fit is tested.
-        """
+        """Take a checkpoint's state. ``keep_report`` is for a test of the best checkpoint of this guard's own fit."""
         loaded = GuardState.from_state(state)
-        if keep_report and self.memory.report.checks and self.memory.model == loaded.model:
-            loaded.report = self._memory.report
-        vars(self.memory).update(vars(loaded))
+        if keep_report and self.saved.report.checks and self.saved.model == loaded.model:
+            loaded.report = self._saved.report
+        vars(self.saved).update(vars(loaded))
         self._was_loaded = self.run is None

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from .. import _flags
 from .._emulator import emulate_tf32
-from .._flags.override import FlagOverride, drop_stale_graphs
+from .._flags.override import FlagOverride, drop_stale_graphs, overrides_lock
 from .._flags.watch import FlagWatch
 from .._policy import FP32, Policy
 from .._strict import strict_state
@@ -12,6 +12,8 @@ from .._utils.patching import assign
 
 
 class PolicyManager:
+    """Holds the flags for a run, and notices when other code changes them."""
+
     def __init__(self, policy: Policy, emulate: bool) -> None:
         self.replaced = _flags.read().policy
         self.undo = ExitStack()
@@ -50,16 +52,18 @@ class PolicyManager:
                 drop_stale_graphs(before)
         self.strict = strict_state.run.stage_is_strict = strict
         strict_state.run.holds_fp32 = strict or self.policy == FP32
-        self._expected = _flags.fingerprint()
+        self._expected = self._own_flags()
+
+    def _own_flags(self) -> tuple[str, ...] | None:
+        """The flags, unless a ``precision_policy`` of the user's, or another thread, holds them just now."""
+        with overrides_lock:
+            return _flags.fingerprint() if self._overrides[-1].is_innermost else None
 
     def external_change(self) -> str | None:
         """What other code did to the flags since the last call, if anything."""
-        now = _flags.fingerprint()
-        if (
-            now == self._expected or not self._overrides[-1].is_innermost
-        ):  # The user's own `precision_policy` may be open.
+        if _flags.fingerprint() == self._expected or (now := self._own_flags()) is None:
             return None
-        before, after = _flags.as_flags(self._expected), _flags.as_flags(now)
+        before, after = _flags.as_flags(self._expected or now), _flags.as_flags(now)
         self._expected = now
         changes = [f"{name} from {a} to {b}" for name, a, b in zip(after._fields, before, after, strict=True) if a != b]
         if not changes:

@@ -2,14 +2,17 @@
 
 from contextlib import ExitStack, nullcontext, suppress
 
+import torch
+
 from .. import _flags
+from .._check.formats import half_weight_type
 from .._flags import environment
 from .._flags.probe import precision_state
 from .._locate.pins import Pinner
 from .._options import Options
 from .._policy import FP32, Policy
 from .._records import Culprit, Event, PrecisionState
-from .._replay.sandbox import in_shadow
+from .._replay.current import in_shadow
 from .._report.summary import describe_measurement
 from .._strict import strict_state
 from .._strict.functions import mark_function
@@ -17,31 +20,33 @@ from .._strict.modules import check_patterns, named_modules
 from .._strict.region import HALF_WEIGHTS
 from .._utils.patching import assign
 from .._utils.wording import listed
-from .context import RunContext, half_weight_type
+from .context import RunContext
 from .guard_state import GuardState
 from .policy_manager import PolicyManager
 
 
-class Run:
-    """Args:
-    main_stage: What the run is for: "train", "validate", "test" or "predict".
-    strict_stages: The stages for which the flags are held strict and the framework's autocast is off.
+class PrecisionRun:
+    """Keeps the policy, the marks and the pins in force, and logs what the device really does.
+
+    Args:
+        main_stage: What the run is for: "train", "validate", "test" or "predict".
+        strict_stages: The stages for which the flags are held strict and the framework's autocast is off.
     """
 
     def __init__(
         self,
         options: Options,
-        memory: GuardState,
+        saved: GuardState,
         manager: PolicyManager,
-        host: RunContext,
+        context: RunContext,
         main_stage: str,
         strict_stages: tuple[str, ...],
     ) -> None:
-        self.options, self.memory, self.manager, self.host = options, memory, manager, host
+        self.options, self.saved, self.manager, self.context = options, saved, manager, context
         self.main_stage = self.stage = main_stage
         self.strict_stages = strict_stages
         self.epoch = 0
-        self.half = host.half
+        self.half = context.half
         self.is_reduced = False
         """Whether anything rounds on any rank, outside the strict stages."""
         self.needs_half = False
@@ -54,50 +59,50 @@ class Run:
 
     def _tell_half_weights(self) -> None:
         if not in_shadow():  # The search tries regions that the user never asked for.
-            self.host.tell("half", HALF_WEIGHTS)
+            self.context.warn_once("half", HALF_WEIGHTS)
 
     def start(self, epoch: int, step: int, complete: bool) -> None:
         external_change = self.manager.external_change()
         self.mark(complete)
         self.resume(epoch, step)
-        self.host.say(self._start_line())
+        self.context.info(self._start_line())
         if external_change:
             self._tell_of(external_change)
         for conflict in environment.conflicts(self.state.environment, self._asked, self.state.tf32_matmul):
-            self.host.tell(conflict, conflict)
+            self.context.warn_once(conflict, conflict)
 
     def resume(self, epoch: int, step: int) -> None:
-        """Put in force what the memory holds: the epoch's policy, or a fallback."""
-        memory = self.memory
-        trained_policy, trained_epoch = memory.trained_policy, memory.trained_epoch
+        """Put in force what was saved: the epoch's policy, or a fallback."""
+        saved = self.saved
+        trained_policy, trained_epoch = saved.trained_policy, saved.trained_epoch
         self.epoch = epoch if self.main_stage == "train" or trained_policy is None else trained_epoch
         self._apply(self.options.policy_at(self.epoch))
         self._observe(step, "start", jointly=True)
         asked_then = self.options.policy_at(trained_epoch)
         now = self.state.policy if asked_then == self._asked else str(asked_then)
-        if trained_policy not in (None, now) and not memory.fell_back:
-            self.host.tell(
+        if trained_policy not in (None, now) and not saved.fell_back:
+            self.context.warn_once(
                 "trained", f"the model was trained under policy '{trained_policy}', and this run uses '{now}'."
             )
 
     def mark(self, complete: bool = False) -> None:
-        """Apply the strict options and the pins. Once the host's modules are ``complete``, each has to match."""
-        options, host, pinner = self.options, self.host, Pinner(self.host.modules, self.host.near)
+        """Apply the strict options and the pins. Once the context's modules are ``complete``, each has to match."""
+        options, context, pinner = self.options, self.context, Pinner(self.context.modules, self.context.near)
         if complete:
-            modules = {name: module for root in host.modules for name, module in named_modules(root).items()}
+            modules = {name: module for root in context.modules for name, module in named_modules(root).items()}
             check_patterns(options.strict_modules, modules)
         for pattern in options.strict_modules:
             pinner.mark_modules(pattern, self._marks)
         for path in options.strict_functions:
             with nullcontext() if complete else suppress(ValueError):
                 mark_function(pinner.resolve(path), self._marks)
-        missing = [culprit.name for culprit in self.memory.pins if not pinner.pin(culprit, self._marks)]
+        missing = [culprit.name for culprit in self.saved.pins if not pinner.pin(culprit, self._marks)]
         if missing and complete:
-            host.tell("pins", f"the model has no {listed(missing)}, which the checkpoint had pinned to FP32.")
-        self.half = host.half
-        if host.precision.endswith("16-true"):
+            context.warn_once("pins", f"the model has no {listed(missing)}, which the checkpoint had pinned to FP32.")
+        self.half = context.half
+        if context.casts_weights:
             strict_state.run.half_weights = self.half
-        if self.strict_stages and (strict_state.run.half_weights or half_weight_type(host.modules)):
+        if self.strict_stages and (strict_state.run.half_weights or half_weight_type(context.modules)):
             self._tell_half_weights()
 
     def enter_stage(self, stage: str, step: int) -> None:
@@ -110,7 +115,7 @@ class Run:
             self.note_training()
 
     def is_strict(self, stage: str) -> bool:
-        return self.memory.fell_back or stage in self.strict_stages
+        return self.saved.fell_back or stage in self.strict_stages
 
     def set_epoch(self, epoch: int, step: int) -> None:
         self.epoch = epoch
@@ -120,7 +125,7 @@ class Run:
         self.note_training()
 
     def note_training(self) -> None:
-        self.memory.trained_policy, self.memory.trained_epoch = self.state.policy, self.epoch
+        self.saved.trained_policy, self.saved.trained_epoch = self.state.policy, self.epoch
 
     def watch_flags(self, step: int) -> None:
         if change := self.manager.external_change():
@@ -128,96 +133,96 @@ class Run:
             self._tell_of(change)
 
     def _tell_of(self, change: str) -> None:
-        self.host.tell(
+        self.context.warn_once(
             "flags",
             f"{change} during the run, against policy '{self._asked}'. The guard leaves the flags as they now are, "
             "and logs them.",
         )
 
     def pin(self, culprits: list[Culprit], step: int) -> None:
-        pinner = Pinner(self.host.modules, self.host.near)
+        pinner = Pinner(self.context.modules, self.context.near)
         for culprit in culprits:
             pinner.pin(culprit, self._marks)
-        self.memory.pins += culprits
-        self.memory.add_event(Event(step, "pin", f"pinned {listed([culprit.name for culprit in culprits])}"))
+        self.saved.pins += culprits
+        self.saved.add_event(Event(step, "pin", f"pinned {listed([culprit.name for culprit in culprits])}"))
 
     def fall_back(self, step: int) -> None:
-        self.memory.fell_back = True
+        self.saved.fell_back = True
         self._apply(self._asked)
         self._observe(step, "fallback", jointly=False)
 
     def _apply(self, policy: Policy) -> None:
         self._asked = policy
-        in_force = FP32 if self.memory.fell_back else policy
+        in_force = FP32 if self.saved.fell_back else policy
         if in_force != self.manager.policy:
             self.manager.set_policy(in_force)
         self.manager.set_strict(self.is_strict(self.stage))
 
     def _observe(self, step: int, cause: str, jointly: bool) -> None:
         """Probe the device under the policy, and log what it does."""
-        strict, ranks, report = self.manager.strict, self.host.ranks, self.memory.report
+        strict, ranks, report = self.manager.strict, self.context.ranks, self.saved.report
         lifts = strict and cause != "flags"
         if lifts:
             self.manager.set_strict(False)
-        self.state = state = precision_state(self.host.device)
+        self.state = state = precision_state(self.context.device)
         if lifts:
             self.manager.set_strict(True)
         reduced = bool(self.half) or state.tf32_active or (state.has_tf32 and (state.tf32_matmul or state.tf32_conv))
         if jointly:
-            states = ranks.exchange("state", (reduced, f"policy '{state.policy}', {describe_measurement(state)}"))
+            states = ranks.all_gather("state", (reduced, f"policy '{state.policy}', {describe_measurement(state)}"))
             self.is_reduced = any(reduced for reduced, _ in states)
             self.compare_ranks([description for _, description in states])
         elif not ranks.is_distributed:  # One rank must not start or stop checking on its own.
             self.is_reduced = reduced
         report.state, report.emulated = state, self.options.emulate
-        self.memory.add_event(Event(step, cause, "all in FP32" if cause == "fallback" else f"policy {state.policy}"))
+        self.saved.add_event(Event(step, cause, "all in FP32" if cause == "fallback" else f"policy {state.policy}"))
         self.log(step)
 
     def compare_ranks(self, descriptions: list[str]) -> None:
         if len(set(descriptions)) > 1:
             groups = {text: [str(r) for r, own in enumerate(descriptions) if own == text] for text in descriptions}
             parts = "; ".join(f"rank {listed(ranks[:8])}: {text}" for text, ranks in groups.items())
-            self.host.tell("ranks", f"the TF32 state differs between ranks ({parts}).")
+            self.context.warn_once("ranks", f"the TF32 state differs between ranks ({parts}).")
 
     def log(self, step: int, **readings: float | None) -> None:
-        state, memory, allowed = self.state, self.memory, not self.is_strict(self.main_stage)
+        state, saved, allowed = self.state, self.saved, not self.is_strict(self.main_stage)
         values = {
             "tf32_matmul": allowed and state.tf32_matmul,
             "tf32_conv": allowed and state.tf32_conv,
             "tf32_active": allowed and state.tf32_active,
             "emulated": self.options.emulate,
-            "diverged": memory.report.diverged,
+            "diverged": saved.report.diverged,
             **readings,
         }
-        if self.options.on_divergence in ("pin", "fallback") or memory.pins or memory.fell_back:
-            values.update(pinned=len(memory.pins), fallback=memory.fell_back)
-        self.host.log({name: float(value) for name, value in values.items() if value is not None}, step)
+        if self.options.on_divergence in ("pin", "fallback") or saved.pins or saved.fell_back:
+            values.update(pinned=len(saved.pins), fallback=saved.fell_back)
+        self.context.log({name: float(value) for name, value in values.items() if value is not None}, step)
 
     def why_no_shadow(self, autocast: bool = False) -> str | None:
         if not self.options.shadow:
             return "shadow=False"
         if self.main_stage == "predict":
             return "predictions are not checked"
-        if self.memory.fell_back or self.host.precision == "64-true":
+        if self.saved.fell_back or self.context.dtype == torch.float64:
             return "everything runs in full precision"
         return None if self.is_reduced or autocast else "nothing runs in reduced precision here"
 
     def _start_line(self) -> str:
-        state, options, memory = self.state, self.options, self.memory
+        state, options, saved = self.state, self.options, self.saved
         parts = [
             f"policy '{self._asked}' (was '{self.manager.replaced}') on {state.device} ({state.device_name})",
             describe_measurement(state) + (" (emulated)" if options.emulate else ""),
         ]
-        if self.host.precision != "32-true":
-            parts.append(f"precision {self.host.precision}")
+        if self.context.precision:
+            parts.append(f"precision {self.context.precision}")
         stages = dict.fromkeys((*options.strict_stages, *self.strict_stages))
-        if strict := [*stages, *options.strict_modules, *options.strict_functions, *(pin.name for pin in memory.pins)]:
+        if strict := [*stages, *options.strict_modules, *options.strict_functions, *(pin.name for pin in saved.pins)]:
             parts.append(f"strict: {', '.join(strict)}")
-        if memory.fell_back:
+        if saved.fell_back:
             parts.append("fallback to FP32 kept")
-        reason = self.why_no_shadow() or self.host.cannot_replay
+        reason = self.why_no_shadow() or self.context.cannot_replay
         parts.append(f"shadow off: {reason}" if reason else "shadow on")
-        if state.has_tf32 and self.manager.replaced.matmul == "fp32" and self._asked.matmul != "inherit":
-            # Lightning gives that advice when it sets the device up, before any hook of ours runs.
-            parts.insert(-1, "ignore Lightning's advice to call set_float32_matmul_precision, as the policy sets it")
+        was_off = state.has_tf32 and self.manager.replaced.matmul == "fp32"
+        if was_off and self._asked.matmul != "inherit" and self.context.tf32_advice:
+            parts.insert(-1, f"ignore {self.context.tf32_advice}, as the policy sets it")
         return "; ".join(parts)

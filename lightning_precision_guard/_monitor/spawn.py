@@ -17,44 +17,36 @@ from .._utils.io import write_atomically
 
 
 class SpawnStateFile:
-    def __init__(self) -> None:
-        self._settle()
+    """The file of one guard. A spawned process passes in its parent's ``address``."""
 
-    def _settle(self) -> None:
-        self._home = os.getpid()
+    def __init__(self, address: tuple[str, int] | None = None) -> None:
+        self.address = address or (f"{tempfile.gettempdir()}/precision-guard-{uuid.uuid4().hex}.json", os.getpid())
+        self._path, self._parent_pid = Path(self.address[0]), self.address[1]
         self._child_pid: int | None = None
-        self._path = Path(tempfile.gettempdir(), f"precision-guard-{uuid.uuid4().hex}.json")
-        weakref.finalize(self, _discard, self._path, self._home)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if self._home == os.getpid():  # A copy is a guard of its own.
-            self._settle()
+        weakref.finalize(self, _discard, self._path, self._parent_pid)
 
     @property
     def in_child(self) -> bool:
         parent = multiprocessing.parent_process()
-        return parent is not None and parent.pid == self._home
+        return parent is not None and parent.pid == self._parent_pid
 
     def send(self, state: dict[str, Any]) -> None:
         with suppress(OSError):
             write_atomically(self._path, json.dumps(state).encode())
 
     def receive(self) -> dict[str, Any] | None:
-        if (
-            self._child_pid == os.getpid()
-        ):  # A forked child may read what an earlier launch left, but never its own news.
+        if self._child_pid == os.getpid():  # A child reads once, what an earlier launch left.
             return None
-        if os.getpid() != self._home:
+        if os.getpid() != self._parent_pid:
             self._child_pid = os.getpid()
         try:
             state = json.loads(self._path.read_bytes())
         except (OSError, ValueError):
             return None
-        _discard(self._path, self._home)
+        _discard(self._path, self._parent_pid)
         return state
 
 
-def _discard(path: Path, home: int) -> None:
-    if os.getpid() == home:
+def _discard(path: Path, parent_pid: int) -> None:
+    if os.getpid() == parent_pid:
         path.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """The gradient of a replay, and its distance from the reference's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,142 +9,156 @@ import torch
 from torch import Tensor
 
 from .._flags.autocast import no_autocast
+from .._utils.dispatcher import no_dispatch_modes
 from .._utils.patching import assign
-from .._utils.torch_private import local_shard, norms, subtract_from, tree_leaves
+from .._utils.torch_private import local_shard, next_sequence_number, norms, sequence_number
+from .current import in_replay_only, thread
 
 Gradient = dict[int, Tensor]
 """By the id of the real weight."""
 
-# Above this size each gradient is compared and freed as it arrives, so that two whole gradients never coexist.
-_STREAM_ABOVE = 2**16
-_WORTH_A_HOOK = 2**10
-_WORTH_THINNING = 2**14
-_THINNING = 13  # A prime that divides few layers' sizes, so that the sample covers all rows and columns.
+_WORTH_A_HOOK = 2**12
+_SIGNS = (1, 1, -1, 1, -1, -1, 1, 1, 1, -1, 1, -1, 1)  # Their sum is near the root of their number, as random ones' is.
+
+PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
+    (torch.autograd, "_engine_run_backward", lambda *args, **kwargs: thread.recording.backward.engine(*args, **kwargs)),
+    # A reentrant checkpoint refuses a pass that only returns its gradients, as it would lose those of its weights.
+    (torch.autograd, "_is_checkpoint_valid", lambda original: thread.recording.backward.depth > 0 or original()),
+]
 
 
 class Backward:
-    """Runs one replay's backward passes. They reach only the copied weights.
+    """Runs one replay's backward passes. torch accumulates no gradient, so no hook of DDP's or an optimizer's runs.
 
     Args:
-        weights: The copies, by the id of their original.
+        keys: By the id of each leaf whose gradient counts, the id of the real tensor.
         reference: The gradient to measure the distance from, or None to keep this one.
         scale: Applies the run's loss scaling.
+        before_write: Gets each leaf before its ``grad`` is set.
     """
 
     def __init__(
-        self, weights: dict[int, Tensor], reference: Gradient | None, scale: Callable[[Tensor], Tensor] | None
+        self,
+        keys: dict[int, int],
+        reference: Gradient | None,
+        scale: Callable[[Tensor], Tensor] | None,
+        before_write: Callable[[Tensor], None],
     ) -> None:
-        self._weights, self._reference, self._scale = weights, reference, scale
+        self._keys, self._reference, self._scale, self._before_write = keys, reference, scale, before_write
+        self._gradient: Gradient = {}
         self._distances: dict[int, Tensor] = {}
-        self._left_by_step: Gradient = {}
         self._factor: Tensor | None = None
-        self.ran = False
+        self._is_last, self._first_node = False, next_sequence_number()
         self._done_by_step: set[Any] = set()
-
-    def watch_direct_calls(self, undo: ExitStack) -> None:
-        """Reentrant checkpoints and ``loss.backward()`` in a step write to the ``grad`` of every leaf in reach."""
-        real_backward, set_aside = torch.autograd.backward, {id(weight) for weight in self._weights.values()}
-
-        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            roots = [root for root in tree_leaves(tensors) if isinstance(root, Tensor)]
-            for node in _nodes(roots):
-                self._done_by_step.add(node)
-                leaf = getattr(node, "variable", None)
-                if leaf is not None and id(leaf) not in set_aside:
-                    set_aside.add(id(leaf))
-                    assign(undo, leaf, "grad", None)
-            real_backward(tensors, *args, **kwargs)
-            self._hold_on()
-
-        self._real_backward = real_backward
-        assign(undo, torch.autograd, "backward", backward)
+        self.depth, self.ran = 0, False
 
     def run(self, loss: Tensor, *, last: bool, retain_graph: bool = False) -> None:
-        weights = {key: weight for key, weight in self._weights.items() if weight.requires_grad}
-        if (last and loss.grad_fn in self._done_by_step) or not (loss.requires_grad and weights):
-            self.ran = self.ran or bool(self._done_by_step)
-            return
-        with no_autocast(), ExitStack() as undo:
-            if self._scale:
-                loss, self._factor = self._scale(loss), self._scale(torch.ones((), device=loss.device))
-                self._multiply_gradients(self._factor)
-            if any("Checkpoint" in type(node).__name__ for node in _nodes([loss])):  # It refuses `inputs`.
+        """Differentiate a loss, as the framework would. Unless it is the ``last``, the step finds each ``grad`` set."""
+        if loss.requires_grad and not (last and loss.grad_fn in self._done_by_step):
+            with no_autocast(), ExitStack() as undo:
+                assign(undo, self, "_is_last", last)
+                if self._scale:
+                    assign(undo, self, "_factor", self._scale(torch.ones((), device=loss.device)))
+                    loss = self._scale(loss)
                 torch.autograd.backward(loss, retain_graph=retain_graph)
-            else:
-                if last and self._reference and sum(map(Tensor.numel, weights.values())) > _STREAM_ABOVE:
-                    for key, weight in weights.items():
-                        if weight.numel() >= _WORTH_A_HOOK:
-                            undo.enter_context(weight.register_post_accumulate_grad_hook(partial(self._compare, key)))
-                self._real_backward(loss, inputs=list(weights.values()), retain_graph=retain_graph)
+
+    def engine(
+        self, engine: Callable[..., Any], roots: Any, seeds: Any, retain: bool, *rest: Any, **options: Any
+    ) -> Any:
+        """Stands for torch's engine, and turns each ``backward`` into a ``grad``."""
+        if not options.get("accumulate_grad"):
+            return engine(roots, seeds, retain, *rest, **options)
+        nodes = list(_nodes(roots))
+        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+        leaves = list(rest[1]) or leaves + [root for root in roots if getattr(root, "is_leaf", False)]
+        retain = retain or any(sequence_number(node) < self._first_node for node in nodes)  # The real step needs it.
+        self._done_by_step.update(() if self._is_last else nodes)
+        with ExitStack() as undo:
+            recomputes = self.depth or any("Checkpoint" in type(node).__name__ for node in nodes)
+            if self._is_last and self._reference and not (self._gradient or recomputes):
+                self._compare_on_arrival(leaves, undo)
+            assign(undo, self, "depth", self.depth + 1)
+            found = engine(roots, seeds, retain, rest[0], tuple(leaves), True, accumulate_grad=False) if leaves else ()
+        for leaf, gradient in zip(leaves, found, strict=True):
+            if gradient is not None and isinstance(leaf, Tensor):
+                self._receive(leaf, gradient)
+        return ()
+
+    def _compare_on_arrival(self, leaves: list[Tensor], undo: ExitStack) -> None:
+        """Free each large gradient at once, so that two whole gradients never coexist."""
+        reference = self._reference or {}
+
+        def compare(key: int, gradient: Tensor | None) -> Tensor | None:
+            if gradient is None or type(gradient) is not Tensor or gradient.layout != torch.strided:
+                return None
+            with no_dispatch_modes():
+                self._distances[key] = _distance(_comparable(self._unscaled(gradient)), reference.get(key))
+                return gradient.new_zeros(()).expand(gradient.shape)
+
+        for leaf in leaves:
+            if id(leaf) in self._keys and leaf.numel() >= _WORTH_A_HOOK:
+                hook = in_replay_only(partial(compare, self._keys[id(leaf)]), lambda gradient: None)
+                undo.enter_context(leaf.register_hook(hook))
+
+    def _unscaled(self, gradient: Tensor) -> Tensor:
+        return gradient if self._factor is None else gradient.float() / self._factor.to(gradient.device)
+
+    def _receive(self, leaf: Tensor, gradient: Tensor) -> None:
+        key = self._keys.get(id(leaf))
+        if key is None:
+            self._before_write(leaf)
+            leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad + gradient
+            return
         self.ran = True
-        if not last:
-            if self._factor is not None:  # The step may clip them, which has to come out as in the unscaled replay.
-                self._multiply_gradients(1 / self._factor)
-                self._factor = None
-            self._hold_on()
-
-    def _multiply_gradients(self, factor: Tensor) -> None:
-        for weight in self._weights.values():
-            if weight.grad is not None:
-                weight.grad.detach().mul_(factor.to(weight.device))
-
-    def _hold_on(self) -> None:
-        """A step that optimizes by hand may go on to call ``self.zero_grad()``."""
-        self._left_by_step.update((key, w.grad) for key, w in self._weights.items() if w.grad is not None)
+        if key in self._distances:
+            return
+        gradient, earlier = self._unscaled(gradient), self._gradient.get(key)
+        if earlier is not None and (self._is_last or leaf.grad is earlier):  # Otherwise the step has cleared it.
+            gradient = earlier + gradient
+        if not self._is_last:  # The step may go on to clip it.
+            gradient = leaf.grad = gradient.to(leaf.dtype, copy=True)
+        self._gradient[key] = gradient
 
     def gradient(self) -> Gradient:
-        return {key: found for key in self._weights if (found := self._take(key)) is not None}
+        return {key: _comparable(self._gradient.pop(key)) for key in list(self._gradient)}
 
     def distance(self) -> Tensor:
-        reference, own = self._reference or {}, self.gradient()
-        missing = [tensor for key, tensor in reference.items() if key not in own and key not in self._distances]
-        shared = [key for key in own if key in reference]
-        alike = {key: own[key] for key in shared if _are_alike(own[key], reference[key])}
-        if alike:
-            subtract_from(list(alike.values()), [reference[key] for key in alike])
-        own.update({key: _difference(own[key], reference[key]) for key in shared if key not in alike})
-        return norm([*own.values(), *missing, *self._distances.values()])
-
-    def _compare(self, key: int, weight: Tensor) -> None:
-        if self._reference and key in self._reference and (gradient := self._take(key)) is not None:
-            self._distances[key] = torch.linalg.vector_norm(_entries(_difference(gradient, self._reference[key])))
-
-    def _take(self, key: int) -> Tensor | None:
-        weight, left = self._weights[key], self._left_by_step.pop(key, None)
-        gradient = left if weight.grad is None else weight.grad
-        if gradient is None:
-            return None
-        weight.grad = None
-        if gradient.requires_grad:
-            gradient = gradient.detach()
-        gradient = local_shard(gradient)
-        if gradient.layout not in (torch.strided, torch.sparse_coo):
-            gradient = gradient.to_dense()
-        if gradient.element_size() < 4:
-            gradient = gradient.float()
-        return gradient if self._factor is None else gradient.div_(self._factor.to(gradient.device))
+        reference = self._reference or {}
+        self._distances.update((key, _distance(own, reference.get(key))) for key, own in self.gradient().items())
+        return norm(
+            [*self._distances.values(), *(part for key, part in reference.items() if key not in self._distances)]
+        )
 
 
-def subsample(gradient: Gradient) -> None:
-    """Keep a sample of each large tensor. Distances from the gradient are then estimates, good to a few percent."""
+def fold(gradient: Gradient, smallest: int) -> None:
+    """Shrink each tensor of at least this size 13-fold. Distances from it are then estimates, good to a few percent."""
     for key, tensor in gradient.items():
-        if tensor.numel() >= _WORTH_THINNING and not tensor.is_sparse:
-            gradient[key] = _sample(tensor)
+        if tensor.numel() >= smallest and not tensor.is_sparse and not hasattr(tensor, "is_folded"):
+            gradient[key] = _folded(tensor)
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1)[::_THINNING] * _THINNING**0.5
+def _folded(tensor: Tensor) -> Tensor:
+    """The signed sum of its parts. Unlike a sample, it keeps the size of an error that lies in a few entries."""
+    first, *parts = tensor.reshape(-1).split(-(-tensor.numel() // len(_SIGNS)) | 1)
+    total: Any = first.clone()
+    for sign, part in zip(_SIGNS[1:], parts, strict=False):
+        total[: len(part)].add_(part, alpha=sign)
+    total.is_folded = True
+    return total
 
 
-def _are_alike(own: Tensor, reference: Tensor) -> bool:
-    return own.shape == reference.shape and not (own.is_sparse or reference.is_sparse)
+def _comparable(gradient: Tensor) -> Tensor:
+    gradient = local_shard(gradient.detach()).as_subclass(Tensor) if type(gradient) is not Tensor else gradient.detach()
+    gradient = gradient if gradient.layout in (torch.strided, torch.sparse_coo) else gradient.to_dense()
+    return gradient.float() if gradient.element_size() < 4 else gradient
 
 
-def _difference(own: Tensor, reference: Tensor) -> Tensor:
-    if own.is_sparse and reference.is_sparse:
-        return own.to(reference.dtype) - reference
-    own = own.to_dense()
-    return (own if own.shape == reference.shape else _sample(own)).sub_(reference)
+def _distance(own: Tensor, reference: Tensor | None) -> Tensor:
+    if reference is not None and own.is_sparse and reference.is_sparse:
+        own = own.to(reference.dtype) - reference
+    elif reference is not None:
+        own = (_folded(own.to_dense()) if hasattr(reference, "is_folded") else own.to_dense()) - reference
+    return torch.linalg.vector_norm(_entries(own))
 
 
 def _entries(tensor: Tensor) -> Tensor:
@@ -158,8 +172,8 @@ def norm(tensors: list[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack([part if part.device == device else part.to(device) for part in parts]))
 
 
-def _nodes(roots: list[Tensor]) -> Iterator[Any]:
-    pending: list[Any] = [root.grad_fn for root in roots]
+def _nodes(roots: Sequence[Any]) -> Iterator[Any]:
+    pending: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
     seen: set[Any] = {None}
     while pending:
         if (node := pending.pop()) not in seen:

@@ -1,6 +1,5 @@
 """Keeps kernels that refuse float32, such as flash attention's, in 16 bits inside the FP32 reference."""
 
-import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,13 +14,11 @@ from torch import Tensor
 
 from .._flags.autocast import HALF_DTYPES, autocast_devices
 from .._strict import strict_state
-from .._strict.functions import intercept, live_functions
+from .._strict.functions import intercept
 from .._strict.operations import StrictOperations
 from .._utils.patching import assign
 from .._utils.torch_private import autograd_function_of, is_operator, tree_leaves, tree_map_only, wrap_operator
-from .kinds import PACKAGE_FOLDER
-
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+from .._utils.user_code import find_functions, origin_of, short_path
 
 
 @dataclass
@@ -71,7 +68,7 @@ class HalfKernel:
         return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor, result)
 
 
-def candidates(error: BaseException) -> list[HalfKernel]:
+def candidates(error: BaseException, near: list[object]) -> list[HalfKernel]:
     """What may have refused float32, judging by the error's traceback: the smallest first, and never the step itself.
 
     Nothing inside an operator or an autograd function counts, as its backward needs the same types as its forward.
@@ -81,13 +78,14 @@ def candidates(error: BaseException) -> list[HalfKernel]:
         code = frame.f_code
         if code.co_name == "__torch_dispatch__":
             break
-        if code.co_filename.startswith(_TORCH_FOLDER):
+        if origin_of(code.co_filename) == "torch":
             owner = frame.f_locals.get(code.co_varnames[0]) if code.co_name in ("__call__", "apply") else None
             if is_operator(owner):
                 return [HalfKernel(owner, str(owner)), *found[:-1]]
             if (cls := autograd_function_of(owner)) and "Checkpoint" not in cls.__name__:
                 return [HalfKernel(cls, cls.__name__), *found[:-1]]
-        elif not code.co_filename.startswith(PACKAGE_FOLDER):
-            name = f"{code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
-            found[:0] = [HalfKernel(f, name) for f in live_functions(lambda f: f.__code__ is code)[:1]]  # noqa: B023
+        elif origin_of(code.co_filename) in ("user", "library"):
+            name = f"{code.co_name} ({short_path(code.co_filename)}:{code.co_firstlineno})"
+            functions = find_functions([frame.f_globals, *near], lambda f: f.__code__ is code)  # noqa: B023
+            found[:0] = [HalfKernel(function, name) for function in functions[:1]]
     return found[:-1]

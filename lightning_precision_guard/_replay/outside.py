@@ -1,97 +1,194 @@
-"""Which of the values outside the module and the batch a replay must not share with the real step.
+"""Keeps a replay from the outside world: files go to a scratch folder, and the rest is dropped or refused."""
 
-Tensors and what holds them can change training, and are isolated. The rest, such as a list of numbers or a client of
-some service, may be anybody's, and is left alone.
-"""
-
-import math
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+import builtins
+import io
+import logging
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import islice
-from types import FunctionType, MethodType
+from functools import partial
+from traceback import walk_stack
+from types import FrameType, ModuleType
 from typing import Any
 
-import numpy as np
-from torch import Tensor
+import torch
 
-from . import kinds
-from .caches import CACHE
+from .._utils.patching import assign
+from .._utils.user_code import origin_of
+from .current import refuse, thread
+from .usage import usage_of
 
-_CONTAINERS = (list, deque, dict, OrderedDict, defaultdict)
-_LARGE_TENSOR = 2**24
-_MOST_BYTES = 2**26
-_MOST_PARTS = 2048
-_ITEMS_LOOKED_AT = 64
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_DROPPED = ("remove", "unlink", "rmdir", "link", "symlink", "chmod", "utime", "truncate", "putenv", "unsetenv")
+# Built-in functions by name, for calls that pass the patches by, as after `from os import mkdir`.
+_REFUSED = {
+    **dict.fromkeys((*_DROPPED, "mkdir", "rename", "replace", "chdir", "write", "read"), ("posix", "nt")),
+    **dict.fromkeys(("fork", "system", "posix_spawn", "execv", "kill", "_exit"), ("posix", "nt")),
+    "fork_exec": ("_posixsubprocess",),
+    "CreateProcess": ("_winapi",),
+    "connect": ("_sqlite3",),
+    "setprofile": ("sys",),
+    "_enable_profiler": ("torch._C._autograd",),
+}
+_SOCKET_CALLS = ("connect", "connect_ex", "bind", "send", "sendall", "sendto", "recv", "recv_into", "recvfrom")
+WATCHED_CALLS = frozenset((*_REFUSED, *_SOCKET_CALLS, "open", "writelines", "enable"))
 
 
-def is_always_isolated(value: Any) -> bool:
-    kind = type(value)
-    followed = (FunctionType, CACHE, *kinds.STATEFUL)
-    return (
-        issubclass(type(value.__self__) if kind is MethodType else kind, followed)
-        or kinds.is_callback(kind)
-        or (issubclass(kind, Tensor) and value.requires_grad)
-    )
+class ScratchFiles:
+    """The files and folders that one replay has made. It finds them again under their names, and nobody else does."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self.descriptors: set[int] = set()
+        self._undo, self._folder, self._made = undo, "", 0
+        self._places: dict[str, str] = {}
+
+    def find(self, path: Any) -> Any:
+        return path if isinstance(path, int) else self._places.get(os.path.abspath(os.fsdecode(path)), path)
+
+    def make(self, path: Any) -> Any:
+        if isinstance(path, int) or self.find(path) is not path:
+            return self.find(path)
+        if not self._folder:
+            with ExitStack() as undo:
+                assign(undo, thread, "isolating", False)
+                self._folder = self._undo.enter_context(tempfile.TemporaryDirectory(prefix="precision-guard-"))
+        self._made += 1
+        return self._places.setdefault(os.path.abspath(os.fsdecode(path)), os.path.join(self._folder, str(self._made)))
+
+    def move(self, source: Any, target: Any) -> None:
+        self._places[os.path.abspath(os.fsdecode(target))] = self.find(source)
 
 
-def is_training_data(value: Any, share: Callable[[Any], object]) -> bool:
-    """A data set is not: the step only reads it, and its copy might not fit. Each huge tensor goes to ``share``."""
-    if issubclass(type(value), Iterator) or kinds.is_writer(type(value)):
-        return True
-    value = value.__self__ if type(value) is MethodType else value
-    if not _holds_tensors(value, depth=3):
+def _is_on_purpose() -> bool:
+    """Whether the nearest line of the user's runs only in replays, so that its effect is wanted."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()) if origin_of(frame.f_code.co_filename) == "user")
+    frame = next(frames, None)
+    if frame is None:
         return False
-    pending, seen, copied_bytes = [value], {id(value)}, 0
-    for part in pending:
-        if not issubclass(type(part), (Tensor, np.ndarray)):
-            if len(items := _items(_contents(part))) + len(pending) > _MOST_PARTS:
-                return False
-            new = {id(item): item for item in list(items) if type(item) not in kinds.ATOMS and id(item) not in seen}
-            seen.update(new)
-            pending += new.values()
-        elif type(part) in (Tensor, np.ndarray) and not getattr(part, "is_nested", False):
-            if math.prod(part.shape) > _LARGE_TENSOR and not getattr(part, "requires_grad", False):
-                share(part)
-            elif isinstance(part, np.ndarray):
-                copied_bytes += math.prod(part.shape) * part.itemsize
-    return copied_bytes <= _MOST_BYTES
+    offsets = usage_of(frame.f_code).shadow_offsets
+    return any(frame.f_lasti - cache in offsets for cache in range(0, 10, 2))  # It may point into a call's cache.
 
 
-def keep_free_of_tensors(value: Any, undo: ExitStack, depth: int = 2) -> None:
-    """For what stays shared, as a hook's empty list of features. If the replay puts tensors in, they are taken out."""
-    container = _contents(value)
-    if type(container) not in _CONTAINERS or len(container) > _MOST_PARTS:
+def _open(original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    if not set(mode) & set("wax+") or _is_on_purpose():
+        return original(thread.files.find(file), mode, *args, **kwargs)
+    if "r" in mode and thread.files.find(file) is file and not isinstance(file, int):
+        refuse(f"changes the file {os.path.basename(file)} in place")
+    opened = original(thread.files.make(file), mode, *args, **kwargs)
+    if not isinstance(file, int):
+        thread.files.descriptors.add(opened.fileno())
+    return opened
+
+
+def _open_descriptor(original: Callable[..., int], path: Any, flags: int, *args: Any, **kwargs: Any) -> int:
+    if not flags & _WRITE_FLAGS or _is_on_purpose():
+        return original(thread.files.find(path), flags, *args, **kwargs)
+    thread.files.descriptors.add(descriptor := original(thread.files.make(path), flags | os.O_CREAT, *args, **kwargs))
+    return descriptor
+
+
+def _make_folder(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+    original(path if os.path.exists(path) or _is_on_purpose() else thread.files.make(path), *args, **kwargs)
+
+
+def _look_up(original: Callable[..., Any], path: Any = ".", *args: Any, **kwargs: Any) -> Any:
+    return original(thread.files.find(path), *args, **kwargs)
+
+
+def _save(original: Callable[..., Any], name: Any, *args: Any) -> Any:
+    is_path = isinstance(name, (str, os.PathLike)) and not _is_on_purpose()
+    return original(thread.files.make(name) if is_path else name, *args)
+
+
+def _drop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs) if _is_on_purpose() else None
+
+
+def _print(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("file") not in (None, sys.stdout, sys.stderr) or _is_on_purpose():
+        original(*args, **kwargs)
+
+
+def _write(original: Callable[..., int], descriptor: int, data: Any) -> int:
+    thread.has_discarded = True
+    return original(descriptor, data) if descriptor in thread.files.descriptors or _is_on_purpose() else len(data)
+
+
+def _start_thread(original: Callable[..., None], new: threading.Thread) -> None:
+    original(new) if _is_on_purpose() else refuse("starts a thread, whose work a replay cannot watch")
+
+
+def _wait(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    if thread.has_discarded and not _is_on_purpose():
+        refuse("waits for another thread, which a replay sends nothing")
+    return original(*args, **kwargs)
+
+
+class _Deferred(Future[Any]):
+    """An executor's task that runs on the replay's own thread, and only if its result is asked for."""
+
+    def __init__(self, task: Callable[[], Any]) -> None:
+        super().__init__()
+        self.set_result(None)
+        self._task, self._results, thread.has_discarded = task, list[Any](), True
+
+    def result(self, timeout: float | None = None) -> Any:
+        self._results = self._results or [self._task()]
+        return self._results[0]
+
+    def add_done_callback(self, fn: object) -> None:
+        pass
+
+
+def _submit(original: Any, executor: object, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Deferred:
+    return _Deferred(partial(task, *args, **kwargs))
+
+
+PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
+    *((module, "open", _open) for module in (builtins, io)),
+    *((os, name, _look_up) for name in ("stat", "listdir")),
+    *((os, name, lambda _, source, target, **__: thread.files.move(source, target)) for name in ("rename", "replace")),
+    *((os, name, _drop) for name in _DROPPED),
+    *((executor, "submit", _submit) for executor in (ThreadPoolExecutor, ProcessPoolExecutor)),
+    (os, "open", _open_descriptor),
+    (os, "mkdir", _make_folder),
+    (os, "write", _write),
+    (shutil, "rmtree", _drop),
+    (torch.serialization, "_open_zipfile_writer", _save),  # `torch.save` opens a path in C++.
+    (builtins, "print", _print),
+    (logging.Logger, "handle", _drop),
+    (threading.Thread, "start", _start_thread),
+    (threading.Condition, "wait", _wait),
+]
+
+
+def screen_call(function: Any, frame: FrameType) -> None:
+    """Refuse a call of a built-in, one of :data:`WATCHED_CALLS`, that would reach outside past the patches."""
+    name, owner = function.__name__, function.__self__
+    if origin_of(frame.f_code.co_filename) == "guard":
         return
-    before = container.copy()
-
-    def take_out() -> None:
-        known = set(map(id, _items(before)))
-        if any(_holds_tensors(item, depth=2) for item in list(_items(container)) if id(item) not in known):
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(before)
-
-    undo.callback(take_out)
-    for item in islice(_items(before), _ITEMS_LOOKED_AT if depth else 0):
-        keep_free_of_tensors(item, undo, depth - 1)
-
-
-def _holds_tensors(value: Any, depth: int) -> bool:
-    """Or arrays, modules or generators, near its top."""
-    if issubclass(type(value), (Tensor, np.ndarray, *kinds.STATEFUL)):
-        return True
-    items = list(islice(_items(_contents(value)), _ITEMS_LOOKED_AT)) if depth and type(value) not in kinds.ATOMS else ()
-    return any(_holds_tensors(item, depth - 1) for item in items)
+    if name == "open" and isinstance(owner, ModuleType):
+        is_harmful = isinstance(mode := frame.f_locals.get("mode"), str) and bool(set(mode) & set("wax+"))
+    elif isinstance(owner, io.IOBase):
+        is_harmful = name.startswith("write") and _descriptor_of(owner) not in (None, *thread.files.descriptors)
+    elif isinstance(owner, socket.socket):
+        is_harmful = True
+    else:
+        is_harmful = function.__module__ in _REFUSED.get(name, ()) or type(owner).__module__ == "cProfile"
+    if is_harmful and not _is_on_purpose():
+        what = "starts a process" if name in ("fork", "fork_exec", "system", "posix_spawn") else None
+        refuse(f"{what or f'calls {function.__qualname__}'}, which a replay could not undo")
 
 
-def _contents(value: Any) -> Any:
-    """A container itself, or a plain object's attributes."""
-    kind = type(value)
-    if issubclass(kind, (*_CONTAINERS, tuple)):
-        return value
-    is_opaque = issubclass(kind, (*kinds.CONSTANTS, *kinds.STATEFUL, FunctionType)) or kinds.is_framework(kind)
-    return object.__getattribute__(value, "__dict__") if kind.__dictoffset__ and not is_opaque else ()
-
-
-def _items(container: Any) -> Any:
-    return dict.values(container) if isinstance(container, dict) else container
+def _descriptor_of(file: io.IOBase) -> int | None:
+    """None for a file in memory and for the terminal."""
+    try:
+        return None if file in (sys.stdout, sys.stderr) or file.fileno() <= 2 else file.fileno()
+    except (OSError, ValueError):
+        return None

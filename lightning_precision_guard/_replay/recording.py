@@ -1,6 +1,5 @@
 """The values that one replay produces."""
 
-import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -11,8 +10,9 @@ import torch
 from torch import Tensor
 
 from .._flags.autocast import no_autocast
+from .._utils.dispatcher import no_function_modes
 from .gradients import Backward
-from .stubs import no_op
+from .variants import entries
 
 LOSS = "<loss>"
 GRADIENT = "<gradient>"
@@ -21,19 +21,16 @@ Value = Tensor | float
 
 
 class Recording:
-    def __init__(self, backward: Backward | None, keeps_logs: bool) -> None:
-        self.backward, self._keeps_logs = backward, keeps_logs
+    """Takes down the values that a step logs, differentiates or returns."""
+
+    def __init__(self, compares: str, backward: Backward, takes_gradient: bool) -> None:
+        self._compares, self.backward, self._takes_gradient = compares, backward, takes_gradient
         self.values: dict[str, Value] = {}
         self._logged_metrics: dict[str, Any] = {}
         self._losses = 0
 
-    def stand_in_for(self, module: Any) -> None:
-        """Take over a LightningModule's effects. Call it only once the module's attributes are the replay's own."""
-        vars(module).update(log=self.log, log_dict=self.log_dict, manual_backward=self.manual_backward)
-        vars(module).update(print=no_op, clip_gradients=no_op)
-
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        if not self._keeps_logs:
+        if self._compares != "logs":
             return
         if hasattr(value, "compute"):
             self._logged_metrics[name] = value
@@ -48,20 +45,31 @@ class Recording:
         """Each loss counts, and the gradient is their sum, all at the same weights."""
         self._losses += 1
         self.keep(LOSS if self._losses == 1 else f"loss {self._losses}", loss)
-        if self.backward:
+        if self._takes_gradient:
             self.backward.run(
                 loss, last=False, retain_graph=bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
             )
 
-    @property
-    def has_loss(self) -> bool:
-        return LOSS in self.values
+    def finish(self, result: Any, metrics: Mapping[str, Any]) -> None:
+        """Keep what the step returned, differentiate it unless the step did so itself, and compute its metrics."""
+        if LOSS not in self.values:
+            if (loss := loss_in(result)) is not None:
+                self.keep(LOSS, loss)
+            has_gradient = loss is not None and loss.requires_grad
+            keeps_outputs = self._compares == "outputs" or (self._compares == "result" and not has_gradient)
+            if keeps_outputs and result is not loss:
+                self.keep("output", result)
+                loss = _projection(result) if loss is None and self._takes_gradient else loss
+            if loss is not None and self._takes_gradient:
+                self.backward.run(loss, last=True)
+        self._compute_metrics(metrics)
 
     def keep(self, name: str, tree: Any) -> None:
         for path, value in named_values(name, tree):
-            self.values[path] = value.detach().clone() if isinstance(value, Tensor) else value
+            with no_function_modes():  # A subclass's own `clone` may expect what a result of arithmetic lacks.
+                self.values[path] = Tensor.clone(Tensor.detach(value)) if isinstance(value, Tensor) else value
 
-    def compute_metrics(self, metrics: Mapping[str, Any]) -> None:
+    def _compute_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Evaluate, on this batch alone, the torchmetrics objects that the step logged or updated."""
         logged = {id(metric) for metric in self._logged_metrics.values()}
         updated = {
@@ -87,17 +95,11 @@ def named_values(name: str, tree: Any) -> Iterator[tuple[str, Value]]:
             yield name, tree.full_tensor() if hasattr(tree, "full_tensor") else tree
     elif isinstance(tree, Real):
         yield name, float(tree)
-    elif isinstance(tree, Mapping):
-        for key, item in tree.items():
-            yield from named_values(f"{name}.{key}", item)
-    elif isinstance(tree, (tuple, list)):
-        for index, item in enumerate(tree):
-            yield from named_values(f"{name}.{index}", item)
-    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        for field in dataclasses.fields(tree):
-            yield from named_values(f"{name}.{field.name}", getattr(tree, field.name))
     elif type(tree).__name__ == "ndarray" and tree.dtype.kind in "fiub":
         yield from named_values(name, torch.tensor(tree.copy()))
+    else:
+        for key, item in entries(tree):
+            yield from named_values(f"{name}.{key}", item)
 
 
 def loss_in(result: Any) -> Tensor | None:
@@ -114,7 +116,7 @@ def loss_in(result: Any) -> Tensor | None:
     return result if result.numel() == 1 and result.is_floating_point() else None
 
 
-def stand_in_loss(result: Any) -> Tensor | None:
+def _projection(result: Any) -> Tensor | None:
     """A fixed random projection of the outputs. Their plain sum has no gradient after a softmax or a normalisation."""
     generator, total = torch.Generator().manual_seed(0), None
     for _, output in named_values("", result):

@@ -1,51 +1,54 @@
-"""Runs a step again in a sandbox."""
+"""Runs a step again in a sandbox, in one variant."""
 
+import threading
 import traceback
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from .._flags.autocast import no_autocast
+from .._flags.autocast import HALF_DTYPES, no_autocast
 from .._flags.override import overriding
 from .._policy import FP32, INHERIT
 from .._strict import strict_state
 from .._strict.modules import is_metric, named_modules
 from .._strict.operations import StrictOperations
 from .._utils.distributed import RankGroup
-from .._utils.errors import UnsafeToReplay, is_out_of_memory
+from .._utils.errors import MORE_MEMORY, UnsafeToReplay, is_out_of_memory
 from .._utils.patching import assign
-from .._utils.torch_private import reset_sharded_module, settle_sharded_module
+from .._utils.torch_private import empty_metric_state, reset_sharded_module, settle_sharded_module
 from .attention import comparable_attention
-from .collectives import GuardedCollectives
-from .copier import Copier
-from .gradients import Backward, Gradient, norm, subsample
+from .current import refuse, thread
+from .gradients import Backward, Gradient, fold, norm
 from .half_kernels import HalfKernel, candidates
-from .recording import LOSS, Recording, Value, loss_in, stand_in_loss
-from .rng import Float32Draws
-from .sandbox import sandbox
+from .operators import Observer
+from .recording import Recording, Value
+from .sandbox import Sandbox
 from .signals import deliver_ctrl_c
 from .step import Step
-from .tensors import TensorCopies
+from .stubs import no_op, no_op_step
 from .variants import STRICT, Variant, batch_size, leading_part
+
+_SMALL_TENSOR, _HUGE_TENSOR = 2**16, 2**20
+_SECONDS_TO_WAIT_FOR_A_TURN = 5
+_turn = threading.RLock()
 
 
 @dataclass
 class Outcome:
+    """What one replay gave."""
+
     values: dict[str, Value]
     gradient: Gradient = field(default_factory=dict)
     """Kept only for a reference."""
     gradient_size: Tensor | None = None
     """A reference's norm, or the distance from the reference."""
-    is_subsampled: bool = False
-
-    def subsample(self) -> None:
-        """Free most of a reference's memory. Distances from its gradient become estimates."""
-        if not self.is_subsampled:
-            self.is_subsampled = True
-            subsample(self.gradient)
 
 
 @dataclass
@@ -72,122 +75,124 @@ class Replayer:
     refusers: list[HalfKernel] = field(default_factory=list)
     """What may have refused float32, if a reference raised."""
 
-    def run(
-        self, variant: Variant, reference: Outcome | None = None, observer: AbstractContextManager[Any] | None = None
-    ) -> Outcome:
+    def run(self, variant: Variant, reference: Outcome | None = None, observer: Observer | None = None) -> Outcome:
         """Replay, measuring the gradient against ``reference``. With an ``observer``, only the forward pass runs."""
-        step = self.step
+        step, keys = self.step, dict[int, int]()
         deliver_ctrl_c()
         if step.sharded and self.ranks.world_size > 1 and not self.ranks.is_distributed:
-            raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check")
+            raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check. Call it on every rank")
         for module in step.sharded:
             settle_sharded_module(module)
-        tensors = TensorCopies(variant.alteration(step.modules), share_parameters=bool(step.sharded))
-        with overriding(FP32 if variant.dtype else INHERIT), sandbox(tensors, step.device) as copier:
-            try:
-                return self._run(copier, variant, reference, observer)
-            except BaseException as error:
-                if variant == STRICT and step.half and _may_be_about_types(error):
-                    self.refusers = candidates(error)
-                traceback.clear_frames(error.__traceback__)  # They hold the copies and the activations.
-                raise
+        compares_types = bool(step.half) or self.has_float64
+        tensor_for = partial(self._tensor_for, variant, keys)
+        try:
+            with _taking_turns(), overriding(FP32 if variant.dtype else INHERIT), ExitStack() as stack:
+                for kernel in self.adjustments.half_kernels:
+                    kernel.install(stack)
+                    self.kept_half.add(kernel.name)
+                if compares_types:
+                    stack.enter_context(comparable_attention(step.half, self.kept_half.add))
+                sandbox = Sandbox(step, self.ranks, self._overrides, tensor_for, compares_types)
+                sandbox.mode.observer = observer
+                return sandbox.run(partial(self._replay, sandbox, variant, reference, keys))
+        except BaseException as error:
+            if variant == STRICT and step.half and _may_be_about_types(error):
+                self.refusers = candidates(error, [step.function, *step.modules])
+            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            raise
 
-    def _run(
-        self, copier: Copier, variant: Variant, reference: Outcome | None, observer: AbstractContextManager[Any] | None
-    ) -> Outcome:
-        step = self.step
+    def _replay(self, sandbox: Sandbox, variant: Variant, reference: Outcome | None, keys: dict[int, int]) -> Outcome:
+        step, mode = self.step, sandbox.mode
         scale = None if variant.dtype else step.scale_loss
-        backward = Backward(copier.tensors.trainable, reference.gradient if reference else None, scale)
-        takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or observer)
-        recording = Recording(backward if takes_gradient else None, keeps_logs=step.compares == "logs")
-        function, args, kwargs = self._isolate(copier, recording, variant)
-        metrics = self._fresh_metrics(copier) if step.compares == "logs" else {}
+        backward = Backward(
+            keys, reference.gradient if reference else None, scale, partial(mode.before_write, values=False)
+        )
+        takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or mode.observer)
+        recording = Recording(step.compares, backward, takes_gradient)
+        function, (args, kwargs) = sandbox.reach(step.function), sandbox.reach((step.args, step.kwargs))
+        mode.alteration = variant.alteration(step.modules)
+        metrics = self._metrics() if step.compares == "logs" else {}
         with ExitStack() as stack:
-            backward.watch_direct_calls(stack)
-            self._enter_modes(stack, variant)
-            with torch.set_grad_enabled(step.needs_grad and not step.sharded), observer or nullcontext():
+            assign(stack, thread, "recording", recording)
+            for module in step.sharded:
+                stack.callback(reset_sharded_module, module)
+            if variant.dtype:
+                self._make_strict(stack)
+            with sandbox.watching(), torch.set_grad_enabled(step.needs_grad and not step.sharded):
+                if (share := self.adjustments.batch_share) < 1:
+                    if (size := batch_size((args, kwargs))) == 1:
+                        raise UnsafeToReplay(
+                            f"a replay ran out of memory, and the batch cannot be split. {MORE_MEMORY}"
+                        )
+                    save = partial(sandbox.reach, opens=True)
+                    args, kwargs = leading_part((args, kwargs), size, max(1, int(size * share)), save)
                 with no_autocast() if variant.dtype else step.context():
                     result = function(*args, **kwargs)
-                loss = self._record(result, recording)
-                if loss is not None and takes_gradient:
-                    backward.run(loss, last=True)
-                recording.compute_metrics(metrics)
+                recording.finish(result, metrics)
         outcome = Outcome(recording.values)
-        if backward.ran and reference is None:
+        if backward.ran and takes_gradient and reference is None:
             outcome.gradient = backward.gradient()
             outcome.gradient_size = norm(list(outcome.gradient.values()))
-        elif backward.ran:
+            fold(outcome.gradient, _HUGE_TENSOR)
+        elif backward.ran and takes_gradient:
             outcome.gradient_size = backward.distance()
         return outcome
 
-    def _isolate(self, copier: Copier, recording: Recording, variant: Variant) -> tuple[Any, Any, Any]:
-        step = self.step
-        if step.prepare:
-            step.prepare(copier, recording)
-        for module in step.modules:
-            copier.copy(module)
-        function, args, kwargs = copier.copy(step.function), copier.copy(step.args), copier.copy(step.kwargs)
-        copier.follow_closures(function)
-        for module in copier.modules if step.device.type == "cuda" else ():
-            if isinstance(module, nn.RNNBase):
-                module.dropout = 0.0  # cuDNN draws its masks from a hidden state, which cannot be put back.
-                if variant.dtype:  # Its weights may be new tensors, and cuDNN wants them in one buffer.
-                    module.flatten_parameters()
-        if (share := self.adjustments.batch_share) < 1:
-            size = batch_size((args, kwargs))
-            if size == 1:
-                raise UnsafeToReplay("a replay ran out of memory, and the batch cannot be split")
-            with torch.enable_grad():
-                args, kwargs = leading_part((args, kwargs), size, max(1, int(size * share)))
-        return function, args, kwargs
+    def _make_strict(self, stack: ExitStack) -> None:
+        assign(stack, strict_state.thread, "is_reference", True)
+        if torch.get_default_dtype() in HALF_DTYPES:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+        if self.adjustments.upcasts or (self.step.sharded and self.step.half):  # FSDP2 gathers its own 16-bit weights.
+            stack.enter_context(StrictOperations())
 
-    def _fresh_metrics(self, copier: Copier) -> dict[str, Any]:
-        """Empties the copies of all torchmetrics objects, and returns the outermost ones by name."""
-        metrics: list[Any] = [module for module in copier.modules if is_metric(module)]
-        if not metrics:
-            return {}
-        for metric in metrics:
-            metric.reset()
-            metric.distributed_available_fn = bool  # Says no: each rank judges its own batch.
-        inner = {id(part) for metric in metrics for part in metric.modules() if part is not metric}
+    def _tensor_for(self, variant: Variant, keys: dict[int, int], tensor: Tensor) -> Tensor:
+        """The tensor itself, unless it is upcast, has a graph that the real step needs, or is an inference tensor."""
+        if nn.parameter.is_lazy(tensor):
+            raise UnsafeToReplay("lazy parameters were not yet initialised")
+        upcasts = bool(variant.dtype) and tensor.dtype in HALF_DTYPES
+        leaf = replacement = tensor
+        is_sharded = self.step.sharded and isinstance(tensor, nn.Parameter)
+        if (upcasts or not tensor.is_leaf or tensor.is_inference()) and not is_sharded:
+            leaf = tensor.detach().to(torch.float32 if upcasts else tensor.dtype, copy=tensor.is_inference())
+            leaf = nn.Parameter(leaf, False) if type(tensor) is nn.Parameter else leaf
+            leaf = replacement = leaf if type(leaf) is type(tensor) else leaf.as_subclass(type(tensor))
+            leaf.requires_grad = tensor.requires_grad
+            if not tensor.is_leaf and tensor.numel() <= _SMALL_TENSOR:  # Such as a running sum, which a leaf cannot be.
+                with torch.enable_grad():
+                    replacement = leaf.clone() if type(leaf) is Tensor else leaf
+        if tensor.requires_grad:
+            keys[id(leaf)] = id(tensor)
+        return replacement
+
+    def _overrides(self, value: Any) -> Mapping[str, Any]:
+        if isinstance(value, (Optimizer, LRScheduler)):  # All losses of a step are compared at the same weights.
+            return {"step": no_op_step, "zero_grad": no_op}
+        if isinstance(value, getattr(torch.jit, "ScriptModule", ())):
+            refuse("uses a TorchScript module, whose state cannot be isolated", "Use the module without scripting it")
+        if isinstance(value, nn.RNNBase) and self.step.device.type == "cuda":
+            return {"dropout": 0.0}  # cuDNN draws its masks from a hidden state, which cannot be put back.
+        if self.step.compares == "logs" and isinstance(value, nn.Module) and is_metric(value):
+            return {**empty_metric_state(value), "distributed_available_fn": bool}  # Each rank judges its own batch.
+        return self.step.overrides(value)
+
+    def _metrics(self) -> dict[str, Any]:
+        """The outermost torchmetrics objects, by name."""
         named = {name: module for root in self.step.modules for name, module in named_modules(root).items()}
-        return {name: module for name, module in named.items() if is_metric(module) and id(module) not in inner}
+        metrics = {name: module for name, module in named.items() if is_metric(module)}
+        inner = {id(part) for metric in metrics.values() for part in metric.modules() if part is not metric}
+        return {name: metric for name, metric in metrics.items() if id(metric) not in inner}
 
-    def _enter_modes(self, stack: ExitStack, variant: Variant) -> None:
-        step = self.step
-        if variant.dtype:
-            assign(stack, strict_state.thread, "is_reference", True)
-            assign(stack, strict_state.run, "half_weights", None)
-            if variant.dtype == torch.float64 or torch.get_default_dtype() != torch.float64:
-                torch.set_default_dtype(variant.dtype)
-            if self.adjustments.upcasts or (step.sharded and step.half):  # Sharded weights have no copies to widen.
-                stack.enter_context(StrictOperations())
-        for module in step.sharded:
-            stack.callback(reset_sharded_module, module)
-        if self.ranks.in_process_group:
-            live = [weight for module in step.modules for weight in module.parameters()] if step.sharded else []
-            stack.enter_context(GuardedCollectives(self.ranks, live))
-        if step.half or self.has_float64:
-            stack.enter_context(Float32Draws())
-            stack.enter_context(comparable_attention(step.half, self.kept_half.add))
-        for kernel in self.adjustments.half_kernels:
-            kernel.install(stack)
-            self.kept_half.add(kernel.name)
 
-    def _record(self, result: Any, recording: Recording) -> Tensor | None:
-        """Keep what is to be compared, and return what is left to differentiate."""
-        compares = self.step.compares
-        if recording.has_loss:  # The step ran its own backward.
-            return None
-        loss = loss_in(result)
-        if loss is not None:
-            recording.keep(LOSS, loss)
-        if compares == "outputs" or (compares == "result" and (loss is None or not loss.requires_grad)):
-            if result is not loss:
-                recording.keep("output", result)
-            if loss is None and recording.backward:
-                return stand_in_loss(result)
-        return loss
+@contextmanager
+def _taking_turns() -> Iterator[None]:
+    """The flags are process-wide, so replays on two threads would upset each other. But one may wait for the other."""
+    has_turn = _turn.acquire(timeout=_SECONDS_TO_WAIT_FOR_A_TURN)
+    try:
+        yield
+    finally:
+        if has_turn:
+            _turn.release()
 
 
 def _may_be_about_types(error: BaseException) -> bool:

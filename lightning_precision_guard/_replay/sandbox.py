@@ -1,74 +1,142 @@
-"""The place where a replay runs without leaving a trace."""
+"""The place where a replay runs without leaving a trace. It puts the journal, the watcher and the patches together."""
 
+import contextvars
+import os
+import random
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch import Tensor
 
-from .._utils.errors import UnsafeToReplay
-from .._utils.force_eager import eagerly
-from .._utils.patching import assign
-from .._utils.torch_private import saved_tensor_hooks
-from .copier import Copier
-from .rng import RandomFork
-from .tensors import TensorCopies
+from .._utils.distributed import RankGroup
+from .._utils.errors import NotRestored, describe_error, log
+from .._utils.patching import SharedContext, assign
+from .._utils.torch_private import plain_torch, run_eagerly_where, saved_tensor_hooks
+from .._utils.user_code import origin_of_globals
+from . import gradients, outside
+from .current import patch_for_replays, thread
+from .journal import Journal
+from .operators import ReplayMode
+from .step import Step
+from .stubs import Muted
+from .watcher import Watcher
+
+_T = TypeVar("_T")
+_SMALL_BUFFER = 2**16
+
+_patched = SharedContext(lambda: patch_for_replays([*outside.PATCHES, *gradients.PATCHES]))
+_eager = SharedContext(lambda: run_eagerly_where(lambda: thread.replaying))
 
 
-class _Thread(threading.local):
-    replaying = False
+class Sandbox:
+    """Isolates one replay of a step.
 
-
-_thread = _Thread()
-
-
-def in_shadow() -> bool:
-    """Whether this code runs in one of the guard's replays.
-
-    A replay isolates the module, the batch and the tensors that the step's code names. Use this to skip its effects on
-    anything else, such as a global list of numbers or a file that it opens.
+    Args:
+        step: The step.
+        ranks: The ranks that replay together.
+        overrides: Gives the attributes that an object has in the replay instead of its own.
+        tensor_for: Gives the tensor that the replay is to find in place of one.
+        draws_in_float32: For a comparison between types.
     """
-    return not torch.compiler.is_compiling() and _thread.replaying
 
+    def __init__(
+        self,
+        step: Step,
+        ranks: RankGroup,
+        overrides: Callable[[Any], Mapping[str, Any]],
+        tensor_for: Callable[[Tensor], Tensor],
+        draws_in_float32: bool,
+    ) -> None:
+        self._step, self._has_rivals = step, _has_rivals()
+        self.journal = Journal(overrides, tensor_for, self._has_rivals)
+        sharded = [weight for module in step.modules for weight in module.parameters()] if step.sharded else []
+        self.mode = ReplayMode(self.journal, ranks, sharded, draws_in_float32)
+        self._watcher = Watcher(self.journal, self.mode.before_write)
 
-@contextmanager
-def sandbox(tensors: TensorCopies, device: torch.device) -> Iterator[Copier]:
-    """All that is given to the copier, and the global random streams, are as before when the block ends."""
-    copier, random_state = Copier(tensors), RandomFork(device)
-
-    def refuse_real_weights(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        if _thread.replaying and any(
-            copier.has_seen(weight) and copier.copy(weight) is not weight for weight in weights
-        ):
-            raise UnsafeToReplay("the step calls an optimizer that holds the real weights")
-
-    def clean_up() -> None:
-        copier.restore()
-        random_state.restore()
-        tensors.release()
-
-    try:
-        with ExitStack() as undo:
-            random_state.begin()
-            assign(undo, _thread, "replaying", True)
-            undo.enter_context(eagerly())
-            undo.enter_context(torch.inference_mode(False))
-            undo.enter_context(torch.no_grad())
-            # Backward stays on this thread, where `in_shadow` is true.
-            undo.enter_context(torch.autograd.set_multithreading_enabled(False))
-            undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_cache_enabled(False)
-            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-            if saved_tensor_hooks():  # A checkpoint around the call must not count the replay's tensors.
-                undo.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
-            undo.enter_context(register_optimizer_step_pre_hook(refuse_real_weights))
-            yield copier
-    finally:
+    def run(self, replay: Callable[[], _T]) -> _T:
+        """Call ``replay``, and put back all that it changed. It has to run the user's code inside :meth:`watching`."""
         try:
-            clean_up()
-        except KeyboardInterrupt:
-            clean_up()  # It goes on where it was cut short.
-            raise
+            with ExitStack() as undo:
+                self._set_up(undo)
+                try:
+                    result = contextvars.copy_context().run(replay)
+                except BaseException as error:
+                    if thread.stopped_by is None or isinstance(error, KeyboardInterrupt):
+                        raise
+                    traceback.clear_frames(error.__traceback__)
+                if thread.stopped_by is not None:
+                    raise thread.stopped_by
+                return result
+        finally:
+            try:
+                self._restore()
+            except KeyboardInterrupt:
+                self._restore()
+                raise
+
+    def _set_up(self, undo: ExitStack) -> None:
+        state = {"replaying": True, "stopped_by": None, "has_discarded": False, "files": outside.ScratchFiles(undo)}
+        for name, value in state.items():
+            assign(undo, thread, name, value)
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.no_grad())
+        # Backward stays on this thread, where it is watched.
+        undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        if saved_tensor_hooks():  # A checkpoint around the call must not count the replay's tensors.
+            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+        undo.enter_context(_patched)
+        undo.enter_context(_eager)
+        for generator in torch.cuda.default_generators if torch.cuda.is_initialized() else ():
+            # `set_state` and `set_offset` would make cuDNN reseed its RNNs' dropout, which has a state of its own.
+            undo.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+            generator.graphsafe_set_state(generator.clone_state())
+        if (device := self._step.device).type not in ("cpu", "cuda", "meta"):
+            module: Any = torch.get_device_module(device)
+            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+        for muted in self._step.muted:
+            self.journal.substitute(muted, Muted(muted))
+        # Beside other threads, a global stream is put back only if the replay is seen to use it.
+        streams = () if self._has_rivals else (torch.default_generator, random.random, np.random.random)
+        self.reach((os.environ, *streams, *self._step.modules))
+        for buffer in (buffer for module in self._step.modules for buffer in module.buffers()):
+            if buffer.numel() <= _SMALL_BUFFER:  # An extension may keep running statistics there, past the barrier.
+                self.mode.before_write(buffer)
+
+    def reach(self, value: _T, opens: bool = False) -> _T:
+        """What the replay is to use for something older than itself."""
+        with ExitStack() as undo, plain_torch():
+            assign(undo, thread, "isolating", False)
+            return self.journal.reach(value, opens)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self.mode, self._watcher.watching():
+            yield
+
+    def _restore(self) -> None:
+        with plain_torch():
+            failures = self.journal.restore()
+        if self._watcher.default_dtype:
+            torch.set_default_dtype(self._watcher.default_dtype)
+        for failure in failures:
+            log.debug("A replay's change could not be undone.", exc_info=failure)
+        if failures:
+            raise NotRestored(f"a replay made a change that could not be undone ({describe_error(failures[0])})")
+
+
+def _has_rivals() -> bool:
+    """Whether another thread may run the user's code. Those of progress bars, loggers and data loaders do not."""
+    for other in threading.enumerate():
+        work = getattr(other, "_target", None) or type(other).run
+        scope = getattr(getattr(work, "__func__", work), "__globals__", {})
+        is_service = origin_of_globals(scope) in ("library", "torch") or "multiprocessing" in scope.get("__name__", "")
+        if other is not threading.current_thread() and not is_service:
+            return True
+    return False

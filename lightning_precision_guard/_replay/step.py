@@ -1,20 +1,18 @@
 """What an adapter hands to the core: one call that can be made again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from .copier import Copier
-    from .recording import Recording
-
 
 @dataclass
 class Step:
+    """A call, its place in the run, and how the framework around it is to be muted in a replay."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -30,15 +28,23 @@ class Step:
     needs_grad: bool = True
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     """The precision that the framework puts around the call."""
-    prepare: Callable[["Copier", "Recording"], None] | None = None
-    """Mutes the framework for the replay, and routes its logging and backward calls to the recording."""
+    muted: Sequence[object] = ()
+    """Objects whose methods do nothing in a replay, such as loggers."""
+    overrides: Callable[[Any], Mapping[str, Any]] = lambda value: {}
+    """Gives the attributes that an object has in a replay instead of its own, such as a module's ``log``."""
     half: torch.dtype | None = None
     """The 16-bit type of autocast or of the weights."""
     scale_loss: Callable[[Tensor], Tensor] | None = None
     line_search: bool = False
     sharded: list[Any] = field(default_factory=list)
-    """FSDP2 modules. With any, the replay uses the live weights and takes no gradient."""
+    """FSDP2 modules. With any, the replay takes no gradient."""
     has_next: bool = True
     """Whether another batch follows at once."""
     is_final: bool = False
     """Whether the run ends with this stream, so that no later reading can confirm a suspicion."""
+    barrier: str | None = None
+    """The same name on all ranks, for a step that only some of them may take. Those then check it alone."""
+    expects_all_ranks: bool = True
+    """Whether the others are worth a long wait."""
+    cannot_replay: str | None = None
+    """Why the step cannot be made again, if the adapter knows of a reason."""

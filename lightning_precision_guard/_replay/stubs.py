@@ -1,12 +1,29 @@
-"""What a replay gets in place of things that cannot be copied, or only at great cost."""
+"""What a replay gets in place of things whose state cannot be put back: files, queues, iterators, caches, loggers."""
 
-import threading
-from collections import OrderedDict, defaultdict, deque
+import copy
+import ctypes
+import functools
+import gc
+import io
+import mmap
+import os
+import queue
+import socket
+import warnings
 from collections.abc import Callable, Iterator
-from types import MethodType
+from contextlib import suppress
 from typing import Any
 
-from .._utils.errors import UnsafeToReplay
+from .current import in_replay_only, refuse, thread
+
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
+CACHE: Any = type(functools.cache(len))
+
+# By the start of their classes' qualified names, as most of these packages need not be installed.
+_SINKS = ("torch.utils.tensorboard.", "tensorboardX.", "torch.profiler.", "wandb.sdk.wandb_run.", "_csv.writer")
+_CHANNELS = ("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.pool.", "sqlite3.", "h5py.")
+_WRITES = ("write", "send", "put", "flush", "commit", "close", "task_done", "__exit__", "__setitem__")
+_QUERIES = ("tell", "fileno", "isatty", "readable", "writable", "seekable", "getvalue", "qsize", "empty", "full")
 
 
 def no_op(*args: Any, **kwargs: Any) -> None:
@@ -18,44 +35,18 @@ def no_op_step(closure: Callable[[], Any] | None = None, *args: Any, **kwargs: A
     return closure() if callable(closure) else None
 
 
-class Tripwire:
-    """For an iterator, a queue or a socket. It may lie unused, but using it skips the check."""
-
-    def __init__(self, original: object) -> None:
-        self._original, self._thread = original, threading.get_ident()
-
-    def __getattr__(self, name: str) -> Any:
-        if threading.get_ident() == self._thread:
-            raise UnsafeToReplay(f"the step uses a {type(self._original).__name__} object, which a replay would change")
-        return getattr(self._original, name)  # A thread that fills the queue goes on with its work.
-
-    def __iter__(self) -> Any:
-        return self.__getattr__("__iter__")()
-
-    def __next__(self) -> Any:
-        return self.__getattr__("__next__")()
-
-    def __enter__(self) -> Any:
-        return self.__getattr__("__enter__")()
-
-    def __exit__(self, *exception: object) -> Any:
-        return self.__getattr__("__exit__")(*exception)
+def _route(method: str) -> Callable[..., None]:
+    return lambda *args, **kwargs: getattr(thread.recording, method)(*args, **kwargs)
 
 
-class MutedFile(Tripwire):
-    """Drops what is written. Reading would move the file's position, so it trips."""
-
-    closed = False
-
-    def __getattr__(self, name: str) -> Any:
-        writes = name in ("write", "writelines", "writerow", "writerows", "flush")
-        return no_op if writes and threading.get_ident() == self._thread else super().__getattr__(name)
+# What an adapter puts in place of its framework's `log`, `log_dict` and `backward`.
+log_value, log_values, run_backward = map(_route, ("log", "log_dict", "manual_backward"))
 
 
-class Void:
-    """Accepts any use and does nothing, as a logger's ``experiment``."""
+class NoOp:
+    """Accepts any use and does nothing. It is what a muted method returns."""
 
-    def _absorb(self, *args: Any, **kwargs: Any) -> "Void":
+    def _absorb(self, *args: Any, **kwargs: Any) -> "NoOp":
         return self
 
     __getattr__ = __call__ = __getitem__ = __enter__ = _absorb
@@ -65,84 +56,112 @@ class Void:
         return iter(())
 
 
-class MutedLogger:
-    """Passes for the logger and shows its attributes, but its methods do nothing."""
+class Muted:
+    """Passes for a logger or the like. In a replay it shows the original's data, and its methods do nothing."""
 
-    experiment = Void()
+    _original: Any
 
-    def __init__(self, logger: object) -> None:
-        self._logger = logger
+    def __init__(self, original: object) -> None:
+        vars(self)["_original"] = original
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._logger)
+        return type(self._original)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._logger, name)
-        return no_op if callable(value) else value
+        value = getattr(self._original, name)
+        if callable(value):
+            return in_replay_only(self._method(name, value), value)
+        if not thread.isolating or type(value) in ATOMS or isinstance(value, (tuple, os.PathLike)):
+            return value
+        return copy.copy(value) if type(value) in (list, dict, set) else type(self)(value)
+
+    def _method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        return method if name == "__len__" else no_op if name == "__exit__" else NoOp()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        in_replay_only(no_op, setattr)(self._original, name, value)
+
+    def __bool__(self) -> bool:
+        return bool(self._original)
 
 
-def muted_with_owner(method: MethodType, name: str) -> Callable[..., Any]:
-    """For ``self.log`` kept under another name. It goes wherever the replay has routed ``self.log``."""
+for _name in ("__iter__", "__next__", "__enter__", "__exit__", "__getitem__", "__setitem__", "__len__"):
+    setattr(Muted, _name, functools.partialmethod(lambda self, name, *args: self.__getattr__(name)(*args), _name))
+
+
+class Channel(Muted):
+    """For a file, a queue, a socket or an iterator. A replay's writes are discarded, and reading ends the replay."""
+
+    def _method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def discard(data: Any = None, *args: Any, **kwargs: Any) -> int | None:
+            thread.has_discarded = True
+            return len(data) if name in ("write", "send") and isinstance(data, (str, bytes)) else None
+
+        if name in (*_QUERIES, "__len__"):
+            return method
+        if name == "__enter__":
+            return lambda: self
+        action = f"uses a {type(self._original).__name__} object, which a replay would change"
+        remedy = "Read from it in a hook such as on_train_batch_start, or under `if not in_shadow():`"
+        return discard if name.startswith(_WRITES) else lambda *args, **kwargs: refuse(action, remedy)
+
+
+def stub_maker(cls: type) -> Callable[[Any], Any] | None:
+    """What makes the stub for an instance of ``cls``, unless the instance can stay as it is."""
+    names = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
+    if any(name.startswith(_SINKS) or name == "tqdm.std.tqdm" for name in names):
+        return Muted
+    is_channel = issubclass(cls, (io.IOBase, queue.Queue, queue.SimpleQueue, socket.socket, mmap.mmap))
+    if is_channel or any(name.startswith(_CHANNELS) for name in names):
+        return Channel
+    if issubclass(cls, Iterator) and not hasattr(cls.__next__, "__code__"):  # One written in Python has attributes.
+        return _fork_iterator
+    if issubclass(cls, (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)):  # Another process may share it.
+        return lambda value: type(value).from_buffer_copy(value)
+    return _private_cache if cls is CACHE else None
+
+
+def _fork_iterator(iterator: Any) -> Any:
+    """An iterator that goes on from the same place and leaves this one there, where Python can make one."""
+    with suppress(TypeError, AttributeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # From Python 3.14, itertools no longer tells its state.
+        make, arguments, *state = iterator.__reduce__()
+        fork = make(*(_fork_iterator(item) if isinstance(item, Iterator) else item for item in arguments))
+        if state and state[0] is not None:
+            fork.__setstate__(tuple(map(copy.copy, state[0])) if type(state[0]) is tuple else state[0])
+        return _Fork(in_replay_only(fork.__next__, iterator.__next__))
+    return Channel(iterator)
+
+
+class _Fork:
+    """An iterator that takes each item from a function."""
+
+    def __init__(self, take: Callable[[], Any]) -> None:
+        self._take = take
+
+    def __iter__(self) -> "_Fork":
+        return self
+
+    def __next__(self) -> Any:
+        return self._take()
+
+
+def _private_cache(cache: Any) -> Callable[..., Any]:
+    """Gives what a ``functools`` cache already holds, and computes the rest for itself, as no entry can be removed."""
+    own = functools.lru_cache(**cache.cache_parameters())(cache.__wrapped__)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        stand_in = vars(method.__self__).get(name)
-        return (stand_in if isinstance(stand_in, MethodType) else method)(*args, **kwargs)
+        key_maker = functools.lru_cache(None, cache.cache_parameters()["typed"])(no_op)
+        key_maker(*args, **kwargs)
+        return (cache if any(key in _table_of(cache) for key in _table_of(key_maker)) else own)(*args, **kwargs)
 
-    return call
-
-
-def copied_on_access(container: Any, copy: Callable[[Any], Any]) -> Any:
-    """A shallow copy of a list, deque or dict, whose items are copied only when the step takes them out."""
-    kind = type(container)
-    lazy = _LAZY[kind](*_ARGUMENTS.get(kind, lambda items: (items,))(container))
-    real: set[int] = set()
-
-    def take(item: Any) -> Any:
-        if not real:
-            real.update(map(id, container.values() if isinstance(container, dict) else container))
-        # What the step has put in is its own, and a copy would cut it off from its graph.
-        return copy(item) if id(item) in real else item
-
-    lazy.take = take
-    return lazy
+    stub = in_replay_only(call, cache)
+    vars(stub).update(cache_clear=in_replay_only(own.cache_clear, cache.cache_clear), cache_info=cache.cache_info)
+    return stub
 
 
-def can_copy_on_access(container: object) -> bool:
-    return type(container) in _LAZY
-
-
-def _lazy(kind: Any) -> type:
-    def one(name: str) -> Callable[..., Any]:
-        return lambda self, *args: self.take(getattr(kind, name)(self, *args))
-
-    def each(name: str) -> Callable[..., Any]:
-        return lambda self: map(self.take, getattr(kind, name)(self))
-
-    def item_or_slice(self: Any, index: Any) -> Any:
-        found = kind.__getitem__(self, index)
-        return list(map(self.take, found)) if isinstance(index, slice) else self.take(found)
-
-    def last_pair(self: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        key, item = kind.popitem(self, *args, **kwargs)
-        return key, self.take(item)
-
-    methods = {name: one(name) for name in ("get", "pop", "popleft", "setdefault") if hasattr(kind, name)}
-    methods.update(__getitem__=item_or_slice, take=lambda self, item: item)
-    methods["copy"] = lambda self: kind(*_ARGUMENTS.get(kind, lambda items: (items,))(self))
-    if issubclass(kind, dict):
-        methods["__iter__"] = lambda self: kind.__iter__(self)  # Overriding it keeps `dict(...)` off its fast path.
-        methods["values"] = lambda self: [self[key] for key in self]
-        methods["items"] = lambda self: [(key, self[key]) for key in self]
-        methods["popitem"] = last_pair
-    else:
-        methods.update(__iter__=each("__iter__"), __reversed__=each("__reversed__"))
-        methods["__add__"] = lambda self, other: self.copy() + other
-    return type(kind.__name__, (kind,), methods)
-
-
-_LAZY = {kind: _lazy(kind) for kind in (list, deque, dict, OrderedDict, defaultdict)}
-_ARGUMENTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
-    deque: lambda items: (items, items.maxlen),
-    defaultdict: lambda items: (items.default_factory, items),
-}
+def _table_of(cache: Any) -> dict[Any, Any]:
+    """A cache's entries, which it has no method to show. Should its layout change, this is empty, which costs time."""
+    tables = (item for item in gc.get_referents(cache) if type(item) is dict and item is not vars(cache))
+    return next((table for table in tables if len(table) == cache.cache_info().currsize), {})

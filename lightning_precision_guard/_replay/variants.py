@@ -1,21 +1,31 @@
 """The ways in which a step is replayed."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._flags.autocast import HALF_DTYPES
-from .tensors import Alteration
+from .._utils.torch_private import storage_key
 
-_NUDGE_DROPS_BITS = 9
+_TRUNCATED_BITS = 9
+
+
+class Alteration(NamedTuple):
+    """What a variant does to the operands of each operator. The tensors themselves stay as they are."""
+
+    dtype: torch.dtype | None = None
+    """Float32 operands are cast to it."""
+    operand: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    """Gives what is read in place of a tensor that is older than the replay."""
 
 
 @dataclass(frozen=True)
 class Variant:
+    """The precision of a replay, and how its inputs are perturbed."""
+
     dtype: torch.dtype | None = None
     """float32 or float64 for a strict replay. None replays as trained."""
     weight_noise_bits: int | None = None
@@ -25,44 +35,55 @@ class Variant:
     """Move every float32 tensor very slightly. A value that does not follow is a count."""
 
     def alteration(self, modules: Sequence[nn.Module]) -> Alteration | None:
-        if self.dtype is None:
-            return None
-        layer_weights = _layer_weights(modules) if self.weight_noise_bits else set()
-        generators: dict[torch.device, torch.Generator] = {}
-        widened = HALF_DTYPES if self.dtype == torch.float32 else (*HALF_DTYPES, torch.float32)
-
-        def alter(tensor: Tensor) -> Tensor | None:
-            data = tensor.detach().to(self.dtype) if tensor.dtype in widened else None
-            is_weight = isinstance(tensor, nn.Parameter) and (tensor.requires_grad or id(tensor) in layer_weights)
-            if not (self.truncated or (self.weight_noise_bits and is_weight)):
-                return data
-            exact = tensor.detach() if data is None else data
-            if exact.dtype != torch.float32 or type(exact) is not Tensor or exact.layout != torch.strided:
-                return data
-            if self.weight_noise_bits is None:
-                # Truncation keeps small integers, such as labels stored as floats.
-                return (exact.view(torch.int32) & -(1 << _NUDGE_DROPS_BITS)).view(torch.float32)
-            # Noise and not rounding, which would leave alone weights that came from a 16-bit checkpoint.
-            if exact.device not in generators:
-                generators[exact.device] = torch.Generator(exact.device).manual_seed(self.noise_seed)
-            reach = 0.75 * 2.0 ** -(self.weight_noise_bits + 1)
-            return (
-                torch.empty_like(exact).uniform_(1 - reach, 1 + reach, generator=generators[exact.device]).mul_(exact)
-            )
-
-        return alter
-
-
-def _layer_weights(modules: Sequence[nn.Module]) -> set[int]:
-    """These count even when frozen. Other frozen parameters are constants, whose rounding may be the very fault."""
-    named = (pair for module in modules for pair in module.named_parameters())
-    return {id(weight) for name, weight in named if "weight" in name.rpartition(".")[2]}
+        if self.dtype == torch.float64:
+            return Alteration(torch.float64)
+        if self.weight_noise_bits:
+            return Alteration(operand=_WeightNoise(modules, self.weight_noise_bits, self.noise_seed))
+        return Alteration(operand=_truncate) if self.truncated else None
 
 
 AS_TRAINED = Variant()
 STRICT = Variant(torch.float32)
 TRUNCATED = Variant(torch.float32, truncated=True)
 DOUBLE = Variant(torch.float64)
+
+
+def _is_plain_float32(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _truncate(tensor: Tensor) -> Tensor:
+    """Unlike noise, it keeps small whole numbers, such as labels stored as floats."""
+    if not _is_plain_float32(tensor) or tensor.is_neg():
+        return tensor
+    return (tensor.view(torch.int32) & -(1 << _TRUNCATED_BITS)).view(torch.float32)
+
+
+class _WeightNoise:
+    """Gives each weight with noise. Rounding would leave alone the weights that came from a 16-bit checkpoint."""
+
+    def __init__(self, modules: Sequence[nn.Module], bits: int, seed: int) -> None:
+        # A frozen parameter other than a layer's weight is a constant, whose rounding may be the very fault.
+        named = (pair for module in modules for pair in module.named_parameters())
+        self._noisy: dict[int, Tensor | None] = {
+            storage_key(weight): None
+            for name, weight in named
+            if weight.requires_grad or "weight" in name.split(".")[-1]
+        }
+        self._reach, self._seed = 0.75 * 2.0 ** -(bits + 1), seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if (key := storage_key(tensor)) not in self._noisy or not _is_plain_float32(tensor):
+            return tensor
+        if (
+            noisy := self._noisy[key]
+        ) is None:  # The whole storage, so that views agree and an RNN's weights stay flat.
+            exact = tensor.as_strided((tensor.untyped_storage().nbytes() // 4,), (1,), 0)
+            generator = self._generators.setdefault(exact.device, torch.Generator(exact.device).manual_seed(self._seed))
+            noise = torch.empty_like(exact).uniform_(1 - self._reach, 1 + self._reach, generator=generator)
+            noisy = self._noisy[key] = noise.mul_(exact)
+        return noisy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def batch_size(batch: Any) -> int:
@@ -75,11 +96,12 @@ def _tensors(tree: Any, depth: int) -> Iterator[Tensor]:
     if isinstance(tree, Tensor):
         yield tree
     elif depth:
-        for _, item in _entries(tree):
+        for _, item in entries(tree):
             yield from _tensors(item, depth - 1)
 
 
-def _entries(tree: Any) -> list[tuple[Any, Any]]:
+def entries(tree: Any) -> list[tuple[Any, Any]]:
+    """The keys and items of a container. torch's pytrees take a ``UserDict`` or a dataclass for a leaf."""
     if isinstance(tree, Mapping):
         return list(tree.items())
     if isinstance(tree, (tuple, list)):
@@ -89,18 +111,19 @@ def _entries(tree: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def leading_part(tree: Any, size: int, part: int) -> Any:
-    """The first ``part`` of the ``size`` samples. ``tree`` is the replay's own copy, and may be changed."""
+def leading_part(tree: Any, size: int, part: int, before_write: Callable[[Any], object]) -> Any:
+    """The first ``part`` of the ``size`` samples. Mappings and dataclasses are changed, after ``before_write``."""
     if isinstance(tree, Tensor):
         return tree[:part] if tree.dim() and len(tree) == size else tree
     if isinstance(tree, (tuple, list)):
         if len(tree) == size and all(isinstance(item, str) for item in tree):
             return tree[:part]
-        items = [leading_part(item, size, part) for item in tree]
+        items = [leading_part(item, size, part, before_write) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    for key, item in _entries(tree):
+    before_write(tree)
+    for key, item in entries(tree):
         if isinstance(tree, Mapping):
-            tree[key] = leading_part(item, size, part)  # type: ignore[index]
+            tree[key] = leading_part(item, size, part, before_write)  # type: ignore[index]
         else:
-            object.__setattr__(tree, key, leading_part(item, size, part))
+            object.__setattr__(tree, key, leading_part(item, size, part, before_write))
     return tree

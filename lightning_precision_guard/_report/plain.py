@@ -33,13 +33,16 @@ def from_plain(data: object) -> Report:
         raise ValueError(f'not a precision report: it lacks "format": "{FORMAT}"')
     version = data.get("version")
     if type(version) is not int or version < 1:
-        raise _damaged("version", "a whole number from 1 up", version)
+        raise ValueError(f"the report is damaged: {_damaged('version', 'a whole number from 1 up', version)}")
     if version > VERSION:
         raise ValueError(
             f"the report is of version {version}, newer than the version {VERSION} that this release reads. "
             "Upgrade lightning-precision-guard."
         )
-    report: Report = _parse(data, Report, "")
+    try:
+        report: Report = parse(data, Report, "")
+    except ValueError as error:
+        raise ValueError(f"the report is damaged: {error}") from None
     if report.state is not None:
         for name in ("matmul", "conv", "rnn"):
             if name not in report.state.flags:
@@ -63,14 +66,15 @@ def _dump(value: Any, kind: Any, finite: bool) -> Any:
     return value
 
 
-def _parse(value: Any, kind: Any, where: str) -> Any:
+def parse(value: Any, kind: Any, where: str) -> Any:
+    """``value`` as the annotation ``kind`` describes it. A ValueError names the field, from ``where`` on."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
-        return None if value is None else _parse(value, arguments[0], where)
+        return None if value is None else parse(value, arguments[0], where)
     if origin is list and isinstance(value, list):
-        return [_parse(item, arguments[0], f"{where}[{index}]") for index, item in enumerate(value)]
+        return [parse(item, arguments[0], f"{where}[{index}]") for index, item in enumerate(value)]
     if origin is dict and isinstance(value, dict):
-        return {str(key): _parse(item, arguments[1], f"{where}[{brief(key)}]") for key, item in value.items()}
+        return {str(key): parse(item, arguments[1], f"{where}[{brief(key)}]") for key, item in value.items()}
     if is_dataclass(kind) and isinstance(value, dict):
         return _parse_record(value, kind, where)
     if type(value) is int and not -(2**63) <= value < 2**63:
@@ -87,11 +91,11 @@ def _parse_record(data: dict[str, Any], record: Any, where: str) -> Any:
     for field in fields(record):
         place = f"{where}.{field.name}".lstrip(".")
         if field.name in data:
-            values[field.name] = _parse(data[field.name], _hints(record)[field.name], place)
+            values[field.name] = parse(data[field.name], _hints(record)[field.name], place)
         elif field.default is MISSING and field.default_factory is MISSING:
-            raise ValueError(f"the report is damaged: {place} is missing")
+            raise ValueError(f"{place} is missing")
     return record(**values)
 
 
 def _damaged(where: str, expected: str, value: object) -> ValueError:
-    return ValueError(f"the report is damaged: {where} should be {expected}, and is {brief(value)}")
+    return ValueError(f"{where} should be {expected}, and is {brief(value)}")

@@ -1,6 +1,5 @@
 """Marks functions as strict from the outside, wherever they were imported."""
 
-import gc
 import inspect
 import itertools
 import sys
@@ -120,18 +119,6 @@ def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str,
             if not f"{name}.".startswith(f"{error.name}."):
                 raise ValueError(f"strict_functions: {path!r} cannot be imported: {error}.") from error
     raise ValueError(f"strict_functions: {path!r} does not exist, as there is no module {parts[0]!r}.")
-
-
-def live_functions(wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:
-    """A frame knows its code but not its function, and a local function has no importable name.
-
-    A decorator's wrapper is left out: its code serves many functions, and the wrapped one is found by itself.
-    """
-    return [
-        found
-        for found in gc.get_objects()
-        if type(found) is FunctionType and wanted(found) and found.__code__.co_name == found.__name__
-    ]
 
 
 def mark_function(function: Any, undo: ExitStack) -> None:

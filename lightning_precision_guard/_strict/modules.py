@@ -12,9 +12,10 @@ from torch import nn
 
 from .._utils.choices import quoted
 from .._utils.patching import patch
+from .._utils.user_code import FRAMEWORKS
 from .region import call_strictly, runs_later
 
-_FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric", "builtins")
+_FRAMEWORKS = ("torch", "torchmetrics", "builtins", *FRAMEWORKS)
 _WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _FUSED_BY_PARENT = (nn.Linear, nn.LayerNorm, nn.MultiheadAttention)
 

@@ -14,10 +14,10 @@ from torch import nn
 
 from .. import _flags
 from .._flags.autocast import HALF_DTYPES, autocast_devices, switch_autocast
-from .._flags.override import FlagOverride
-from .._policy import FP32
+from .._flags.override import FlagOverride, overriding
+from .._policy import FP32, INHERIT
 from .._utils.errors import PrecisionGuardWarning
-from .._utils.force_eager import begin_eager, end_eager
+from .._utils.force_eager import force_eager
 from .._utils.torch_private import saved_tensor_hooks, tree_leaves
 from . import backward, strict_state, upcast
 from .operations import StrictOperations
@@ -60,7 +60,7 @@ class _Region:
         self.hooks = backward.shield_outer_checkpoint(outermost=mode is not None)
         self.autocast = autocast_devices()
         # Compiled code would hide its operations, and builds its backward under the flags of a later time.
-        begin_eager()
+        force_eager.__enter__()
         self.hold = FlagOverride(FP32)
         switch_autocast(self.autocast, False)
         strict_state.thread.regions += 1
@@ -80,7 +80,7 @@ class _Region:
             strict_state.thread.regions -= 1
             switch_autocast(self.autocast, True)
             self.hold.release()
-            end_eager()
+            force_eager.__exit__()
 
 
 def _tell_half_weights(site: object) -> None:
@@ -103,7 +103,8 @@ def _call_in_region(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
     autocast, half_weights = autocast_devices(), strict_state.half_weights()
     outer = StrictOperations.active()
     if not (half_arguments or autocast or half_weights) and _is_covered(outer):
-        result = function(*args, **kwargs)
+        with overriding(INHERIT):  # The function may write the flags itself.
+            result = function(*args, **kwargs)
         if outer:
             outer.track(result)
         return result

@@ -32,7 +32,7 @@ thread = _Thread()
 def half_weights() -> torch.dtype | None:
     """The model's type under true half precision. Without a guard, Lightning's default type shows it."""
     default = torch.get_default_dtype()
-    return run.half_weights or (default if default in HALF_DTYPES else None)
+    return None if thread.is_reference else run.half_weights or (default if default in HALF_DTYPES else None)
 
 
 def strict_now() -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,23 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._check.divergence import describe, investigate
+from .._adapters.overrides import overrides
+from .._check.check import run_check
 from .._check.failure_file import load_failure, random_state_in
-from .._check.measurement import Measurement
-from .._check.verdict import ErrorHistory, Tolerances
+from .._check.formats import format_name, half_weight_type
+from .._check.message import describe
 from .._emulator import emulate_tf32
 from .._flags.autocast import HALF_DTYPES, autocast_dtype
 from .._flags.override import overriding
 from .._flags.probe import has_tf32, precision_state
-from .._monitor.context import format_name, half_weight_type
 from .._options import Options
 from .._policy import TF32, Policy, as_policy
 from .._records import Report
-from .._replay.copier import Copier
-from .._replay.recording import Recording
 from .._replay.rng import RandomState
+from .._replay.signals import signals_deferred
 from .._replay.step import Step
-from .._replay.stubs import no_op
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.torch_private import tree_leaves, tree_map_only
 
@@ -67,7 +65,7 @@ def audit(
     word = autocast.strip().lower() if isinstance(autocast, str) else autocast
     if word and word not in _AUTOCAST_WORDS:
         raise ValueError(f"autocast={autocast!r} is not valid. Choose from torch.bfloat16, torch.float16 and None.")
-    options = Options(loss_tolerance=loss_tolerance, grad_tolerance=grad_tolerance, metric_tolerance=metric_tolerance)
+    options = Options.parse(locals())
     half = _AUTOCAST_WORDS[word] if word else autocast_dtype()
     return _audit(_describe(fn, args, kwargs, half), as_policy("fp32" if half else TF32), options)
 
@@ -137,7 +135,7 @@ def _describe(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: 
         stage="train",
         needs_grad=torch.is_grad_enabled(),
         context=partial(torch.autocast, device.type, autocast) if autocast else nullcontext,
-        prepare=partial(_reroute_logging, modules),
+        overrides=overrides,
         half=autocast or half_weight_type(modules) or next(half_inputs, None),
         scale_loss=(lambda loss: loss * 1024.0) if autocast == torch.float16 else None,
     )
@@ -149,46 +147,26 @@ def _device_of(values: Any) -> torch.device:
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
 
-def _reroute_logging(modules: list[nn.Module], copier: Copier, recording: Recording) -> None:
-    for module in modules:
-        if hasattr(type(module), "log_dict"):
-            recording.stand_in_for(copier.copy(module))
-
-
+@signals_deferred()
 def _audit(step: Step, policy: Policy, options: Options) -> Report:
     emulated = not has_tf32(step.device) and "tf32" in (policy.matmul, policy.conv)
-    with ExitStack() as stack:
-        stack.enter_context(emulate_tf32(policy) if emulated else overriding(policy))
+    check = partial(run_check, step, RankGroup(), options, format_name(step.half, emulated), confirms="single")
+    with emulate_tf32(policy) if emulated else overriding(policy):
         report = Report(state=precision_state(step.device), emulated=emulated)
-        measurement = Measurement(step, RankGroup(), ErrorHistory(), Tolerances.choose(options, step))
         try:
-            _conduct(measurement)
+            result = check()
         except Aborted as aborted:
-            report.skipped.append(aborted.reason)
-            return report
-        if not measurement.errors:
-            report.skipped.append("the call returned no tensor and no number to compare")
-            return report
-        check = measurement.as_check(format_name(step.half, emulated))
-        report.checks.append(check)
-        report.unchecked = measurement.unchecked
-        if check.suspicious:
-            divergence = investigate(measurement, check, True, no_op)
-            name = getattr(step.function, "__name__", type(step.function).__name__)
-            report.diverged, report.culprits = True, divergence.blame.culprits
-            report.message = describe(divergence, options, subject=name)
-        return report
-
-
-def _conduct(measurement: Measurement) -> None:
-    """A call that raises only in reduced precision is a finding. One that raises in FP32 too is the caller's error."""
-    try:
-        measurement.conduct()
-    except Aborted as aborted:
-        if aborted.out_of_memory or not aborted.is_from_user_code:
-            raise
-        measurement.failure = aborted.__cause__
-        try:
-            measurement.conduct()
-        except Aborted as again:
-            raise (again.__cause__ or again) from None
+            if aborted.out_of_memory or not aborted.is_from_user_code:
+                return replace(report, skipped=[aborted.reason])
+            try:  # A call that raises only in reduced precision diverges. One that raises in FP32 too is the caller's.
+                result = check(failure=aborted.__cause__)
+            except Aborted as again:
+                raise (again.__cause__ or again) from None
+    if result.check is None:
+        return replace(report, skipped=["the call returned no tensor and no number to compare"])
+    report.checks, report.unchecked = [result.check], result.unchecked
+    if result.divergence:
+        name = getattr(step.function, "__name__", type(step.function).__name__)
+        report.diverged, report.culprits = True, result.divergence.search.culprits
+        report.message = describe(result.divergence, options, subject=name)
+    return report

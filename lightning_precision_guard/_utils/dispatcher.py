@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
 from operator import or_
 from typing import Any
@@ -14,7 +14,15 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator, OpOverload, _higher_order_ops
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _pop_mode_temporarily, _push_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _pop_mode_temporarily,
+    _push_mode,
+)
+
+from .patching import SharedContext
 
 Operator = Any
 Arguments = tuple[Any, ...]
@@ -61,7 +69,41 @@ class Mode(TorchDispatchMode):
             for operator in _higher_order_ops.values():
                 if type(self) not in operator.python_key_table:
                     operator.py_impl(type(self))(partial(_dispatch_higher_order, operator))
-        return super().__enter__()
+        _subclass_constructors.__enter__()
+        # torch's own way in also sets global flags, which two threads would leave set, and dynamo off, for good.
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _pop_mode()
+        _subclass_constructors.__exit__()
+
+
+def _patch_subclass_constructors() -> Callable[[], None]:
+    """Let ``Subclass(tensor)`` work under our modes.
+
+    It makes an alias, to which a mode gives a Python object of the wrong class. Older torch has the same fault in
+    ``as_subclass``: https://github.com/pytorch/pytorch/issues/149290
+    """
+
+    def past_our_modes(original: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                while isinstance(_get_current_dispatch_mode(), Mode):
+                    stack.enter_context(_pop_mode_temporarily())
+                return original(*args, **kwargs)
+
+        return call
+
+    undo = ExitStack()
+    for name in ("__new__", "as_subclass") if torch.__version__ < "2.9" else ("__new__",):
+        patched = past_our_modes(getattr(Tensor, name))
+        setattr(Tensor, name, staticmethod(patched) if name == "__new__" else patched)
+        undo.callback(delattr, Tensor, name)
+    return undo.close
+
+
+_subclass_constructors = SharedContext(_patch_subclass_constructors)
 
 
 def _dispatch_higher_order(operator: Operator, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
@@ -147,14 +189,33 @@ def callers_keys(entry: str) -> Iterator[None]:
             yield
 
 
-def call_unchanged(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    """Pass an operation on from a mode that only looks at it.
+def kernel_of(operator: Operator) -> Callable[..., Any]:
+    """Passes an operation on from a mode that only looks at it.
 
     Whether a rule of autocast has switched it off further up, as cdist's does, cannot be told here. Where the caller is
     unknown it stays off, as under mm's rule, so that a replay never rounds more than the real step.
     """
-    with callers_keys(CONTAINERS.get(name_of(operator), "aten::mm")):
-        return operator(*args, **kwargs)
+    name, builtin = name_of(operator), builtin_call(operator)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with callers_keys(CONTAINERS.get(name, "aten::mm")):
+            return operator(*args, **kwargs)
+
+    calls_others = name in CONTAINERS or "linalg" in name or "fft" in name or is_composite(operator)
+    return builtin if builtin and not calls_others else call
+
+
+def written_arguments(operator: Operator, also: tuple[str, ...], everything: bool) -> list[tuple[int, str]]:
+    """The places and names of the arguments that an operator's schema says it writes, and of those named ``also``."""
+    return [
+        (place, argument.name)
+        for place, argument in enumerate(operator._schema.arguments)
+        if everything or argument.name in also or (argument.alias_info and argument.alias_info.is_write)
+    ]
+
+
+def returns_alias(operator: Operator) -> bool:
+    return any(result.alias_info for result in operator._schema.returns)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The ranks of a job, and the one way in which they talk during a check.
+"""The ranks of a job, and how they communicate during a check.
 
 Each message carries a tag that says where its sender is. A rank that fails anywhere sends one last message. So every
 rank's next exchange is always answered, and all ranks leave a failed check at the same exchange.
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .errors import UnsafeToReplay, describe_error, is_out_of_memory
+from .errors import NotFinite, NotRestored, UnsafeToReplay, explain_failure, is_out_of_memory, log
 from .torch_private import default_store
 
 _FAILED = "failed"
@@ -22,9 +22,9 @@ _PATIENT_SECONDS, _HOPEFUL_SECONDS, _BRIEF_SECONDS = 10.0, 3.0, 0.05
 class Aborted(Exception):
     """The work failed on some rank, and every rank knows it."""
 
-    def __init__(self, reason: str, out_of_memory: bool = False) -> None:
+    def __init__(self, reason: str, out_of_memory: bool = False, is_harmless: bool = True) -> None:
         super().__init__(reason)
-        self.reason, self.out_of_memory = reason, out_of_memory
+        self.reason, self.out_of_memory, self.is_harmless = reason, out_of_memory, is_harmless
 
     @property
     def is_from_user_code(self) -> bool:
@@ -37,37 +37,37 @@ class RankGroup:
     Args:
         rank: This process's rank in the job.
         world_size: The job's size.
-        alone: Act as a team of one, for work that the other ranks take no part in.
+        alone: Act as a group of one, for work that the other ranks take no part in.
     """
 
     _exchanges = 0
-    """The same on all ranks, so it keeps the names of meetings apart from those of earlier runs."""
+    """The same on all ranks, so it keeps the keys of barriers apart from those of earlier runs."""
 
     def __init__(self, rank: int = 0, world_size: int = 1, alone: bool = False) -> None:
         self.rank, self.world_size = rank, world_size
         self.in_process_group = dist.is_available() and dist.is_initialized()
         self.is_distributed = world_size > 1 and self.in_process_group and not alone
         self._aborted: Aborted | None = None
-        self._is_together = False
-        self._missed_meetings = {True: 0, False: 0}
+        self._syncs_errors = False
+        self._missed_barriers = {True: 0, False: 0}
 
-    def alone(self) -> "RankGroup":
+    def local(self) -> "RankGroup":
         return RankGroup(self.rank, self.world_size, alone=True) if self.is_distributed else self
 
-    def exchange(self, tag: object, payload: Any = None) -> list[Any]:
+    def all_gather(self, tag: object, payload: Any = None) -> list[Any]:
         """Every rank's payload. Raises :class:`Aborted` on all ranks unless all are at the same ``tag``."""
         if not self.is_distributed:
             return [payload]
-        if self._aborted is None or not self._is_together:
+        if self._aborted is None or not self._syncs_errors:
             RankGroup._exchanges += 1
             messages: list[Any] = [None] * self.world_size
             with torch.inference_mode(False):
                 dist.all_gather_object(messages, (tag, payload))
             failures = [(rank, failure) for rank, (at, failure) in enumerate(messages) if at == _FAILED]
             if failures:
-                rank, (reason, out_of_memory) = failures[0]
+                rank, (reason, *facts) = failures[0]
                 where = "" if len(failures) == self.world_size else f"on rank {rank}, "
-                self._aborted = Aborted(where + reason, out_of_memory)
+                self._aborted = Aborted(where + reason, *facts)
             elif any(at != tag for at, _ in messages):
                 self._aborted = Aborted("the ranks' replays did not communicate in the same way")
             else:
@@ -75,48 +75,49 @@ class RankGroup:
         raise self._aborted
 
     def any(self, question: str, answer: object) -> bool:
-        return any(self.exchange(question, bool(answer)))
+        return any(self.all_gather(question, bool(answer)))
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """Turns an exception on any rank into :class:`Aborted` on all. Blocks do not nest."""
-        self._aborted, self._is_together = None, True
+        self._aborted, self._syncs_errors = None, True
         try:
             try:
                 yield
-                self.exchange("done")
+                self.all_gather("done")
             except Exception as error:
-                reason = str(error) if isinstance(error, UnsafeToReplay) else f"a replay raised {describe_error(error)}"
-                self.exchange(_FAILED, (reason, is_out_of_memory(error)))
-                raise Aborted(reason, is_out_of_memory(error)) from error
+                log.debug("A replay failed.", exc_info=error)
+                facts = explain_failure(error), is_out_of_memory(error), not isinstance(error, (NotFinite, NotRestored))
+                self.all_gather(_FAILED, facts)
+                raise Aborted(*facts) from error
         finally:
-            self._aborted, self._is_together = None, False
+            self._aborted, self._syncs_errors = None, False
 
-    def try_barrier(self, meeting: str, patient: bool = False) -> bool:
+    def try_barrier(self, name: str, patient: bool = False) -> bool:
         """Whether all ranks arrive here soon. Unlike a collective, it is safe in code that only some ranks run.
 
         Args:
-            meeting: The same name on all ranks.
+            name: The same name on all ranks.
             patient: Wait longer, as all ranks are expected.
         """
         if not self.is_distributed:
             return True
-        store, key = default_store(), _key(meeting)
+        store, key = default_store(), _key(name)
         if store.add(f"{key}/arrived", 1) == self.world_size:
             return store.compare_set(key, "", "all") == b"all"
-        missed = self._missed_meetings[patient]
+        missed = self._missed_barriers[patient]
         seconds = _BRIEF_SECONDS if missed >= 2 else _PATIENT_SECONDS if patient else _HOPEFUL_SECONDS
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not store.check([key]):
             time.sleep(0.002)
         # The first write wins, so a rank that gives up and one that arrives late reach the same answer.
         met = store.compare_set(key, "", "some") == b"all"
-        self._missed_meetings[patient] = 0 if met else missed + 1
+        self._missed_barriers[patient] = 0 if met else missed + 1
         return met
 
-    def claim_once(self, deed: str) -> bool:
+    def claim_once(self, name: str) -> bool:
         """True on one rank only between two exchanges. It waits for no one."""
-        return not self.is_distributed or default_store().add(_key(deed), 1) == 1
+        return not self.is_distributed or default_store().add(_key(name), 1) == 1
 
 
 def _key(name: str) -> str:

@@ -1,6 +1,14 @@
 """The package's warnings and errors."""
 
+import logging
 import re
+from traceback import walk_tb
+
+from .user_code import place_among
+
+log = logging.getLogger("lightning_precision_guard")
+MORE_MEMORY = "Leave more memory free, or pass shadow=False"
+GUARD_IT = "Put it under `if not in_shadow():`, or move it to a hook"
 
 
 class PrecisionGuardWarning(UserWarning):
@@ -19,6 +27,14 @@ class UnsafeToReplay(Exception):
     """A replay would leave a trace, or cannot be made. The message is the reason that the user is given."""
 
 
+class NotFinite(UnsafeToReplay):
+    """The run is in trouble for a reason that a check cannot show."""
+
+
+class NotRestored(UnsafeToReplay):
+    """A replay has left a trace after all."""
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # cuDNN swallows a failed allocation of its workspace, and ends by saying that it has no engine or algorithm.
     signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "unable to find an engine", "valid cuDNN algo")
@@ -29,3 +45,17 @@ def describe_error(error: BaseException) -> str:
     # An address would make the same error look new each time.
     first_line = re.sub(r" at 0x\w+", "", str(error).strip().partition("\n")[0])[:200]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def explain_failure(error: BaseException) -> str:
+    """Why a replay failed, with the user's line and a remedy."""
+    if isinstance(error, UnsafeToReplay):
+        return str(error)
+    place = place_among(reversed(list(walk_tb(error.__traceback__))))
+    if is_out_of_memory(error):
+        remedy = MORE_MEMORY
+    elif place:
+        remedy = f"If the loss does not need that line, {GUARD_IT[0].lower()}{GUARD_IT[1:]}"
+    else:
+        remedy = "The logger 'lightning_precision_guard' shows the traceback at level DEBUG"
+    return f"a replay raised {describe_error(error)}{f' at {place}' if place else ''}. {remedy}"

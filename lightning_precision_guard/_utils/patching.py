@@ -1,7 +1,7 @@
 """Temporary changes to other people's objects."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,12 +10,6 @@ _ABSENT = object()
 
 def patch(undo: ExitStack, owner: object, name: str, value: Any) -> None:
     """Set an attribute of the instance itself, past any ``__setattr__``, until ``undo`` closes."""
-    preserve(undo, owner, name)
-    vars(owner)[name] = value
-
-
-def preserve(undo: ExitStack, owner: object, name: str) -> None:
-    """When ``undo`` closes, the instance's own attribute is again as it is now, or absent."""
     previous = vars(owner).get(name, _ABSENT)
 
     def put_back() -> None:
@@ -26,6 +20,7 @@ def preserve(undo: ExitStack, owner: object, name: str) -> None:
             attributes[name] = previous
 
     undo.callback(put_back)
+    vars(owner)[name] = value
 
 
 def assign(undo: ExitStack, owner: object, name: str, value: Any) -> None:
@@ -37,6 +32,20 @@ def assign(undo: ExitStack, owner: object, name: str, value: Any) -> None:
 def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Route calls of a method through ``wrapper(method, *args, **kwargs)``, until ``undo`` closes."""
     patch(undo, owner, name, _Wrapped(wrapper, getattr(owner, name)))
+
+
+def replace_all(slots: Iterable[tuple[Any, str, Callable[[Any], Any]]]) -> Callable[[], None]:
+    """Set each ``owner.name`` to ``make(original)``. Returns the undo, which spares anybody's later patch."""
+    done = [(owner, name, (original := getattr(owner, name)), make(original)) for owner, name, make in slots]
+    for owner, name, _, replacement in done:
+        setattr(owner, name, replacement)
+
+    def undo() -> None:
+        for owner, name, original, replacement in done:
+            if getattr(owner, name) is replacement:
+                setattr(owner, name, original)
+
+    return undo
 
 
 class SharedContext:
@@ -63,6 +72,8 @@ class SharedContext:
 
 
 class _Wrapped:
+    """A method that goes through a wrapper."""
+
     def __init__(self, wrapper: Callable[..., Any], method: Callable[..., Any]) -> None:
         self.wrapper, self.__wrapped__ = wrapper, method
 

@@ -4,17 +4,18 @@
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = ["tree_leaves", "tree_map_only"]
 
 _C: Any = torch._C
 
@@ -28,7 +29,7 @@ dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
 is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
 is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", bool)  # It goes with TorchScript.
 norms: Callable[[list[Tensor]], list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
-subtract_from: Callable[[list[Tensor], list[Tensor]], None] = torch._foreach_sub_  # type: ignore[assignment]
+TENSOR_HOOKS = {name: vars(_C.TensorBase)[name] for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
 
 
 def sequence_number(node: Any) -> int:
@@ -116,19 +117,49 @@ def gathered_dtype(module: Any) -> torch.dtype | None:
     return module._get_fsdp_state()._mp_policy.param_dtype if hasattr(type(module), "reshard") else None
 
 
-def storage_id(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
+def storage_key(tensor: Tensor) -> int:
+    """The same for all views of one piece of memory. A tensor without a storage stands for itself."""
+    try:
+        return _C._storage_id(tensor)
+    except RuntimeError:
+        return tensor._cdata
 
 
-def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that a dispatched operator writes to."""
-    if not operator._schema.is_mutable:
-        return []
-    return [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+def set_version(tensor: Tensor, count: int) -> None:
+    arguments = (tensor, count) if torch.__version__ < "2.7" else ((tensor,), (count,))
+    _C._autograd._unsafe_set_version_counter(*arguments)
+
+
+def is_wrapper_subclass(cls: type[Tensor]) -> bool:
+    """Whether the class handles operators itself, and so keeps its data in other tensors."""
+    return cls.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """For the guard's own work amid the user's: no gradient, no ``__torch_function__``, no ``torch.func``."""
+    with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._InferenceMode(False), torch.no_grad():
+        yield
+
+
+def run_eagerly_where(is_eager: Callable[[], bool]) -> Callable[[], None]:
+    """Like ``set_stance("force_eager")``, but only while ``is_eager()``, as on one thread. Returns the undo."""
+    stance = import_module("torch._dynamo.eval_frame").DynamoStance
+    default = stance.stance
+    stance.stance = property(
+        lambda self: "force_eager" if is_eager() else vars(self)["stance"],
+        lambda self, value: vars(self).update(stance=value),
+    )
+    return lambda: setattr(stance, "stance", default)
+
+
+def empty_metric_state(metric: Any) -> dict[str, Any]:
+    """The attributes of a torchmetrics object after ``reset``, whose own code may change what others share."""
+    states: dict[str, Any] = {
+        name: default.detach().to(metric.device, copy=True) if isinstance(default, Tensor) else []
+        for name, default in metric._defaults.items()
+    }
+    return {**states, "_update_count": 0, "_computed": None, "_forward_cache": None, "_is_synced": False}
 
 
 def wrapped_by_transform(tensor: Tensor) -> Tensor | None:

@@ -1,27 +1,88 @@
 """Tells the user's own code from that of libraries, and finds the function that a piece of code belongs to."""
 
+import gc
 import os
+import sys
 import sysconfig
+from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Literal
+from importlib.util import find_spec
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, Literal
 
 Origin = Literal["user", "library", "torch", "python", "guard"]
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TOOLS = f"{_PACKAGE}_tools{os.sep}"
+_GUARD = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(str(getattr(find_spec("torch"), "origin", "torch"))) + os.sep
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
+# Their code and their classes' methods run the user's, and are never what is marked or blamed.
+FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
 _MOST_OBJECTS, _MOST_ITEMS = 200_000, 10_000
 
 
 @lru_cache(maxsize=4096)
 def origin_of(file: str) -> Origin:
     """Whose code a file holds. The models of the demo and the selftest count as a user's."""
-    if file.startswith(_PACKAGE):
-        return "user" if file.startswith(_TOOLS) and "model" in os.path.basename(file) else "guard"
+    if file.startswith(_GUARD):
+        return "user" if "model" in os.path.basename(file) else "guard"
+    if file.startswith(_TORCH):
+        return "torch"
     if "site-packages" in file or "dist-packages" in file:
-        return "torch" if f"-packages{os.sep}torch{os.sep}" in file else "library"
+        return "library"
     return "python" if file.startswith(_PYTHON) else "user"
+
+
+def origin_of_globals(scope: dict[str, Any]) -> Origin:
+    """Whose module this is. Extension modules have no file of their own."""
+    if isinstance(file := scope.get("__file__"), str):
+        return origin_of(file)
+    package = str(scope.get("__name__")).partition(".")[0]
+    return "torch" if package == "torch" else "python" if package in sys.stdlib_module_names else "user"
+
+
+def origin_of_class(cls: type) -> Origin:
+    name = str(cls.__module__)
+    return origin_of_globals(getattr(sys.modules.get(name), "__dict__", {"__name__": name}))
 
 
 def is_installed(file: str) -> bool:
     return origin_of(file) in ("library", "torch")
+
+
+def short_path(file: str) -> str:
+    """A library's file from its package on, and any other by its name alone."""
+    if is_installed(file):
+        return file.rpartition(f"-packages{os.sep}")[2]
+    return file if file.startswith("<") else os.path.basename(file)
+
+
+def place_among(lines: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The first of the user's lines as "file:line", or else the first of a library's."""
+    places = [(origin_of(frame.f_code.co_filename), frame.f_code.co_filename, line) for frame, line in lines]
+    found = [place for wanted in ("user", "library") for place in places if place[0] == wanted]
+    return f"{short_path(found[0][1])}:{found[0][2]}" if found else None
+
+
+def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:
+    """The functions that ``roots`` lead to. A frame knows only its code, and a local function has no importable name.
+
+    A decorator's wrapper is left out: its code serves many functions, and the wrapped one is found by itself.
+    """
+    pending = list(roots)
+    found, seen = [], set(map(id, pending))
+    for value in pending:
+        parts = gc.get_referents(value) if len(pending) < _MOST_OBJECTS else []
+        if type(value) is FunctionType:
+            if wanted(value) and value.__code__.co_name == value.__name__:
+                found.append(value)
+            if origin_of_globals(value.__globals__) != "user":
+                parts = [value.__closure__, vars(value)]
+        elif issubclass(type(value), ModuleType):
+            parts = [vars(value)] if origin_of_globals(vars(value)) == "user" else []
+        elif origin_of_class(value if issubclass(type(value), type) else type(value)) == "guard":  # type: ignore[arg-type]
+            parts = [getattr(value, "__wrapped__", None)]
+        if len(parts) <= _MOST_ITEMS:
+            new = {id(part): part for part in parts if gc.is_tracked(part) and id(part) not in seen}
+            seen.update(new)
+            pending += new.values()
+    return found

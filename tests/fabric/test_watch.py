@@ -275,5 +275,5 @@ def test_a_step_that_cannot_be_replayed_is_skipped_once():
 
     with guard_warnings() as told:
         guard, _ = run(loss_of)
-    assert guard.report.skipped == ["a replay raised OSError: no replays"]
+    assert [reason.split(" at ")[0] for reason in guard.report.skipped] == ["a replay raised OSError: no replays"]
     assert sum("a check was skipped" in str(warning) for warning in told) == 1

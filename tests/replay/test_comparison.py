@@ -9,10 +9,14 @@ from torch.utils.checkpoint import checkpoint
 from lightning_precision_guard import emulate_tf32
 from lightning_precision_guard._check.distance import compare
 from lightning_precision_guard._replay.recording import GRADIENT, LOSS
-from lightning_precision_guard._replay.rng import Float32Draws
 from lightning_precision_guard._replay.variants import AS_TRAINED, STRICT
 from tests.replay.harness import Subject, replayer, run
 from tests.replay.subjects import ManualWithSchedulers
+
+
+def in_replay(function):
+    """What the function returns in the replay of a 16-bit step."""
+    return list(replayer(function, compares="outputs", half=torch.bfloat16).run(AS_TRAINED).values.values())
 
 
 def bfloat16():
@@ -63,8 +67,7 @@ def linear_algebra():
 def test_matching_the_draws_changes_no_other_result(emulated):
     with emulate_tf32("tf32" if emulated else "fp32"):
         expected = linear_algebra()
-        with Float32Draws():
-            torch.testing.assert_close(linear_algebra(), expected, rtol=0, atol=0)
+        torch.testing.assert_close(in_replay(linear_algebra), expected, rtol=0, atol=0)
 
 
 DRAWS = {
@@ -82,8 +85,7 @@ DRAWS = {
 def test_one_seed_draws_the_same_in_every_type(name, dtype):
     def draw(dtype):
         torch.manual_seed(0)
-        with Float32Draws():
-            return DRAWS[name](torch.ones(100, dtype=dtype)), torch.rand(())
+        return in_replay(lambda: (DRAWS[name](torch.ones(100, dtype=dtype)), torch.rand(())))
 
     (exact, exact_next), (other, other_next) = draw(torch.float32), draw(dtype)
     torch.testing.assert_close(other, exact.to(dtype))

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from benchmarks.measuring import peak_bytes
 from lightning_precision_guard import PrecisionGuard, in_shadow
+from lightning_precision_guard._replay.gradients import fold
 from lightning_precision_guard._replay.variants import AS_TRAINED, STRICT, Variant
 from tests.helpers import Healthy, loader, make_trainer
 from tests.replay.harness import replayer
@@ -65,14 +66,15 @@ def test_memory_is_flat_over_1000_checks():
     assert growth.total() < 200
 
 
-def test_the_copies_are_freed_without_the_garbage_collector():
+def test_a_replays_tensors_are_freed_without_the_garbage_collector():
     copies = []
 
     class Watched(Healthy):
         def forward(self, x):
-            self.last = self.net(x)
+            self.hidden = self.net[0](x)
+            self.last = self.net[1:](self.hidden)
             if in_shadow():
-                copies.extend(map(weakref.ref, (self.last, self.net[0].weight)))
+                copies.extend(map(weakref.ref, (self.last, self.hidden)))
             return self.last
 
     gc.disable()
@@ -91,18 +93,34 @@ def wide():
     return replayer(lambda x: module(x).square().mean(), torch.randn(4, 256), modules=[module]), size
 
 
-def test_two_replays_need_little_more_than_the_weights_and_one_gradient(wide):
+def test_two_replays_need_little_more_than_one_copy_of_the_weights(wide):
     replay, size = wide
-    assert 2 * size < peak_bytes(lambda: replay.run(AS_TRAINED, replay.run(STRICT))) < 2.25 * size
+    assert size < peak_bytes(lambda: replay.run(AS_TRAINED, replay.run(STRICT))) < 1.3 * size
 
 
-def test_the_control_fits_beside_a_thinned_reference_and_measures_the_same(wide):
+def test_the_control_fits_beside_a_folded_reference_and_measures_the_same(wide):
     (replay, size), control, distances = wide, Variant(torch.float32, weight_noise_bits=7), []
 
     def check():
         reference = replay.run(STRICT)
-        reference.subsample()
+        fold(reference.gradient, 2**14)
         distances.append(replay.run(control, reference).gradient_size.item())
 
-    assert peak_bytes(check) < 2.25 * size
+    assert peak_bytes(check) < 1.4 * size
     assert distances[0] == pytest.approx(replay.run(control, replay.run(STRICT)).gradient_size.item(), rel=0.03)
+
+
+@pytest.mark.parametrize("error", ["noise", "one row", "constant", "rank one"])
+def test_folding_keeps_the_size_of_any_kind_of_error(error):
+    torch.manual_seed(0)
+    exact, wrong = torch.randn(1040, 1040), torch.zeros(1040, 1040)
+    if error == "one row":
+        wrong[77] = torch.randn(1040)
+    else:
+        wrong += {"noise": torch.randn_like(exact), "constant": 1, "rank one": exact[:, :1] * exact[0]}[error]
+    gradients = {0: exact, 1: exact + wrong}
+    fold(gradients, 2**20)
+    assert gradients[0].numel() < exact.numel() / 12
+    assert gradients[0].dist(gradients[1]).item() == pytest.approx(
+        wrong.norm().item(), rel=0.2 if error == "constant" else 0.05
+    )

@@ -13,12 +13,11 @@ from lightning_precision_guard._check import measurement
 from lightning_precision_guard._locate.culprits import CulpritSearch
 from lightning_precision_guard._locate.pins import Pinner
 from lightning_precision_guard._locate.search import Search
-from lightning_precision_guard._replay.copier import Copier
+from lightning_precision_guard._replay import snapshots
 from lightning_precision_guard._replay.gradients import Backward
+from lightning_precision_guard._replay.journal import Journal
+from lightning_precision_guard._replay.operators import ReplayMode
 from lightning_precision_guard._replay.recording import Recording
-from lightning_precision_guard._replay.replayer import Replayer
-from lightning_precision_guard._replay.rng import RandomState
-from lightning_precision_guard._replay.tensors import TensorCopies
 from lightning_precision_guard._replay.variants import STRICT
 from tests.helpers import batch, guard_warnings, loader, make_trainer
 from tests.replay.harness import Subject, frozen, random_streams, replayer, run
@@ -55,8 +54,10 @@ class Stage:
 
 # The function that fails, and at which of its calls. Later calls of a replay are second opinions and the search.
 STAGES = [
-    (TensorCopies, "copy", 3),
-    (Copier, "follow_closures", 1),
+    (snapshots.TensorState, "read", 3),
+    (snapshots.TensorValues, "read", 2),
+    (ReplayMode, "before_write", 5),
+    (Journal, "enter", 4),
     (Recording, "keep", 1),
     (Backward, "distance", 1),
     (measurement, "compare", 1),
@@ -75,19 +76,24 @@ def undisturbed():
 
 def process_state():
     modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_cache_enabled()
-    return _flags.snapshot(), modes, torch.get_default_dtype(), torch.autograd.backward, in_shadow()
+    return _flags.snapshot(), modes, torch.get_default_dtype(), (open, torch.autograd._engine_run_backward), in_shadow()
 
 
 def inject(monkeypatch, owner, name, call, failure):
     real, calls, fired = getattr(owner, name), itertools.count(1), []
 
     def failing(*args, **kwargs):
-        if (owner is not Stage or in_shadow()) and next(calls) == call:
+        if next(calls) == call:
             fired.append(name)
             raise failure()
         return real(*args, **kwargs)
 
-    monkeypatch.setattr(owner, name, failing)
+    def failing_in_replays():
+        if in_shadow() and next(calls) == call:
+            fired.append(name)
+            raise failure()
+
+    monkeypatch.setattr(owner, name, failing_in_replays if owner is Stage else failing)
     return fired
 
 
@@ -127,7 +133,7 @@ def test_ctrl_c_ends_the_run_with_everything_whole(monkeypatch, stage):
 
 def test_ctrl_c_at_any_line_of_the_isolation():
     """A signal may arrive anywhere, also while things are being put back."""
-    files = {sys.modules[cls.__module__].__file__ for cls in (Copier, TensorCopies, RandomState, Replayer)}
+    files = {sys.modules[cls.__module__].__file__ for cls in (Journal, snapshots.Snapshot)}
     module = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout())
     replay = replayer(lambda x: module(x.mul_(2)).sum(), batch()[0], modules=[module])
 

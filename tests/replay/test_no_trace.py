@@ -2,6 +2,7 @@
 
 import itertools
 import queue
+import sys
 from collections import defaultdict
 
 import lightning as L
@@ -232,19 +233,20 @@ class StepsHiddenOptimizer(Subject):
         return super().loss(x, y)
 
 
+@pytest.mark.parametrize(
+    "cls",
+    [DrawsFromIteratorInClosure, FillsQueue, StepsHiddenOptimizer]
+    + [DrawsFromIterator, DrawsThroughBoundMethod, NumbersNewKeys] * (sys.version_info < (3, 14)),
+)
+def test_iterators_queues_and_hidden_optimizers_do_not_stop_the_checks(cls):
+    report = run_without_trace(cls, limit_val_batches=0).report
+    assert (report.skipped, len(report.checks)) == ([], STEPS)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:.*dataloader_iter")
 @pytest.mark.parametrize(
     ("cls", "reason"),
-    [
-        (DrawsFromIterator, "uses a count object"),
-        (DrawsFromIteratorInClosure, "uses a range_iterator object"),
-        (DrawsThroughBoundMethod, "uses a count object"),
-        (NumbersNewKeys, "uses a count object"),
-        (FillsQueue, "uses a Queue object"),
-        pytest.param(Scripted, "TorchScript", marks=needs_torchscript),
-        (ReadsDataloaderIter, "dataloader_iter"),
-        (StepsHiddenOptimizer, "an optimizer that holds the real weights"),
-    ],
+    [pytest.param(Scripted, "TorchScript", marks=needs_torchscript), (ReadsDataloaderIter, "dataloader_iter")],
 )
 def test_what_is_unsafe_is_skipped_with_its_reason_told_once(cls, reason):
     result = run_without_trace(cls, limit_val_batches=0)

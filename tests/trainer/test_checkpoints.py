@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard
-from lightning_precision_guard._monitor.guard_state import Memory
+from lightning_precision_guard._monitor.guard_state import GuardState
 from lightning_precision_guard._records import Check
 from tests.helpers import FragileFunction, FragileModule, Healthy, fit, guard_warnings, loader, make_trainer
 
@@ -72,7 +72,7 @@ def test_version_1_state_opens_whole():
     state = json.loads(Path(__file__).with_name("state_version_1.json").read_text())
     guard = PrecisionGuard()
     guard.load_state_dict(state)
-    assert guard.state_dict() == state
+    assert guard.state_dict() == state | {"report": state["report"] | {"unchecked": []}}
     assert [culprit.name for culprit in guard.report.culprits] == ["variance"]
 
 
@@ -83,7 +83,7 @@ def test_newer_or_damaged_state_gets_a_clear_error(state, words):
 
 
 def test_history_stays_bounded_and_keeps_its_span():
-    memory = Memory()
+    memory = GuardState()
     for step in range(20_000):
         memory.add_check(Check(step, "train", suspicious=step == 777))
     steps = [check.step for check in memory.report.checks]
@@ -91,3 +91,22 @@ def test_history_stays_bounded_and_keeps_its_span():
     assert steps == sorted(steps)
     assert {0, 777, 19_999} <= set(steps)
     assert max(later - earlier for earlier, later in pairwise(steps)) < 1000
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        ({"fell_back": "no"}, "fell_back should be true or false"),
+        ({"trained_epoch": None}, "trained_epoch should be a whole number"),
+        ({"pins": [{"name": "loss"}]}, r"pins\[0\].file is missing"),
+        ({"judges": {"train": {"peak_gradient": "high"}}}, r"judges\['train'\].peak_gradient should be a number"),
+        ({"report": None}, "not a precision report"),
+    ],
+)
+def test_a_damaged_field_is_refused_by_its_name_and_nothing_is_lost(damage, named):
+    guard = PrecisionGuard(emulate=True)
+    fit(Healthy(), guard)
+    state = guard.state_dict()
+    with pytest.raises(ValueError, match=named):
+        guard.load_state_dict(state | damage)
+    assert guard.state_dict() == state

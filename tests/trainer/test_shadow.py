@@ -1,4 +1,5 @@
 import math
+import re
 import time
 import warnings
 
@@ -213,7 +214,8 @@ def test_error_in_a_check_is_a_skip_and_an_unchecked_run_says_so():
 
     guard = PrecisionGuard(emulate=True)
     skipped, unchecked = fit(Shy(), guard)
-    assert guard.report.skipped == ["a replay raised KeyError: 'not here'"]
+    (reason,) = guard.report.skipped
+    assert re.match(r"a replay raised KeyError: 'not here' at test_shadow.py:\d+\. .*if not in_shadow", reason)
     assert "not here" in str(skipped)
     assert "no check could be made" in str(unchecked)
 

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,9 +9,7 @@ import torch
 
 from ..._flags.autocast import autocast_dtype
 from ..._monitor.monitor import Monitor
-from ..._monitor.run import Run
-from ..._replay.recording import loss_in
-from ..._replay.sandbox import in_shadow
+from ..._replay.current import in_shadow
 from ..._replay.step import Step
 from ..._strict import strict_state
 from ..._strict.region import call_strictly
@@ -24,7 +21,7 @@ from .step_counter import StepCounter
 
 class _Thread(threading.local):
     in_watched_call = False
-    shadowed: "Call | None" = None
+    describe: Callable[[], Step] | None = None
 
 
 _thread = _Thread()
@@ -48,112 +45,81 @@ def _is_recorded() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-@dataclass
-class Call:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    module_name: str | None
-    """None for a watched function."""
-    fabric: Any
-    parts: SetupRegistry
-    clock: StepCounter
-    trains: bool = field(default_factory=torch.is_grad_enabled)
-
-    @property
-    def stage(self) -> str:
-        return "train" if self.trains else "validate"
-
-    @property
-    def stream(self) -> str:
-        return f"{self.stage} {self.module_name or name_of(self.function)}"
-
-    def as_step(self, run: Run) -> Step:
-        parts = self.parts
-        return Step(
-            function=self.function,
-            args=self.args,
-            kwargs=self.kwargs,
-            modules=parts.modules,
-            device=run.host.device,
-            stage=self.stage,
-            number=self.clock.step,
-            stream=self.stream,
-            compares="outputs" if self.module_name else "result",
-            needs_grad=self.trains,
-            prepare=partial(parts.isolate, self.fabric),
-            half=autocast_dtype() or run.half,
-            scale_loss=common.loss_scaling(self.fabric and self.fabric.strategy.precision),
-            line_search=self.trains and common.uses_line_search(list(parts.optimizers)),
-            sharded=common.sharded_modules(parts.modules),
-        )
-
-
 class CallChecker:
+    """Numbers the calls of a Fabric loop as steps, and describes them to the monitor."""
+
     def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+        self._monitor, self.registry, self.counter = monitor, SetupRegistry(), StepCounter()
+        self.fabric: Any = None
 
     @property
     def in_watched_call(self) -> bool:
         return _thread.in_watched_call
 
-    def make(self, call: Call, is_strict: bool) -> Any:
+    def make(self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool) -> Any:
         """Run a watched function, after its check. If it fails, find out whether precision is the cause."""
-        is_watched = self.check_if_due(call, is_strict)
-        function, args, kwargs = call.function, call.args, call.kwargs
+        describe = self.check_if_due(function, args, kwargs, is_strict)
         try:
-            _thread.in_watched_call, _thread.shadowed = True, call if is_watched else None
+            _thread.in_watched_call, _thread.describe = True, describe
             result = call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
             self.watch_loss(result)
         except Exception as failure:
-            if is_watched:
-                self._diagnose(call, failure)
+            self._explain(failure)
             raise
         finally:
-            _thread.in_watched_call, _thread.shadowed = False, None
+            _thread.in_watched_call, _thread.describe = False, None
         return result
 
     @torch.compiler.disable
     def watch_loss(self, result: Any) -> None:
         """For what a watched function returns, or runs backward from."""
-        run, shadow = self._monitor.run, self._monitor.shadow
-        if run and shadow and _thread.shadowed and not in_shadow():
-            shadow.watch_loss(loss_in(result), partial(_thread.shadowed.as_step, run))
+        if _thread.describe and not in_shadow():
+            self._monitor.after_step(result, _thread.describe)
 
     @torch.compiler.disable
     def settle(self) -> None:
-        if self._monitor.shadow and not in_shadow():
-            self._monitor.shadow.settle()
+        if not in_shadow():
+            self._monitor.settle()
 
     @torch.compiler.disable
-    def _diagnose(self, call: Call, failure: Exception) -> None:
-        run, shadow = self._monitor.run, self._monitor.shadow
-        if run and shadow:
-            shadow.diagnose(call.as_step(run), failure)
+    def _explain(self, failure: Exception) -> None:
+        if _thread.describe and self._monitor.run:
+            self._monitor.on_error(failure, _thread.describe())
 
     @torch.compiler.disable
-    def check_if_due(self, call: Call, is_strict: bool) -> bool:
-        """Returns whether the shadow watches calls like this one."""
-        run, shadow, clock, stream = self._monitor.run, self._monitor.shadow, call.clock, call.stream
-        if run is None or shadow is None or current_backward_id() != -1:  # A checkpoint recomputes it.
-            return False
+    def check_if_due(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool, module_name: str | None = None
+    ) -> Callable[[], Step] | None:
+        """Returns what describes the call, if calls like it are watched. ``module_name`` is for a set-up module."""
+        monitor, run, counter, trains = self._monitor, self._monitor.run, self.counter, torch.is_grad_enabled()
+        stage = "train" if trains else "validate"
+        stream = f"{stage} {module_name or name_of(function)}"
+        if run is None or current_backward_id() != -1:  # A checkpoint recomputes it.
+            return None
         if _is_recorded():
-            if not is_strict and shadow.watches(call.stage):
-                shadow.skip("torch traces, counts or transforms the call", quietly=True)
-            return False
-        is_new_step = call.trains and clock.note_training_call(stream)
-        run.watch_flags(clock.step)
-        if is_new_step:
+            if not is_strict and monitor.watches(stage):
+                monitor.skip("torch traces, counts or transforms the call", quietly=True)
+            return None
+        is_first = trains and counter.note_training_call(stream)
+        run.watch_flags(counter.step)
+        if is_first:
             run.note_training()
-        if is_strict or strict_state.strict_now() or not shadow.watches(call.stage, bool(run.half or autocast_dtype())):
-            return False
-        if call.trains:
-            is_due = is_new_step and shadow.is_due(clock.step, stream)
-        else:
-            is_due = clock.starts_evaluation(stream, run.options.check_every_n_steps) or shadow.has_follow_up(stream)
-        if is_due:
+        half = autocast_dtype()
+        if is_strict or strict_state.strict_now() or not monitor.watches(stage, bool(run.half or half)):
+            return None
+        is_first = is_first if trains else counter.starts_evaluation(stream, run.options.check_every_n_steps)
+
+        def describe() -> Step:
+            precision, optimizers = self.fabric and self.fabric.strategy.precision, list(self.registry.optimizers)
+            call = {"function": function, "args": args, "kwargs": kwargs, "number": counter.step, "stream": stream}
+            compares = "outputs" if module_name else "result"
+            step = common.describe_step(
+                self.fabric, precision, run, optimizers, stage, compares=compares, half=half, **call
+            )
             # The loop is the user's own, and may make any call on one rank only. Validation often is.
-            step = call.as_step(run)
-            patient = bool(step.sharded) or (call.trains and any(module.training for module in step.modules))
-            shadow.check(step, alone=not run.host.ranks.try_barrier(clock.name_of_call(stream), patient))
-        return True
+            step.barrier = counter.name_of_call(stream)
+            step.expects_all_ranks = bool(step.sharded) or (trains and any(part.training for part in step.modules))
+            return step
+
+        monitor.before_step(stage, stream, counter.step, is_first, describe)
+        return describe

@@ -1,5 +1,6 @@
 """``PrecisionGuardPlugin``, Fabric's precision plugin."""
 
+import copyreg
 import functools
 import itertools
 import operator
@@ -11,21 +12,23 @@ from weakref import WeakValueDictionary
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import Precision
 
+from ..._legacy import Released
 from ..._monitor.monitor import Monitor
 from ..._options import Options
 from ..._policy import Policy
 from ..._records import Report
 from ..._utils.choices import choose
 from .. import lightning_private
-from ..common import twin
+from ..common import standalone_class
 from .run import TWO_GUARDS, FabricRun
 
 if TYPE_CHECKING:
 
-    class _StandalonePrecision: ...
+    class _StandalonePrecision:
+        """``lightning_fabric``'s Precision."""
 
 else:
-    _StandalonePrecision = twin("lightning_fabric.plugins", "Precision")
+    _StandalonePrecision = standalone_class("lightning_fabric.plugins", "Precision")
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _OLD_WORDS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
@@ -61,6 +64,8 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         strict_stages: "train" means calls with gradients, and any other stage those without.
     """
 
+    __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
+
     def __init__(
         self,
         policy: str | Policy = "tf32",
@@ -80,7 +85,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         enabled: bool = True,
         save_failure: bool = False,
     ) -> None:
-        self._run = FabricRun(Monitor(Options.among(locals())))
+        self._run = FabricRun(Monitor(Options.parse(locals())))
         word = choose("precision", str(precision), (*_PRECISIONS, *_OLD_WORDS))
         self._asked: str = _OLD_WORDS.get(word, word)
         self.precision = cast(Any, self._asked)
@@ -88,13 +93,18 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         self._serial = next(_serials)
         _guards[self._serial] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        origin = (self._serial, self._asked, self._run.monitor.options) if get_spawning_popen() else None
-        return _revive, (type(self), origin), vars(self)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if get_spawning_popen():  # It follows its Fabric into the new process.
+            return _revive, (type(self), (self._serial, self._asked, self._run.monitor.options)), vars(self)
+        plain = {"_run": self._run.to_plain(), "_precision_state": self.state_dict()["precision"]}
+        return copyreg.__newobj__, (type(self),), vars(self) | plain  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        watched = self._run.watched if "_run" in vars(self) else []
-        vars(self).update(state)
+        watched, run = self._run.watched if "_run" in vars(self) else [], state["_run"]
+        if isinstance(run, Released):
+            state["_precision_state"] = run.precision.state_dict() if run.precision else state["_precision_state"]
+            run = {"monitor": run.monitor.to_plain(), "step": run._clock.step, "epoch": run._epoch}
+        vars(self).update(state, _run=FabricRun.from_plain(run) if isinstance(run, dict) else run)
         self._run.watched = watched
 
     @property

@@ -10,14 +10,14 @@ from torch import nn
 
 from ..._monitor.context import RunContext
 from ..._monitor.monitor import Monitor
-from ..._replay.sandbox import in_shadow
+from ..._replay.current import in_shadow
 from ..._replay.stubs import no_op_step
 from ..._strict import strict_state
 from ..._strict.region import call_strictly, strict_fp32
 from ..._utils.distributed import RankGroup
 from .. import common, lightning_private
 from . import hooks
-from .calls import Call, CallChecker, name_of
+from .calls import CallChecker, name_of
 from .registry import SetupRegistry
 from .step_counter import StepCounter
 
@@ -27,28 +27,40 @@ _COMPILED = (
     "guard.watch"
 )
 _UNSEEN = (
-    "the optimizer stepped, and the guard has seen no call of a set-up module. On one device Fabric passes on "
-    "methods such as training_step unseen, so they are not checked and strict_stages misses them. Wrap them: "
+    "the optimizer stepped, and the guard has seen no call of a set-up module. On one device Fabric calls "
+    "methods such as training_step directly, so they are not checked and strict_stages misses them. Wrap them: "
     "step = guard.watch(model.training_step)."
 )
 _NO_EPOCH = "the schedule is not followed, as Fabric has no epochs. Call guard.set_epoch(epoch) when each one starts."
 
 
 class FabricRun:
-    """Its hooks may be called from compiled code, so all that does more than route a call is kept from dynamo."""
+    """The listener of the stock plugin's hooks. Compiled code may call them, so their work is kept from dynamo."""
 
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
-        self.fabric: Any = None
         self.precision: Any = None
         self.watched: list[Callable[..., Any]] = []
-        self._parts, self._clock = SetupRegistry(), StepCounter()
         self._calls = CallChecker(monitor)
         self._epoch: int | None = None
         self._hooks = ExitStack()
         self._keeps_hooks = self._is_mixed = self._is_closed = self._knows_modules = self._missed_a_call = False
         self._has_seen_a_call, self._steps_taken = False, 0
         self._unmatched: str | None = None
+
+    @property
+    def fabric(self) -> Any:
+        return self._calls.fabric
+
+    def to_plain(self) -> dict[str, Any]:
+        """All that outlasts its Fabric, in built-in types."""
+        return {"monitor": self.monitor.to_plain(), "step": self._calls.counter.step, "epoch": self._epoch}
+
+    @staticmethod
+    def from_plain(plain: dict[str, Any]) -> "FabricRun":
+        run = FabricRun(Monitor.from_plain(plain["monitor"]))
+        run._calls.counter.step, run._epoch = plain["step"], plain["epoch"]
+        return run
 
     def __getstate__(self) -> dict[str, Any]:
         """For a spawned process, which opens the run anew at its first use."""
@@ -64,8 +76,8 @@ class FabricRun:
         if self.fabric is not None:
             self.close(completed=True)
             self._hooks.close()
-            self._clock, self._epoch = StepCounter(), None
-        self.fabric, self.precision, self._keeps_hooks = fabric, precision, for_good
+            self._calls.counter, self._epoch = StepCounter(), None
+        self._calls.fabric, self.precision, self._keeps_hooks = fabric, precision, for_good
         self._is_mixed = "mixed" in precision.precision
         if self.monitor.run:  # A watched function was called before the guard met its Fabric.
             self.monitor.close(completed=False)
@@ -83,18 +95,18 @@ class FabricRun:
 
     def _begin(self, all_ranks_come: bool) -> None:
         if self.fabric is None:
-            host = RunContext(
-                RankGroup(), torch.get_default_device(), "32-true", self._parts.modules, list, common.rank_zero_info
+            context = RunContext(
+                RankGroup(), torch.get_default_device(), "", self._calls.registry.modules, list, common.rank_zero_info
             )
         else:
-            host = common.context_for_owner(self.fabric, self.precision, self._parts.modules)
-        if host.ranks.world_size > 1 and not host.ranks.in_process_group:  # It has yet to be launched.
+            context = common.context_for_owner(self.fabric, self.precision, self._calls.registry.modules)
+        if context.ranks.world_size > 1 and not context.ranks.in_process_group:  # It has yet to be launched.
             return
-        if not (all_ranks_come or host.ranks.try_barrier("start", patient=True)):
-            host.ranks = host.ranks.alone()
-        host.near = self.watched
+        if not (all_ranks_come or context.ranks.try_barrier("start", patient=True)):
+            context.ranks = context.ranks.local()
+        context.near = self.watched
         self._knows_modules = False
-        self.monitor.begin(host, "train", self._epoch or 0, self._clock.step, complete=False)
+        self.monitor.begin(context, "train", self._epoch or 0, self._calls.counter.step, complete=False)
 
     def close(self, completed: bool) -> None:
         run, self._is_closed = self.monitor.run, True
@@ -105,11 +117,11 @@ class FabricRun:
                 self._calls.settle()
             self._tell_of_missed_calls()
             if run and completed and self._unmatched:
-                run.host.tell("unmatched", self._unmatched)
+                run.context.warn_once("unmatched", self._unmatched)
         finally:
-            self._parts, self._unmatched = SetupRegistry(), None
+            self._calls.registry, self._unmatched = SetupRegistry(), None
             self.monitor.close(completed)
-        for logger in run.host.loggers() if run and run.host.ranks.rank == 0 else ():
+        for logger in run.context.loggers() if run and run.context.ranks.rank == 0 else ():
             with suppress(Exception):  # Fabric never flushes them. A logger that fails has been reported.
                 logger.save()
 
@@ -120,25 +132,29 @@ class FabricRun:
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         if self.monitor.run:
-            self.monitor.run.set_epoch(epoch, self._clock.step)
+            self.monitor.run.set_epoch(epoch, self._calls.counter.step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self.monitor.state_dict(), "step": self._clock.step}
+        return {**self.monitor.state_dict(), "step": self._calls.counter.step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, cls in (("step", int), ("precision", dict)):
+            if not isinstance(state.get(name, cls()), cls):
+                raise ValueError(f"The guard's saved state is damaged: {name} is {state[name]!r}.")
         self.monitor.load_state_dict(state)
-        self._clock = StepCounter(state.get("step", 0), self._clock.follows_optimizer)
-        self._epoch = self.monitor.memory.trained_epoch
+        self._calls.counter = StepCounter(state.get("step", 0), self._calls.counter.follows_optimizer)
+        self._epoch = self.monitor.saved.trained_epoch
         if self.monitor.run:
-            self.monitor.run.resume(self._epoch, self._clock.step)
+            self.monitor.run.resume(self._epoch, self._calls.counter.step)
             self.monitor.run.mark()
             self._knows_modules = False
 
     def convert_module(self, stock: Callable[..., nn.Module], module: nn.Module) -> nn.Module:
         module = stock(module)
         if self._knows_modules:
-            self._parts.drop_unused()
-        self._parts.add_module(module)
+            self._calls.registry.drop_unused()
+        self._calls.registry.add_module(module)
+        self._calls.registry.set_ups_seen += 1
         self._knows_modules = False
         if self.monitor.run:
             self.monitor.run.mark()
@@ -151,8 +167,8 @@ class FabricRun:
         return stock()
 
     def setup_optimizer(self, stock: Callable[..., Any], optimizer: Any) -> Any:
-        self._clock.follows_optimizer = True
-        self._parts.optimizers.add(optimizer)
+        self._calls.counter.follows_optimizer = True
+        self._calls.registry.optimizers.add(optimizer)
         return stock(optimizer)
 
     def pre_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
@@ -160,7 +176,7 @@ class FabricRun:
         return stock(loss, module)
 
     def post_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
-        if not self._clock.follows_optimizer:  # The guard will not be shown the optimizer's step.
+        if not self._calls.counter.follows_optimizer:  # The guard will not be shown the optimizer's step.
             self._calls.settle()
         return stock(loss, module)
 
@@ -174,17 +190,17 @@ class FabricRun:
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Any) -> None:
-        self._parts.optimizers.add(optimizer)
-        self._clock.note_optimizer_step(optimizer)
+        self._calls.registry.optimizers.add(optimizer)
+        self._calls.counter.note_optimizer_step(optimizer)
         if run := self.monitor.run:
             self._discover_modules()
             self._tell_of_missed_calls()
             if self._epoch is None and any(run.options.schedule):
-                run.host.tell("epoch", _NO_EPOCH)
+                run.context.warn_once("epoch", _NO_EPOCH)
             self._steps_taken += 1
             is_blind = not self._has_seen_a_call and self._steps_taken > 1  # One step may only warm the optimizer up.
             if is_blind and (run.options.strict_stages or not run.why_no_shadow()):
-                run.host.tell("unseen", _UNSEEN)
+                run.context.warn_once("unseen", _UNSEEN)
 
     def forward_context(self, stock: Callable[[], Any]) -> AbstractContextManager[Any]:
         if not (torch.compiler.is_compiling() or self._is_closed):
@@ -199,19 +215,20 @@ class FabricRun:
         if torch.compiler.is_compiling():
             self._missed_a_call = True
         elif not (self._is_closed or in_shadow()):
+            # No hook is shown the wrapper, and one on the module would come after the cast and inside autocast.
             wrapper = sys._getframe(2).f_locals.get("self")
-            if lightning_private.is_fabric_module(wrapper):
+            if lightning_private.is_fabric_module(type(wrapper)):
                 self._before_module_call(wrapper, *data)
         return hooks.inputs_for(stock, data, self._is_mixed, self._is_strict_call())
 
     @torch.compiler.disable
     def _before_module_call(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if wrapper not in self._parts.wrappers and self._parts.add_wrapper(wrapper):
+        if self._calls.registry.add_wrapper(wrapper):
             self._knows_modules = False
         self._discover_modules()
         if not self._calls.in_watched_call:
-            call = self._call(wrapper.forward, args, kwargs, self._parts.name_of(wrapper))
-            self._calls.check_if_due(call, self._is_strict_call())
+            name = self._calls.registry.name_of(wrapper)
+            self._calls.check_if_due(wrapper.forward, args, kwargs, self._is_strict_call(), name)
 
     def call_watched(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_closed or not self.monitor.options.enabled:
@@ -221,11 +238,8 @@ class FabricRun:
             self._missed_a_call = True
         elif not (in_shadow() or self._calls.in_watched_call):
             self._discover_modules()
-            return self._calls.make(self._call(function, args, kwargs), is_strict)
+            return self._calls.make(function, args, kwargs, is_strict)
         return call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
-
-    def _call(self, function: Callable[..., Any], args: Any, kwargs: Any, module_name: str | None = None) -> Call:
-        return Call(function, args, kwargs, module_name, self.fabric, self._parts, self._clock)
 
     def _is_strict_call(self) -> bool:
         stages = self.monitor.options.strict_stages
@@ -239,7 +253,7 @@ class FabricRun:
         if self.monitor.run and self._knows_modules and not (self._unmatched and torch.is_grad_enabled()):
             return
         if self.fabric is not None:
-            self._parts.find_wrappers(self._owns)
+            self._calls.registry.find_earlier(lightning_private.models_set_up(self.fabric), self._owns)
         self.open(begin=True, all_ranks_come=False)
         if self.monitor.run:
             self._unmatched = None
@@ -257,11 +271,9 @@ class FabricRun:
         return strategy is not None and hooks.listener_of(strategy.precision) is self
 
     def _tell_of_missed_calls(self) -> None:
-        shadow = self.monitor.shadow
-        if self._missed_a_call and shadow and shadow.watches("train") and not self.monitor.report.checks:
+        if self._missed_a_call and self.monitor.watches("train") and not self.monitor.report.checks:
             self._missed_a_call = False
-            if _COMPILED not in self.monitor.report.skipped:
-                shadow.skip(_COMPILED)
+            self.monitor.skip(_COMPILED)
 
 
 @contextmanager

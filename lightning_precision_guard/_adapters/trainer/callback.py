@@ -12,17 +12,17 @@ from ..._monitor.monitor import Monitor
 from ..._options import Options
 from ..._policy import Policy
 from ..._records import Report
-from ..._replay.recording import loss_in
 from ..._utils.errors import PrecisionGuardWarning
-from ..common import twin
+from ..common import standalone_class
 from .run import STATE_KEY, TrainerRun
 
 if TYPE_CHECKING:
 
-    class _StandaloneCallback: ...
+    class _StandaloneCallback:
+        """``pytorch_lightning``'s Callback."""
 
 else:
-    _StandaloneCallback = twin("pytorch_lightning", "Callback")
+    _StandaloneCallback = standalone_class("pytorch_lightning", "Callback")
 
 
 class PrecisionGuard(Callback, _StandaloneCallback):
@@ -45,6 +45,8 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
     """
 
+    __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
+
     def __init__(
         self,
         policy: str | Policy = "tf32",
@@ -63,7 +65,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         enabled: bool = True,
         save_failure: bool = False,
     ) -> None:
-        self._monitor = Monitor(Options.among(locals()))
+        self._monitor = Monitor(Options.parse(locals()))
         self._run: TrainerRun | None = None
 
     @property
@@ -73,7 +75,13 @@ class PrecisionGuard(Callback, _StandaloneCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning gives each callback the module's bound `log`, which would bring the model along.
-        return {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")} | {"_run": None}
+        state = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return {**state, "_monitor": self._monitor.to_plain(), "_run": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["_monitor"], dict):  # Release 0.1 stored the object.
+            self._monitor = Monitor.from_plain(state["_monitor"])
 
     @property
     def state_key(self) -> str:
@@ -130,15 +138,13 @@ class PrecisionGuard(Callback, _StandaloneCallback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._run and not pl_module.automatic_optimization:  # Such a step returns only after its weights changed.
-            self._run.watch_loss(loss_in(loss))
+            self._run.watch_loss(loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if self._run:
-            self._run.settle()
+        self._monitor.settle()
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.settle()
+        self._monitor.settle()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:

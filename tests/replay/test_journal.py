@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import queue
-import sys
 import threading
 import types
 from collections import OrderedDict, UserDict, defaultdict, deque, namedtuple
@@ -18,7 +16,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_precision_guard import in_shadow
-from lightning_precision_guard._replay.tensors import TensorCopies
 from lightning_precision_guard._replay.variants import AS_TRAINED, DOUBLE, STRICT, TRUNCATED, leading_part
 from lightning_precision_guard._utils.errors import UnsafeToReplay
 from tests.replay.harness import frozen, replayer
@@ -128,7 +125,8 @@ def test_any_tree_comes_through_untouched(batch, attribute, variant):
     object.__setattr__(module, "tree", attribute)
 
     def step(batch):
-        seen.append((shape_of(batch), shape_of(module.tree)))
+        if in_shadow():
+            seen.append((shape_of(batch), shape_of(module.tree)))
         wreck(batch)
         wreck(module.tree)
         return module.weight.sum()
@@ -147,55 +145,57 @@ def test_views_of_one_storage_stay_views():
     module, seen = nn.Linear(1, 1), []
     module.flat = torch.zeros(4)
     module.tail = module.flat[2:]
-    replay_on(module, lambda: seen.append((module.tail.add_(1), module.flat.tolist())[1]))
+    replay_on(module, lambda: in_shadow() and seen.append((module.tail.add_(1), module.flat.tolist())[1]))
     assert seen == [[0, 0, 1, 1]]
     assert not module.flat.any()
 
 
-def test_a_copy_that_escapes_does_not_move_the_original():
-    module, escaped = nn.Linear(64, 64), []
-    address, expected = module.weight.data_ptr(), module.weight.clone()
-    replay_on(module, lambda: in_shadow() and escaped.append(module.weight.detach()))
-    module.weight.data.zero_()
-    assert module.weight.data_ptr() == address
-    assert torch.equal(escaped[0], expected)
-
-
-def test_a_huge_list_is_copied_only_where_the_step_reads_it(monkeypatch):
-    module, copied, copy = nn.Linear(1, 1), [], TensorCopies.copy
-    module.history = list(torch.zeros(100_000).unbind())
-    monkeypatch.setattr(TensorCopies, "copy", lambda self, tensor: copied.append(1) or copy(self, tensor))
+def test_a_huge_list_is_saved_where_the_step_writes():
+    module = nn.Linear(1, 1)
+    module.history, module.by_sample = list(torch.zeros(100_000).unbind()), [[] for _ in range(100_000)]
 
     def step():
         module.history[5].add_(1)
-        module.history[-2:][0].add_(1)
+        module.by_sample[70_000].append(1)
         module.history.append(module.weight.sum() * 3)
         return module.history[-1]
 
-    outcome = replayer(step, modules=[module]).run(STRICT)
-    assert outcome.gradient_size == 3
-    assert len(copied) == 5
-    assert len(module.history) == 100_000
+    assert replayer(step, modules=[module]).run(STRICT).gradient_size == 3
+    assert (len(module.history), module.by_sample[70_000]) == (100_000, [])
     assert not module.history[0]._base.any()
 
 
-def test_a_huge_tree_is_skipped():
-    module = nn.Linear(1, 1)
-    module.tree = [[[[] for _ in range(50)] for _ in range(50)] for _ in range(50)]
-    with pytest.raises(UnsafeToReplay, match="more than 50000 objects"):
-        replay_on(module, lambda: None)
+def test_a_graph_of_the_real_step_survives_a_replay_that_writes_what_it_saved():
+    module = nn.Linear(4, 4)
+    module.pending = module(module(torch.ones(4))).sum()
+
+    def step():
+        with torch.no_grad():
+            module.weight.mul_(2)
+        return module.pending + module.bias.sum()
+
+    replayer(step, modules=[module]).run(STRICT)
+    assert module.bias.grad is None
+    module.pending.backward()
+    assert module.bias.grad is not None
 
 
 def test_a_dataset_is_readable_and_not_copied():
     module, seen = nn.Linear(1, 1), []
     module.loader = DataLoader(TensorDataset(torch.ones(10_000, 4)), shuffle=True, generator=torch.Generator())
-    module.pixels = pixels = np.zeros(2**27, np.uint8)
+    module.pixels = pixels = np.zeros(2**27 + 1, np.uint8)
     address, before = pixels.ctypes.data, frozen(module.loader.generator)
-    replay_on(module, lambda: seen.append((next(iter(module.loader))[0].shape, module.pixels.ctypes.data)))
+    replay_on(
+        module, lambda: in_shadow() and seen.append((next(iter(module.loader))[0].shape, module.pixels.ctypes.data))
+    )
     assert seen == [((1, 4), address)]
     assert frozen(module.loader.generator) == before
     with pytest.raises(ValueError, match="read-only"):
         replay_on(module, lambda: module.pixels.fill(1))
+    with pytest.raises(UnsafeToReplay, match="add.at"):
+        replay_on(module, lambda: np.add.at(module.pixels, [0], 1))
+    assert module.pixels is pixels
+    assert not pixels[0]
 
 
 def test_cycles_and_locks():
@@ -205,24 +205,13 @@ def test_cycles_and_locks():
 
     def step():
         with module.ring.lock:
-            seen.append(module.ring.items.pop()["ring"] is module.ring and module.ring.owner is module)
+            is_same = module.ring.items.pop()["ring"] is module.ring and module.ring.owner is module
+        if in_shadow():
+            seen.append(is_same)
 
     replay_on(module, step)
     assert seen == [True]
     assert len(module.ring.items) == 1
-
-
-def test_another_thread_keeps_its_queue_during_a_replay():
-    module = nn.Linear(1, 1)
-    module.queue = queue.Queue()
-
-    def step():
-        producer = threading.Thread(target=lambda: module.queue.put("batch"))
-        producer.start()
-        producer.join()
-
-    replay_on(module, step)
-    assert module.queue.get_nowait() == "batch"
 
 
 def test_a_cache_is_read_and_not_filled():
@@ -230,55 +219,13 @@ def test_a_cache_is_read_and_not_filled():
 
     @functools.lru_cache(maxsize=4)
     def load(name, *sizes):
-        loaded.append(name)
+        loaded.append((name, in_shadow())[0])
         return torch.zeros(())
 
     known = load("known"), load("sized", 2), load(name="named")
     replay_on(nn.Linear(1, 1), lambda: load(name="named").add_(1))
     replay_on(nn.Linear(1, 1), lambda: [load(*key).add_(1) for key in (["known"], ["sized", 2], ["new"], ["new"])])
     assert (loaded, known, load.cache_info().currsize) == (["known", "sized", "named", "new"], (0, 0, 0), 3)
-
-
-def test_tensors_that_a_replay_leaves_outside_are_taken_out_and_numbers_stay():
-    state, by_layer, numbers = types.SimpleNamespace(hidden=None), {"first": []}, []
-
-    def step():
-        state.hidden = torch.ones(1)
-        by_layer["first"].append(torch.ones(1))
-        numbers.append(sys.stdout.isatty())
-
-    replay_on(nn.Linear(1, 1), step)
-    assert (state.hidden, by_layer, len(numbers)) == (None, {"first": []}, 1)
-
-
-def test_a_data_set_outside_is_shared_and_a_small_tensor_beside_a_huge_one_is_not():
-    rows, arrays, seen = torch.zeros(3000, 1).unbind(), [np.zeros(2**24, np.uint8) for _ in range(5)], []
-    state = {"huge": torch.zeros(2**24 + 1, dtype=torch.uint8), "count": torch.zeros(())}
-
-    def step():
-        state["count"] += 1
-        seen.extend(map(id, (rows[0], arrays[0], state["huge"])))
-
-    replay_on(nn.Linear(1, 1), step)
-    assert seen == [id(rows[0]), id(arrays[0]), id(state["huge"])]
-    assert state["count"] == 0
-
-
-def test_a_list_that_another_thread_fills_loses_nothing():
-    frames, turns = [torch.zeros(1)], threading.Barrier(2, timeout=60)
-
-    def produce():
-        turns.wait()
-        turns.wait()
-        frames.append(torch.ones(1))
-        turns.wait()
-
-    producer = threading.Thread(target=produce)
-    producer.start()
-    turns.wait()
-    replay_on(nn.Linear(1, 1), lambda: (len(frames), turns.wait(), turns.wait()))
-    producer.join()
-    assert len(frames) == 2
 
 
 def test_a_table_keeps_the_keys_that_others_hold():
@@ -301,6 +248,25 @@ def test_a_function_that_asks_in_shadow_keeps_its_own_records():
     assert (seen, count) == ([1], 1)
 
 
+def test_only_what_the_true_branch_of_in_shadow_writes_is_kept():
+    replays, steps, others = [], [], []
+
+    def guard_clause():
+        others.append(1)
+        if not in_shadow():
+            return
+        replays.append("clause")
+
+    def step():
+        steps.append(1)
+        if in_shadow():
+            replays.append("branch")
+        guard_clause()
+
+    replay_on(nn.Linear(1, 1), step)
+    assert (replays, steps, others) == (["branch", "clause"], [], [])
+
+
 def test_an_open_file_is_not_written_and_not_read(tmp_path):
     module = nn.Linear(1, 1)
     with open(tmp_path / "notes", "w+") as module.file:
@@ -313,5 +279,5 @@ def test_an_open_file_is_not_written_and_not_read(tmp_path):
 
 def test_a_part_of_the_batch_keeps_what_is_not_per_sample():
     batch = {"x": RECORDS[3](torch.ones(8, 2), Pair(torch.ones(8), torch.ones(3))), "names": ["a"] * 8}
-    part = leading_part(batch, 8, 2)
+    part = leading_part(batch, 8, 2, id)
     assert [len(leaf) for leaf in (part["x"].first, *part["x"].second, part["names"])] == [2, 2, 3, 2]

@@ -1,0 +1,93 @@
+"""One check from start to end, for the guard and for ``audit`` alike."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from .._options import Options
+from .._records import Check
+from .._replay.replayer import Adjustments
+from .._replay.step import Step
+from .._utils.distributed import RankGroup
+from .divergence import Divergence, locate
+from .measurement import Measurement
+from .verdict import ErrorHistory, Tolerances
+
+
+class CheckResult(NamedTuple):
+    """What a check found. But for the last two, it is the same on all ranks."""
+
+    check: Check | None
+    """The worst rank's, or None if there was nothing to compare."""
+    divergence: Divergence | None
+    wants_follow_up: bool
+    """Whether an error was over its limit, and another batch follows on every rank."""
+    unchecked: list[str]
+    adjustments: Adjustments
+
+
+class _RankResult(NamedTuple):
+    """One rank's reading. They sort by how bad they are."""
+
+    has_reading: bool
+    is_confirmed: bool
+    worst_ratio: float
+    check: Check
+    has_next: bool
+
+
+def run_check(
+    step: Step,
+    ranks: RankGroup,
+    options: Options,
+    format: str,
+    *,
+    confirms: Literal["repeated", "single", "infinite"],
+    history: ErrorHistory | None = None,
+    adjustments: Adjustments | None = None,
+    failure: BaseException | None = None,
+    locates: bool = True,
+    progress: Callable[[str], None] = lambda text: None,
+) -> CheckResult:
+    """Replay a step, compare it with FP32, agree on a verdict, and find the cause. Call it on every rank.
+
+    Raises :class:`Aborted`, on every rank alike, if the step cannot be replayed.
+
+    Args:
+        step: The step.
+        ranks: The ranks that check together.
+        options: They hold the tolerances.
+        format: The name of what is compared with FP32.
+        confirms: What makes a divergence: several errors over their limit, one, or one that is infinite.
+        history: The recent checks of such steps. Only a "repeated" check adds to it.
+        adjustments: What earlier replays of such steps needed.
+        failure: What the real step raised.
+        locates: False where a divergence is no news.
+        progress: Is told of a long search.
+    """
+    history = history or ErrorHistory()
+    measurement = Measurement(step, ranks, history, Tolerances.choose(options, step), failure, adjustments)
+    measurement.run()
+
+    check, ratio = measurement.as_check(format), measurement.worst_ratio
+    is_confirmed = math.isinf(ratio) if confirms == "infinite" else check.suspicious
+    if confirms == "repeated" and measurement.errors:
+        history.note(measurement.differences, check.suspicious)
+        is_confirmed = history.confirms(ratio, step.stage == "train", step.is_final and not step.has_next)
+
+    own = _RankResult(bool(measurement.errors), is_confirmed, ratio, check, step.has_next)
+    results: list[_RankResult] = ranks.all_gather("result", own)
+    leader, worst = max(enumerate(results), key=lambda pair: pair[1][:3])
+
+    divergence = None
+    if worst.is_confirmed and locates:
+        leads = not ranks.is_distributed or leader == ranks.rank
+        divergence = locate(measurement, worst.check, leads, progress)
+        divergence = ranks.all_gather("divergence", divergence if leads else None)[leader]
+    return CheckResult(
+        check=worst.check if worst.has_reading else None,
+        divergence=divergence,
+        wants_follow_up=bool(worst.worst_ratio) and all(result.has_next for result in results),
+        unchecked=measurement.unchecked,
+        adjustments=measurement.replayer.adjustments,
+    )

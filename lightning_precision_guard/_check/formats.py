@@ -1,0 +1,21 @@
+"""Which reduced format a step runs in."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from .._flags.autocast import HALF_DTYPES
+from .._utils.torch_private import gathered_dtype
+
+
+def half_weight_type(modules: Sequence[nn.Module]) -> torch.dtype | None:
+    dtypes: list[torch.dtype | None] = [weight.dtype for module in modules for weight in module.parameters()]
+    dtypes += [gathered_dtype(part) for module in modules for part in module.modules()]
+    return next((dtype for dtype in dtypes if dtype in HALF_DTYPES), None)
+
+
+def format_name(half: torch.dtype | None, emulated: bool, cpu_bfloat16: bool = False) -> str:
+    if half:
+        return "bf16" if half == torch.bfloat16 else "fp16"
+    return "TF32 (emulated)" if emulated else "bf16 matmuls" if cpu_bfloat16 else "TF32"

@@ -1,0 +1,38 @@
+"""Lets the pickles of release 0.1 open. They name private modules that have moved since."""
+
+import sys
+from functools import partial
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+
+class Released(SimpleNamespace):
+    """The attributes of an object whose class is gone. Its owner takes from them what it needs."""
+
+
+# For each old module, where its names are now.
+_MOVED = {
+    "_adapters.callback": {"PrecisionGuard": "_adapters.trainer.callback.PrecisionGuard"},
+    "_adapters.plugin": {name: f"_adapters.fabric.plugin.{name}" for name in ("PrecisionGuardPlugin", "_revive")},
+    "_adapters.fabric_run": {"FabricRun": "_legacy.Released"},
+    "_adapters.fabric_calls": {"Calls": "_legacy.Released"},
+    "_adapters.fabric_clock": {"Clock": "_legacy.Released"},
+    "_adapters.fabric_parts": {"Parts": "_legacy.Released"},
+    "_monitor.courier": {"Courier": "_legacy.Released"},
+    "_monitor.judge": {"Judge": "_check.verdict.ErrorHistory"},
+    "_monitor.memory": {"Memory": "_monitor.guard_state.GuardState"},
+    "_patches": {"_same": "_utils.patching._same"},
+}
+
+
+def _find(names: dict[str, str], name: str) -> Any:
+    if name not in names:
+        raise AttributeError(name)
+    module, _, attribute = names[name].rpartition(".")
+    return getattr(import_module(f"{__package__}.{module}"), attribute)
+
+
+for _old, _names in _MOVED.items():
+    _module = sys.modules[f"{__package__}.{_old}"] = ModuleType(f"{__package__}.{_old}")
+    vars(_module)["__getattr__"] = partial(_find, _names)

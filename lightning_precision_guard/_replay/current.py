@@ -1,0 +1,75 @@
+"""The replay that runs on this thread, and the patches that act on that thread alone."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial, wraps
+from traceback import walk_stack
+from typing import Any, NoReturn
+
+import torch
+
+from .._utils.errors import GUARD_IT, UnsafeToReplay
+from .._utils.patching import replace_all
+from .._utils.user_code import place_among
+
+
+class Stop(BaseException):
+    """Ends a replay from inside the user's code. An ``except Exception`` there does not catch it."""
+
+
+class _Thread(threading.local):
+    replaying = False
+    isolating = False
+    """False in a replay too while the guard's own code runs, or an import or a compiler, whose effects must last."""
+    stopped_by: Exception | None = None
+    has_discarded = False
+    """Whether a message was kept from another thread or process, whose answer will therefore never come."""
+    recording: Any = None
+    files: Any = None
+
+
+thread = _Thread()
+patched: dict[Any, Callable[..., Any]] = {}
+"""The patch for each function that has one."""
+
+
+def in_shadow() -> bool:
+    """Whether this code runs in one of the guard's replays.
+
+    A replay undoes or discards what the step writes. Use this to leave out the few effects that it cannot, such as a
+    request to a server. What only the true branch writes to a global, a closure variable or a file is kept.
+    """
+    return not torch.compiler.is_compiling() and thread.replaying
+
+
+def stop(error: Exception) -> NoReturn:
+    """End the replay, which then raises ``error`` even if the user's code catches everything."""
+    thread.stopped_by = thread.stopped_by or error
+    raise Stop
+
+
+def refuse(action: str, remedy: str = GUARD_IT) -> NoReturn:
+    """End the replay before it does what cannot be undone. The check is skipped."""
+    stop(UnsafeToReplay(f"{place_among(walk_stack(sys._getframe())) or 'the step'} {action}. {remedy}"))
+
+
+def in_replay_only(stub: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls ``stub`` in this thread's replay, and ``original`` on other threads and afterwards."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (stub if thread.isolating else original)(*args, **kwargs)
+
+    return wraps(original, updated=())(call)
+
+
+def patch_for_replays(patches: list[tuple[Any, str, Callable[..., Any]]]) -> Callable[[], None]:
+    """Route each ``owner.name`` through ``stub(original, *args, **kwargs)`` in replays. Returns the undo."""
+
+    def make(owner: Any, stub: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+        function = in_replay_only(partial(stub, original), original)
+        # Like a built-in function, a partial does not become a method in a class that is defined meanwhile.
+        patched[original] = function if isinstance(owner, type) else wraps(original, updated=())(partial(function))
+        return patched[original]
+
+    return replace_all((owner, name, partial(make, owner, stub)) for owner, name, stub in patches)

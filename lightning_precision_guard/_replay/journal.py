@@ -1,0 +1,403 @@
+"""Saves each object before a replay can write to it, and puts it back afterwards. Objects keep their identity.
+
+An object is saved once it is reached, and its attribute is followed once code that names the attribute has started to
+run. So the journal always is one step ahead of the replay, and never goes where the replay does not.
+"""
+
+import enum
+import gc
+import pathlib
+import random
+import threading
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._utils.torch_private import TENSOR_HOOKS
+from .._utils.user_code import origin_of_class, origin_of_globals
+from . import snapshots, stubs
+from .current import in_replay_only, patched, refuse
+from .snapshots import Attributes, Entries, Fields, Items, Members, Snapshot
+from .stubs import ATOMS
+from .usage import Usage, usage_of
+
+_CONSTANTS = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, frozenset, BaseException, CodeType, FrameType)
+# Their objects belong to the whole process, and are in use by other threads.
+_SHARED = ("threading", "_thread", "logging", "concurrent", "asyncio", "unittest", "typing", "importlib", "_frozen")
+_SHARED_IN_TORCH = ("torch.distributed", "torch._dynamo", "torch._ops", "torch._library", "torch._C", "torch.library")
+# Used without being named by Python code, or needed from the start.
+_IMPLICIT_NAMES = ("__call__", "__getitem__", "__wrapped__", "__class__", "_modules", "_parameters", "_buffers")
+_NEVER_FOLLOWED = ("__builtins__", "__spec__", "__loader__", "__dict__")
+_IDENTITY = {"__class__": vars(object)["__class__"]}
+_DEFAULTS = {name: vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
+_MOST_ITEMS = 20_000  # Of long containers, in all. Following one takes some microseconds.
+_LONG = 256
+_MOST_ARRAY_BYTES = 2**27
+
+
+class Journal:
+    """The snapshots of one replay.
+
+    Args:
+        overrides: Gives the attributes that an object has in the replay instead of its own.
+        tensor_for: Gives the tensor that the replay is to find in place of one, which is nearly always itself.
+        has_rivals: Whether other threads may write to the same objects meanwhile. Their writes have to stay.
+    """
+
+    def __init__(
+        self, overrides: Callable[[Any], Mapping[str, Any]], tensor_for: Callable[[Tensor], Tensor], has_rivals: bool
+    ) -> None:
+        self._overrides, self._tensor_for, self._has_rivals = overrides, tensor_for, has_rivals
+        self.snapshots: list[Snapshot] = []
+        self.found: dict[int, tuple[Any, Any]] = {}
+        """By id, each object that was reached, with what the replay finds in its place."""
+        self.unvisited: set[int] = set()
+        """The ids of the items that long containers had too many of. Each is reached when a method of it is called."""
+        self.touched: set[int] = set()
+        """The ids of the objects that the replay may have written to without naming what it writes."""
+        self.opened: set[int] = set()
+        """The ids of the objects all of whose attributes were followed."""
+        self.has_read_only_arrays = self.may_grow_lists = False
+        self._names, self._stored = set(_IMPLICIT_NAMES), set[str]()
+        self._computed: set[str] = set()
+        self._attributes: dict[int, list[Attributes]] = defaultdict(list)
+        self._by_name: dict[str, list[Attributes]] = defaultdict(list)
+        self._pending: list[tuple[Any, Any, Any, bool]] = []
+        self._kept: set[int | str] = set()
+        self._items_left, self._bytes_left = _MOST_ITEMS, _MOST_ARRAY_BYTES
+
+    def substitute(self, value: Any, replacement: Any) -> None:
+        """Have the replay find ``replacement`` wherever it would find ``value``."""
+        self.found[id(value)], self.found[id(replacement)] = (value, replacement), (replacement, replacement)
+
+    def reach(self, value: Any, opens: bool = False) -> Any:
+        """Save what the running code can get to from ``value``, and return what the replay is to use for it.
+
+        Args:
+            value: Anything that is older than the replay.
+            opens: Follow all of its attributes, whether named or not.
+        """
+        replacement = self._find(value, opens)
+        while self._pending:
+            holder, key, item, opens = self._pending.pop()
+            if (new := self._find(item, opens)) is not item and holder is not None and holder.holds(key, item):
+                holder.put(key, new)
+                self.touched.add(id(holder.target)) if type(key) is not str else self._stored.add(key)
+        return replacement
+
+    def enter(self, usage: Usage, scope: dict[str, Any] | None) -> None:
+        """Follow the names of a function that has just started. ``scope`` is its globals, if those count too."""
+        self._stored |= usage.stored
+        opens = scope is not None and usage.computes_names
+        if scope is not None:
+            self.may_grow_lists |= usage.grows_lists
+            self._keep(usage, scope)
+            self._globals(scope)
+            if "globals" in usage.names:
+                self._open(scope)
+        for name in usage.names - (self._computed if opens else self._names):
+            self._names.add(name)
+            self._computed.update([name] * opens)
+            self._pending += [(held, name, held.saved.get(name), opens) for held in self._by_name.get(name, ())]
+        self.reach(None)
+
+    def save(self, snapshot: Any) -> Any:
+        self.snapshots.append(snapshot)
+        return snapshot
+
+    def restore(self) -> list[Exception]:
+        """Put everything back, the latest first, and return what went wrong. It goes on where it was cut short."""
+        failures = []
+        while self.snapshots:
+            try:
+                self._restore(self.snapshots[-1])
+            except Exception as error:
+                failures.append(error)
+            self.snapshots.pop()
+        self.found.clear(), self._attributes.clear(), self._by_name.clear(), self._pending.clear()  # type: ignore[func-returns-value]
+        return failures
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        if id(snapshot.target) in self._kept or not snapshot.has_changed():
+            return
+        may_be_theirs = self._has_rivals and id(snapshot.target) not in self.touched
+        if isinstance(snapshot, Attributes):
+            for key in snapshot.changed_keys():
+                is_variable = isinstance(snapshot.target, CellType) or "__builtins__" in snapshot.saved
+                is_theirs = may_be_theirs and key not in self._stored
+                if is_theirs or (is_variable and key in self._kept) or key == "__warningregistry__":
+                    snapshot.keep(key)
+        elif may_be_theirs and not self.may_grow_lists and isinstance(snapshot, Items) and snapshot.has_only_grown():
+            return
+        snapshot.write()
+
+    def _find(self, value: Any, opens: bool = False) -> Any:
+        cls: Any = type(value)
+        if cls in ATOMS:
+            return value
+        if id(value) not in self.found:
+            self.found[id(value)] = value, value
+            if (replacement := _visitor(cls)(self, value)) is not None and replacement is not value:
+                self.substitute(value, replacement)
+        if opens and id(value) not in self.opened:
+            self._open(value)
+        return self.found[id(value)][1]
+
+    def _open(self, value: Any) -> None:
+        self.opened.add(id(value))
+        if type(value) in (list, tuple, dict) and len(value) <= _LONG:
+            self._pending += [(None, None, item, True) for item in (value.values() if type(value) is dict else value)]
+        for held in self._attributes.get(id(value), ()):
+            self.touched.add(id(held.target))
+            self._pending += [(held, name, item, False) for name, item in held.items() if name not in _NEVER_FOLLOWED]
+
+    def _by_names(self, owner: Any, held: Attributes) -> None:
+        self._attributes[id(owner)].append(held)
+        for name, value in held.saved.items():
+            if type(value) not in ATOMS and name not in _NEVER_FOLLOWED:
+                self._by_name[name].append(held)
+                if name in self._names:
+                    self._pending.append((held, name, value, name in self._computed))
+
+    def _whole(self, held: Entries | Items | None, items: Iterable[tuple[Any, Any]]) -> None:
+        self._pending += [(held, key, item, False) for key, item in items if type(item) not in ATOMS]
+
+    def _affords(self, items: Any) -> bool:
+        if len(items) > _LONG:
+            if ATOMS.issuperset(map(type, items)):
+                return False
+            if len(items) > self._items_left:
+                self.unvisited.update(map(id, items))
+                return False
+            self._items_left -= len(items)
+        return True
+
+    def _keep(self, usage: Usage, variables: Mapping[str, Any]) -> None:
+        """Spare the records that a function keeps under ``if in_shadow():``."""
+        self._kept |= usage.shadow_variables
+        values = [variables.get(name) for name in usage.shadow_variables]
+        self.found.update((id(value), (value, value)) for value in values if stubs.stub_maker(type(value)))
+        for _ in range(3 if values else 0):
+            values = [value for value in values if _is_record(value)]
+            self._kept.update(map(id, values))
+            inner = (vars(value) if hasattr(value, "__dict__") else {} for value in values)
+            values = [*gc.get_referents(*values), *inner]
+
+    def _globals(self, scope: dict[str, Any]) -> None:
+        if id(scope) not in self.found:
+            self.found[id(scope)] = scope, scope
+            self._by_names(scope, self.save(Attributes(scope)))
+
+    def _module(self, module: ModuleType) -> None:
+        if origin_of_globals(scope := vars(module)) in ("user", "library"):
+            self._globals(scope)
+            self._attributes[id(module)] = self._attributes[id(scope)]
+
+    def _class(self, cls: type) -> None:
+        origin = origin_of_class(cls)
+        if origin in ("user", "library") or (origin == "torch" and issubclass(cls, nn.Module)):
+            members = self.save(Members(cls))  # A parametrization, for one, changes the class of a layer.
+            if origin != "torch":
+                self._by_names(cls, members)
+            self._whole(None, enumerate(cls.__bases__))
+
+    def _function(self, function: FunctionType) -> None:
+        code, cells = function.__code__, function.__closure__ or ()
+        if function.__defaults__ or function.__kwdefaults__:
+            self._whole(defaults := self.save(Fields(function, _DEFAULTS)), defaults.items())
+        self._by_names(function, self.save(Attributes(vars(function))))
+        for name, cell in zip(code.co_freevars, cells, strict=True):
+            if id(cell) not in self.found:
+                self.found[id(cell)] = cell, cell
+                self._whole(held := self.save(Fields(cell, {name: vars(CellType)["cell_contents"]})), held.items())
+                if "in_shadow" in (*code.co_names, *code.co_freevars):
+                    self._keep(usage_of(code), held.saved)
+
+    def _object(self, value: Any) -> None:
+        """Save the class, the attributes, and whatever a base class that is written in C holds."""
+        cls: Any = type(value)
+        if issubclass(cls, dict):
+            entries = self.save(Entries(value))
+            if self._affords(entries.saved.values()):
+                self._whole(entries, entries.items())
+            if self._affords(entries.saved):
+                self._whole(None, enumerate(entries.saved))
+        elif issubclass(cls, snapshots.SEQUENCES) and self._affords((items := self.save(Items(value))).saved):
+            self._whole(items, items.items())
+        slots, fields, has_dict = _layout(cls)
+        if slots:
+            self._by_names(value, self.save(Fields(value, slots)))
+        if fields:
+            stored = set(map(id, gc.get_referents(value)))  # The others are computed anew at each access.
+            fields = {name: fields[name] for name, item in Fields(value, fields).items() if id(item) in stored}
+            self._whole(held := self.save(Fields(value, fields)), held.items())
+        if has_dict:
+            base: Any = threading.local if issubclass(cls, threading.local) else object
+            if id(attributes := base.__getattribute__(value, "__dict__")) not in self.found:
+                self.found[id(attributes)] = attributes, attributes
+                self._by_names(value, held := self.save(Attributes(attributes)))
+                self._override(value, held)
+
+    def _override(self, value: Any, held: Attributes) -> None:
+        for name, new in self._overrides(value).items():
+            self._stored.add(name)
+            original = getattr(value, name, None)
+            held.put(name, in_replay_only(new, original) if callable(new) and callable(original) else new)
+
+    def _opaque(self, value: Any) -> None:
+        """For a container that is written in C, such as a view of a dict."""
+        if self._affords(parts := gc.get_referents(value)):
+            self._whole(None, enumerate(parts))
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        replacement = self._tensor_for(tensor)
+        self.save(snapshots.TensorState(tensor))
+        if tensor.requires_grad:
+            self._whole(hooks := self.save(Fields(tensor, TENSOR_HOOKS)), hooks.items())
+        self._object(tensor)
+        if replacement is not tensor:
+            self.substitute(tensor, replacement)
+            vars(replacement).update(vars(tensor) | vars(replacement))
+            self._object(replacement)
+        return replacement
+
+    def _array(self, array: np.ndarray) -> np.ndarray:
+        if array.flags.writeable and array.nbytes > max(self._bytes_left, 2**16):
+            if self._has_rivals:
+                refuse("may write to an array too large to save, while other threads run", "Keep it in a tensor")
+            self.has_read_only_arrays, array = True, array.view()
+            array.flags.writeable = False
+        elif array.flags.writeable:
+            self._bytes_left -= self.save(snapshots.Elements(np.asarray(array))).saved.nbytes
+        if array.dtype == object and self._affords(items := list(array.flat)):
+            self._whole(None, enumerate(items))
+        self._object(array)
+        return array
+
+    def _generator(self, generator: Any) -> None:
+        defaults = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        if not isinstance(generator, random.SystemRandom) and all(generator is not other for other in defaults):
+            self.save(snapshots.GeneratorState(generator))
+
+    def _tuple(self, items: tuple[Any, ...]) -> Any:
+        self._object(items)
+        old = list(tuple.__iter__(items))
+        new = list(map(self._find, old)) if self._affords(old) else old
+        if all(one is other for one, other in zip(old, new, strict=True)):
+            return items
+        try:
+            return tuple.__new__(type(items), new)
+        except TypeError:  # One of torch's return types.
+            return type(items)(new)
+
+    def _method(self, method: Any) -> Any:
+        """A method that is kept under another name has to follow its object's stub, or its override."""
+        owner, function = method.__self__, getattr(method, "__func__", None)
+        if isinstance(owner, ModuleType):
+            return patched.get(method)  # As after `from os import mkdir`.
+        new_owner, name = self._find(owner), getattr(method, "__name__", "")
+        self.touched.update([id(owner)] * (function is None))  # C code may call it, where no event shows it.
+        if name in self._overrides(owner) or (new_owner is not owner and hasattr(new_owner, name)):
+            return getattr(new_owner, name)
+        new = self._find(function)
+        return method if new is function and new_owner is owner else MethodType(new, new_owner)
+
+    def _wrapper(self, wrapper: Any) -> Any:
+        if isinstance(wrapper, partial):
+            self._pending.append((None, None, wrapper.keywords, False))
+            function, arguments = self._find(wrapper.func), self._find(wrapper.args)
+            is_same = function is wrapper.func and arguments is wrapper.args
+            return wrapper if is_same else partial(function, *arguments, **wrapper.keywords)
+        self._opaque(wrapper)
+        old = wrapper.fget if isinstance(wrapper, property) else wrapper.__func__
+        if (new := self._find(old)) is old:
+            return wrapper
+        return wrapper.getter(new) if isinstance(wrapper, property) else type(wrapper)(new)
+
+    def _stub(self, value: Any, make: Callable[[Any], Any]) -> Any:
+        if type(value) is stubs.CACHE or make is stubs.stub_maker(type(iter(()))):  # What these hand out is shared.
+            self._opaque(value)
+        return make(value)
+
+
+@lru_cache(maxsize=4096)
+def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
+    """The method that saves an instance of ``cls``. It may return a replacement."""
+    if issubclass(cls, weakref.ProxyTypes):
+        return lambda journal, proxy: journal._whole(None, [(0, _target_of(proxy))])
+    visitors: list[tuple[Any, Callable[[Journal, Any], Any]]] = [
+        (_CONSTANTS, stubs.no_op),
+        (Tensor, Journal._tensor),
+        ((nn.Module, threading.local), Journal._object),
+        (type, Journal._class),
+        (ModuleType, Journal._module),
+        (FunctionType, Journal._function),
+        ((MethodType, BuiltinMethodType, MethodWrapperType), Journal._method),
+        ((partial, property, staticmethod, classmethod), Journal._wrapper),
+        (tuple, Journal._tuple),
+        (np.ndarray, Journal._array),
+        (snapshots.GENERATORS, Journal._generator),
+        (np.random.Generator, lambda journal, generator: journal._whole(None, [(0, generator.bit_generator)])),
+        (weakref.ref, lambda journal, reference: journal._whole(None, [(0, weakref.ref.__call__(reference))])),
+    ]
+    if visit := next((visit for handled, visit in visitors if issubclass(cls, handled)), None):
+        return visit
+    if origin_of_class(cls) == "guard":
+        return lambda journal, value: journal._whole(None, [(0, getattr(value, "__wrapped__", None))])
+    if make := stubs.stub_maker(cls):
+        return partial(Journal._stub, make=make)
+    home = str(cls.__module__)
+    if home.startswith(_SHARED_IN_TORCH) or (home.startswith(_SHARED) and origin_of_class(cls) == "python"):
+        return stubs.no_op
+    return Journal._object if any(_layout(cls)) or issubclass(cls, (dict, *snapshots.SEQUENCES)) else Journal._opaque
+
+
+@lru_cache(maxsize=4096)
+def _layout(cls: type) -> tuple[dict[str, Any], dict[str, Any], bool]:
+    """The descriptors of a class's slots, those of its fields that C code uses unnamed, and whether it has a dict."""
+    if cls is OrderedDict:  # Each module has a dozen, and nobody gives them attributes.
+        return {}, {}, False
+    slots: dict[str, Any] = {}
+    fields = {"default_factory": vars(defaultdict)["default_factory"]} if issubclass(cls, defaultdict) else {}
+    for base in cls.__mro__:
+        is_extension = origin_of_class(base) in ("user", "library") and not base.__module__.startswith("numpy")
+        for name, member in vars(base).items():
+            if name == "__dict__" and type(member) is GetSetDescriptorType:
+                slots.update(_IDENTITY, __dict__=member)
+            elif type(member) is MemberDescriptorType and "__slots__" in vars(base):
+                slots.update(_IDENTITY, **{name: member})
+            elif type(member) is GetSetDescriptorType and is_extension and not name.startswith("__"):
+                fields[name] = member
+    return slots, fields, bool(cls.__dictoffset__) or issubclass(cls, threading.local)
+
+
+def _is_record(value: Any) -> bool:
+    is_users = origin_of_class(value if isinstance(value, type) else type(value)) == "user"
+    return isinstance(value, (list, dict, set, deque, SimpleNamespace)) or (
+        is_users and not isinstance(value, nn.Module)
+    )
+
+
+def _target_of(proxy: Any) -> Any:
+    with suppress(ReferenceError, AttributeError):
+        return proxy.__repr__.__self__

@@ -1,0 +1,241 @@
+"""Shallow snapshots, one class for each kind of mutable thing. They run none of a subclass's own methods."""
+
+import array
+import random
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._utils.torch_private import is_wrapper_subclass, set_version, storage_key, version, view_base
+
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
+SEQUENCES = (list, deque, set, bytearray, array.array)
+_ABSENT = object()
+
+
+class Snapshot:
+    """The state of ``target`` at one moment."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+        self.saved = self.read()
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self) -> None:
+        raise NotImplementedError
+
+    def has_changed(self) -> bool:
+        return True
+
+    def restore(self) -> None:
+        """Put the saved state back. A second call does no harm."""
+        if self.has_changed():
+            self.write()
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+class Entries(Snapshot):
+    """A dict's entries, in their order."""
+
+    def __init__(self, target: Any) -> None:
+        self._base: Any = OrderedDict if issubclass(type(target), OrderedDict) else dict
+        super().__init__(target)
+
+    def read(self) -> dict[Any, Any]:
+        return self.target.copy() if type(self.target) is dict else dict(self._base.items(self.target))
+
+    def items(self) -> Iterable[tuple[Any, Any]]:
+        return self.saved.items()
+
+    def holds(self, key: Any, value: Any) -> bool:
+        return (dict.get(self.target, key) if type(self.target) is dict else self.read().get(key)) is value
+
+    def put(self, key: Any, value: Any) -> None:
+        self._base.__setitem__(self.target, key, value)
+
+    def remove(self, key: Any) -> None:
+        self._base.__delitem__(self.target, key)
+
+    def has_changed(self) -> bool:
+        now = self.read()
+        return not (_are_same(now.values(), self.saved.values()) and _are_same(now, self.saved))
+
+    def changed_keys(self) -> list[Any]:
+        now = self.read()
+        return [key for key in now | self.saved if now.get(key, _ABSENT) is not self.saved.get(key, _ABSENT)]
+
+    def write(self) -> None:
+        for key in self.changed_keys():
+            self.put(key, self.saved[key]) if key in self.saved else self.remove(key)
+        if not isinstance(self, Attributes) and self.has_changed():  # Only their order is left.
+            for key, value in self.saved.items():
+                self.remove(key)
+                self.put(key, value)
+
+
+class Attributes(Entries):
+    """The attribute dict of an object or a module."""
+
+    def keep(self, key: str) -> None:
+        """Take an attribute's present value for the saved one."""
+        now = self.read()
+        self.saved.update({key: now[key]}) if key in now else self.saved.pop(key, None)
+
+
+class Members(Attributes):
+    """A class's attributes."""
+
+    def read(self) -> dict[str, Any]:
+        return vars(self.target).copy()
+
+    def put(self, key: str, value: Any) -> None:
+        type.__setattr__(self.target, key, value)
+
+    def remove(self, key: str) -> None:
+        type.__delattr__(self.target, key)
+
+
+class Fields(Attributes):
+    """Attributes that lie behind descriptors, such as slots, a closure's cell, or an object's class."""
+
+    def __init__(self, target: Any, descriptors: Mapping[str, Any]) -> None:
+        self._descriptors = descriptors
+        super().__init__(target)
+
+    def read(self) -> dict[str, Any]:
+        values = {}
+        for name, descriptor in self._descriptors.items():
+            try:  # noqa: SIM105  This runs for most objects, and `suppress` is slow.
+                values[name] = descriptor.__get__(self.target)
+            except Exception:  # It is empty.
+                pass
+        return values
+
+    def put(self, key: str, value: Any) -> None:
+        with suppress(AttributeError):  # It is read-only, so its value is computed.
+            self._descriptors[key].__set__(self.target, value)
+
+    def remove(self, key: str) -> None:
+        with suppress(AttributeError):
+            self._descriptors[key].__delete__(self.target)
+
+
+class Items(Snapshot):
+    """The items of a list, a deque, a set or an array of Python's."""
+
+    def __init__(self, target: Any) -> None:
+        self._base: Any = next(base for base in SEQUENCES if issubclass(type(target), base))
+        super().__init__(target)
+
+    def read(self) -> Any:
+        return list(self._base.__iter__(self.target))
+
+    def items(self) -> Iterable[tuple[int, Any]]:
+        return enumerate(self.saved)
+
+    def holds(self, index: int, value: Any) -> bool:
+        return len(self.saved) == self._base.__len__(self.target)
+
+    def put(self, index: int, value: Any) -> None:
+        if self._base is set:
+            set.symmetric_difference_update(self.target, (self.saved[index], value))
+        else:
+            self._base.__setitem__(self.target, index, value)
+
+    def has_changed(self) -> bool:
+        return not _are_same(self.read(), self.saved)
+
+    def has_only_grown(self) -> bool:
+        now = self.read()
+        return len(now) > len(self.saved) and (self._base is set or _are_same(now[: len(self.saved)], self.saved))
+
+    def write(self) -> None:
+        if self._base in (deque, set):
+            self._base.clear(self.target)
+            (set.update if self._base is set else deque.extend)(self.target, self.saved)
+        else:
+            items = array.array(self.target.typecode, self.saved) if self._base is array.array else self.saved
+            self._base.__setitem__(self.target, slice(None), items)
+
+
+class Elements(Snapshot):
+    """A NumPy array's elements."""
+
+    def read(self) -> Any:
+        return self.target.copy()
+
+    def has_changed(self) -> bool:
+        return self.target.dtype.hasobject or not np.array_equal(self.target, self.saved)
+
+    def write(self) -> None:
+        np.copyto(self.target, self.saved)
+
+
+class GeneratorState(Snapshot):
+    """A random generator of torch, NumPy or Python."""
+
+    def _accessors(self) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+        generator = self.target
+        if isinstance(generator, np.random.BitGenerator):
+            return lambda: generator.state, lambda state: setattr(generator, "state", state)
+        if isinstance(generator, np.random.RandomState):
+            return lambda: generator.get_state(legacy=False), generator.set_state
+        if isinstance(generator, random.Random):
+            return lambda: random.Random.getstate(generator), lambda state: random.Random.setstate(generator, state)
+        return generator.get_state, generator.set_state
+
+    def read(self) -> Any:
+        return self._accessors()[0]()
+
+    def write(self) -> None:
+        self._accessors()[1](self.saved)
+
+
+class TensorValues(Snapshot):
+    """The elements of one view of a storage."""
+
+    def read(self) -> Tensor:
+        return self.target.clone()
+
+    def write(self) -> None:
+        with torch.inference_mode(self.target.is_inference()):
+            self.target.copy_(self.saved)
+
+
+class TensorState(Snapshot):
+    """All of a tensor but its elements: where its data lies, its gradient, its history and its count of writes."""
+
+    def read(self) -> Any:
+        tensor = self.target
+        data = None if is_wrapper_subclass(type(tensor)) else tensor.data
+        return data, tensor.is_leaf, tensor.requires_grad, tensor.grad if tensor.is_leaf else None, version(tensor)
+
+    def write(self) -> None:
+        tensor, (data, was_leaf, requires_grad, gradient, writes) = self.target, self.saved
+        if was_leaf and not tensor.is_leaf and view_base(tensor) is None:
+            tensor.detach_()
+        if data is not None and _geometry(tensor) != _geometry(data):
+            tensor.data = data
+        if tensor.is_leaf and tensor.requires_grad != requires_grad:
+            tensor.requires_grad = requires_grad
+        if tensor.is_leaf and tensor.grad is not gradient:
+            tensor.grad = gradient
+        if version(tensor) != writes:  # A real graph may have saved it, and would take it for overwritten.
+            set_version(tensor, writes)
+
+
+def _geometry(tensor: Tensor) -> object:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return tensor.dtype
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -1,0 +1,175 @@
+"""Tells the journal what a replay really runs. Python's profile hook shows each call, on this thread alone."""
+
+import cProfile
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._utils.errors import UnsafeToReplay
+from .._utils.torch_private import plain_torch
+from .._utils.user_code import origin_of_globals
+from . import operators, outside
+from .current import refuse, stop, thread
+from .journal import Journal
+from .snapshots import Snapshot
+from .usage import usage_of
+
+# What these do has to last, and is tied to state in C: imports, compilers, and FSDP2, which is reset by its own means.
+_UNWATCHED = (
+    *("importlib._bootstrap", "triton.", "numba.", "torch._inductor.", "torch.utils.cpp_extension"),
+    *("torch.distributed.fsdp.", "torch.distributed._composable.fsdp."),
+)
+_RAW_ACCESS = ("numpy", "data_ptr", "_to_dlpack")
+_GROW_LISTS = ("heappush", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
+_READS = ("get", "__getitem__", "__len__", "__contains__", "index", "count", "copy", "keys", "values", "items")
+_WATCHED_CALLS = frozenset((*outside.WATCHED_CALLS, *_RAW_ACCESS, *_GROW_LISTS, "at", "_set_default_dtype"))
+_GENERATORS = (torch.Generator, random.Random)
+
+_OnCall = Callable[["Watcher", FrameType], None]
+
+
+class Watcher:
+    """The profile hook of one replay.
+
+    Args:
+        journal: Gets each function that starts.
+        before_raw_write: Gets each tensor whose memory is handed to NumPy or to an extension.
+    """
+
+    def __init__(self, journal: Journal, before_raw_write: Callable[[Tensor], None]) -> None:
+        self._journal, self._before_raw_write = journal, before_raw_write
+        self._on_call: dict[int, _OnCall | None] = {}
+        self._entered: list[CodeType] = []
+        self._paused_in: FrameType | None = None
+        self._before_import: list[tuple[Snapshot, Any]] = []
+        self.default_dtype: torch.dtype | None = None
+        """As it was, if the replay has set it."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        previous = sys.getprofile()
+        if not (previous is None or callable(previous) or isinstance(previous, cProfile.Profile)):
+            raise UnsafeToReplay("a profiler holds Python's profile hook, which a replay needs. Profile fewer steps")
+        try:
+            thread.isolating = True
+            sys.setprofile(self._hook())
+            yield
+        finally:
+            thread.isolating = False
+            sys.setprofile(previous if callable(previous) else None)
+            if isinstance(previous, cProfile.Profile):
+                previous.enable()
+
+    def _hook(self) -> Callable[[FrameType, str, Any], None]:
+        """It runs some twenty times for each operator, so what it needs lies in local variables."""
+        journal, found, on_call, mode_globals = self._journal, self._journal.found, self._on_call, vars(operators)
+
+        def hook(frame: FrameType, event: str, argument: Any) -> None:
+            try:
+                if event == "call":
+                    action = on_call.get(id(frame.f_code), Watcher._enter)
+                    if action is not None and thread.isolating:
+                        self._unwatched(action, self, frame)
+                elif event == "return":
+                    if frame is self._paused_in:
+                        self._resume()
+                    elif argument is not None and id(argument) in found and self._computes_names(frame.f_back):
+                        self._unwatched(self._open, argument)
+                elif event == "c_call" and frame.f_globals is not mode_globals and thread.isolating:
+                    owner, name = argument.__self__, argument.__name__
+                    if id(owner) not in found and (id(owner) in journal.unvisited or type(owner) in _GENERATORS):
+                        self._unwatched(self._open, owner)
+                    if id(owner) in found and name not in _READS:
+                        journal.touched.add(id(owner))
+                    if name in _WATCHED_CALLS:
+                        self._unwatched(self._screen, argument, frame)
+            except Exception as error:  # Python drops a hook that raises, so the replay must not go on.
+                stop(error)
+
+        return hook
+
+    def _unwatched(self, work: Callable[..., object], *args: Any) -> None:
+        thread.isolating = False
+        try:
+            work(*args)
+        finally:
+            thread.isolating = self._paused_in is None
+
+    def _enter(self, frame: FrameType) -> None:
+        code, scope = frame.f_code, frame.f_globals
+        origin, action = origin_of_globals(scope), None
+        if f"{scope.get('__name__')}.".startswith(_UNWATCHED):
+            action = Watcher._pause if code.co_name == "_find_and_load" or origin != "python" else None
+        elif origin != "guard":
+            usage, is_foreign = usage_of(code), origin in ("user", "library")
+            with plain_torch():
+                self._journal.enter(usage, scope if is_foreign else None)
+                for name in code.co_names if is_foreign else ():
+                    self._journal.reach(sys.modules.get(name))  # It may import the module inside its body.
+            # These two of torch's work with the name that their caller has spelled out.
+            if usage.computes_names and (is_foreign or code.co_name not in ("__getattr__", "__setattr__")):
+                action = Watcher._open_arguments
+            elif is_foreign and code.co_argcount:
+                action = Watcher._reach_arguments
+        self._entered.append(code)
+        self._on_call[id(code)] = action
+        if action:
+            action(self, frame)
+
+    def _computes_names(self, frame: FrameType | None) -> bool:
+        return thread.isolating and self._on_call.get(id(frame and frame.f_code)) is Watcher._open_arguments
+
+    def _open_arguments(self, frame: FrameType) -> None:
+        """Any attribute may be used of what such a function is given, or gets back from a call."""
+        for value in list(frame.f_locals.values()):
+            if id(value) in self._journal.found or id(value) in self._journal.unvisited:
+                self._open(value)
+
+    def _open(self, value: Any) -> None:
+        if id(value) not in self._journal.opened:
+            with plain_torch():
+                self._journal.reach(value, opens=True)
+
+    def _reach_arguments(self, frame: FrameType) -> None:
+        for value in list(frame.f_locals.values()) if self._journal.unvisited else ():
+            if id(value) in self._journal.unvisited:
+                self._open(value)
+
+    def _screen(self, function: Any, frame: FrameType) -> None:
+        name, owner = function.__name__, function.__self__
+        if name in _RAW_ACCESS and isinstance(owner, Tensor):
+            if name == "numpy" or origin_of_globals(frame.f_globals) in ("user", "library"):
+                self._before_raw_write(owner)
+        elif name in _GROW_LISTS:
+            self._journal.may_grow_lists = True
+        elif name == "_set_default_dtype":
+            self.default_dtype = self.default_dtype or torch.get_default_dtype()
+        elif isinstance(owner, np.ufunc):
+            if self._journal.has_read_only_arrays:  # `at` ignores that flag.
+                refuse(f"calls {owner.__name__}.at beside an array too large to save", "Keep that array in a tensor")
+        else:
+            outside.screen_call(function, frame)
+
+    def _pause(self, frame: FrameType) -> None:
+        self._paused_in = frame
+        if frame.f_code.co_name == "_find_and_load":
+            self._before_import = [(held, held.read()) for held in self._journal.snapshots if hasattr(held, "items")]
+
+    def _resume(self) -> None:
+        """An import runs once, so what it adds to a registry or a package has to stay."""
+        for held, before in self._before_import:
+            if isinstance(before, dict):
+                held.saved.update({key: new for key, new in held.read().items() if before.get(key, held) is not new})
+            else:
+                known = set(map(id, before))
+                held.saved += [item for item in held.read() if id(item) not in known] * isinstance(
+                    held.target, (list, set)
+                )
+        self._before_import, self._paused_in, thread.isolating = [], None, True
