@@ -9,10 +9,7 @@ from .._utils.choices import choose
 from .._utils.force_eager import force_eager
 from .mode import Emulator
 from .op_flags import tracking_origins
-from .operand_cache import CachingRounding
-from .rounding import ROUNDINGS
-
-__all__ = ["emulate_tf32"]
+from .rounding import ROUNDINGS, CachingRounding
 
 
 def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> AbstractContextManager[None]:

@@ -10,6 +10,8 @@ from .rounding import Rounding
 
 
 class _Step(NamedTuple):
+    """What backward needs of one time step."""
+
     time: int
     rounded_hidden_before: Tensor
     cell_before: Tensor

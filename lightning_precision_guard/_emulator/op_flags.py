@@ -45,6 +45,8 @@ _IN_RNN = "lightning_precision_guard.in_rnn"
 
 
 class _Origin(threading.local):
+    """The flag that governs the matmuls of the operation that this thread is in."""
+
     flag: str | None = "matmul"
 
 

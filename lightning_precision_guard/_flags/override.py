@@ -34,8 +34,7 @@ class FlagOverride:
     def release(self, untouched: bool = False) -> None:
         """Give the flags back as they were found. A second call does nothing.
 
-        Args:
-            untouched: Only other holds can have written the flags meanwhile, which saves reading them.
+        ``untouched`` says that only other holds can have written the flags meanwhile, which saves reading them.
         """
         with overrides_lock:
             if self not in _overrides:

@@ -34,9 +34,7 @@ def precision_state(device: torch.device | str | int | None = None) -> Precision
         policy=str(flags.policy),
         flags=flags._asdict(),
         environment=environment.variables(),
-        measured={
-            name: _rounds(probe, device) for name, probe in (("matmul", _matmul), ("conv", _conv), ("rnn", _rnn))
-        },
+        measured={"matmul": _rounds(_matmul, device), "conv": _rounds(_conv, device), "rnn": _rounds(_rnn, device)},
     )
 
 

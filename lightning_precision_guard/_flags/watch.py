@@ -27,10 +27,6 @@ class Write(NamedTuple):
     before: tuple[str, ...]
     after: tuple[str, ...]
 
-    @property
-    def place(self) -> str:
-        return f"{self.file}:{self.line}"
-
 
 class FlagWatch:
     """Records, between :meth:`start` and :meth:`stop`, the writes that change a flag, on any thread."""
@@ -41,7 +37,7 @@ class FlagWatch:
     @property
     def last(self) -> str | None:
         """The latest write as "file:line"."""
-        return self.writes[-1].place if self.writes else None
+        return f"{self.writes[-1].file}:{self.writes[-1].line}" if self.writes else None
 
     def start(self) -> None:
         if self not in _watches:

@@ -52,10 +52,7 @@ class SearchResult:
 class CulpritSearch:
     """Pins sets of scopes and replays the step, until it knows a small set that removes the error.
 
-    Args:
-        measured: The check that showed the divergence.
-        goals: For each error, the level to bring it under if that can be done.
-        limits: For each error, the level above which it is not cured.
+    Each error is brought under its level in ``goals`` if that can be done. Above that in ``limits`` it is not cured.
     """
 
     def __init__(

@@ -19,11 +19,9 @@ def display_name(function: Callable[..., Any]) -> str:
 
 
 class Pinner:
-    """Finds functions and submodules by name, and marks them.
+    """Finds functions, and the submodules of the models in ``roots``, by name, and marks them.
 
-    Args:
-        roots: The models, whose submodules' names the culprits use.
-        near: More functions whose files may have been loaded without an import.
+    ``near`` has more functions whose files may have been loaded without an import.
     """
 
     def __init__(self, roots: Sequence[nn.Module], near: Iterable[object] = ()) -> None:
@@ -58,11 +56,8 @@ class Pinner:
             return [self.resolve(culprit.target or "")]
         except ValueError:
             bodies = set(functions.originals.values())
-        homes = [
-            scope
-            for m in list(sys.modules.values())
-            if (scope := getattr(m, "__dict__", {})).get("__file__") == culprit.file
-        ]
+        namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+        homes = [namespace for namespace in namespaces if namespace.get("__file__") == culprit.file]
 
         def is_it(function: FunctionType) -> bool:
             same_place = function.__code__.co_filename == culprit.file and display_name(function) == culprit.name

@@ -122,9 +122,8 @@ class Search:
             matched = replace(family, keys=frozenset(names))
             if len(alike) > 1 and self.profile.work_in([matched]) == self.profile.work_in([family]):
                 return family
-        if isinstance(
-            scope.defined_by, FunctionType
-        ):  # No glob tells them from their neighbours, but their class does.
+        # No glob tells them from their neighbours, but their class does.
+        if isinstance(scope.defined_by, FunctionType):
             alike = [name for name, module in self.modules.items() if type(module) is type(scope.module)]
             return replace(scope, culprit=function_culprit(scope.defined_by), keys=frozenset(alike), module=None)
         return None

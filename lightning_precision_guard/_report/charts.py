@@ -1,11 +1,13 @@
-"""A report's charts, drawn without pyplot, so that the user's backend and figures stay as they are."""
+"""A report's charts as SVG or PNG, drawn without pyplot, so that the user's backend and figures stay as they are."""
 
 import io
 import math
 import re
+import textwrap
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import PurePath
 from typing import Any
 
 from matplotlib import style
@@ -27,13 +29,14 @@ _STYLE = {
 }
 _RC_LOCK = threading.RLock()
 _MOST_DOTS = 120
+_COLUMNS, _ITEMS, _SOURCE_LINES = 122, 6, 8  # Of the notes under a PNG's charts.
 
 _Samples = list[tuple[Check, float]]
 _Position = Callable[[float], float]
 
 
 @contextmanager
-def own_style(**more: Any) -> Iterator[None]:
+def _own_style(**more: Any) -> Iterator[None]:
     """Replace the user's rcParams. They are global, so two threads must not restore each other's."""
     with _RC_LOCK, style.context(["default", _STYLE, more]):
         yield
@@ -42,7 +45,7 @@ def own_style(**more: Any) -> Iterator[None]:
 def as_svg(report: Report, salt: str) -> str:
     """Render the charts as one element for inline use. Its ids depend on ``salt``."""
     buffer = io.StringIO()
-    with own_style(**{"svg.hashsalt": salt}):
+    with _own_style(**{"svg.hashsalt": salt}):
         if not (figure := draw(report)).axes:
             return ""
         figure.savefig(buffer, format="svg", transparent=True)
@@ -50,6 +53,46 @@ def as_svg(report: Report, salt: str) -> str:
     body = re.sub(r'<style.*?</style>|(?<=<g) id="\w[\w.]*"', "", buffer.getvalue().partition("</metadata>")[2])
     width, height = 72 * figure.get_size_inches()
     return f'<svg viewBox="0 0 {width:g} {height:g}" role="img" aria-label="Losses and errors, by step">{body}'
+
+
+def as_png(report: Report) -> bytes:
+    buffer = io.BytesIO()
+    with _own_style():
+        as_figure(report).savefig(buffer, format="png", dpi=130, bbox_inches="tight", pad_inches=0.2)
+    return buffer.getvalue()
+
+
+def as_figure(report: Report) -> Figure:
+    """Draw the charts with text above and below the figure's edges, which a tight bounding box takes in."""
+    figure = draw(report)
+    title = textwrap.fill(summary.verdict(report), 85).encode(errors="replace").decode()
+    figure.text(0.02, 1 + 0.25 * report.emulated / figure.get_figheight(), title, size=12, weight="bold", va="bottom")
+    figure.text(0.02, 1, summary.EMULATED * report.emulated, color="#555555", va="bottom")
+    figure.text(0.02, 0, "\n".join(_notes(report)), family="monospace", size=8, va="top", linespacing=1.5)
+    return figure
+
+
+def _notes(report: Report) -> list[str]:
+    changes = [f"{mark}: step {event.step}, {event.text}" for mark, event in summary.numbered_events(report) if mark]
+    lines = _listed("Change", changes)
+    for culprit in report.culprits[:_ITEMS]:
+        lines += _wrapped(f"Culprit: {culprit.name} ({PurePath(culprit.file).name}:{culprit.line})")
+        lines += [f"{number:>6}  {text}"[:_COLUMNS] for number, text in summary.source_lines(culprit, _SOURCE_LINES)]
+    if len(report.culprits) > _ITEMS:
+        lines.append(f"... and {len(report.culprits) - _ITEMS} more")
+    lines += _listed("Skipped:", report.skipped) + _listed("Not checked:", report.unchecked)
+    if report.state:
+        lines += _wrapped("State: " + "; ".join(map(" ".join, summary.state_rows(report.state).items())))
+    return [line.encode(errors="replace").decode() for line in lines]
+
+
+def _listed(label: str, items: list[str]) -> list[str]:
+    lines = [line for item in items[:_ITEMS] for line in _wrapped(f"{label} {item}")]
+    return lines if len(items) <= _ITEMS else [*lines, f"... and {len(items) - _ITEMS} more"]
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _COLUMNS, subsequent_indent="  ", max_lines=4, placeholder=" ...")
 
 
 def draw(report: Report) -> Figure:

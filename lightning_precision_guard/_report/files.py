@@ -41,7 +41,7 @@ def _html(report: Report) -> bytes:
 
 
 def _png(report: Report) -> bytes:
-    from .plot import as_png
+    from .charts import as_png
 
     return as_png(report)
 

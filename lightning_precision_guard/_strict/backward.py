@@ -47,11 +47,9 @@ def mark(
     make_mode: MakeMode | None = None,
     caller: int | None = None,
 ) -> None:
-    """Hook the nodes that lead to ``roots`` and were made on this thread since sequence number ``first``.
+    """Hook the nodes that lead to a region's results, ``roots``, and that this thread numbered from ``first`` on.
 
     Args:
-        roots: The nodes of the region's results.
-        first: The sequence number at the region's start.
         older: Nodes at which to stop, though their numbers, which another thread gave, may fall in the range.
         recomputes: Whether the region holds a checkpoint, whose recomputation any node can set off.
         make_mode: Makes a mode that a recomputation needs in order to match the forward pass.
@@ -86,6 +84,8 @@ def nodes_of(tensors: Iterable[Tensor | None]) -> Iterator[Node | None]:
 
 
 class _RunningNode:
+    """Holds FP32 while one strict node of a backward pass runs."""
+
     __slots__ = ("first", "hold", "make_mode", "mode", "runs_python")
 
     def __init__(self, make_mode: MakeMode | None, runs_python: bool) -> None:

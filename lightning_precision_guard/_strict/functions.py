@@ -44,23 +44,16 @@ def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 def _call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
-    is_torchs = str(function.__module__).startswith("torch.")
-    if (
-        is_torchs
-        and not torch.compiler.is_compiling()
-        and strict_state.thread.regions
-        and not StrictOperations.active()
-    ):
+    is_eager_torch = str(function.__module__).startswith("torch.") and not torch.compiler.is_compiling()
+    if is_eager_torch and strict_state.thread.regions and not StrictOperations.active():
         return function(*args, **kwargs)
     return call_strictly(function, args, kwargs)
 
 
 def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
-    """The function at a dotted path. A module class stands for its ``forward``.
+    """The function at a dotted path, such as ``"losses.Chamfer.forward"``. A module class stands for its ``forward``.
 
-    Args:
-        path: Such as ``"scores.vamp_score"`` or ``"losses.Chamfer.forward"``.
-        near: Modules and functions in use. Their files are found even if they were loaded without an import.
+    The files of the modules and functions in ``near`` are found even if they were loaded without an import.
     """
     parts = path.replace(":", ".").split(".")
     if len(parts) < 2 or not all(parts):

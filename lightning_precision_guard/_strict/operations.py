@@ -25,10 +25,7 @@ _PRUNE_EVERY = 4096
 
 
 class StrictOperations(TorchFunctionMode):
-    """Args:
-    widens: Whether to compute 16-bit operands in float32.
-    hooks_nodes: False where backward is known to run under strict flags anyway.
-    """
+    """The mode of one region. ``hooks_nodes`` is False where backward is known to run under strict flags anyway."""
 
     def __init__(self, upcasts: bool = True, hooks_nodes: bool = True) -> None:
         self.upcasts, self._hooks_nodes = upcasts, hooks_nodes

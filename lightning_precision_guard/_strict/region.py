@@ -47,11 +47,7 @@ def _never_compiled(function: _F) -> _F:
 
 
 class _Region:
-    """One entry into strict FP32, open from construction until :meth:`close`.
-
-    Args:
-        mode: The mode to enter. A region inside another uses that one's.
-    """
+    """One entry into strict FP32, open until :meth:`close`. Inside another it gets no mode, and uses that one's."""
 
     __slots__ = ("autocast", "hold", "hooks", "mode")
 
@@ -159,6 +155,8 @@ class _BlockOperations(StrictOperations):
 
 
 class _OpenBlocks(threading.local):
+    """The ``with`` blocks that this thread is in."""
+
     def __init__(self) -> None:
         self.regions: list[_Region] = []
 
@@ -167,6 +165,8 @@ _blocks = _OpenBlocks()
 
 
 class _Strict(AbstractContextManager[None]):
+    """What ``strict_fp32()`` returns: a context manager that can also decorate."""
+
     @_never_compiled
     def __enter__(self) -> None:
         mode = None

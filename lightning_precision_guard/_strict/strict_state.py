@@ -19,6 +19,8 @@ class _Run:
 
 
 class _Thread(threading.local):
+    """What is strict on this thread."""
+
     regions = 0
     """How many strict regions are open on this thread."""
     is_reference = False

@@ -54,12 +54,10 @@ def has_half(values: Iterable[Any], depth: int = 3) -> bool:
         if isinstance(value, Tensor):
             if value.dtype in HALF_DTYPES:
                 return True
-        elif (
-            depth
-            and isinstance(value, (tuple, list, dict))
-            and has_half(value.values() if isinstance(value, dict) else value, depth - 1)
-        ):
-            return True
+        elif depth and isinstance(value, (tuple, list, dict)):
+            items = value.values() if isinstance(value, dict) else value
+            if has_half(items, depth - 1):
+                return True
     return False
 
 
@@ -102,6 +100,8 @@ def _takes_gradient(tensor: Tensor) -> bool:
 
 
 class _Copy:
+    """A 16-bit tensor and its float32 copy, kept in step with each other."""
+
     def __init__(self, original: Tensor) -> None:
         self.original, self.wide = original, widen(original)
         self._note_versions()

@@ -160,9 +160,42 @@ def _add_compare(subparsers: Any) -> None:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from .compare.command import run_compare
+    from rich.console import Console
 
-    return run_compare(args)
+    from .compare import compare_policies, results
+
+    if args.output:  # Told now, and not after hours of training.
+        results.renderer_for(args.output)
+        if not args.output.parent.is_dir():
+            raise FileNotFoundError(f"There is no folder {str(args.output.parent)!r} for {args.output.name}.")
+    length = {} if args.max_steps is None else {"max_steps": args.max_steps}
+    if length and args.max_steps < 1:
+        raise ValueError(f"--max-steps={args.max_steps} is not valid. Give 1 or more.")
+    comparison = compare_policies(
+        args.source,
+        [name for word in args.policies for name in word.split(",") if name],
+        args.seeds,
+        emulate=args.emulate,
+        tolerance=args.tolerance,
+        higher_is_better={**dict.fromkeys(args.maximize, True), **dict.fromkeys(args.minimize, False)},
+        overrides=getattr(args, "extra", ()),
+        model_class=args.model_class,
+        data_class=args.data_class,
+        cli_class=args.cli_class,
+        **length,
+    )
+    if args.format == "csv":
+        print(comparison.to_csv(), end="")
+        print(comparison.advice, file=sys.stderr)
+    elif args.format == "markdown":
+        print(comparison.to_markdown(), end="")
+    elif sys.stdout.isatty():
+        Console().print(results.as_rich(comparison))
+    else:
+        print(comparison)
+    if args.output:
+        comparison.save(args.output)
+    return int(any(run.error for run in comparison.runs))
 
 
 def _add_report(subparsers: Any) -> None:

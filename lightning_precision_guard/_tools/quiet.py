@@ -1,8 +1,9 @@
-"""Lets a tool run many Trainers without their chatter, and without a trace in the process."""
+"""Lets a tool run and time many Trainers without their chatter, and without a trace in the process."""
 
 import logging
 import os
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -34,6 +35,13 @@ def bare_trainer(device: torch.device, steps: int, *callbacks: Callback, **optio
         enable_model_summary=False,
         **options,
     )
+
+
+def clock(device: torch.device) -> float:
+    """The time, once the device has finished its work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pytest
 from matplotlib.image import imread
 
 from lightning_precision_guard import Check, Report
-from lightning_precision_guard._report.plot import as_figure, as_png
+from lightning_precision_guard._report.charts import as_figure, as_png
 
 
 def test_the_plot_shows_every_part_of_the_report(report):

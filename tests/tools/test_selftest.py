@@ -19,17 +19,17 @@ from lightning_precision_guard import PrecisionGuard, emulate_tf32, in_shadow, p
 from lightning_precision_guard._tools import demo, selftest
 from lightning_precision_guard._tools.demo import demo_model
 from lightning_precision_guard._tools.main import main
-from lightning_precision_guard._tools.selftest import models, probe, runner, same_bits, speed, strict, target
+from lightning_precision_guard._tools.selftest import models, probe, same_bits, speed, strict, target
 from lightning_precision_guard._tools.selftest.records import Result
 
 CPU = target.find_target("cpu")
-TESTS = runner.plan(CPU)
+TESTS = selftest.plan(CPU)
 # Devices of other kinds, for the rows that only read what a test hands them.
 GPU = replace(CPU, device=torch.device("cuda", 0), why_emulated=None)
 
 
 def row(name, on=CPU):
-    return runner.run_row(name, runner.plan(on)[name], on)
+    return selftest.run_row(name, selftest.plan(on)[name], on)
 
 
 def failures(prefix):
@@ -353,4 +353,4 @@ def test_only_a_gpu_that_uses_tf32_is_timed(capability, override, why, precision
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     found = target.find_target("cuda:0")
     assert (found.why_emulated, found.precisions) == (why, precisions)
-    assert ("speed" in runner.plan(found)) == (why is None)
+    assert ("speed" in selftest.plan(found)) == (why is None)

@@ -6,6 +6,7 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,6 @@ from .config import from_config
 from .results import Comparison, Run
 from .sources import BadSource, Job, from_factory, load
 from .trial import Trial
-
-__all__ = ["Comparison", "compare_policies"]
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -115,9 +114,8 @@ def _builder(source: Any, overrides: Sequence[str], *classes: Any) -> tuple[Call
         raise BadSource("A model, data or CLI class goes with a config. A factory builds the model itself.")
     arguments = _parse(overrides)
     trainer = {name.removeprefix("trainer."): arguments.pop(name) for name in list(arguments) if "trainer." in name}
-    return from_factory(
-        load(os.fspath(source)) if isinstance(source, str | os.PathLike) else source, arguments
-    ), trainer
+    factory = load(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+    return from_factory(factory, arguments), trainer
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
@@ -133,10 +131,8 @@ def _parse(words: Sequence[str]) -> dict[str, Any]:
 
 def _value(text: str) -> Any:
     for read in (int, float, yaml.safe_load):  # YAML alone would leave 1e-3 a string.
-        try:
+        with suppress(ValueError, yaml.YAMLError):
             return read(text)
-        except (ValueError, yaml.YAMLError):
-            continue
     return text
 
 

@@ -1,7 +1,6 @@
 """One run: train under a policy, time the steps, and score the model twice."""
 
 import importlib
-import time
 from collections.abc import Callable
 from statistics import median
 from typing import Any
@@ -13,6 +12,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from ..._adapters.trainer.callback import PrecisionGuard
 from ..._flags.probe import has_tf32
 from ..._policy import Policy
+from ..quiet import clock
 from .results import Run
 from .sources import Job, lightning_package, uncompiled
 
@@ -104,10 +104,10 @@ class _Stopwatch(Callback):
         self.steps = trainer.estimated_stepping_batches
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        self.started = _clock(pl_module.device)
+        self.started = clock(pl_module.device)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        self.seconds.append(_clock(pl_module.device) - self.started)
+        self.seconds.append(clock(pl_module.device) - self.started)
         self.on_progress(min(1.0, trainer.global_step / max(1, self.steps)))
 
     def seconds_per_step(self) -> float | None:
@@ -126,12 +126,6 @@ class _NoLogger(DummyLogger):
     @property
     def save_dir(self) -> str:
         return self.folder
-
-
-def _clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
 
 
 def _as_list(callbacks: Any) -> list[Any]:

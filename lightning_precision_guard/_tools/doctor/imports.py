@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ... import _flags
-from ..._flags import environment
+from ..._flags import as_flags, environment
 from ..._flags.watch import FlagWatch
 from ..import_path import importing_from
 
@@ -48,18 +48,14 @@ def watch_import(module: str) -> Import:
         error = _describe(failure)
     finally:
         watch.stop()
+    # A flag that was never set acts as "ieee", so setting it to that is a write with no differences.
     writes = [
         FlagWrite(write.file, write.line, differences)
         for write in watch.writes
-        if (differences := _differences(_named(write.before), _named(write.after)))
+        if (differences := _differences(as_flags(write.before)._asdict(), as_flags(write.after)._asdict()))
     ]
     changed = _differences(flags._asdict(), _flags.read()._asdict())
     return Import(module, writes, changed, _differences(variables, environment.variables()), error)
-
-
-def _named(fingerprint: tuple[str, ...]) -> dict[str, str]:
-    """A flag that was never set acts as "ieee", so setting it to that changes nothing."""
-    return _flags.Flags(*("ieee" if value == "none" else value for value in fingerprint))._asdict()
 
 
 def _differences(before: dict[str, str], after: dict[str, str]) -> Differences:

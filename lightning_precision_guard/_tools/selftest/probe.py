@@ -1,11 +1,9 @@
 """Tests that the flags follow the policy, and that the device follows the flags."""
 
 from ... import PrecisionState, precision_policy, precision_state
+from ..._report.summary import OPERATIONS, probe_results
 from .records import Result, Status
 from .target import Target
-
-_OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
-_READINGS = {True: "rounds", False: "exact", None: "could not run"}
 
 
 def under_fp32(target: Target) -> Result:
@@ -36,11 +34,11 @@ def under_tf32(target: Target) -> Result:
 
 
 def _flags_differ(state: PrecisionState, expected: str) -> Result | None:
-    wrong = [f"{name}={state.flags[name]}" for name in _OPERATIONS if state.flags[name] != expected]
+    wrong = [f"{name}={state.flags[name]}" for name in OPERATIONS if state.flags[name] != expected]
     return Result("fail", f"the flags read {', '.join(wrong)}, and should be {expected}") if wrong else None
 
 
 def _result(status: Status, state: PrecisionState, *remarks: str) -> Result:
-    readings = ", ".join(f"{label} {_READINGS[state.measured[name]]}" for name, label in _OPERATIONS.items())
+    readings = ", ".join(f"{operation} {reading}" for operation, reading in probe_results(state).items())
     variables = [f"{name}={value} is set" for name, value in state.environment.items() if status == "fail"]
     return Result(status, "; ".join([readings, *remarks, *variables]))

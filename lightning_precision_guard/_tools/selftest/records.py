@@ -25,17 +25,3 @@ class Row:
     figures: dict[str, float]
     warnings: list[str]
     seconds: float
-
-
-@dataclass(frozen=True)
-class System:
-    """Where the selftest ran. The fields are those of the JSON."""
-
-    versions: dict[str, str | None]
-    platform: str
-    device: str
-    device_name: str
-    emulated: bool
-    why_emulated: str | None
-    precisions: list[str]
-    environment: dict[str, str]

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from ... import PrecisionGuard, Report
 from ..quiet import bare_trainer
-from .determinism import deterministic
 from .models import NETWORKS, Regression, sequences
 from .records import Result
-from .target import Target
+from .target import Target, deterministic
 
 _STEPS = 3
 _MORE_RUNS = 3

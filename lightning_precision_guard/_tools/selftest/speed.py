@@ -1,6 +1,5 @@
 """Times a training step in FP32, under TF32, and under TF32 with the guard."""
 
-import time
 from itertools import repeat
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ... import PrecisionGuard, precision_policy
-from ..quiet import bare_trainer
+from ..quiet import bare_trainer, clock
 from .models import Perceptron
 from .records import Result
 from .target import Target
@@ -28,7 +27,7 @@ class Stopwatch(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if trainer.global_step in (_WARM_UP, _CHECKED_STEP, _CHECKED_STEP + 1):
-            self.times.append(_now(pl_module.device))
+            self.times.append(clock(pl_module.device))
 
 
 def of_policies(target: Target) -> Result:
@@ -60,9 +59,9 @@ def _choose_width(device: torch.device) -> int:
             batch, weight = torch.ones(_BATCH_SIZE, width, device=device), torch.ones(width, width, device=device)
             durations = []
             for _ in range(3):
-                start = _now(device)
+                start = clock(device)
                 batch @ weight
-                durations.append(_now(device) - start)
+                durations.append(clock(device) - start)
             if 3 * _LAYERS * min(durations) >= _SHORTEST_STEP:  # A layer has one matmul forward and two backward.
                 break
     return width
@@ -77,9 +76,3 @@ def _time_steps(device: torch.device, width: int, *callbacks: Callback) -> tuple
     bare_trainer(device, _CHECKED_STEP + 1, *callbacks, stopwatch).fit(model, repeat(batch))
     warm, before_check, end = stopwatch.times
     return 1000 * (before_check - warm) / (_CHECKED_STEP - _WARM_UP), 1000 * (end - before_check)
-
-
-def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()

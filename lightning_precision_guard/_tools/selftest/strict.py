@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ... import precision_policy, strict_fp32
-from .determinism import deterministic
 from .models import WIDTH, Convolution, Recurrent, sequences
 from .records import Result
-from .target import AUTOCAST_DTYPES, Target
+from .target import AUTOCAST_DTYPES, Target, deterministic
 
 DIRECTIONS = ("forward", "backward")
 

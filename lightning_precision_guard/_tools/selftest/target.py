@@ -1,14 +1,14 @@
-"""The device under test, and the precisions that it has."""
+"""The device under test: which precisions it has, and how to make it repeatable."""
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from ... import emulate_tf32, precision_policy, precision_state
 from ..quiet import without_trace
-from .determinism import configure_cublas
 
 AUTOCAST_DTYPES = {"TF32": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _FORBIDDEN = "NVIDIA_TF32_OVERRIDE=0 turns TF32 off"
@@ -43,7 +43,7 @@ def find_target(name: str | None) -> Target:
     device = _parse(name)
     try:
         with without_trace():
-            configure_cublas()
+            _configure_cublas()
             state = precision_state(device)
         precisions = _precisions(device)
     except RuntimeError as error:
@@ -70,3 +70,27 @@ def _precisions(device: torch.device) -> tuple[str, ...]:
         return ("TF32", "bf16-mixed")  # On a CPU, Lightning turns 16-mixed into bf16-mixed.
     has_bf16 = torch.version.hip or torch.cuda.get_device_capability(device) >= (8, 0)
     return ("TF32", "bf16-mixed", "16-mixed") if has_bf16 else ("TF32", "16-mixed")
+
+
+@contextmanager
+def deterministic(device: torch.device) -> Iterator[None]:
+    """Use deterministic algorithms inside a ``with`` block, and restore the settings afterwards."""
+    cudnn = torch.backends.cudnn
+    with without_trace(), ExitStack() as stack:
+        stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
+        cudnn.deterministic, cudnn.benchmark = True, False
+        _configure_cublas()
+        # With warn_only, fused attention keeps its nondeterministic backward.
+        torch.use_deterministic_algorithms(True)
+        try:
+            torch.ones(2, 2, device=device) @ torch.ones(2, 2, device=device)
+        except RuntimeError as error:
+            if "CUBLAS_WORKSPACE_CONFIG" not in str(error):
+                raise
+            torch.use_deterministic_algorithms(True, warn_only=True)  # The process had used cuBLAS before.
+        yield
+
+
+def _configure_cublas() -> None:
+    """Set the variable that deterministic matmuls need. Older versions of torch read it once, at the first matmul."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
