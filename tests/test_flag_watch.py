@@ -130,7 +130,7 @@ def test_dynamo_still_knows_the_setters_if_its_first_use_was_under_a_watch():
     """Fails if torch stops honouring the private ``_torchdynamo_inline``."""
     code = """
 import torch
-from lightning_precision_guard._flag_watch import FlagWatch
+from lightning_precision_guard._flags.watch import FlagWatch
 
 def function(x):
     torch._C._set_cublas_allow_tf32(False)

@@ -16,6 +16,8 @@ _DROPOUT = 4  # The position of `dropout_p`.
 
 
 class _Thread(threading.local):
+    """The type of this thread's replay, and where it notes what stays unchecked."""
+
     replay: tuple[torch.dtype | None, Callable[[str], None]] | None = None
 
 

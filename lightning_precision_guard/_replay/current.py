@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from traceback import walk_stack
 from typing import Any, NoReturn
@@ -11,7 +12,8 @@ import torch
 
 from .._utils.errors import GUARD_IT, UnsafeToReplay
 from .._utils.patching import replace_all
-from .._utils.user_code import place_among
+from .._utils.user_code import origin_of, place_among
+from .usage import usage_of
 
 
 class Stop(BaseException):
@@ -19,12 +21,14 @@ class Stop(BaseException):
 
 
 class _Thread(threading.local):
+    """The state of this thread's replay."""
+
     replaying = False
     isolating = False
     """False in a replay too while the guard's own code runs, or an import or a compiler, whose effects must last."""
     stopped_by: Exception | None = None
-    has_discarded = False
-    """Whether a message was kept from another thread or process, whose answer will therefore never come."""
+    discarded: Any = None
+    """How often each kind of effect was left out."""
     recording: Any = None
     files: Any = None
 
@@ -52,6 +56,33 @@ def stop(error: Exception) -> NoReturn:
 def refuse(action: str, remedy: str = GUARD_IT) -> NoReturn:
     """End the replay before it does what cannot be undone. The check is skipped."""
     stop(UnsafeToReplay(f"{place_among(walk_stack(sys._getframe())) or 'the step'} {action}. {remedy}"))
+
+
+def discard(effect: str, most: int = 100_000) -> None:
+    """Count an effect that the replay leaves out. A loop that waits for it to happen would never end."""
+    thread.discarded[effect] += 1
+    if thread.discarded[effect] > most:
+        refuse(f"repeats {effect}, which does nothing in a replay, over {most:,} times")
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For the guard's own work amid the user's."""
+    was_isolating, thread.isolating = thread.isolating, False
+    try:
+        yield
+    finally:
+        thread.isolating = was_isolating
+
+
+def is_on_purpose() -> bool:
+    """Whether the nearest line of the user's runs only in replays, so that its effect is wanted."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()) if origin_of(frame.f_code.co_filename) == "user")
+    frame = next(frames, None)
+    if frame is None:
+        return False
+    offsets = usage_of(frame.f_code).shadow_offsets
+    return any(frame.f_lasti - cache in offsets for cache in range(0, 10, 2))  # It may point into a call's cache.
 
 
 def in_replay_only(stub: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from types import (
     BuiltinMethodType,
     CellType,
@@ -35,7 +35,7 @@ from torch import Tensor, nn
 
 from .._utils.torch_private import TENSOR_HOOKS
 from .._utils.user_code import origin_of_class, origin_of_globals
-from . import snapshots, stubs
+from . import long_containers, snapshots, stubs
 from .current import in_replay_only, patched, refuse
 from .snapshots import Attributes, Entries, Fields, Items, Members, Snapshot
 from .stubs import ATOMS
@@ -71,8 +71,6 @@ class Journal:
         self.snapshots: list[Snapshot] = []
         self.found: dict[int, tuple[Any, Any]] = {}
         """By id, each object that was reached, with what the replay finds in its place."""
-        self.unvisited: set[int] = set()
-        """The ids of the items that long containers had too many of. Each is reached when a method of it is called."""
         self.touched: set[int] = set()
         """The ids of the objects that the replay may have written to without naming what it writes."""
         self.opened: set[int] = set()
@@ -83,7 +81,7 @@ class Journal:
         self._attributes: dict[int, list[Attributes]] = defaultdict(list)
         self._by_name: dict[str, list[Attributes]] = defaultdict(list)
         self._pending: list[tuple[Any, Any, Any, bool]] = []
-        self._kept: set[int | str] = set()
+        self._kept: dict[int | str, Any] = {}  # It holds the objects, or their ids could pass to others.
         self._items_left, self._bytes_left = _MOST_ITEMS, _MOST_ARRAY_BYTES
 
     def substitute(self, value: Any, replacement: Any) -> None:
@@ -165,7 +163,7 @@ class Journal:
 
     def _open(self, value: Any) -> None:
         self.opened.add(id(value))
-        if type(value) in (list, tuple, dict) and len(value) <= _LONG:
+        if type(value) in (list, tuple, dict) and len(value) <= _LONG and id(value) not in self._attributes:
             self._pending += [(None, None, item, True) for item in (value.values() if type(value) is dict else value)]
         for held in self._attributes.get(id(value), ()):
             self.touched.add(id(held.target))
@@ -182,24 +180,25 @@ class Journal:
     def _whole(self, held: Entries | Items | None, items: Iterable[tuple[Any, Any]]) -> None:
         self._pending += [(held, key, item, False) for key, item in items if type(item) not in ATOMS]
 
-    def _affords(self, items: Any) -> bool:
-        if len(items) > _LONG:
-            if ATOMS.issuperset(map(type, items)):
-                return False
+    def _container(self, container: Any) -> Any:
+        """A list, a tuple, a deque or a dict. A long one may be a data set, of which a step uses a few items."""
+        items = container.values() if isinstance(container, dict) else container
+        if len(items) > _LONG and not self._has_rivals and not ATOMS.issuperset(map(type, items)):
             if len(items) > self._items_left:
-                self.unvisited.update(map(id, items))
-                return False
+                if type(container) is not tuple:  # Code in C may hold the original.
+                    self.save((Entries if isinstance(container, dict) else Items)(container))
+                return long_containers.lazy_copy(container, self.reach)
             self._items_left -= len(items)
-        return True
+        return self._tuple(container) if type(container) is tuple else self._object(container)
 
     def _keep(self, usage: Usage, variables: Mapping[str, Any]) -> None:
         """Spare the records that a function keeps under ``if in_shadow():``."""
-        self._kept |= usage.shadow_variables
+        self._kept |= dict.fromkeys(usage.shadow_variables)
         values = [variables.get(name) for name in usage.shadow_variables]
         self.found.update((id(value), (value, value)) for value in values if stubs.stub_maker(type(value)))
         for _ in range(3 if values else 0):
             values = [value for value in values if _is_record(value)]
-            self._kept.update(map(id, values))
+            self._kept.update((id(value), value) for value in values)
             inner = (vars(value) if hasattr(value, "__dict__") else {} for value in values)
             values = [*gc.get_referents(*values), *inner]
 
@@ -237,12 +236,14 @@ class Journal:
         """Save the class, the attributes, and whatever a base class that is written in C holds."""
         cls: Any = type(value)
         if issubclass(cls, dict):
+            if cls is dict and "__spec__" in value and origin_of_globals(value) not in ("user", "library"):
+                return  # A module's namespace, as `__builtins__` is, holds the replay's own patches.
             entries = self.save(Entries(value))
-            if self._affords(entries.saved.values()):
+            if _has_objects(entries.saved.values()):
                 self._whole(entries, entries.items())
-            if self._affords(entries.saved):
+            if _has_objects(entries.saved):
                 self._whole(None, enumerate(entries.saved))
-        elif issubclass(cls, snapshots.SEQUENCES) and self._affords((items := self.save(Items(value))).saved):
+        elif issubclass(cls, snapshots.SEQUENCES) and _has_objects((items := self.save(Items(value))).saved):
             self._whole(items, items.items())
         slots, fields, has_dict = _layout(cls)
         if slots:
@@ -262,12 +263,18 @@ class Journal:
         for name, new in self._overrides(value).items():
             self._stored.add(name)
             original = getattr(value, name, None)
-            held.put(name, in_replay_only(new, original) if callable(new) and callable(original) else new)
+            if callable(new) and callable(original):
+                new = wraps(original, updated=())(stubs.Override(in_replay_only(new, original)))
+            held.put(name, new)
 
     def _opaque(self, value: Any) -> None:
         """For a container that is written in C, such as a view of a dict."""
-        if self._affords(parts := gc.get_referents(value)):
-            self._whole(None, enumerate(parts))
+        self._whole(None, enumerate(gc.get_referents(value)))
+
+    def _copy(self, value: Any) -> Any:
+        """For an object whose state lies in C, such as a hash or an image's pixels, if it can copy itself."""
+        self._opaque(value)
+        return value if self._has_rivals or gc.get_referents(value) not in ([], [type(value)]) else value.copy()
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         replacement = self._tensor_for(tensor)
@@ -289,8 +296,8 @@ class Journal:
             array.flags.writeable = False
         elif array.flags.writeable:
             self._bytes_left -= self.save(snapshots.Elements(np.asarray(array))).saved.nbytes
-        if array.dtype == object and self._affords(items := list(array.flat)):
-            self._whole(None, enumerate(items))
+        if array.dtype == object:
+            self._whole(None, enumerate(array.flat))
         self._object(array)
         return array
 
@@ -298,11 +305,15 @@ class Journal:
         defaults = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         if not isinstance(generator, random.SystemRandom) and all(generator is not other for other in defaults):
             self.save(snapshots.GeneratorState(generator))
+        if isinstance(generator, random.Random):
+            self._object(generator)
+        elif isinstance(generator, np.random.BitGenerator):  # `spawn` counts its children there.
+            self._whole(None, [(0, generator._seed_seq)])  # type: ignore[attr-defined]
 
     def _tuple(self, items: tuple[Any, ...]) -> Any:
         self._object(items)
         old = list(tuple.__iter__(items))
-        new = list(map(self._find, old)) if self._affords(old) else old
+        new = list(map(self._find, old)) if _has_objects(old) else old
         if all(one is other for one, other in zip(old, new, strict=True)):
             return items
         try:
@@ -343,6 +354,8 @@ class Journal:
 @lru_cache(maxsize=4096)
 def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
     """The method that saves an instance of ``cls``. It may return a replacement."""
+    if cls in long_containers.KINDS:
+        return Journal._container
     if issubclass(cls, weakref.ProxyTypes):
         return lambda journal, proxy: journal._whole(None, [(0, _target_of(proxy))])
     visitors: list[tuple[Any, Callable[[Journal, Any], Any]]] = [
@@ -369,7 +382,13 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
     home = str(cls.__module__)
     if home.startswith(_SHARED_IN_TORCH) or (home.startswith(_SHARED) and origin_of_class(cls) == "python"):
         return stubs.no_op
-    return Journal._object if any(_layout(cls)) or issubclass(cls, (dict, *snapshots.SEQUENCES)) else Journal._opaque
+    if any(_layout(cls)) or issubclass(cls, (dict, *snapshots.SEQUENCES)):
+        return Journal._object
+    return Journal._copy if hasattr(cls, "copy") else Journal._opaque
+
+
+def _has_objects(items: Iterable[Any]) -> bool:
+    return not ATOMS.issuperset(map(type, items))
 
 
 @lru_cache(maxsize=4096)

@@ -18,7 +18,7 @@ from .._utils.torch_private import (
     tree_map_only,
     view_base,
 )
-from .current import Stop, refuse, stop, thread
+from .current import Stop, refuse, stop, thread, unwatched
 from .journal import Journal
 from .snapshots import TensorState, TensorValues
 from .variants import Alteration
@@ -32,6 +32,7 @@ _PAIRWISE = ("send", "recv", "isend", "irecv")
 _NEED_EQUAL_SHAPES = ("allreduce", "all_reduce", "allgather", "_allgather", "all_gather", "broadcast")
 # Fused kernels, which replays run without dropout, and draws of whole numbers.
 _NOT_DRAWN_IN_FLOAT32 = ("rnn", "lstm", "gru", "attention", "randint", "randperm")
+_FROM_OUTSIDE = torch.ops.aten.lift_fresh.default
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -69,7 +70,7 @@ def _traits_of(operator: Operator) -> _Traits:
         communicates=communicates and not name.startswith(_LOCAL),
         may_draw=may_draw,
         draws_floats=is_seeded and not any(word in name for word in _NOT_DRAWN_IN_FLOAT32),
-        is_plain=not (written or may_draw or dispatcher.is_composite(operator)),
+        is_plain=not (written or may_draw or dispatcher.is_composite(operator) or operator is _FROM_OUTSIDE),
     )
     return _traits[id(operator)]
 
@@ -110,8 +111,8 @@ class ReplayMode(dispatcher.Mode):
                 if owner is not None and id(owner) not in self._saved:
                     self._saved.add(id(owner))
                     self._journal.save(TensorState(owner))
-            if values and view not in self._saved and not (is_dense and 0 in tensor.stride() and tensor.numel() > 1):
-                self._journal.save(TensorValues(tensor.data if is_dense else tensor))
+            if values and view not in self._saved:
+                self._journal.save(TensorValues(_without_repeats(tensor.data) if is_dense else tensor))
                 self._saved.add(view)
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
@@ -130,6 +131,8 @@ class ReplayMode(dispatcher.Mode):
                 if traits.is_fresh:
                     self._born.update(map(storage_key, [result] if type(result) is Tensor else _results(result)))
                 return result
+            if func is _FROM_OUTSIDE:  # As `from_numpy`'s, whose storage may have the address of a freed one.
+                self._born.discard(storage_key(args[0]))
             if traits.communicates:
                 self._announce(func, args)
             if not thread.isolating:
@@ -178,11 +181,14 @@ class ReplayMode(dispatcher.Mode):
         if not self._ranks.is_distributed or name.startswith(_PAIRWISE):
             refuse(f"communicates ({name}) in a way that a replay cannot safely repeat")
         tensors = _tensors(args) if name.startswith(_NEED_EQUAL_SHAPES) else []
-        was_isolating, thread.isolating = thread.isolating, False
-        try:
+        with unwatched():
             self._safely(self._ranks.all_gather, (name, [(tensor.numel(), str(tensor.dtype)) for tensor in tensors]))
-        finally:
-            thread.isolating = was_isolating
+
+
+def _without_repeats(view: Tensor) -> Tensor:
+    """An expanded view can be filled, but not copied to."""
+    sizes = [size if stride else min(size, 1) for size, stride in zip(view.shape, view.stride(), strict=True)]
+    return view if list(view.shape) == sizes else view.as_strided(sizes, view.stride())
 
 
 def _tensors(tree: Any) -> list[Tensor]:

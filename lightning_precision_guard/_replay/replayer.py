@@ -149,7 +149,7 @@ class Replayer:
     def _tensor_for(self, variant: Variant, keys: dict[int, int], tensor: Tensor) -> Tensor:
         """The tensor itself, unless it is upcast, has a graph that the real step needs, or is an inference tensor."""
         if nn.parameter.is_lazy(tensor):
-            raise UnsafeToReplay("lazy parameters were not yet initialised")
+            raise UnsafeToReplay("lazy parameters were not yet initialised. Checks start once each has been used")
         upcasts = bool(variant.dtype) and tensor.dtype in HALF_DTYPES
         leaf = replacement = tensor
         is_sharded = self.step.sharded and isinstance(tensor, nn.Parameter)

@@ -5,6 +5,8 @@ import os
 import random
 import threading
 import traceback
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -16,10 +18,10 @@ from torch import Tensor
 from .._utils.distributed import RankGroup
 from .._utils.errors import NotRestored, describe_error, log
 from .._utils.patching import SharedContext, assign
-from .._utils.torch_private import plain_torch, run_eagerly_where, saved_tensor_hooks
+from .._utils.torch_private import GLOBAL_HOOKS, plain_torch, run_eagerly_where, saved_tensor_hooks
 from .._utils.user_code import origin_of_globals
-from . import gradients, outside
-from .current import patch_for_replays, thread
+from . import files, gradients, outside
+from .current import patch_for_replays, thread, unwatched
 from .journal import Journal
 from .operators import ReplayMode
 from .step import Step
@@ -29,7 +31,7 @@ from .watcher import Watcher
 _T = TypeVar("_T")
 _SMALL_BUFFER = 2**16
 
-_patched = SharedContext(lambda: patch_for_replays([*outside.PATCHES, *gradients.PATCHES]))
+_patched = SharedContext(lambda: patch_for_replays([*files.PATCHES, *outside.PATCHES, *gradients.PATCHES]))
 _eager = SharedContext(lambda: run_eagerly_where(lambda: thread.replaying))
 
 
@@ -62,8 +64,8 @@ class Sandbox:
         """Call ``replay``, and put back all that it changed. It has to run the user's code inside :meth:`watching`."""
         try:
             with ExitStack() as undo:
-                self._set_up(undo)
                 try:
+                    self._set_up(undo)
                     result = contextvars.copy_context().run(replay)
                 except BaseException as error:
                     if thread.stopped_by is None or isinstance(error, KeyboardInterrupt):
@@ -80,7 +82,8 @@ class Sandbox:
                 raise
 
     def _set_up(self, undo: ExitStack) -> None:
-        state = {"replaying": True, "stopped_by": None, "has_discarded": False, "files": outside.ScratchFiles(undo)}
+        scratch = files.ScratchFiles(undo)
+        state = {"replaying": True, "stopped_by": None, "discarded": Counter[str](), "files": scratch}
         for name, value in state.items():
             assign(undo, thread, name, value)
         undo.enter_context(torch.inference_mode(False))
@@ -103,16 +106,17 @@ class Sandbox:
         for muted in self._step.muted:
             self.journal.substitute(muted, Muted(muted))
         # Beside other threads, a global stream is put back only if the replay is seen to use it.
-        streams = () if self._has_rivals else (torch.default_generator, random.random, np.random.random)
-        self.reach((os.environ, *streams, *self._step.modules))
+        streams = (
+            () if self._has_rivals else (torch.default_generator, random.random, np.random.random, warnings.filters)
+        )
+        self.reach((os.environ, *GLOBAL_HOOKS, *streams, *self._step.modules))
         for buffer in (buffer for module in self._step.modules for buffer in module.buffers()):
             if buffer.numel() <= _SMALL_BUFFER:  # An extension may keep running statistics there, past the barrier.
                 self.mode.before_write(buffer)
 
     def reach(self, value: _T, opens: bool = False) -> _T:
         """What the replay is to use for something older than itself."""
-        with ExitStack() as undo, plain_torch():
-            assign(undo, thread, "isolating", False)
+        with unwatched(), plain_torch():
             return self.journal.reach(value, opens)
 
     @contextmanager

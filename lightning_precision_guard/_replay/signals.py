@@ -17,6 +17,8 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class _Thread(threading.local):
+    """The handlers that wait for the end of the check."""
+
     def __init__(self) -> None:
         self.waiting: dict[int, Callable[[], Any]] = {}
 

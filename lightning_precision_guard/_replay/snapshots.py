@@ -5,6 +5,7 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from operator import is_
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from .._utils.torch_private import is_wrapper_subclass, set_version, storage_key, version, view_base
 
-GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
+GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence)
 SEQUENCES = (list, deque, set, bytearray, array.array)
 _ABSENT = object()
 
@@ -34,11 +35,6 @@ class Snapshot:
 
     def has_changed(self) -> bool:
         return True
-
-    def restore(self) -> None:
-        """Put the saved state back. A second call does no harm."""
-        if self.has_changed():
-            self.write()
 
 
 def _are_same(first: Any, second: Any) -> bool:
@@ -191,8 +187,11 @@ class GeneratorState(Snapshot):
             return lambda: generator.state, lambda state: setattr(generator, "state", state)
         if isinstance(generator, np.random.RandomState):
             return lambda: generator.get_state(legacy=False), generator.set_state
+        if isinstance(generator, np.random.SeedSequence):
+            return lambda: generator.__reduce__()[2], generator.__setstate__  # type: ignore[attr-defined]
         if isinstance(generator, random.Random):
-            return lambda: random.Random.getstate(generator), lambda state: random.Random.setstate(generator, state)
+            in_c: Any = random.Random.__base__  # The class itself needs attributes that a new instance lacks.
+            return partial(in_c.getstate, generator), partial(in_c.setstate, generator)
         return generator.get_state, generator.set_state
 
     def read(self) -> Any:

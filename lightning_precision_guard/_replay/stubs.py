@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from .current import in_replay_only, refuse, thread
+from .current import discard, in_replay_only, refuse, thread
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
+MESSAGE = "a write to a file, a queue or another thread"
 CACHE: Any = type(functools.cache(len))
 
 # By the start of their classes' qualified names, as most of these packages need not be installed.
@@ -32,6 +33,7 @@ def no_op(*args: Any, **kwargs: Any) -> None:
 
 def no_op_step(closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
     """An optimizer's ``step`` that runs the closure and changes no weight."""
+    discard("an optimizer's step", most=200)
     return closure() if callable(closure) else None
 
 
@@ -41,6 +43,16 @@ def _route(method: str) -> Callable[..., None]:
 
 # What an adapter puts in place of its framework's `log`, `log_dict` and `backward`.
 log_value, log_values, run_backward = map(_route, ("log", "log_dict", "manual_backward"))
+
+
+class Override(functools.partial[Any]):
+    """A method's replacement among its object's attributes. It must not keep the step from pickling that object."""
+
+    def __reduce__(self) -> Any:
+        return (functools.partial, (no_op,)) if thread.isolating else super().__reduce__()
+
+    def __deepcopy__(self, memo: object) -> "Override":
+        return self
 
 
 class NoOp:
@@ -94,8 +106,8 @@ class Channel(Muted):
     """For a file, a queue, a socket or an iterator. A replay's writes are discarded, and reading ends the replay."""
 
     def _method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def discard(data: Any = None, *args: Any, **kwargs: Any) -> int | None:
-            thread.has_discarded = True
+        def drop(data: Any = None, *args: Any, **kwargs: Any) -> int | None:
+            discard(MESSAGE)
             return len(data) if name in ("write", "send") and isinstance(data, (str, bytes)) else None
 
         if name in (*_QUERIES, "__len__"):
@@ -103,8 +115,8 @@ class Channel(Muted):
         if name == "__enter__":
             return lambda: self
         action = f"uses a {type(self._original).__name__} object, which a replay would change"
-        remedy = "Read from it in a hook such as on_train_batch_start, or under `if not in_shadow():`"
-        return discard if name.startswith(_WRITES) else lambda *args, **kwargs: refuse(action, remedy)
+        remedy = "Read from it before the step, or under `if not in_shadow():`"
+        return drop if name.startswith(_WRITES) else lambda *args, **kwargs: refuse(action, remedy)
 
 
 def stub_maker(cls: type) -> Callable[[Any], Any] | None:

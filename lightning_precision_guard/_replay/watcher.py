@@ -84,7 +84,7 @@ class Watcher:
                         self._unwatched(self._open, argument)
                 elif event == "c_call" and frame.f_globals is not mode_globals and thread.isolating:
                     owner, name = argument.__self__, argument.__name__
-                    if id(owner) not in found and (id(owner) in journal.unvisited or type(owner) in _GENERATORS):
+                    if id(owner) not in found and type(owner) in _GENERATORS:
                         self._unwatched(self._open, owner)
                     if id(owner) in found and name not in _READS:
                         journal.touched.add(id(owner))
@@ -116,8 +116,6 @@ class Watcher:
             # These two of torch's work with the name that their caller has spelled out.
             if usage.computes_names and (is_foreign or code.co_name not in ("__getattr__", "__setattr__")):
                 action = Watcher._open_arguments
-            elif is_foreign and code.co_argcount:
-                action = Watcher._reach_arguments
         self._entered.append(code)
         self._on_call[id(code)] = action
         if action:
@@ -129,18 +127,13 @@ class Watcher:
     def _open_arguments(self, frame: FrameType) -> None:
         """Any attribute may be used of what such a function is given, or gets back from a call."""
         for value in list(frame.f_locals.values()):
-            if id(value) in self._journal.found or id(value) in self._journal.unvisited:
+            if id(value) in self._journal.found:
                 self._open(value)
 
     def _open(self, value: Any) -> None:
         if id(value) not in self._journal.opened:
             with plain_torch():
                 self._journal.reach(value, opens=True)
-
-    def _reach_arguments(self, frame: FrameType) -> None:
-        for value in list(frame.f_locals.values()) if self._journal.unvisited else ():
-            if id(value) in self._journal.unvisited:
-                self._open(value)
 
     def _screen(self, function: Any, frame: FrameType) -> None:
         name, owner = function.__name__, function.__self__

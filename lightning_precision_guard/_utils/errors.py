@@ -42,8 +42,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def describe_error(error: BaseException) -> str:
-    # An address would make the same error look new each time.
-    first_line = re.sub(r" at 0x\w+", "", str(error).strip().partition("\n")[0])[:200]
+    # An address, or a replay's scratch folder, would make the same error look new each time.
+    first_line = re.sub(r" at 0x\w+|[^\s']*precision-guard-\w{8}\b", "", str(error).strip().partition("\n")[0])[:200]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 

@@ -30,6 +30,9 @@ is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
 is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", bool)  # It goes with TorchScript.
 norms: Callable[[list[Tensor]], list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 TENSOR_HOOKS = {name: vars(_C.TensorBase)[name] for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+GLOBAL_HOOKS = [
+    hooks for name, hooks in vars(torch.nn.modules.module).items() if name.startswith("_global_") and "hooks" in name
+]
 
 
 def sequence_number(node: Any) -> int:

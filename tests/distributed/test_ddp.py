@@ -121,7 +121,7 @@ def test_the_schedule_changes_every_rank(ranks):
         ("fabric-fails_on_rank_1", "on rank 1, a replay raised OSError"),
         ("trainer-fails_on_rank_1", "on rank 1, a replay raised OSError"),
         ("trainer-talks_out_of_turn", "did not communicate in the same way"),
-        ("trainer-sends", "the step communicates"),
+        ("trainer-sends", "communicates (send"),
     ],
 )
 def test_a_check_that_cannot_be_made_is_skipped_by_all(ranks, scene, reason):

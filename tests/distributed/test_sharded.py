@@ -39,7 +39,8 @@ def test_the_policy_is_set_and_logged(ranks, road):
 def test_training_is_bit_identical_after_a_replay_that_raised(ranks, road):
     for run in ranks(f"{road}-failing"):
         assert run.is_unchanged
-        assert run.report.skipped == ["on rank 1, a replay raised OSError: no replays here"]
+        [reason] = run.report.skipped
+        assert reason.startswith("on rank 1, a replay raised OSError: no replays here at scenes_sharded.py:")
 
 
 @needs_fsdp2

@@ -1,4 +1,5 @@
 import ast
+import gc
 import re
 from unittest import mock
 
@@ -266,3 +267,11 @@ def test_a_passing_failure_does_not_mislead_the_search(trial, monkeypatch):
     monkeypatch.setattr(Measurement, "errors_of", failing_once)
     assert sorted(blame(TwoFaults())[0]) == ["variance", "variance_by_moments"]
     assert len(trials) > trial
+
+
+def test_the_search_needs_no_scan_of_the_heap():
+    gc.freeze()
+    try:
+        assert blame(FragileFunction())[0] == ["variance_by_moments"]
+    finally:
+        gc.unfreeze()

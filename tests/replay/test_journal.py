@@ -192,7 +192,7 @@ def test_a_dataset_is_readable_and_not_copied():
     assert frozen(module.loader.generator) == before
     with pytest.raises(ValueError, match="read-only"):
         replay_on(module, lambda: module.pixels.fill(1))
-    with pytest.raises(UnsafeToReplay, match="add.at"):
+    with pytest.raises(UnsafeToReplay, match=r"add.at"):
         replay_on(module, lambda: np.add.at(module.pixels, [0], 1))
     assert module.pixels is pixels
     assert not pixels[0]

@@ -155,7 +155,7 @@ def test_lazy_parameters_are_checked_from_the_second_step(options):
             self.net[0] = nn.LazyLinear(32)
 
     report = run_without_trace(Lazy, **options).report
-    assert report.skipped == ["lazy parameters were not yet initialised"]
+    assert report.skipped == ["lazy parameters were not yet initialised. Checks start once each has been used"]
     assert [check.step for check in report.checks if check.stage == "train"] == [1, 2]
 
 

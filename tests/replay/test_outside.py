@@ -12,6 +12,7 @@ import sqlite3
 import subprocess
 import sys
 import tarfile
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -22,6 +23,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
+from PIL import Image
 
 from lightning_precision_guard import PrecisionGuard, in_shadow
 from lightning_precision_guard._replay.snapshots import Items
@@ -61,6 +63,53 @@ def replaces_copies_and_removes(_, index):
     shutil.copy("latest", f"copy {index}")
     if index:
         os.remove(f"copy {index - 1}")
+
+
+@case()
+def clears_a_folder_and_reads_back_what_it_wrote(_, index):
+    shutil.rmtree("out", ignore_errors=True)
+    os.mkdir("out")
+    with tempfile.NamedTemporaryFile("w", dir="out", delete=False) as file:
+        file.write("x")
+    os.replace(file.name, "out/latest")
+    with open("history", "a") as file:
+        file.write("x")
+    assert (os.listdir("out"), os.stat("history").st_size) == (["latest"], index + 1)
+
+
+@case()
+def saves_an_image(_, index):
+    Image.new("L", (4, 4)).save(f"{index}.png")
+
+
+@case(set_up=lambda undo: torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 1))
+def pickles_a_scheduler(scheduler, index):
+    torch.save(scheduler.state_dict(), "scheduler.pt")
+
+
+@case(set_up=lambda undo: undo.callback(lambda: logging.getLogger("late").handlers.pop().close()))
+def opens_its_log_at_the_first_step(_, index):
+    if not (logger := logging.getLogger("late")).handlers:
+        logger.addHandler(logging.FileHandler("kept"))
+    logger.warning("step %d", index)
+
+
+@case(set_up=lambda undo: (undo.callback(torch.nn.modules.module._global_forward_hooks.clear), [])[1])
+def registers_a_global_hook_once(handles, index):
+    if not handles:
+        handles.append(torch.nn.modules.module.register_module_forward_hook(lambda module, args, output: output / 2))
+
+
+@case(set_up=lambda undo: threading.Semaphore(4))
+def counts_down_a_semaphore(semaphore, index):
+    assert semaphore.acquire(blocking=False)
+
+
+@case("repeats an optimizer's step", set_up=lambda undo: torch.optim.SGD([torch.ones((), requires_grad=True)], 0.25))
+def optimizes_until_it_converges(optimizer, index):
+    while (loss := optimizer.param_groups[0]["params"][0] ** 2) > 0.1:
+        loss.backward()
+        optimizer.step()
 
 
 @case(set_up=lambda undo: undo.enter_context(open("kept", "w")))  # noqa: SIM115
@@ -191,7 +240,7 @@ def needs(name):
     return pytest.param(name, marks=pytest.mark.skipif(uses_pathlib and sys.version_info < (3, 11), reason="pathlib"))
 
 
-@pytest.mark.parametrize("name", map(needs, CASES))
+@pytest.mark.parametrize("name", [needs(name) for name in CASES])
 def test_the_world_is_the_same_with_the_shadow_on_and_off(name, tmp_path, monkeypatch, capsys, plugins):
     act, set_up, skips = CASES[name]
 
@@ -211,8 +260,10 @@ def test_the_world_is_the_same_with_the_shadow_on_and_off(name, tmp_path, monkey
         files = {path.relative_to(folder): path.is_dir() or path.stat().st_size for path in folder.rglob("*")}
         return (files, frozen(model.net), capsys.readouterr().out), guard.report, told
 
+    functions = open, print, os.mkdir, torch.autograd.backward
     (expected, _, _), (got, report, told) = run(False), run(True)
     assert got == expected
+    assert functions == (open, print, os.mkdir, torch.autograd.backward)
     if skips is None:
         assert (told, len(report.checks)) == ([], 3)
     else:

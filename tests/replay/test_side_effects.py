@@ -3,6 +3,7 @@
 import array
 import contextvars
 import functools
+import hashlib
 import heapq
 import importlib.util
 import itertools
@@ -10,8 +11,9 @@ import multiprocessing
 import random
 import threading
 import types
+import warnings
 import weakref
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +40,7 @@ class Other(Slotted):
 def effect(make, source):
     """A state, and a function that changes it and returns a number that depends on all earlier changes."""
     *statements, result = source.split("; ")
-    scope = {"torch": torch, "np": np, "heapq": heapq, "nn": nn, "Other": Other, "Slotted": Slotted}
+    scope = {"torch": torch, "np": np, "heapq": heapq, "random": random, "nn": nn, "Other": Other, "Slotted": Slotted}
     exec("def change(s):\n" + "".join(f"    {line}\n" for line in statements) + f"    return float({result})", scope)
     return make, scope["change"]
 
@@ -48,6 +50,7 @@ EFFECTS = {
     "tensor through a view": effect(lambda: torch.zeros(3), "s[1:] += 1; s.sum()"),
     "tensor through out": effect(lambda: torch.zeros(3), "torch.add(s, 1, out=s); s.sum()"),
     "tensor through numpy": effect(lambda: torch.zeros(3), "s.numpy()[0] += 1; s.sum()"),
+    "tensor through an expanded view": effect(lambda: torch.zeros(1), "s.expand(3).fill_(float(s) + 1); s"),
     "tensor's data": effect(lambda: torch.zeros(1), "s.data = torch.cat([s, s[:1]]); len(s)"),
     "tensor resized": effect(lambda: torch.zeros(1), "s.resize_(len(s) + 1); len(s)"),
     "tensor's gradient": effect(
@@ -81,6 +84,8 @@ EFFECTS = {
     "torch's generator": effect(torch.Generator, "torch.rand((), generator=s)"),
     "numpy's generator": effect(lambda: np.random.default_rng(0), "s.random()"),
     "numpy's random state": effect(lambda: np.random.RandomState(0), "s.normal()"),
+    "numpy's spawned generator": effect(lambda: np.random.SeedSequence(0), "s.spawn(1)[0].generate_state(1)[0] % 7"),
+    "new generator": effect(lambda: [0], "s[0] += 1; random.Random(s[0]).random()"),
     "python's generator": effect(lambda: random.Random(0), "s.gauss(0, 1)"),
     "iterator": effect(lambda: enumerate(range(99)), "next(s)[1]"),
     "cache": effect(lambda: functools.cache(lambda: [0]), "s()[0] += 1; s()[0]"),
@@ -192,6 +197,59 @@ def test_random_steps(pairs, options):
 @pytest.mark.parametrize("place", PLACES)
 def test_every_effect_in_one_place(place):
     assert_no_trace([(place, name) for name in EFFECTS])
+
+
+@pytest.mark.parametrize("kind", [list, tuple, deque, lambda items: defaultdict(list, enumerate(items))])
+def test_items_of_a_container_that_is_too_long_to_follow(kind):
+    class PerSample(Subject):
+        def on_train_start(self):
+            self.samples = kind([types.SimpleNamespace(uses=0, mean=np.zeros(1)) for _ in range(25_000)])
+
+        def loss(self, x, y):
+            self.samples[7].uses += 1
+            self.samples[9].mean += 1
+            return super().loss(x, y) * (self.samples[7].uses + self.samples[9].mean[0])
+
+        def on_train_end(self):
+            del self.samples
+
+    report = run_without_trace(PerSample, limit_val_batches=0).report
+    assert (report.skipped, len(report.checks)) == ([], STEPS)
+
+
+def test_a_large_array_written_through_torch():
+    class Banked(Subject):
+        def on_train_start(self):
+            self.bank = np.zeros(2**25 + 1, np.float32)
+
+        def loss(self, x, y):
+            for _ in range(20):  # Each frees a storage, whose address the next may get.
+                loss = super().loss(x, y).detach()
+                del loss
+                torch.from_numpy(self.bank)[:1].add_(1)
+            return super().loss(x, y) * float(self.bank[0])
+
+        def on_train_end(self):
+            del self.bank
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)
+        assert run_without_trace(Banked, limit_val_batches=0).report.checks
+
+
+def test_state_in_c_that_can_copy_itself():
+    class Hashing(Subject):
+        def on_train_start(self):
+            self.digest = hashlib.md5()
+
+        def loss(self, x, y):
+            self.digest.update(b"step")
+            return super().loss(x, y) * self.digest.digest()[0]
+
+        def on_train_end(self):
+            del self.digest
+
+    assert len(run_without_trace(Hashing, limit_val_batches=0).report.checks) == STEPS
 
 
 @pytest.mark.usefixtures("another_thread")

@@ -3,9 +3,11 @@ import re
 import time
 import warnings
 
+import fsspec
 import pytest
 import torch
 import torchmetrics
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from lightning_precision_guard import (
@@ -282,8 +284,6 @@ def test_failure_that_fp32_shares_is_not_blamed_on_precision():
 
 
 def test_divergence_saves_the_report_in_the_loggers_folder(tmp_path):
-    from lightning.pytorch.loggers import CSVLogger
-
     guard, logger = PrecisionGuard(emulate=True), CSVLogger(tmp_path)
     (warning,) = fit(FragileFunction(), guard, logger=logger)
     path = tmp_path / "lightning_logs" / "version_0" / "precision_report.json"
@@ -293,8 +293,6 @@ def test_divergence_saves_the_report_in_the_loggers_folder(tmp_path):
 
 
 def test_failed_write_does_not_stop_training(tmp_path):
-    from lightning.pytorch.loggers import CSVLogger
-
     logger = CSVLogger(tmp_path, version=0)
     (tmp_path / "lightning_logs" / "version_0" / "precision_report.json").mkdir(parents=True)
     (warning,) = fit(FragileFunction(), PrecisionGuard(emulate=True), logger=logger)
@@ -308,3 +306,14 @@ def test_transformer_engine_is_not_replayed():
     fit(Healthy(), guard, plugins=[type("TransformerEnginePrecision", (Precision,), {})()])
     assert guard.report.checks == []
     assert ["FP8" in reason for reason in guard.report.skipped] == [True]
+
+
+def test_a_remote_log_folder_gets_the_report():
+    logger = CSVLogger("memory://runs", version=0)
+    try:
+        [warning] = fit(FragileFunction(), guard := PrecisionGuard(emulate=True), logger=logger)
+        path = "memory://runs/lightning_logs/version_0/precision_report.json"
+        assert path in str(warning)
+        assert Report.load(path).culprits == guard.report.culprits != []
+    finally:
+        fsspec.filesystem("memory").rm("/runs", recursive=True)

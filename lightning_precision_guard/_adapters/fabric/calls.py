@@ -20,6 +20,8 @@ from .step_counter import StepCounter
 
 
 class _Thread(threading.local):
+    """The call that this thread is in, or last made."""
+
     in_watched_call = False
     describe: Callable[[], Step] | None = None
 
