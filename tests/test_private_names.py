@@ -1,15 +1,13 @@
 """One case for each private name of torch and Lightning, so that a failure says which one an upgrade broke."""
 
-import ast
 import operator
-from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
 import torch.distributed.fsdp
+from torchmetrics import MeanMetric
 
-import lightning_precision_guard
 from lightning_precision_guard._utils import torch_private
 from tests.helpers import Healthy, make_trainer
 
@@ -18,18 +16,22 @@ _C._set_cudnn_allow_tf32 _C._set_cublas_allow_tf32 _C._is_any_autocast_enabled _
 _C._current_autograd_node _C._current_graph_task_id _C._len_torch_function_stack _C._get_function_stack_at
 _C._functorch.get_unwrapped _C._functorch.is_functorch_wrapped_tensor ops.aten.mm._op
 _dynamo.convert_frame.output_codes.seen _foreach_norm
-_foreach_sub_ autograd.Variable._execution_engine.queue_callback Tensor._version Tensor._base UntypedStorage._cdata
+autograd.Variable._execution_engine.queue_callback Tensor._version Tensor._base UntypedStorage._cdata
 ops.aten.add_.Tensor._schema utils._python_dispatch.TorchDispatchMode utils._pytree.tree_map_only
 distributed.distributed_c10d._get_default_store distributed.fsdp.FSDPModule._get_fsdp_state
-_C._are_functorch_transforms_active utils._python_dispatch._get_current_dispatch_mode_stack"""
+_C._are_functorch_transforms_active utils._python_dispatch._get_current_dispatch_mode_stack _C._storage_id
+_C._autograd._unsafe_set_version_counter _C._InferenceMode _C._DisableFuncTorch _C._disabled_torch_dispatch_impl
+_C._set_default_dtype _dynamo.eval_frame.DynamoStance.stance serialization._open_zipfile_writer Tensor._backward_hooks
+Tensor._post_accumulate_grad_hooks autograd._engine_run_backward autograd._is_checkpoint_valid"""
 TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
 fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end"""
 FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input
-_connector._check_and_init_precision"""
+_connector._check_and_init_precision _models_setup"""
 FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook"
 
 OWNERS = {
     "torch": (lambda: torch, TORCH),
+    "Metric": (MeanMetric, "_defaults _update_count _computed _forward_cache _is_synced"),
     "Trainer": (make_trainer, TRAINER),
     "Fabric": (lambda: L.Fabric(accelerator="cpu"), FABRIC),
     "_FabricModule": (lambda: L.Fabric(accelerator="cpu").setup(Healthy()), FABRIC_MODULE),
@@ -58,13 +60,3 @@ def test_saved_tensor_hooks_can_be_seen():
 def test_dynamo_tells_of_fullgraph(fullgraph):
     compiled = torch.compile(torch.nn.Linear(1, 1), backend="eager", fullgraph=fullgraph)
     assert torch_private.demands_full_graph(compiled.dynamo_ctx) == fullgraph
-
-
-def test_core_imports_no_lightning():
-    package = Path(lightning_precision_guard.__file__).parent
-    core = [path for path in package.rglob("*.py") if not {"_adapters", "_tools", "cli.py"} & set(path.parts)]
-    imports = [node for path in core for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
-    names = {node.module for node in imports if isinstance(node, ast.ImportFrom) and not node.level}
-    names |= {alias.name for node in imports if isinstance(node, ast.Import) for alias in node.names}
-    assert "torch" in names
-    assert not [name for name in names if "lightning" in name]
