@@ -22,7 +22,8 @@ distributed.distributed_c10d._get_default_store distributed.fsdp.FSDPModule._get
 _C._are_functorch_transforms_active utils._python_dispatch._get_current_dispatch_mode_stack _C._storage_id
 _C._autograd._unsafe_set_version_counter _C._InferenceMode _C._DisableFuncTorch _C._disabled_torch_dispatch_impl
 _C._set_default_dtype _dynamo.eval_frame.DynamoStance.stance serialization._open_zipfile_writer Tensor._backward_hooks
-Tensor._post_accumulate_grad_hooks autograd._engine_run_backward autograd._is_checkpoint_valid"""
+Tensor._post_accumulate_grad_hooks autograd._engine_run_backward autograd._is_checkpoint_valid
+nn.RNNBase._update_flat_weights"""
 TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
 fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end"""
 FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input

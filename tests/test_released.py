@@ -117,6 +117,9 @@ def test_dumped_config_builds_the_guard(model, monkeypatch):
 def test_public_signatures_only_grow(name):
     import_module("lightning_precision_guard.cli")
     value, released = operator.attrgetter(name)(package), SIGNATURES[name]
+    if name == "cli.PrecisionGuardCLI":  # Its parameters are LightningCLI's, which vary with Lightning's release.
+        assert inspect.signature(value) == inspect.signature(value.__base__)
+        return
     now = inspect.signature(value).parameters if released else {}
     for place, (parameter, kind, default) in enumerate(released or ()):
         assert now[parameter].kind.name == kind

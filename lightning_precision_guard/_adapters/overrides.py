@@ -1,5 +1,6 @@
 """What Lightning's objects do in a replay instead of their own work. They are told by name, without an import."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from functools import lru_cache
@@ -32,7 +33,7 @@ def overrides(value: object) -> Mapping[str, Any]:
 def _overrides_for(cls: type) -> Callable[[Any], dict[str, Any]]:
     if lightning_private.is_fabric_module(cls):
         return lightning_private.bypassing_strategy
-    bases = (base for base in cls.__mro__ if "lightning" in base.__module__ or base.__module__.startswith("torch."))
+    bases = (base for base in cls.__mro__ if re.match(r"torch\.|.*lightning", str(base.__module__)))
     table = next((_BY_CLASS[base.__name__] for base in bases if base.__name__ in _BY_CLASS), {})
     return lambda value: table
 

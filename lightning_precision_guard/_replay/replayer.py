@@ -22,7 +22,12 @@ from .._strict.operations import StrictOperations
 from .._utils.distributed import RankGroup
 from .._utils.errors import MORE_MEMORY, UnsafeToReplay, is_out_of_memory
 from .._utils.patching import assign
-from .._utils.torch_private import empty_metric_state, reset_sharded_module, settle_sharded_module
+from .._utils.torch_private import (
+    empty_metric_state,
+    flatten_new_rnn_weights,
+    reset_sharded_module,
+    settle_sharded_module,
+)
 from .attention import comparable_attention
 from .current import refuse, thread
 from .gradients import Backward, Gradient, fold, norm
@@ -110,6 +115,9 @@ class Replayer:
         takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or mode.observer)
         recording = Recording(step.compares, backward, takes_gradient)
         function, (args, kwargs) = sandbox.reach(step.function), sandbox.reach((step.args, step.kwargs))
+        if step.device.type == "cuda" and variant.dtype and step.half:
+            with sandbox.watching():  # cuDNN wants the upcast weights in one buffer, which an alteration would undo.
+                flatten_new_rnn_weights(step.modules)
         mode.alteration = variant.alteration(step.modules)
         metrics = self._metrics() if step.compares == "logs" else {}
         with ExitStack() as stack:

@@ -76,9 +76,8 @@ class _WeightNoise:
     def __call__(self, tensor: Tensor) -> Tensor:
         if (key := storage_key(tensor)) not in self._noisy or not _is_plain_float32(tensor):
             return tensor
-        if (
-            noisy := self._noisy[key]
-        ) is None:  # The whole storage, so that views agree and an RNN's weights stay flat.
+        if (noisy := self._noisy[key]) is None:
+            # The whole storage, so that views agree and an RNN's weights stay flat.
             exact = tensor.as_strided((tensor.untyped_storage().nbytes() // 4,), (1,), 0)
             generator = self._generators.setdefault(exact.device, torch.Generator(exact.device).manual_seed(self._seed))
             noise = torch.empty_like(exact).uniform_(1 - self._reach, 1 + self._reach, generator=generator)

@@ -4,7 +4,7 @@
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any
@@ -163,6 +163,13 @@ def empty_metric_state(metric: Any) -> dict[str, Any]:
         for name, default in metric._defaults.items()
     }
     return {**states, "_update_count": 0, "_computed": None, "_forward_cache": None, "_is_synced": False}
+
+
+def flatten_new_rnn_weights(roots: Iterable[torch.nn.Module]) -> None:
+    """Do now what an RNN's forward does first if its weights were replaced."""
+    for module in (module for root in roots for module in root.modules()):
+        if isinstance(module, torch.nn.RNNBase):
+            module._update_flat_weights()
 
 
 def wrapped_by_transform(tensor: Tensor) -> Tensor | None:

@@ -41,7 +41,7 @@ def origin_of_globals(scope: dict[str, Any]) -> Origin:
 
 
 def origin_of_class(cls: type) -> Origin:
-    name = str(cls.__module__)
+    name = cls.__module__ if isinstance(cls.__module__, str) else "builtins"  # Cython's function type has none.
     return origin_of_globals(getattr(sys.modules.get(name), "__dict__", {"__name__": name}))
 
 

@@ -1,6 +1,7 @@
 """cuDNN's RNN kernels, which round their matmuls by the RNN flag. ``native/rnn.cpp`` leads to them."""
 
-from concurrent.futures import ThreadPoolExecutor
+import _thread
+from concurrent.futures import Future
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -141,6 +142,20 @@ def _backward(inputs, weights, per_layer, buffer, hx, cx, output, of_output, of_
 
 
 def _on_a_fresh_thread(function, *args):
-    """Autograd is off inside a kernel, and the caller's hooks and modes are on. A new thread has neither problem."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(function, *args).result()
+    """Autograd is off inside a kernel, and the caller's hooks and modes are on. A new thread has neither problem.
+
+    It is started below ``threading``, since the guard cannot see the threads of a real kernel either.
+    """
+    outcome, running = Future(), _thread.allocate_lock()
+
+    def run():
+        try:
+            outcome.set_result(function(*args))
+        except BaseException as error:
+            outcome.set_exception(error)
+        running.release()
+
+    running.acquire()
+    _thread.start_new_thread(run, ())
+    running.acquire()
+    return outcome.result()

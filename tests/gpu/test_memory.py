@@ -52,9 +52,20 @@ class Room(L.Callback):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def test_a_row_of_a_large_buffer_needs_room_for_that_row_only():
+    fit(lambda: Banked(32 * MB), guard := PrecisionGuard(), Room(64 * MB))
+    assert (len(guard.report.checks), guard.report.skipped) == (4, [])
+
+
+class Decaying(Banked):
+    def training_step(self, batch):
+        self.bank.mul_(0.99)
+        return super().training_step(batch)
+
+
 def test_a_buffer_whose_copy_does_not_fit_is_a_skip():
     def run(guard):
-        return fit(lambda: Banked(32 * MB), guard, Room(64 * MB)).state
+        return fit(lambda: Decaying(32 * MB), guard, Room(64 * MB)).state
 
     guard = PrecisionGuard()
     assert_same_bits(run(guard), run(PrecisionGuard(shadow=False)))
