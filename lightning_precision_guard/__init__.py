@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ._flags.override import precision_policy
     from ._flags.probe import precision_state
     from ._policy import Policy
-    from ._records import Check, Culprit, PrecisionState, Report
+    from ._records import Check, Culprit, Limit, PrecisionState, Report, Site
     from ._replay.current import in_shadow
     from ._strict.region import strict_fp32
     from ._tools.audit import assert_precision_safe, audit, replay_failure
@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Check",
     "Culprit",
+    "Limit",
     "Policy",
     "PrecisionDivergenceError",
     "PrecisionDivergenceWarning",
@@ -32,6 +33,7 @@ __all__ = [
     "PrecisionGuardWarning",
     "PrecisionState",
     "Report",
+    "Site",
     "assert_precision_safe",
     "audit",
     "compare_policies",
@@ -52,7 +54,7 @@ _HOMES = {
     "._flags.override": ["precision_policy"],
     "._policy": ["Policy"],
     "._flags.probe": ["precision_state"],
-    "._records": ["Check", "Culprit", "PrecisionState", "Report"],
+    "._records": ["Check", "Culprit", "Limit", "PrecisionState", "Report", "Site"],
     "._replay.current": ["in_shadow"],
     "._strict.region": ["strict_fp32"],
     "._tools.audit": ["assert_precision_safe", "audit", "replay_failure"],

@@ -42,6 +42,15 @@ class PrecisionState:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """The largest error that passes in one check."""
+
+    value: float
+    reason: str = ""
+    """Why it is above the tolerance. Empty where it is the tolerance."""
+
+
+@dataclass(frozen=True)
 class Check:
     """One step replayed as trained and in strict FP32. Errors are relative, and None where they do not apply."""
 
@@ -61,6 +70,11 @@ class Check:
     rank: int = 0
     batch_share: float = 1.0
     """Under 1 where memory sufficed for only a part of the batch."""
+    limits: dict[str, Limit] = field(default_factory=dict, hash=False)
+    """For "loss", "gradient" and each of ``metric_errors``. A metric with one of those two names has "logged " first."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"limits": {}} | state)  # A pickle may be older than that field.
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,42 @@ class Culprit:
     """Its entry for ``strict_functions`` or ``strict_modules``. None for a function that no dotted path reaches."""
     source: str = ""
     """Its source text, starting at ``line``."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A line of code at fault."""
+
+    file: str
+    line: int
+    source: str
+    """Its text, without indentation. Empty where the code has no source."""
+    operation: str = ""
+    """What rounds there, such as "matmul" or "cast". It is "call" for the user's line that leads into a library."""
+    reason: str = ""
+    """Why the rounding does harm. Empty where the replays' numbers do not show it."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A statement, or a whole function or submodule, that the guard keeps in FP32."""
+
+    scope: Culprit
+    """What is pinned, or the function that holds the statement."""
+    statement: str | None = None
+    """In a spelling that does not depend on layout or comments. None for the whole scope."""
+    occurrence: int = 0
+    """Which one it is among the function's statements of that spelling."""
+    line: int = 0
+    """Where the statement was when it was pinned."""
+    overrides_casts: bool = False
+    """Whether 16-bit casts, factories and autocast inside it are undone too, which ``strict_fp32`` does not do."""
+    narrows: bool = False
+    """Whether the statement's results go back to 16 bits, for code that cannot take float32."""
+
+    @property
+    def name(self) -> str:
+        return f"{os.path.basename(self.scope.file)}:{self.line}" if self.statement else self.scope.name
 
 
 @dataclass(frozen=True)
@@ -105,6 +155,10 @@ class Report:
     """The share of the run's wall time that went to checks."""
     unchecked: list[str] = field(default_factory=list)
     """What ran in reduced precision and was not compared with FP32, in words."""
+    sites: list[Site] = field(default_factory=list)
+    """The lines at fault. ``culprits`` has the scopes around them."""
+    fast_share: float | None = None
+    """The share of the matmul and convolution work that stays in reduced precision once the fix is in."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report()) | state)  # A pickle may be older than some of the fields.

@@ -274,7 +274,10 @@ class Journal:
     def _copy(self, value: Any) -> Any:
         """For an object whose state lies in C, such as a hash or an image's pixels, if it can copy itself."""
         self._opaque(value)
-        return value if self._has_rivals or gc.get_referents(value) not in ([], [type(value)]) else value.copy()
+        if not self._has_rivals and all(part is type(value) for part in gc.get_referents(value)):
+            with suppress(Exception):
+                return value.copy()
+        return value
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         replacement = self._tensor_for(tensor)
