@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from .._records import Culprit
+from .._records import Culprit, Pin
 from .._replay.replayer import Replayer
 from .._replay.variants import AS_TRAINED, STRICT, Variant
 from .._utils.distributed import Aborted
@@ -91,7 +91,7 @@ class CulpritSearch:
     def _replay(self, culprits: list[Culprit]) -> dict[str, float]:
         with suppress(Aborted), self._ranks.sync_errors(), ExitStack() as undo:
             for culprit in culprits:
-                self._pinner.pin(culprit, undo)
+                self._pinner.pin(Pin(culprit), undo)
             return self._measured.errors_of(AS_TRAINED)
         return {}
 

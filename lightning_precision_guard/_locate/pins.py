@@ -1,21 +1,46 @@
-"""Makes culprits strict, given only their records, which is all that another rank or a resumed run has."""
+"""Puts pins in force, given only their records, which is all that another rank or a resumed run has."""
 
+import ntpath
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from types import FunctionType
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-from .._records import Culprit
-from .._strict import functions
+from .._records import Culprit, Pin
+from .._strict import functions, lines
+from .._strict.casts import Strength
 from .._strict.modules import mark_module, matching, named_modules
+from .._strict.rewrite import Statement, codes_in, spellings
 from .._utils.user_code import find_functions
 
 
 def display_name(function: Callable[..., Any]) -> str:
     return function.__qualname__.rpartition("<locals>.")[2]
+
+
+def line_pin(scope: Culprit, function: FunctionType, line: int) -> Pin | None:
+    """The pin of the statement that holds a line of ``function``, or None if it cannot be pinned.
+
+    Statements that share the line, as in ``if ready: y = x @ w``, are pinned together.
+    """
+    source = lines.source_of(function)
+    statements = source.statements(source.code) if source else []
+    held = [statement for statement in statements if statement.place[0] <= line <= statement.last_line]
+    if not (source and held):
+        return None
+    wanted = [statement.spelling for statement in held]
+    # The record of a function that is marked now may tell where its trampoline is.
+    scope = replace(scope, file=source.code.co_filename, line=source.code.co_firstlineno)
+    return Pin(scope, "\n".join(wanted), _occurrences(wanted, statements).index(held), held[0].place[0])
+
+
+def _occurrences(wanted: list[str], statements: list[Statement]) -> list[list[Statement]]:
+    runs = (statements[start : start + len(wanted)] for start in range(len(statements)))
+    return [run for run in runs if run and [statement.spelling for statement in run] == wanted]
 
 
 class Pinner:
@@ -28,39 +53,79 @@ class Pinner:
         self._modules = [named_modules(root) for root in roots]
         self._near = [*(module for root in roots for module in root.modules()), *near]
         self._functions: dict[Culprit, list[Any]] = {}
+        """For each scope, the live functions that are it, or that define it when they run."""
 
     def know(self, culprit: Culprit, function: Callable[..., Any]) -> None:
+        function = functions.owner_of(function)
         self._functions[culprit] = [function] if culprit.target else list({function, *self._find(culprit)})
 
-    def mark_modules(self, pattern: str, undo: ExitStack) -> bool:
+    def mark_modules(self, pattern: str, undo: ExitStack, strength: Strength = Strength.STRICT) -> bool:
         found = [modules[name] for modules in self._modules for name in matching(pattern, modules)]
         for module in found:
-            mark_module(module, undo)
+            mark_module(module, undo, strength)
         return bool(found)
 
     def resolve(self, path: str) -> Callable[..., Any]:
         return functions.resolve(path, self._near)
 
-    def pin(self, culprit: Culprit, undo: ExitStack) -> bool:
-        """False if the model has no such scope."""
-        if culprit.kind == "module":
-            return self.mark_modules(culprit.name, undo)
-        if culprit not in self._functions:
-            self._functions[culprit] = self._find(culprit)
-        for function in self._functions[culprit]:
-            functions.mark_function(function, undo)
-        return bool(self._functions[culprit])
+    def pin(self, pin: Pin, undo: ExitStack) -> bool:
+        """Keep the pin in force until ``undo`` closes. False if its scope or its statement no longer exists."""
+        scope, strength = pin.scope, Strength.STRICT
+        if pin.overrides_casts:
+            strength = Strength.NARROWS if pin.narrows else Strength.OVERRIDES_CASTS
+        if scope.kind == "module":
+            return self.mark_modules(scope.name, undo, strength)
+        if scope not in self._functions:
+            self._functions[scope] = self._find(scope)
+        return any([_pin_in(function, pin, strength, undo) for function in self._functions[scope]])  # noqa: C419
 
-    def _find(self, culprit: Culprit) -> list[Any]:
-        try:
-            return [self.resolve(culprit.target or "")]
-        except ValueError:
-            bodies = set(functions.originals.values())
+    def _find(self, scope: Culprit) -> list[Any]:
+        with suppress(ValueError):
+            return [self.resolve(scope.target or "")]
+        name = ntpath.basename(scope.file)  # It splits the paths of any system.
+
+        def is_home(file: object) -> bool:
+            return isinstance(file, str) and file.endswith(name) and ntpath.basename(file) == name
+
+        def holds_it(function: FunctionType) -> bool:
+            return is_home(lines.original_code(function).co_filename) and bool(_definitions(function, scope))
+
         namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
-        homes = [namespace for namespace in namespaces if namespace.get("__file__") == culprit.file]
+        homes = [namespace for namespace in namespaces if is_home(namespace.get("__file__"))]
+        found = list(dict.fromkeys(map(functions.owner_of, find_functions([*self._near, *homes], holds_it))))
+        # Names need not be unique, so those that are still in the recorded place come first.
+        found = [f for f in found if lines.original_code(f).co_filename == scope.file] or found
+        return [f for f in found if any(code.co_firstlineno == scope.line for code in _definitions(f, scope))] or found
 
-        def is_it(function: FunctionType) -> bool:
-            same_place = function.__code__.co_filename == culprit.file and display_name(function) == culprit.name
-            return same_place and (function.__name__ != "<lambda>" or function.__code__.co_firstlineno == culprit.line)
 
-        return [function for function in find_functions([*self._near, *homes], is_it) if function not in bodies]
+def _definitions(function: FunctionType, scope: Culprit) -> list[CodeType]:
+    """The function's code if it has the scope's name, or else that of its local functions which have."""
+    own, *inner = codes_in(lines.original_code(function))
+    if display_name(function) == scope.name:
+        return [own] if own.co_name != "<lambda>" or own.co_firstlineno == scope.line else []
+    found = [code for code in inner if code.co_name == scope.name.rpartition(".")[2] and not scope.target]
+    return [code for code in found if code.co_firstlineno == scope.line] or found
+
+
+def _pin_in(function: Any, pin: Pin, strength: Strength, undo: ExitStack) -> bool:
+    is_it = bool(pin.scope.target) or display_name(function) == pin.scope.name
+    if is_it and pin.statement is None:
+        functions.mark_function(function, undo, strength)
+        return True
+    wrapped = getattr(function, "__wrapped__", None)
+    if is_it and wrapped and _pin_in(wrapped, pin, strength, undo):
+        return True
+    if not isinstance(function, FunctionType) or not (source := lines.source_of(function)):
+        return False
+    edits: list[lines.Edit] = []
+    for code in [source.code] if is_it else _definitions(function, pin.scope):
+        statements = source.statements(code)
+        if pin.statement is None:  # A function that is made anew at each call has no object to mark.
+            inner = min(strength, Strength.OVERRIDES_CASTS)
+            edits += [(statement.place, strength if statement.returns else inner) for statement in statements]
+        else:
+            runs = _occurrences(spellings(pin.statement), statements)[pin.occurrence :][:1]
+            edits += [(statement.place, strength) for run in runs for statement in run]
+    if edits:
+        lines.mark_statements(function, source, edits, undo)
+    return bool(edits)

@@ -11,7 +11,7 @@ from .._flags.probe import precision_state
 from .._locate.pins import Pinner
 from .._options import Options
 from .._policy import FP32, Policy
-from .._records import Culprit, Event, PrecisionState
+from .._records import Culprit, Event, Pin, PrecisionState
 from .._replay.current import in_shadow
 from .._report.summary import describe_measurement
 from .._strict import strict_state
@@ -96,7 +96,7 @@ class PrecisionRun:
         for path in options.strict_functions:
             with nullcontext() if complete else suppress(ValueError):
                 mark_function(pinner.resolve(path), self._marks)
-        missing = [culprit.name for culprit in self.saved.pins if not pinner.pin(culprit, self._marks)]
+        missing = [culprit.name for culprit in self.saved.pins if not pinner.pin(Pin(culprit), self._marks)]
         if missing and complete:
             context.warn_once("pins", f"the model has no {listed(missing)}, which the checkpoint had pinned to FP32.")
         self.half = context.half
@@ -142,7 +142,7 @@ class PrecisionRun:
     def pin(self, culprits: list[Culprit], step: int) -> None:
         pinner = Pinner(self.context.modules, self.context.near)
         for culprit in culprits:
-            pinner.pin(culprit, self._marks)
+            pinner.pin(Pin(culprit), self._marks)
         self.saved.pins += culprits
         self.saved.add_event(Event(step, "pin", f"pinned {listed([culprit.name for culprit in culprits])}"))
 

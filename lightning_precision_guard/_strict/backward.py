@@ -163,21 +163,33 @@ def _leave_node(caller: int, produced: tuple[Tensor | None, ...], received: tupl
         mark(nodes_of(produced), running.first, older=older, make_mode=running.make_mode, caller=caller)
 
 
-def shield_outer_checkpoint(outermost: bool) -> saved_tensors_hooks | None:
-    """Hooks for a region inside a checkpoint, so that recomputing the code around it does not turn strict too."""
+def shield_outer_checkpoint(outermost: bool, own_mode: MakeMode | None) -> saved_tensors_hooks | None:
+    """Hooks for a region inside a checkpoint, so that recomputing the code around it does not turn strict too.
+
+    An inner region that has a mode of its own takes back only that mode, as the checkpoint may be in the outer region.
+    """
     hooks = saved_tensor_hooks()
     if hooks is None:
         return None
     pack, unpack = hooks
-    return saved_tensors_hooks(pack, partial(_unpack_unstrictly, unpack) if outermost else unpack)
+    if own_mode:
+        unpack = partial(_unpack_unstrictly, None if outermost else own_mode, unpack)
+    return saved_tensors_hooks(pack, unpack)
 
 
-def _unpack_unstrictly(unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+def _unpack_unstrictly(only: MakeMode | None, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
     running = _running_nodes() if current_backward_id() != -1 else []
-    for node in reversed(running):
-        node.close()
+    before = list(running)
+    _run_only(running, [node for node in before if only and node.make_mode is not only])
     try:
         return unpack(packed)
     finally:
-        for node in running:
-            node.open()
+        _run_only(running, before)
+
+
+def _run_only(running: list[_RunningNode], nodes: list[_RunningNode]) -> None:
+    while running:
+        running.pop().close()
+    for node in nodes:
+        node.open()
+        running.append(node)

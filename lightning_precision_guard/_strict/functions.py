@@ -9,23 +9,27 @@ from difflib import get_close_matches
 from functools import partial
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from .._utils.choices import quoted
-from .._utils.patching import assign
 from . import strict_state
+from .casts import Strength, call_at
 from .modules import is_metric_class, mark_module
 from .operations import StrictOperations
-from .region import call_strictly, check_markable, strict_fp32
+from .region import check_markable, wrap_strictly
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 originals: dict[int, Callable[..., Any]] = {}
 """The real body of each function whose code is swapped out now."""
 _wrappers: dict[int, Callable[..., Any]] = {}
 _keys = itertools.count()
-_swapped: set[Callable[..., Any]] = set()
+_bodies: dict[FunctionType, list[FunctionType]] = {}
+"""For each intercepted function, the body of each interception, the earliest first."""
+_marks: dict[Callable[..., Any], "_Mark"] = {}
 
 _TRAMPOLINE = """
 def outer({cells}):
@@ -40,14 +44,6 @@ def outer({cells}):
 
 def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return _wrappers[key](originals[key], args, kwargs)
-
-
-def _call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
-    is_eager_torch = str(function.__module__).startswith("torch.") and not torch.compiler.is_compiling()
-    if is_eager_torch and strict_state.thread.regions and not StrictOperations.active():
-        return function(*args, **kwargs)
-    return call_strictly(function, args, kwargs)
 
 
 def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
@@ -114,20 +110,51 @@ def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str,
     raise ValueError(f"strict_functions: {path!r} does not exist, as there is no module {parts[0]!r}.")
 
 
-def mark_function(function: Any, undo: ExitStack) -> None:
-    if function in _swapped:
-        return
-    _swapped.add(function)
-    undo.callback(_swapped.discard, function)
-    if isinstance(function, FunctionType):
-        intercept(function, _call_marked, undo)
-    elif isinstance(function, nn.Module):
-        mark_module(function, undo)
+def mark_function(function: Any, undo: ExitStack, strength: Strength = Strength.STRICT) -> None:
+    """Mark until ``undo`` closes. Of several marks on one function, the strongest counts."""
+    if isinstance(function, nn.Module):
+        mark_module(function, undo, strength)
     elif _is_autograd_function(function):
-        mark_function(function.forward, undo)
-        mark_function(function.backward, undo)
+        mark_function(function.forward, undo, strength)
+        mark_function(function.backward, undo, strength)
     else:
-        _rebind_everywhere(function, undo)
+        function = owner_of(function)
+        if function not in _marks:
+            _marks[function] = _Mark(function)
+        _marks[function].add(strength, undo)
+
+
+class _Mark:
+    """Keeps one function strict for as long as anybody asks for it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._undo = function, ExitStack()
+        self._asked: list[Strength] = []
+        self._strength = Strength.STRICT
+        if isinstance(function, FunctionType):
+            intercept(function, self._call, self._undo)
+        else:
+            _rebind_everywhere(function, self._call, self._undo)
+
+    def add(self, strength: Strength, undo: ExitStack) -> None:
+        self._asked.append(strength)
+        self._strength = max(self._asked)
+        undo.callback(self._remove, strength)
+
+    def _remove(self, strength: Strength) -> None:
+        self._asked.remove(strength)
+        self._strength = max(self._asked, default=strength)
+        if not self._asked:
+            del _marks[self._function]
+            self._undo.close()
+
+    def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
+        is_torch = isinstance(function, FunctionType) and str(function.__module__).startswith("torch.")
+        is_eager_torch = is_torch and not torch.compiler.is_compiling()
+        if is_eager_torch and strict_state.thread.regions and not StrictOperations.active():
+            return function(*args, **kwargs)
+        return call_at(self._strength, function, args, kwargs)
 
 
 def intercept(function: FunctionType, wrapper: Callable[..., Any], undo: ExitStack) -> None:
@@ -136,9 +163,30 @@ def intercept(function: FunctionType, wrapper: Callable[..., Any], undo: ExitSta
     body = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
     originals[key], _wrappers[key] = body, wrapper
+    _bodies.setdefault(function, []).append(body)
     undo.callback(_wrappers.pop, key)
     undo.callback(originals.pop, key)
-    assign(undo, function, "__code__", _trampoline(code, key))
+    undo.callback(_take_out, function, body)
+    function.__code__ = _trampoline(code, key)
+
+
+def _take_out(function: FunctionType, body: FunctionType) -> None:
+    """End one interception. Meanwhile its body may have got line pins, and a later one may have taken its code."""
+    bodies = _bodies[function]
+    [*bodies, function][bodies.index(body) + 1].__code__ = body.__code__
+    bodies.remove(body)
+    if not bodies:
+        del _bodies[function]
+
+
+def body_of(function: FunctionType) -> FunctionType:
+    """What holds the function's real code: itself, unless it is intercepted."""
+    return _bodies.get(function, [function])[0]
+
+
+def owner_of(body: _F) -> _F:
+    """The intercepted function whose body this is, or else itself."""
+    return next((cast(_F, function) for function, bodies in _bodies.items() if body in bodies), body)
 
 
 def _trampoline(code: CodeType, key: int) -> CodeType:
@@ -164,9 +212,9 @@ def _trampoline(code: CodeType, key: int) -> CodeType:
     return namespace["outer"](*code.co_freevars).__code__.replace(co_name=code.co_name)
 
 
-def _rebind_everywhere(function: Callable[..., Any], undo: ExitStack) -> None:
+def _rebind_everywhere(function: Callable[..., Any], call: Callable[..., Any], undo: ExitStack) -> None:
     """A built-in has no code to swap, so replace it in each module that has a name for it."""
-    strict = strict_fp32(function)
+    strict = wrap_strictly(function, call)
     undo.callback(_rebind, strict, function)  # This also finds the modules that were imported meanwhile.
     _rebind(function, strict)
 

@@ -11,9 +11,10 @@ from typing import Any
 from torch import nn
 
 from .._utils.choices import quoted
-from .._utils.patching import patch
+from .._utils.patching import assign, patch
 from .._utils.user_code import FRAMEWORKS
-from .region import call_strictly, runs_later
+from .casts import Strength, call_at
+from .region import runs_later
 
 _FRAMEWORKS = ("torch", "torchmetrics", "builtins", *FRAMEWORKS)
 _WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -22,6 +23,8 @@ _FUSED_BY_PARENT = (nn.Linear, nn.LayerNorm, nn.MultiheadAttention)
 
 class _StrictMethod:
     """Stands for one method on one instance. Unlike a closure, it follows the module into a pickle or a deep copy."""
+
+    strength = Strength.STRICT
 
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name = module, name
@@ -35,8 +38,8 @@ class _StrictMethod:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.own is not None:
-            return call_strictly(self.own, args, kwargs)
-        return call_strictly(getattr(type(self.module), self.name), (self.module, *args), kwargs)
+            return call_at(self.strength, self.own, args, kwargs)
+        return call_at(self.strength, getattr(type(self.module), self.name), (self.module, *args), kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """Code that inspects ``forward`` finds what it would on the method."""
@@ -56,6 +59,7 @@ class _MetricState:
         for name in ("update", "compute"):
             state[name] = method = _StrictMethod(self.metric, name)
             method.own = None  # The copy makes its own wrapper.
+            method.strength = getattr(vars(self.metric).get(name), "strength", method.strength)
         return state
 
 
@@ -92,13 +96,15 @@ def check_patterns(patterns: Iterable[str], modules: Mapping[str, nn.Module]) ->
             raise ValueError(f"strict_modules: {pattern!r} matches no submodule. {hint}")
 
 
-def mark_module(module: nn.Module, undo: ExitStack) -> None:
+def mark_module(module: nn.Module, undo: ExitStack, strength: Strength = Strength.STRICT) -> None:
     """Make every way into the module strict: its methods, and its submodules, which others may call directly."""
     for member in module.modules():
         for name in _entry_points(member, all_methods=member is module):
             if not isinstance(vars(member).get(name), _StrictMethod):
                 getattr(member, name)  # A ScriptModule puts its method on the instance at the first access.
                 patch(undo, member, name, _StrictMethod(member, name))
+            if strength > (method := vars(member)[name]).strength:
+                assign(undo, method, "strength", strength)
         if is_metric(member) and "__getstate__" not in vars(member):
             patch(undo, member, "__getstate__", _MetricState(member))
     if isinstance(module, _FUSED_BY_PARENT) and _keep_unfused not in module._forward_pre_hooks.values():

@@ -20,7 +20,7 @@ from .._utils.torch_private import (
 )
 from . import backward, upcast
 
-_STARTS_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+STARTS_BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _PRUNE_EVERY = 4096
 
 
@@ -37,10 +37,10 @@ class StrictOperations(TorchFunctionMode):
         self._results: list[weakref.ref[Tensor]] = []
         self._prune_at = _PRUNE_EVERY
 
-    @staticmethod
-    def active() -> "StrictOperations | None":
+    @classmethod
+    def active(cls) -> "StrictOperations | None":
         for index in range(function_mode_count()):
-            if isinstance(mode := function_mode_at(index), StrictOperations):
+            if isinstance(mode := function_mode_at(index), cls):
                 return mode
         return None
 
@@ -50,7 +50,7 @@ class StrictOperations(TorchFunctionMode):
         kwargs = kwargs or {}
         if next_sequence_number() != self._next:
             self._missed_nodes = True
-        if func in _STARTS_BACKWARD:
+        if func in STARTS_BACKWARD:
             result = self._run_backward(func, args, kwargs)
         elif (
             self.upcasts
@@ -99,11 +99,13 @@ class StrictOperations(TorchFunctionMode):
         if self._missed_nodes or next_sequence_number() != self._next:
             self.track(list(frame.f_locals.values()))
 
+    def _mode_for_backward(self) -> "type[StrictOperations] | None":
+        return StrictOperations if self._upcaster else None
+
     def mark_nodes(self) -> None:
         if self._upcaster:
             self._upcaster.finish()
         if next_sequence_number() > self._first and (self._hooks_nodes or self._upcaster):
             nodes = backward.nodes_of([reference() for reference in self._results])
-            make_mode = StrictOperations if self._upcaster else None
-            backward.mark(nodes, self._first, recomputes=self._recomputes, make_mode=make_mode)
+            backward.mark(nodes, self._first, recomputes=self._recomputes, make_mode=self._mode_for_backward())
         self._first, self._results = next_sequence_number(), []

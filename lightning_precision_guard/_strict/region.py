@@ -36,7 +36,7 @@ _NOTHING = nullcontext()
 _told_of_half_weights: set[object] = set()
 
 
-def _never_compiled(function: _F) -> _F:
+def never_compiled(function: _F) -> _F:
     """Dynamo drops flag writes in silence, so a region has to break the graph."""
     disable: Callable[..., _F] = torch.compiler.disable
     if "reason" in inspect.signature(disable).parameters:
@@ -46,14 +46,15 @@ def _never_compiled(function: _F) -> _F:
     return disable(function)
 
 
-class _Region:
+class Region:
     """One entry into strict FP32, open until :meth:`close`. Inside another it gets no mode, and uses that one's."""
 
     __slots__ = ("autocast", "hold", "hooks", "mode")
 
     def __init__(self, mode: StrictOperations | None) -> None:
         self.mode = mode
-        self.hooks = backward.shield_outer_checkpoint(outermost=mode is not None)
+        is_outermost = mode is not None and StrictOperations.active() is None
+        self.hooks = backward.shield_outer_checkpoint(is_outermost, type(mode) if mode else None)
         self.autocast = autocast_devices()
         # Compiled code would hide its operations, and builds its backward under the flags of a later time.
         force_eager.__enter__()
@@ -93,7 +94,7 @@ def call_strictly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     return _call_in_region(function, args, kwargs)
 
 
-@_never_compiled
+@never_compiled
 def _call_in_region(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     half_arguments = upcast.has_half((args, kwargs), depth=4)
     autocast, half_weights = autocast_devices(), strict_state.half_weights()
@@ -111,7 +112,7 @@ def _call_in_region(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
     with ExitStack() if half_arguments and upcasts else _NOTHING as undo:
         if undo:
             args, kwargs = upcast.upcast_arguments((args, kwargs), undo, {})
-        region = _Region(None if outer or _is_packed(args) else operations)
+        region = Region(None if outer or is_packed(args) else operations)
         try:
             operations.upcasts = upcasts
             result = function(*args, **kwargs)
@@ -134,7 +135,7 @@ def _is_covered(outer: StrictOperations | None) -> bool:
     return strict_state.thread.regions > 0 and saved_tensor_hooks() is None and _flags.all_strict()
 
 
-def _is_packed(args: tuple[Any, ...]) -> bool:
+def is_packed(args: tuple[Any, ...]) -> bool:
     """TransformerEncoder packs its batch for inference, and its layers then refuse to run under any mode."""
     tensors = [item for item in args[:2] if isinstance(item, torch.Tensor) and item.is_nested]
     return bool(tensors) and tensors[0].layout == torch.strided and not tensors[0].requires_grad
@@ -149,7 +150,7 @@ def _has_half_module(function: Callable[..., Any], args: tuple[Any, ...]) -> boo
 class _BlockOperations(StrictOperations):
     """A ``with`` block may stand in a compiled function, where dynamo would go on to compile the mode itself."""
 
-    @_never_compiled
+    @never_compiled
     def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
         return StrictOperations.__torch_function__(self, *args, **kwargs)
 
@@ -158,7 +159,7 @@ class _OpenBlocks(threading.local):
     """The ``with`` blocks that this thread is in."""
 
     def __init__(self) -> None:
-        self.regions: list[_Region] = []
+        self.regions: list[Region] = []
 
 
 _blocks = _OpenBlocks()
@@ -167,16 +168,16 @@ _blocks = _OpenBlocks()
 class _Strict(AbstractContextManager[None]):
     """What ``strict_fp32()`` returns: a context manager that can also decorate."""
 
-    @_never_compiled
+    @never_compiled
     def __enter__(self) -> None:
         mode = None
         if StrictOperations.active() is None:
             is_held = strict_state.run.holds_fp32 and not autocast_devices() and _flags.all_strict()
             # Under 16-bit weights, float32 results could not be narrowed again for the layers after the block.
             mode = _BlockOperations(upcasts=not strict_state.half_weights(), hooks_nodes=not is_held)
-        _blocks.regions.append(_Region(mode))
+        _blocks.regions.append(Region(mode))
 
-    @_never_compiled
+    @never_compiled
     def __exit__(self, *exception: object) -> None:
         region, caller = _blocks.regions.pop(), sys._getframe(2)
         try:
@@ -218,11 +219,16 @@ def _decorate(function: Any) -> Any:
 
         mark_module(function, ExitStack())
         return function
+    return wrap_strictly(function, call_strictly)
+
+
+def wrap_strictly(function: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
+    """A marked function that runs ``call(function, args, kwargs)``."""
     check_markable(function)
 
     @functools.wraps(function)
     def strict_function(*args: Any, **kwargs: Any) -> Any:
-        return call_strictly(function, args, kwargs)
+        return call(function, args, kwargs)
 
     setattr(strict_function, _TAG, True)
     return strict_function

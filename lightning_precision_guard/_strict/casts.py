@@ -1,0 +1,191 @@
+"""Strict regions that also undo the 16-bit casts, factories and autocast of the code inside them."""
+
+import re
+import sys
+import threading
+from collections.abc import Callable
+from enum import IntEnum
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._flags.autocast import HALF_DTYPES, autocast_devices, switch_autocast
+from .._utils.torch_private import tree_leaves
+from . import strict_state, upcast
+from .operations import STARTS_BACKWARD, StrictOperations
+from .region import NEEDS_GRAPH_BREAK, Region, call_strictly, is_packed, never_compiled
+
+_METHODS = {"half": torch.float16, "bfloat16": torch.bfloat16}
+_CASTS = frozenset(("to", "type", "type_as", *_METHODS))
+_TENSOR_TYPE = re.compile(r"(Half|BFloat16)(?=Tensor$)")
+# To these, a type says how to read memory that already holds values.
+_READS_BYTES = frozenset(("view", "frombuffer", "from_file"))
+_REBUILDS_TENSORS = ("torch._utils", "torch.storage", "torch.serialization")
+_default_dtype_lock = threading.RLock()
+
+
+class Strength(IntEnum):
+    """How far a pin goes. Each does all that the one before it does."""
+
+    STRICT = 1
+    OVERRIDES_CASTS = 2
+    NARROWS = 3
+
+
+def without_half_dtypes(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], torch.dtype | None]:
+    """The same call asking for float32 wherever it names a 16-bit type, and the type that it named, if any."""
+    name, named = getattr(func, "__name__", "").partition(".")[0], None
+    if name in _METHODS:
+        return Tensor.float, args, kwargs, _METHODS[name]
+    if name in _READS_BYTES:
+        return func, args, kwargs, None
+
+    def widened(value: Any) -> Any:
+        nonlocal named
+        if isinstance(value, torch.dtype) and value in HALF_DTYPES:
+            named = value
+            return torch.float32
+        if name == "type" and isinstance(value, (str, type)):
+            text = value if isinstance(value, str) else f"{value.__module__}.{value.__name__}"
+            if found := _TENSOR_TYPE.search(text):
+                named = _METHODS[found[0].lower()]
+                return _TENSOR_TYPE.sub("Float", text)
+        return value
+
+    args, kwargs = tuple(map(widened, args)), {key: widened(value) for key, value in kwargs.items()}
+    return func, args, kwargs, named
+
+
+class CastOverride(StrictOperations):
+    """The mode of a region in which no operation gives 16 bits. Inside a plain region it lies on top of that one's."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cast: torch.dtype | None = None
+        self._widened: torch.dtype | None = None
+
+    @never_compiled
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        switch_autocast(devices := autocast_devices(), False)
+        try:
+            if func in STARTS_BACKWARD or not upcast.computes(func, args):
+                return StrictOperations.__torch_function__(self, func, types, args, kwargs)
+            return self._compute(func, types, args, kwargs or {})
+        finally:
+            switch_autocast(devices, True)
+
+    def _compute(self, func: Callable[..., Any], types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        wide_func, wide_args, wide_kwargs, named = without_half_dtypes(func, args, kwargs)
+        if named and _is_rebuilding():
+            return func(*args, **kwargs)
+        self._cast = named or self._cast
+        result = self._call_with_wide_default(wide_func, types, wide_args, wide_kwargs)
+        is_cast = getattr(func, "__name__", "") in _CASTS and (named or upcast.has_half((args[1:], kwargs)))
+        if is_cast and args and result is args[0]:  # The caller counts on a copy, and may write to it.
+            self.track(result := result.clone())
+        return result
+
+    def _call_with_wide_default(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The default type is process-wide, so it changes only for the length of an operation that may use it."""
+        if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].dim()):
+            with _default_dtype_lock:
+                if (default := torch.get_default_dtype()) in HALF_DTYPES:
+                    try:
+                        torch.set_default_dtype(torch.float32)
+                        return StrictOperations.__torch_function__(self, func, types, args, kwargs)
+                    finally:
+                        torch.set_default_dtype(default)
+        return StrictOperations.__torch_function__(self, func, types, args, kwargs)
+
+    def _call_upcast(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, Tensor) and value.dtype in HALF_DTYPES:
+                self._widened = value.dtype
+        return super()._call_upcast(func, args, kwargs)
+
+    def _mode_for_backward(self) -> type[StrictOperations]:
+        return CastOverride
+
+    def narrow(self, value: Any) -> Any:
+        """``value`` in the 16-bit type that was in play. Call it while this mode is the innermost."""
+        dtype = strict_state.half_weights() or self.half_weights or self._cast or self._widened
+        if dtype is None or strict_state.thread.is_reference:  # There, the layers after it have float32 weights.
+            return value
+        self.__exit__(None, None, None)
+        try:
+            if any(isinstance(leaf, Tensor) and leaf.dtype == torch.float32 for leaf in tree_leaves(value)):
+                value = upcast.narrow(value, dtype)
+                self.track(tree_leaves(value))
+            return value
+        finally:
+            self.__enter__()
+
+
+def _is_rebuilding() -> bool:
+    """Unpickling makes an empty tensor, and then points it at the saved bytes."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(("torch._dynamo.", "lightning_precision_guard.")):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") in _REBUILDS_TENSORS
+
+
+class _OpenRegions(threading.local):
+    """The regions that override casts on this thread."""
+
+    def __init__(self) -> None:
+        self.regions: list[Region] = []
+
+
+_open = _OpenRegions()
+
+
+class OverridingCasts:
+    """A ``with`` block that is strict and overrides casts."""
+
+    @never_compiled
+    def __enter__(self) -> None:
+        _open.regions.append(Region(None if CastOverride.active() else CastOverride()))
+
+    @never_compiled
+    def __exit__(self, *exception: object) -> None:
+        region = _open.regions.pop()
+        try:
+            if operations := CastOverride.active():
+                operations.track_variables(sys._getframe(2))
+        finally:
+            region.close()
+
+    def __repr__(self) -> str:
+        """All that torch 2.6 shows when it cannot compile the block."""
+        return f"<{NEEDS_GRAPH_BREAK}>"
+
+
+@never_compiled
+def narrowed(value: Any) -> Any:
+    """Fit a result of the innermost ``OverridingCasts`` block for 16-bit code, unless an outer one overrides that."""
+    mode = _open.regions[-1].mode
+    return mode.narrow(value) if isinstance(mode, CastOverride) else value
+
+
+def call_at(strength: Strength, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if strength == Strength.STRICT:
+        return call_strictly(function, args, kwargs)
+    return _call_overriding(function, args, kwargs, strength == Strength.NARROWS)
+
+
+@never_compiled
+def _call_overriding(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], narrows: bool) -> Any:
+    # torch's own Python functions hand themselves to the mode, which calls them again with the mode off.
+    if _open.regions and str(getattr(function, "__module__", "")).startswith("torch.") and not CastOverride.active():
+        return function(*args, **kwargs)
+    if is_packed(args):
+        return call_strictly(function, args, kwargs)
+    with OverridingCasts():
+        result = call_strictly(function, args, kwargs)
+        return narrowed(result) if narrows else result

@@ -1,0 +1,80 @@
+"""Makes single statements of a live function strict, by swapping its code for a recompiled one."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from types import CodeType, FunctionType
+from typing import NamedTuple
+
+from .casts import Strength
+from .functions import body_of, owner_of
+from .rewrite import Place, Source, codes_in, counterpart
+
+Edit = tuple[Place, Strength]
+
+
+class _Version(NamedTuple):
+    """Code that was compiled from that of the user, ``original``, with ``edits``."""
+
+    code: CodeType
+    original: CodeType
+    edits: frozenset[Edit]
+
+
+_versions: dict[int, _Version] = {}
+"""By the id of the code. They are kept, so that a compiler which has seen a set of pins knows it again."""
+_marked: dict[FunctionType, tuple[Source, Counter[Edit]]] = {}
+
+
+def original_code(function: FunctionType) -> CodeType:
+    """The code that the user wrote, whatever marks and pins the function has now."""
+    code = body_of(function).__code__
+    return _versions[id(code)].original if id(code) in _versions else code
+
+
+def source_of(function: FunctionType) -> Source | None:
+    function = owner_of(function)
+    return _marked[function][0] if function in _marked else Source.of(original_code(function))
+
+
+def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit], undo: ExitStack) -> None:
+    """Make statements strict until ``undo`` closes. They may be those of a function that this one defines."""
+    function, added = owner_of(function), Counter(edits)
+    _, counts = _marked.setdefault(function, (source, Counter()))
+
+    def take_back() -> None:
+        counts.subtract(added)
+        if not +counts:
+            _marked.pop(function, None)
+        _install(function, source, frozenset(+counts))
+
+    counts.update(added)
+    undo.callback(take_back)
+    _install(function, source, frozenset(+counts))
+
+
+def _install(function: FunctionType, source: Source, edits: frozenset[Edit]) -> None:
+    body, original = body_of(function), original_code(function)
+    old, unedited = body.__code__, original
+    for outer, (_, counts) in _marked.items():  # A closure also has the pins of the function that made it.
+        if outer is not function and any(code is original for code in list(codes_in(original_code(outer)))[1:]):
+            unedited = counterpart(original, body_of(outer).__code__) or original
+            edits = edits and edits.union(+counts)
+    body.__code__ = new = _version(original, source, edits) if edits else unedited
+    # A closure that the function made while it was pinned would keep those pins for ever.
+    stale = [code for code in list(codes_in(old))[1:] if id(code) in _versions and new is not old]
+    for closure in gc.get_referrers(*stale) if stale else ():
+        if type(closure) is FunctionType and owner_of(closure) not in _marked:
+            closure.__code__ = counterpart(closure.__code__, new) or closure.__code__
+
+
+def _version(original: CodeType, source: Source, edits: frozenset[Edit]) -> CodeType:
+    for version in _versions.values():
+        if version.original is original and version.edits == edits:
+            return version.code
+    compiled = source.compile(dict(sorted(edits)))  # Of two strengths at one place, the greater comes last.
+    for code in codes_in(compiled):
+        if not code.co_name.startswith("<") and (own := counterpart(code, original)):
+            _versions[id(code)] = _Version(code, own, edits)
+    return compiled

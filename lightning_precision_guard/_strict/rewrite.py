@@ -1,0 +1,249 @@
+"""Reads a function's statements from its source, and compiles it again with some of them in strict blocks."""
+
+import __future__
+
+import ast
+import copy
+import linecache
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+from . import casts, region
+from .casts import Strength
+
+Place = tuple[int, int]
+"""The line and column at which a statement starts."""
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_HEADERS = {ast.If: "test", ast.While: "test", ast.For: "iter", ast.Match: "subject"}
+_BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
+_GIVE_VALUES = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return)
+# Both variables are deleted before the user's code goes on, so `locals()` never shows them.
+_HELPER, _VALUE = "_precision_guard_helper_", "_precision_guard_value_"
+_DROP_VALUE = f"{_VALUE} = None; del {_VALUE}"
+
+
+class Statement(NamedTuple):
+    """A simple statement, or the header of a compound one."""
+
+    place: Place
+    last_line: int
+    spelling: str
+    returns: bool
+
+
+class Source:
+    """The text from which a function's ``code`` was compiled."""
+
+    def __init__(self, code: CodeType, text: str) -> None:
+        self.code, self._text = code, text
+        self._top = self._parse().body
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def _read(file: str, code: CodeType) -> "Source":
+        """Raises where it fails, which is not cached. ``file`` is in the key, as code is equal across files."""
+        for is_retry in (False, True):
+            if is_retry:
+                linecache.checkcache(file)
+            with suppress(SyntaxError, ValueError):
+                if (source := Source(code, "".join(linecache.getlines(file))))._matches():
+                    return source
+        raise LookupError(file)
+
+    @staticmethod
+    def of(code: CodeType) -> "Source | None":
+        """None unless compiling the source gives this very code."""
+        try:
+            return Source._read(code.co_filename, code)
+        except LookupError:
+            return None
+
+    def _parse(self, whole: bool = False) -> ast.Module:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The import has shown them.
+            tree = ast.parse(self._text)
+        if not whole:
+            tree.body = [node for node in tree.body if _first_line(node) <= self.code.co_firstlineno][-1:]
+        return tree
+
+    def _compile(self, tree: ast.Module) -> CodeType | None:
+        flags = self.code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = compile(tree, self.code.co_filename, "exec", flags, dont_inherit=True)
+        return counterpart(self.code, module)
+
+    def _matches(self) -> bool:
+        """A file is compiled whole and a notebook's cell statement by statement, and the bytecode can differ."""
+        trees = (self._parse(whole) for whole in (True, False))
+        return any(
+            code == self.code and _lines(code) == _lines(self.code) for code in map(self._compile, trees) if code
+        )
+
+    def statements(self, code: CodeType) -> list[Statement]:
+        """What can be made strict in the function, or in one that it defines, in the order of the text."""
+        nodes = (node for top in self._top for node in ast.walk(top) if isinstance(node, _DEFINITIONS))
+        own = [node for node in nodes if (node.name, _first_line(node)) == (code.co_name, code.co_firstlineno)]
+        return [
+            Statement(_place(node), _last_line(node), _spelling(node), isinstance(node, ast.Return))
+            for definition in own
+            for node in _statements_in(definition)
+            if _can_be_strict(node)
+        ]
+
+    def compile(self, strengths: Mapping[Place, Strength]) -> CodeType:
+        """The function's code, with the statements at these places in strict blocks."""
+        code = self._compile(_Rewriter(strengths).visit(self._parse()))
+        assert code is not None
+        return code
+
+
+def spellings(text: str) -> list[str]:
+    """The statements of a saved text as this version of Python spells them."""
+    try:
+        return [_spelling(node) for node in ast.parse(text).body]
+    except (SyntaxError, ValueError):
+        return []
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and all that is defined in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def counterpart(code: CodeType, outer: CodeType) -> CodeType | None:
+    """The code of the same definition within another compilation."""
+    key = code.co_name, code.co_firstlineno
+    return next((other for other in codes_in(outer) if (other.co_name, other.co_firstlineno) == key), None)
+
+
+def _lines(code: CodeType) -> list[Any]:
+    """Python 3.10 leaves these out when it compares code."""
+    return [list(inner.co_lines()) for inner in codes_in(code)]
+
+
+def _place(node: ast.stmt) -> Place:
+    return node.lineno, node.col_offset
+
+
+def _first_line(node: ast.stmt) -> int:
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+
+
+def _last_line(node: ast.stmt) -> int:
+    if not hasattr(node, "body") and not isinstance(node, ast.Match):
+        return node.end_lineno or node.lineno
+    return max(getattr(part, "end_lineno", 0) for part in _own_parts(node))
+
+
+def _own_parts(node: ast.stmt) -> Iterator[ast.AST]:
+    """All nodes of a statement, without those of its blocks."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, (ast.stmt, ast.match_case)):
+            yield from ast.walk(child)
+
+
+def _statements_in(node: Any) -> Iterator[ast.stmt]:
+    for child in (child for block in _BLOCKS for child in getattr(node, block, ())):
+        if not isinstance(child, (*_DEFINITIONS, ast.ClassDef)):
+            if isinstance(child, ast.stmt):
+                yield child
+            yield from _statements_in(child)
+
+
+def _can_be_strict(node: ast.stmt) -> bool:
+    if hasattr(node, "body") and not isinstance(node, (*_HEADERS, ast.With)):
+        return False
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # A docstring has to stay first.
+        return False
+    if isinstance(node, ast.While):  # Its `else` moves into the loop, where a jump would mean another loop.
+        inner = (part for statement in node.orelse for part in ast.walk(statement))
+        if any(isinstance(part, (ast.Break, ast.Continue)) for part in inner):
+            return False
+    # The block would stay open while other code runs.
+    pauses = (ast.Yield, ast.YieldFrom, ast.Await)
+    return not any(isinstance(part, pauses) or getattr(part, "is_async", 0) for part in _own_parts(node))
+
+
+def _spelling(node: Any) -> str:
+    header = copy.copy(node)
+    if isinstance(node, ast.Match):
+        header.cases = [ast.match_case(ast.MatchAs(), None, [ast.Pass()])]
+    elif hasattr(node, "body"):
+        header.body, header.orelse = [ast.Pass()], []
+    return ast.unparse(header)
+
+
+class _Rewriter(ast.NodeTransformer):
+    """Puts the statements at some places in strict blocks. What it adds has the line of the statement."""
+
+    def __init__(self, strengths: Mapping[Place, Strength]) -> None:
+        self._strengths = strengths
+
+    def visit(self, node: Any) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node, ast.stmt) or _place(node) not in self._strengths:
+            return node
+        self._place, self._strength = _place(node), self._strengths[_place(node)]
+        if isinstance(node, ast.While):
+            (loop,) = self._parse("while True:\n if _: pass\n else: break")
+            (test,) = loop.body
+            test.test, test.body, test.orelse = node.test, node.body, node.orelse + test.orelse
+            loop.body = self._header(test, test, "test")
+            return loop
+        if isinstance(node, ast.With):
+            body = node.body
+            for item in reversed(node.items):  # Each is entered before the next is evaluated.
+                single = ast.copy_location(ast.With([item], body), node)
+                body = self._header(single, item, "context_expr")
+            return body
+        if type(node) in _HEADERS:
+            return self._header(node, node, _HEADERS[type(node)])
+        if self._strength == Strength.NARROWS and isinstance(node, _GIVE_VALUES) and node.value:
+            unpacks = isinstance(node, ast.Assign) and all(isinstance(t, (ast.Tuple, ast.List)) for t in node.targets)
+            value = self._evaluate(node, "value") + self._parse(f"{_VALUE} = [*{_VALUE}]" * unpacks)
+            return self._block([*value, *self._narrow(), node, *self._parse(_DROP_VALUE)])
+        return self._block([node])
+
+    def _header(self, node: Any, owner: Any, field: str) -> list[ast.stmt]:
+        narrows = self._strength == Strength.NARROWS and isinstance(node, ast.For)
+        block = self._block(self._evaluate(owner, field) + (self._narrow() if narrows else []))
+        for body in [case.body for case in node.cases] if isinstance(node, ast.Match) else [node.body]:
+            body[:0] = self._parse(_DROP_VALUE)
+        if getattr(node, "orelse", None):
+            node.orelse[:0] = self._parse(_DROP_VALUE)
+        return [*block, node, *self._parse(_DROP_VALUE)]
+
+    def _evaluate(self, owner: Any, field: str) -> list[ast.stmt]:
+        """Move an expression to an assignment, and leave the variable in its place."""
+        (assignment,) = self._parse(f"{_VALUE} = {_VALUE}")
+        expression = getattr(owner, field)
+        setattr(owner, field, assignment.value)
+        assignment.value = expression
+        return [assignment]
+
+    def _narrow(self) -> list[ast.stmt]:
+        call = f"{_VALUE} = {_HELPER}({_VALUE}); del {_HELPER}"
+        return self._parse(f"from {casts.__name__} import narrowed as {_HELPER}; {call}")
+
+    def _block(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        module, name = (region, "strict_fp32") if self._strength == Strength.STRICT else (casts, "OverridingCasts")
+        nodes = self._parse(f"from {module.__name__} import {name} as {_HELPER}\nwith {_HELPER}(): del {_HELPER}")
+        nodes[-1].body += body
+        return nodes
+
+    def _parse(self, text: str) -> list[Any]:
+        tree = ast.parse(text)
+        for node in ast.walk(tree):
+            if hasattr(node, "lineno"):
+                line, column = self._place
+                vars(node).update(lineno=line, end_lineno=line, col_offset=column, end_col_offset=column)
+        return tree.body
