@@ -8,6 +8,7 @@ from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._records import Culprit, Pin
@@ -15,6 +16,7 @@ from .._strict import functions, lines
 from .._strict.casts import Strength
 from .._strict.modules import mark_module, matching, named_modules
 from .._strict.rewrite import Statement, codes_in, spellings
+from .._utils.torch_private import has_compiled_code
 from .._utils.user_code import find_functions
 
 
@@ -46,10 +48,12 @@ def _occurrences(wanted: list[str], statements: list[Statement]) -> list[list[St
 class Pinner:
     """Finds functions, and the submodules of the models in ``roots``, by name, and marks them.
 
-    ``near`` has more functions whose files may have been loaded without an import.
+    ``near`` has more functions whose files may have been loaded without an import. ``for_replays`` says that the
+    pins end before compiled code runs again, which can then keep its graphs.
     """
 
-    def __init__(self, roots: Sequence[nn.Module], near: Iterable[object] = ()) -> None:
+    def __init__(self, roots: Sequence[nn.Module], near: Iterable[object] = (), for_replays: bool = False) -> None:
+        self._for_replays = for_replays
         self._modules = [named_modules(root) for root in roots]
         self._near = [*(module for root in roots for module in root.modules()), *near]
         self._functions: dict[Culprit, list[Any]] = {}
@@ -77,7 +81,12 @@ class Pinner:
             return self.mark_modules(scope.name, undo, strength)
         if scope not in self._functions:
             self._functions[scope] = self._find(scope)
-        return any([_pin_in(function, pin, strength, undo) for function in self._functions[scope]])  # noqa: C419
+        found, before = self._functions[scope], _codes(self._functions[scope])
+        results = [_pin_in(function, pin, strength, undo) for function in found]
+        # Dynamo does not notice new code in a method that it has inlined.
+        if _codes(found) != before and not self._for_replays and has_compiled_code():
+            torch.compiler.reset()
+        return any(results)
 
     def _find(self, scope: Culprit) -> list[Any]:
         with suppress(ValueError):
@@ -96,6 +105,12 @@ class Pinner:
         # Names need not be unique, so those that are still in the recorded place come first.
         found = [f for f in found if lines.original_code(f).co_filename == scope.file] or found
         return [f for f in found if any(code.co_firstlineno == scope.line for code in _definitions(f, scope))] or found
+
+
+def _codes(found: Iterable[Any]) -> list[Any]:
+    """The code of some functions, and of those that they wrap."""
+    wrapped = [function.__wrapped__ for function in found if hasattr(function, "__wrapped__")]
+    return [getattr(function, "__code__", None) for function in found] + (_codes(wrapped) if wrapped else [])
 
 
 def _definitions(function: FunctionType, scope: Culprit) -> list[CodeType]:

@@ -15,7 +15,7 @@ from .._flags.autocast import HALF_DTYPES, autocast_devices, switch_autocast
 from .._utils.torch_private import tree_leaves
 from . import strict_state, upcast
 from .operations import STARTS_BACKWARD, StrictOperations
-from .region import NEEDS_GRAPH_BREAK, Region, call_strictly, is_packed, never_compiled
+from .region import NEEDS_GRAPH_BREAK, Region, call_strictly, is_packed, never_compiled, strict_fp32
 
 _METHODS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS = frozenset(("to", "type", "type_as", *_METHODS))
@@ -34,11 +34,15 @@ class Strength(IntEnum):
     NARROWS = 3
 
 
+def _name(func: object) -> str:
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
 def without_half_dtypes(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], torch.dtype | None]:
     """The same call asking for float32 wherever it names a 16-bit type, and the type that it named, if any."""
-    name, named = getattr(func, "__name__", "").partition(".")[0], None
+    name, named = _name(func), None
     if name in _METHODS:
         return Tensor.float, args, kwargs, _METHODS[name]
     if name in _READS_BYTES:
@@ -86,7 +90,7 @@ class CastOverride(StrictOperations):
             return func(*args, **kwargs)
         self._cast = named or self._cast
         result = self._call_with_wide_default(wide_func, types, wide_args, wide_kwargs)
-        is_cast = getattr(func, "__name__", "") in _CASTS and (named or upcast.has_half((args[1:], kwargs)))
+        is_cast = _name(func) in _CASTS and (named or upcast.has_half((args[1:], kwargs)))
         if is_cast and args and result is args[0]:  # The caller counts on a copy, and may write to it.
             self.track(result := result.clone())
         return result
@@ -171,6 +175,20 @@ def narrowed(value: Any) -> Any:
     """Fit a result of the innermost ``OverridingCasts`` block for 16-bit code, unless an outer one overrides that."""
     mode = _open.regions[-1].mode
     return mode.narrow(value) if isinstance(mode, CastOverride) else value
+
+
+def evaluate(expression: Callable[[], Any], overrides_casts: bool, narrows: bool) -> Any:
+    """The value of a pinned statement in compiled code."""
+    if strict_state.run.stage_is_strict and not overrides_casts:
+        return expression()
+    return _evaluate_in_block(expression, overrides_casts, narrows)
+
+
+@never_compiled
+def _evaluate_in_block(expression: Callable[[], Any], overrides_casts: bool, narrows: bool) -> Any:
+    with OverridingCasts() if overrides_casts else strict_fp32():
+        value = expression()
+        return narrowed(value) if narrows else value
 
 
 def call_at(strength: Strength, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

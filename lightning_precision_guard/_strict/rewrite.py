@@ -21,7 +21,8 @@ Place = tuple[int, int]
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _HEADERS = {ast.If: "test", ast.While: "test", ast.For: "iter", ast.Match: "subject"}
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
-_GIVE_VALUES = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return)
+_HAVE_VALUES = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
+_READ_THE_FRAME = ("super", "locals", "vars", "dir", "eval", "exec")
 # Both variables are deleted before the user's code goes on, so `locals()` never shows them.
 _HELPER, _VALUE = "_precision_guard_helper_", "_precision_guard_value_"
 _DROP_VALUE = f"{_VALUE} = None; del {_VALUE}"
@@ -173,6 +174,13 @@ def _can_be_strict(node: ast.stmt) -> bool:
     return not any(isinstance(part, pauses) or getattr(part, "is_async", 0) for part in _own_parts(node))
 
 
+def _only_binds(node: Any) -> bool:
+    """Whether all of the statement's arithmetic that can round lies in its value."""
+    targets = [node.target] if hasattr(node, "target") else getattr(node, "targets", [])
+    parts = [getattr(node, "op", None), *(part for target in targets for part in ast.walk(target))]
+    return not any(isinstance(part, (ast.Subscript, ast.Call, ast.MatMult)) for part in parts)
+
+
 def _spelling(node: Any) -> str:
     header = copy.copy(node)
     if isinstance(node, ast.Match):
@@ -207,32 +215,47 @@ class _Rewriter(ast.NodeTransformer):
             return body
         if type(node) in _HEADERS:
             return self._header(node, node, _HEADERS[type(node)])
-        if self._strength == Strength.NARROWS and isinstance(node, _GIVE_VALUES) and node.value:
-            unpacks = isinstance(node, ast.Assign) and all(isinstance(t, (ast.Tuple, ast.List)) for t in node.targets)
-            value = self._evaluate(node, "value") + self._parse(f"{_VALUE} = [*{_VALUE}]" * unpacks)
-            return self._block([*value, *self._narrow(), node, *self._parse(_DROP_VALUE)])
-        return self._block([node])
+        if not (isinstance(node, _HAVE_VALUES) and node.value):
+            return self._block([node])
+        narrows = self._strength == Strength.NARROWS and not isinstance(node, ast.Expr)
+        rest, value = copy.deepcopy(node), copy.deepcopy(node.value)
+        rest.value = self._parse(_VALUE)[0].value
+        if isinstance(node, ast.Assign) and all(isinstance(target, (ast.Tuple, ast.List)) for target in node.targets):
+            value = self._parse("[*_]", value)[0].value  # It may be a generator, which has to run in the block.
+        finish = [rest, *self._parse(_DROP_VALUE)]
+        block = self._block(self._evaluate(value, narrows) + finish if narrows else [node])
+        return self._unless_compiling(block, value, narrows, finish) if _only_binds(node) else block
 
     def _header(self, node: Any, owner: Any, field: str) -> list[ast.stmt]:
-        narrows = self._strength == Strength.NARROWS and isinstance(node, ast.For)
-        block = self._block(self._evaluate(owner, field) + (self._narrow() if narrows else []))
+        value, narrows = getattr(owner, field), self._strength == Strength.NARROWS and isinstance(node, ast.For)
+        setattr(owner, field, self._parse(_VALUE)[0].value)
         for body in [case.body for case in node.cases] if isinstance(node, ast.Match) else [node.body]:
             body[:0] = self._parse(_DROP_VALUE)
         if getattr(node, "orelse", None):
             node.orelse[:0] = self._parse(_DROP_VALUE)
-        return [*block, node, *self._parse(_DROP_VALUE)]
+        block = self._block(self._evaluate(value, narrows))
+        return [*self._unless_compiling(block, value, narrows, []), node, *self._parse(_DROP_VALUE)]
 
-    def _evaluate(self, owner: Any, field: str) -> list[ast.stmt]:
-        """Move an expression to an assignment, and leave the variable in its place."""
-        (assignment,) = self._parse(f"{_VALUE} = {_VALUE}")
-        expression = getattr(owner, field)
-        setattr(owner, field, assignment.value)
-        assignment.value = expression
-        return [assignment]
+    def _evaluate(self, value: ast.expr, narrows: bool) -> list[ast.stmt]:
+        narrow = f"; from {casts.__name__} import narrowed as {_HELPER}; {_VALUE} = {_HELPER}({_VALUE}); del {_HELPER}"
+        return self._parse(f"{_VALUE} = _" + narrow * narrows, value)
 
-    def _narrow(self) -> list[ast.stmt]:
-        call = f"{_VALUE} = {_HELPER}({_VALUE}); del {_HELPER}"
-        return self._parse(f"from {casts.__name__} import narrowed as {_HELPER}; {call}")
+    def _unless_compiling(self, block: list[Any], value: ast.expr, narrows: bool, finish: list[Any]) -> list[ast.stmt]:
+        """Dynamo leaves the rest of a function uncompiled after a strict ``with``, but it resumes after a call."""
+        if any(
+            isinstance(part, ast.NamedExpr) or getattr(part, "id", "") in _READ_THE_FRAME for part in ast.walk(value)
+        ):
+            return block
+        nodes = self._parse(
+            f"from torch.compiler import is_compiling as {_HELPER}\n"
+            f"if {_HELPER}():\n"
+            f" from {casts.__name__} import evaluate as {_HELPER}\n"
+            f" {_VALUE} = {_HELPER}(lambda: _, {self._strength > Strength.STRICT}, {narrows}); del {_HELPER}",
+            value,
+        )
+        nodes[-1].body += copy.deepcopy(finish)
+        nodes[-1].orelse = block
+        return nodes
 
     def _block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         module, name = (region, "strict_fp32") if self._strength == Strength.STRICT else (casts, "OverridingCasts")
@@ -240,10 +263,14 @@ class _Rewriter(ast.NodeTransformer):
         nodes[-1].body += body
         return nodes
 
-    def _parse(self, text: str) -> list[Any]:
-        tree = ast.parse(text)
-        for node in ast.walk(tree):
+    def _parse(self, text: str, value: ast.expr | None = None) -> list[Any]:
+        """New statements, with a copy of ``value`` for ``_``."""
+        nodes = list(ast.walk(tree := ast.parse(text)))
+        line, column = self._place
+        for node in nodes:
             if hasattr(node, "lineno"):
-                line, column = self._place
                 vars(node).update(lineno=line, end_lineno=line, col_offset=column, end_col_offset=column)
+            for field, child in ast.iter_fields(node):
+                if value and isinstance(child, ast.Name) and child.id == "_":
+                    setattr(node, field, copy.deepcopy(value))
         return tree.body

@@ -361,6 +361,42 @@ def test_the_lines_around_a_pin_stay_compiled(strength):
     assert operations == ["matmul"] * 3
 
 
+@pytest.mark.parametrize("for_replays", [False, True])
+def test_only_a_new_pin_of_the_real_run_drops_compiled_graphs(for_replays):
+    torch.compiler.reset()
+    graphs, pin = [], Pin(function_culprit(Three.forward))
+    compiled = torch.compile(torch.nn.Sequential(Three()), backend=lambda graph, _: graphs.append(0) or graph.forward)
+    other = torch.compile(three, backend=lambda graph, _: graphs.append(1) or graph.forward)
+    with precision_policy("inherit"), ExitStack() as undo:
+        types(compiled), types(other)
+        for _ in range(2):
+            Pinner([], for_replays=for_replays).pin(pin, undo)
+            types(other)
+        assert for_replays or types(compiled) == [FULL] * 3
+    assert graphs.count(1) == (1 if for_replays else 2)
+
+
+def test_a_pin_needs_no_graph_break_in_a_strict_stage():
+    torch.compiler.reset()
+    with precision_policy("inherit"), pinned(pin_of(Inline.loss, "variance =")):
+        fit(torch.compile(Inline(), backend="aot_eager", fullgraph=True), PrecisionGuard(strict_stages="train"))
+
+
+@pytest.mark.parametrize("strength", STRENGTHS, ids=len)
+@pytest.mark.parametrize(
+    "body", [*HEADERS.values(), "y = [0]\ny[0] = note(x @ x)\nnote(x @ x)"], ids=[*HEADERS, "item"]
+)
+def test_each_kind_of_statement_is_strict_when_compiled(load, body, strength):
+    torch.compiler.reset()
+    module = load(
+        f"from contextlib import nullcontext\ndef f(x, note):\n{textwrap.indent(body, '    ')}\n    return []"
+    )
+    seen = []
+    with precision_policy("inherit"), pinned(pin_of(module.f, "note(", **strength)):
+        types(torch.compile(module.f, backend="eager"), X, lambda tensor: seen.append(tensor.dtype) or tensor)
+    assert seen == [FULL, HALF]
+
+
 class Inline(Healthy):
     def loss(self, x, y):
         shifted = self(x) - y + 300
@@ -405,8 +441,9 @@ def test_what_a_statement_assigns_or_returns_is_narrowed():
         d += x.half() * 2
         for e in [x.half() * 2]:
             return a, b, box["c"], d, e, x.half() * 2, scalar
+        return None
 
-    pins = [pin_of(assign, text, **STRENGTHS[2]) for text in ("a, b =", "scalar =", "d +=", "for e", "return")]
+    pins = [pin_of(assign, text, **STRENGTHS[2]) for text in ("a, b =", "scalar =", "d +=", "for e", "return a")]
     with pinned(*pins, near=[assign]):
         assert [tensor.dtype for tensor in assign(X, {})] == [torch.float16] * 6 + [FULL]
 

@@ -28,7 +28,7 @@ CASTS = {
     "type class": lambda x: x.type(torch.HalfTensor),
     "type name": lambda x: x.type("torch.BFloat16Tensor"),
     "type_as": lambda x: x.type_as(OTHER),
-    "positional": lambda x: torch.softmax(x[:, None], 1, HALF)[:, 0] * x,
+    "positional": lambda x: torch.ops.aten.to.dtype(x, HALF),
     "like": lambda x: torch.zeros_like(OTHER).add_(x[0]),
     "new": lambda x: OTHER.new_tensor(x.tolist()),
     "tensor": lambda x: torch.tensor(x.tolist(), dtype=HALF),
