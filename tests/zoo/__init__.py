@@ -21,4 +21,23 @@ HEALTHY = [
     "ok_separable_classifier",
     "ok_zero_crossing",
 ]
+LINE_FAULTS = [
+    "distil_jsd",
+    "inline_camera_pose",
+    "inline_gram_solve",
+    "inline_item_ids",
+    "inline_rbf_distance",
+    "manual_attention",
+    "own_autocast",
+    "rollout_validated",
+    "self_dtype",
+    "unscaled_two_layer",
+]
+HEALTHY_WITH_NOISE = [
+    "ok_calibration_error",
+    "ok_distillation",
+    "ok_double_dqn",
+    "ok_saturated_loss",
+    "ok_triplet_mining",
+]
 FORMATS = ["tf32", "bf16-mixed"]
