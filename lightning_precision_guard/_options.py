@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
 from ._policy import TF32, Policy, as_policy
@@ -26,7 +27,8 @@ class Options:
     check_every_n_steps: int | Literal["auto"] = "auto"
     loss_tolerance: float | None = None
     grad_tolerance: float | None = None
-    metric_tolerance: float | None = None
+    metric_tolerance: float | dict[str, float] | None = None
+    """Infinity stands for "off"."""
     on_divergence: Reaction = "warn"
     emulate: bool = False
     enabled: bool = True
@@ -40,6 +42,17 @@ class Options:
     def policy_at(self, epoch: int) -> Policy:
         started = [first for first in self.schedule if first <= epoch]
         return self.schedule[max(started)] if started else self.policy
+
+    def tolerance_of(self, metric: str) -> float | None:
+        """Return the user's tolerance for a logged name: infinity for "off", and None if the user gave none."""
+        given = self.metric_tolerance
+        if not isinstance(given, dict):
+            return given
+        # A result with several values names them "<logged name>.<key>".
+        names = [metric.rsplit(".", parts)[0] for parts in range(metric.count(".") + 1)]
+        exact = [name for name in names if name in given]
+        matches = exact or [glob for glob in given if any(fnmatchcase(name, glob) for name in names)]
+        return given[matches[0]] if matches else None
 
 
 def _names(option: str, value: object) -> tuple[str, ...]:
@@ -68,16 +81,32 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def _tolerance(option: str, value: object) -> float | None:
-    if value is None:
-        return None
+def _tolerance(option: str, value: object, otherwise: str = "None for the default") -> float:
     is_percent = isinstance(value, str) and value.strip().endswith("%")
     number = _number(str(value).strip()[:-1]) / 100 if is_percent else _number(value)
     if not number > 0:
         raise ValueError(
-            f"{option}={value!r} is not valid. Pass a positive number, such as 0.1 for 10%, or None for the default."
+            f"{option}={value!r} is not valid. Pass a positive number, such as 0.1 for 10%, or {otherwise}."
         )
     return number
+
+
+def _tolerance_or_off(option: str, value: object, otherwise: str) -> float:
+    """Plain YAML reads off as False."""
+    is_off = value is False or (isinstance(value, str) and value.strip().lower() == "off")
+    return math.inf if is_off else _tolerance(option, value, otherwise)
+
+
+def _metric_tolerance(option: str, value: object) -> float | dict[str, float] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        mapping = "a mapping from names or globs to either, such as {'val_ece': 'off', '*_loss': 0.02}"
+        return _tolerance_or_off(option, value, f"'off', or {mapping}, or None for the default")
+    for name in value:
+        if not (type(name) is int or isinstance(name, str)):
+            raise ValueError(f"{option} has the key {name!r}, which is not valid. Pass names or globs, as strings.")
+    return {str(name): _tolerance_or_off(f"{option}[{name!r}]", item, "'off'") for name, item in value.items()}
 
 
 def _interval(option: str, value: object) -> int | str:
@@ -114,6 +143,9 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "schedule": _schedule,
     "check_every_n_steps": _interval,
     "on_divergence": lambda option, value: choose(option, value, get_args(Reaction)),
-    **dict.fromkeys(("loss_tolerance", "grad_tolerance", "metric_tolerance"), _tolerance),
+    **dict.fromkeys(
+        ("loss_tolerance", "grad_tolerance"), lambda option, value: None if value is None else _tolerance(option, value)
+    ),
+    "metric_tolerance": _metric_tolerance,
     **dict.fromkeys(("shadow", "emulate", "enabled", "save_failure"), _switch),
 }

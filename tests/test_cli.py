@@ -23,7 +23,7 @@ shadow: false
 check_every_n_steps: 50
 loss_tolerance: 1e-3
 grad_tolerance: 0.2
-metric_tolerance: 1
+metric_tolerance: {val_ece: off, "val/map.small": 5%, "val_*": 1, "*": 1e-3}
 on_divergence: pin
 emulate: true
 enabled: false
@@ -132,7 +132,9 @@ def test_every_option_can_be_written_in_yaml_and_survives_print_config(form, cap
     expected, config = Options.parse(yaml.safe_load(EVERY_OPTION)), write_config(form, EVERY_OPTION)
     assert all(getattr(expected, option.name) != getattr(Options(), option.name) for option in fields(Options))
     assert options_of(launch(form, config)) == expected
-    assert reprinted(form, capsys, config) == expected
+    again = reprinted(form, capsys, config)
+    assert again == expected
+    assert list(again.metric_tolerance) == list(expected.metric_tolerance)
 
 
 def test_the_defaults_survive_print_config(capsys):
@@ -160,6 +162,9 @@ def test_every_option_has_help_text():
         ("shadow: off", {"shadow": False}),
         ("strict_modules: [0, 1]", {"strict_modules": ["0", "1"]}),
         ("loss_tolerance: 5%", {"loss_tolerance": 0.05}),
+        ("metric_tolerance: 1", {"metric_tolerance": 1.0}),
+        ("metric_tolerance: off", {"metric_tolerance": "off"}),
+        ("metric_tolerance: {a: 'off', 1: 0.1}", {"metric_tolerance": {"a": "off", "1": 0.1}}),
     ],
 )
 def test_yaml_as_people_type_it(form, typed, meant):
@@ -177,6 +182,10 @@ def test_yaml_as_people_type_it(form, typed, meant):
         ("strict_modules=[*.attention,head]", {"strict_modules": ["*.attention", "head"]}),
         ("strict_modules+=a strict_modules+=b", {"strict_modules": ["a", "b"]}),
         ("strict_modules=1.10", {"strict_modules": ["1.10"]}),
+        ("metric_tolerance=off", {"metric_tolerance": "off"}),
+        ("metric_tolerance.ece=off metric_tolerance.val_*=2%", {"metric_tolerance": {"ece": "off", "val_*": 0.02}}),
+        ("metric_tolerance.val/map.small=0.1", {"metric_tolerance": {"val/map.small": 0.1}}),
+        ('metric_tolerance={"ece":"off","*":0.02}', {"metric_tolerance": {"ece": "off", "*": 0.02}}),
         ("schedule.90=fp32", {"schedule": {90: "fp32"}}),
         ('schedule={"0":"tf32","90":"fp32"}', {"schedule": {0: "tf32", 90: "fp32"}}),
     ],
@@ -211,6 +220,9 @@ def test_the_stock_cli_takes_the_short_form():
         ("strict_stages: [val]", "'validate'"),
         ("strict_module: [net]", "strict_module"),
         ("loss_tolerance: 0,1", "loss_tolerance"),
+        ("metric_tolerance: {val_ece: of}", "or 'off'"),
+        ("metric_tolerance: {val_ece: on}", "or 'off'"),
+        ("metric_tolerance: {val_ece:off}", "val_ece:off"),
     ],
 )
 def test_a_mistake_in_yaml_is_named(form, typed, message, capsys):

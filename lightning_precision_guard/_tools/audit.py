@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -43,7 +43,7 @@ def audit(
     autocast: torch.dtype | str | bool | None = None,
     loss_tolerance: float | None = None,
     grad_tolerance: float | None = None,
-    metric_tolerance: float | None = None,
+    metric_tolerance: float | bool | str | Mapping[str, float | bool | str] | None = None,
     **kwargs: Any,
 ) -> Report:
     """Run ``fn(*args, **kwargs)`` under TF32 and in strict FP32, compare the two, and name any culprit.
@@ -58,7 +58,8 @@ def audit(
             ``torch.autocast``.
         loss_tolerance: For a result that is one number. The default is 0.1.
         grad_tolerance: The default is 0.1 for TF32 and 0.3 for autocast.
-        metric_tolerance: For any other result. The default is 0.05.
+        metric_tolerance: For any other result. The default is 0.05. It also takes "off", or a mapping from names or
+            globs, such as {"output.logits": 0.02, "output.ids": "off"}.
     """
     if not callable(fn):
         raise TypeError(f"audit takes a function or a module, not {fn!r}.")

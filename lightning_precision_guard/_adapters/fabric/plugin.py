@@ -79,7 +79,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         check_every_n_steps: int | float | str = "auto",
         loss_tolerance: float | str | None = None,
         grad_tolerance: float | str | None = None,
-        metric_tolerance: float | str | None = None,
+        metric_tolerance: float | bool | str | Mapping[str, float | bool | str] | None = None,
         on_divergence: str = "warn",
         emulate: bool = False,
         enabled: bool = True,

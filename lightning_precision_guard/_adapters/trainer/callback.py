@@ -38,7 +38,8 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         check_every_n_steps: The interval between checks, or "auto" for steps 0, 1, 2, 4 ... 256 and then every 500.
         loss_tolerance: The relative loss error that counts as a difference. The default is 0.1.
         grad_tolerance: The same for the gradient. The default is 0.1 for TF32 and 0.3 for 16-bit types.
-        metric_tolerance: The same for values logged in validation and test steps. The default is 0.05.
+        metric_tolerance: The same for values logged in validation and test steps. The default is 0.05. It also takes
+            "off", or a mapping from names or globs, such as {"val_ece": "off", "val_*": 0.02}.
         on_divergence: "warn", "raise", "fallback" (all strict from there on) or "pin" (only the culprits).
         emulate: Whether to make this device behave like a GPU that has TF32.
         enabled: With False the guard does nothing.
@@ -59,7 +60,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         check_every_n_steps: int | float | str = "auto",
         loss_tolerance: float | str | None = None,
         grad_tolerance: float | str | None = None,
-        metric_tolerance: float | str | None = None,
+        metric_tolerance: float | bool | str | Mapping[str, float | bool | str] | None = None,
         on_divergence: str = "warn",
         emulate: bool = False,
         enabled: bool = True,
