@@ -56,7 +56,8 @@ def assert_stays_pinned(guard, model, **options):
 def test_report_keeps_every_value(tmp_path):
     Report.load(STORED / "report.json").save(tmp_path / "again.json")
     stored, again = (json.loads(path.read_text()) for path in (STORED / "report.json", tmp_path / "again.json"))
-    assert {key: again[key] for key in stored} == stored
+    checks = [check | {"limits": {}} for check in stored["checks"]]
+    assert {key: again[key] for key in stored} == stored | {"version": 2, "checks": checks}
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")

@@ -16,10 +16,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .._records import Check, Report
+from .._utils.user_code import short_path
 from . import summary
+from .summary import Line
 
 # Orange and blue stay apart under colour blindness. All of these show on a white and on a dark background.
 _TRAINED, _REFERENCE, _ERROR, _ALARM, _GREY = "#e69f00", "#0a7cc1", "#9467bd", "#d1242f", "#888888"
+_EXCUSED, _HIGHLIGHT = "#2da44e", "#ffeb99"
 _STYLE = {
     "font.size": 9,
     "text.parse_math": False,  # Names and source text may hold dollar signs.
@@ -29,7 +32,7 @@ _STYLE = {
 }
 _RC_LOCK = threading.RLock()
 _MOST_DOTS = 120
-_COLUMNS, _ITEMS, _SOURCE_LINES = 122, 6, 8  # Of the notes under a PNG's charts.
+_COLUMNS, _ITEMS, _SOURCE_LINES = 122, 6, 10  # Of the notes under a PNG's charts.
 
 _Samples = list[tuple[Check, float]]
 _Position = Callable[[float], float]
@@ -68,37 +71,49 @@ def as_figure(report: Report) -> Figure:
     title = textwrap.fill(summary.verdict(report), 85).encode(errors="replace").decode()
     figure.text(0.02, 1 + 0.25 * report.emulated / figure.get_figheight(), title, size=12, weight="bold", va="bottom")
     figure.text(0.02, 1, summary.EMULATED * report.emulated, color="#555555", va="bottom")
-    figure.text(0.02, 0, "\n".join(_notes(report)), family="monospace", size=8, va="top", linespacing=1.5)
+    for row, line in enumerate(_notes(report), 1):
+        text = f"{line.number:>6}  {line.text}" if line.number else line.text
+        text = text[:_COLUMNS].encode(errors="replace").decode()
+        box = {"facecolor": _HIGHLIGHT, "edgecolor": "none", "pad": 1.5} if line.at_fault else None
+        figure.text(0.02, -row / 6 / figure.get_figheight(), text, family="monospace", size=8, bbox=box)
     return figure
 
 
-def _notes(report: Report) -> list[str]:
+def _notes(report: Report) -> list[Line]:
     changes = [f"{mark}: step {event.step}, {event.text}" for mark, event in summary.numbered_events(report) if mark]
-    lines = _listed("Change", changes)
+    lines = _listed("Excused:", summary.excuses(report)) + _listed("Change", changes)
+    for site in report.sites[:_ITEMS]:
+        lines += _wrapped(f"At fault: {summary.describe_site(site, short_path(site.file))}")
+        lines += [Line(str(site.line), text, True) for text in textwrap.wrap(site.source, _COLUMNS - 8, max_lines=4)]
+        lines += _wrapped(site.reason and f"  {site.reason}")
+    lines += _more(report.sites) + _wrapped(summary.describe_share(report))
     for culprit in report.culprits[:_ITEMS]:
         lines += _wrapped(f"Culprit: {culprit.name} ({PurePath(culprit.file).name}:{culprit.line})")
-        lines += [f"{number:>6}  {text}"[:_COLUMNS] for number, text in summary.source_lines(culprit, _SOURCE_LINES)]
-    if len(report.culprits) > _ITEMS:
-        lines.append(f"... and {len(report.culprits) - _ITEMS} more")
-    lines += _listed("Skipped:", report.skipped) + _listed("Not checked:", report.unchecked)
+        listing = summary.source_lines(culprit, report.sites, _SOURCE_LINES)
+        lines += [line._replace(number=line.number or " ") for line in listing]
+    lines += _more(report.culprits) + _listed("Skipped:", report.skipped) + _listed("Not checked:", report.unchecked)
     if report.state:
         lines += _wrapped("State: " + "; ".join(map(" ".join, summary.state_rows(report.state).items())))
-    return [line.encode(errors="replace").decode() for line in lines]
+    return lines
 
 
-def _listed(label: str, items: list[str]) -> list[str]:
-    lines = [line for item in items[:_ITEMS] for line in _wrapped(f"{label} {item}")]
-    return lines if len(items) <= _ITEMS else [*lines, f"... and {len(items) - _ITEMS} more"]
+def _listed(label: str, items: list[str]) -> list[Line]:
+    return [line for item in items[:_ITEMS] for line in _wrapped(f"{label} {item}")] + _more(items)
 
 
-def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, _COLUMNS, subsequent_indent="  ", max_lines=4, placeholder=" ...")
+def _more(items: list[Any]) -> list[Line]:
+    return _wrapped(f"... and {len(items) - _ITEMS} more") if len(items) > _ITEMS else []
+
+
+def _wrapped(text: str) -> list[Line]:
+    lines = textwrap.wrap(text, _COLUMNS, subsequent_indent="  ", max_lines=4, placeholder=" ...")
+    return [Line("", line) for line in lines]
 
 
 def draw(report: Report) -> Figure:
     """Draw the losses, then each kind of error that was measured."""
     losses = [check for check in report.checks if check.loss is not None or check.loss_fp32 is not None]
-    names = [name for name in summary.ERRORS if any(summary.errors(c)[name][0] is not None for c in report.checks)]
+    names = [name for name in summary.ERRORS if any(name in summary.errors(check) for check in report.checks)]
     heights = [2.2] * bool(losses) + [1.15] * len(names)
     figure = Figure(figsize=(9, sum(heights) + 0.65 * len(heights) + 0.25))
     if not heights:
@@ -119,9 +134,17 @@ def draw(report: Report) -> Figure:
         if name == "loss":
             _draw_losses(axes, [check for check in losses if check.stage == "train"] or losses)
         else:
-            _draw_errors(axes, report.checks, name)
+            _draw_errors(axes, report, name)
         _draw_changes(axes, changes)
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=1.3, borderpad=0)
+        axes.legend(
+            loc="lower right",
+            bbox_to_anchor=(1, 1),
+            ncols=5,
+            borderaxespad=1.3,
+            borderpad=0,
+            columnspacing=1.2,
+            handletextpad=0.4,
+        )
     column[-1].set_xlabel("step")
     return figure
 
@@ -139,20 +162,30 @@ def _draw_losses(axes: Axes, checks: list[Check]) -> None:
     _draw_curve(axes, strict, position, "in FP32", _REFERENCE)
 
 
-def _draw_errors(axes: Axes, checks: list[Check], name: str) -> None:
-    pairs = [(check, *summary.errors(check)[name]) for check in checks]
-    errors = [(check, error) for check, error, _ in pairs if error is not None]
-    limited = [(c, e, limit) for c, e, limit in pairs if e is not None and limit is not None and math.isfinite(limit)]
-    values = [error for _, error in errors] + [limit for _, _, limit in limited]
+def _draw_errors(axes: Axes, report: Report, name: str) -> None:
+    readings = [found[name] for found in map(summary.errors, report.checks) if name in found]
+    tolerances = [
+        (r.check.step, r.tolerance) for r in readings if r.tolerance is not None and math.isfinite(r.tolerance)
+    ]
+    raised = [(r.check.step, r.limit.value) for r in readings if r.limit.reason and math.isfinite(r.limit.value)]
+    values = [reading.error for reading in readings] + [value for _, value in tolerances + raised]
     smallest = min((abs(value) for value in values if value and math.isfinite(value)), default=1.0)
     position = _set_y_axis(axes, name.capitalize(), values, summary.percent, smallest, rows=3)
-    _draw_curve(axes, errors, position, "error", _ERROR)
-    if limited:
-        steps, limits = zip(*sorted((check.step, position(limit)) for check, _, limit in limited), strict=True)
+    _draw_curve(axes, [(reading.check, reading.error) for reading in readings], position, "error", _ERROR)
+    if tolerances:
+        steps, limits = zip(*sorted((step, position(value)) for step, value in tolerances), strict=True)
         left, right = axes.get_xlim()
         axes.step([left, *steps[1:], right], [*limits, limits[-1]], "--", where="post", color=_GREY, label="tolerance")
-    if over := [(c.step, position(error)) for c, error, limit in limited if c.suspicious and not error <= limit]:
-        axes.plot(*zip(*over, strict=True), "o", color=_ALARM, markersize=4.5, label="over tolerance")
+
+    def mark(points: list[tuple[int, float]], marker: str, label: str, **look: Any) -> None:
+        if points:
+            axes.plot([step for step, _ in points], [position(y) for _, y in points], marker, label=label, **look)
+
+    excused = [(r.check.step, r.error) for r in readings if r.excuse]
+    over = [(r.check.step, r.error) for r in readings if r.is_over and r.check.suspicious]
+    mark(raised, "_", "raised limit", color=_EXCUSED, markersize=9, markeredgewidth=1.5)
+    mark(excused, "o", "excused", color=_EXCUSED, markersize=7, fillstyle="none")
+    mark(over, "o", "over tolerance" if report.diverged else "not confirmed", color=_ALARM, markersize=4.5)
 
 
 def _set_y_axis(

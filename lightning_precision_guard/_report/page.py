@@ -1,9 +1,6 @@
 """A report as HTML, with no scripts and nothing to fetch."""
 
-import json
-import re
 import uuid
-from contextlib import suppress
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -37,16 +34,8 @@ def _svg(report: Report, salt: str) -> str:
 
 def _render(template: str, report: Report, rows: int, svg: str) -> str:
     markable = [culprit for culprit in report.culprits if culprit.target or not is_installed(culprit.file)]
-    fix = markable and summary.suggested_fix(markable, _existing_entries(report))
+    # A message has the fix that was measured.
+    fix = summary.suggested_fix(markable) if markable and not report.message else ""
     checks = summary.notable(report.checks, rows)
     page = _TEMPLATES.get_template(template)
     return page.render(report=report, summary=summary, checks=checks, svg=svg, markable=markable, fix=fix)
-
-
-def _existing_entries(report: Report) -> dict[str, list[str]]:
-    """Read the user's ``strict_*`` entries from the fix in the warning, the only place where a report has them."""
-    targets, entries = [culprit.target for culprit in report.culprits], {}
-    for option, names in re.findall(r'(strict_modules|strict_functions)=(\[".*?"\])', report.message):
-        with suppress(ValueError):
-            entries[option] = [name for name in json.loads(names) if name not in targets]
-    return entries

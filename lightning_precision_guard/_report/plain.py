@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from .._records import Report
 
 FORMAT = "lightning-precision-guard-report"
-VERSION = 1
+VERSION = 2
 
 # JSON has no such numbers. These spellings suit both Python's float() and JavaScript's Number().
 _NON_FINITE = ("NaN", "Infinity", "-Infinity")

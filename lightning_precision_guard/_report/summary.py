@@ -3,8 +3,12 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
-from .._records import Check, Culprit, Event, PrecisionState, Report
+import yaml
+
+from .._records import Check, Culprit, Event, Limit, PrecisionState, Report, Site
 from .._utils import wording
 from .._utils.user_code import is_installed
 
@@ -14,6 +18,43 @@ ERRORS = ("loss error", "gradient error", "metric error")
 EMULATED = "TF32 was emulated, so these figures approximate what a GPU computes."
 
 _NOTHING = "-"
+_HARMLESS = "harmless rounding"  # Version 1 recorded no reasons.
+
+
+class Reading(NamedTuple):
+    """One error of a check, and what it was held to."""
+
+    check: Check
+    name: str
+    error: float
+    tolerance: float | None
+    """None where it is not known: a metric may have its own, and a raised limit is recorded in its place."""
+    limit: Limit
+
+    @property
+    def is_over(self) -> bool:
+        return _size(self.error) > self.limit.value
+
+    @property
+    def severity(self) -> tuple[float, float]:
+        """The error as a multiple of its limit, and by itself for those that have none."""
+        ratio = 0.0 if self.limit.value == math.inf else _size(self.error / (self.limit.value or 1))
+        return ratio, _size(self.error)
+
+    @property
+    def excuse(self) -> str:
+        """Why it passed, if the tolerance does not explain that."""
+        if self.is_over:
+            return "" if self.check.suspicious else _HARMLESS
+        return self.limit.reason if self.tolerance is None or _size(self.error) > self.tolerance else ""
+
+
+class Line(NamedTuple):
+    """A line of a listing. One that stands for lines left out has no number."""
+
+    number: str
+    text: str
+    at_fault: bool = False
 
 
 def verdict(report: Report) -> str:
@@ -25,7 +66,8 @@ def verdict(report: Report) -> str:
     if not total:
         return "Nothing was checked, so this report says nothing about safety."
     if suspicious:
-        return f"No divergence was confirmed{under}, but {suspicious} of {count(total, 'check')} went over tolerance."
+        over = f"{suspicious} of {count(total, 'check')} went over tolerance"
+        return f"No divergence was confirmed{under}: {over}, and further batches did not confirm it."
     return f"No divergence in {count(total, 'check')} of {' and '.join(formats)} against FP32."
 
 
@@ -50,16 +92,37 @@ def percent(share: float) -> str:
     return wording.percent(share) if math.isfinite(100 * share) else number(100 * share)
 
 
-def worst_metric(check: Check) -> tuple[str, float] | None:
-    return max((check.metric_errors or {}).items(), key=lambda item: _size(item[1]), default=None)
+def errors(check: Check) -> dict[str, Reading]:
+    """Each kind of error that the check has. The metric is the one furthest over its limit, or nearest to it."""
+
+    def read(name: str, error: float, tolerance: float | None) -> Reading:
+        limit = check.limits.get(name)
+        if limit is None:
+            return Reading(check, name, error, tolerance, Limit(math.inf if tolerance is None else tolerance))
+        if limit.reason:
+            return Reading(check, name, error, tolerance if name in own else None, limit)
+        return Reading(check, name, error, limit.value, limit)
+
+    own = {"loss": (check.loss_error, check.loss_tolerance), "gradient": (check.grad_error, check.grad_tolerance)}
+    found = {
+        f"{name} error": read(name, error, tolerance) for name, (error, tolerance) in own.items() if error is not None
+    }
+    keys = {f"logged {name}" if name in own else name: error for name, error in (check.metric_errors or {}).items()}
+    if metrics := [read(key, error, check.metric_tolerance) for key, error in keys.items()]:
+        found["metric error"] = max(metrics, key=lambda metric: metric.severity)
+    return found
 
 
-def errors(check: Check) -> dict[str, tuple[float | None, float | None]]:
-    """Each kind of error, with its tolerance."""
-    metric = worst_metric(check)
-    values = check.loss_error, check.grad_error, metric[1] if metric else None
-    tolerances = check.loss_tolerance, check.grad_tolerance, check.metric_tolerance
-    return dict(zip(ERRORS, zip(values, tolerances, strict=True), strict=True))
+def excuses(report: Report) -> list[str]:
+    """Say why each error that the charts mark as excused passed, the largest first."""
+    excused = [reading for check in report.checks for reading in errors(check).values() if reading.excuse]
+    excused.sort(key=lambda reading: _size(reading.error), reverse=True)
+    return [f"step {r.check.step}, {r.name} error {percent(r.error)}: {r.excuse}" for r in excused]
+
+
+def alarm(report: Report) -> str:
+    """What to call a suspicious check."""
+    return "over tolerance" if report.diverged else "over tolerance, not confirmed by further batches"
 
 
 def notable(checks: list[Check], limit: int) -> list[Check]:
@@ -71,9 +134,9 @@ def notable(checks: list[Check], limit: int) -> list[Check]:
     return [checks[index] for index in sorted(chosen)]
 
 
-def table(checks: list[Check]) -> tuple[list[str], list[list[str]]]:
+def table(report: Report, checks: list[Check]) -> tuple[list[str], list[list[str]]]:
     """The heading and one row for each check, without the columns that no check fills."""
-    rows = [_row(check) for check in checks]
+    rows = [_row(check, alarm(report)) for check in checks]
     heading = [name for name in (rows[0] if rows else ()) if any(row[name] not in ("", _NOTHING) for row in rows)]
     return heading, [[row[name] for name in heading] for row in rows]
 
@@ -94,9 +157,10 @@ def suggested_fix(culprits: list[Culprit], existing: Mapping[str, Sequence[str]]
     settings = {}
     for kind, option in (("module", "strict_modules"), ("function", "strict_functions")):
         if targets := [culprit.target for culprit in culprits if culprit.kind == kind and culprit.target]:
-            settings[option] = json.dumps([*existing.get(option, ()), *targets], ensure_ascii=False)
-    code = "pass " + ", ".join(f"{option}={names}" for option, names in settings.items())
-    code += "\n  in a config file: " + "  ".join(f"{option}: {names}" for option, names in settings.items())
+            settings[option] = [*existing.get(option, ()), *targets]
+    code = "pass " + ", ".join(f"{key}={json.dumps(names, ensure_ascii=False)}" for key, names in settings.items())
+    start = " " if len(settings) == 1 else "\n    "
+    code += "\n  in a config file:" + "".join(f"{start}{key}: {_as_yaml(names)}" for key, names in settings.items())
     if unreachable := [culprit.name for culprit in culprits if not culprit.target]:
         return f"decorate {wording.listed(unreachable)} with @strict_fp32" + (f", and {code}" if settings else "")
     if all(culprit.kind == "function" and not is_installed(culprit.file) for culprit in culprits):
@@ -104,11 +168,30 @@ def suggested_fix(culprits: list[Culprit], existing: Mapping[str, Sequence[str]]
     return code
 
 
-def source_lines(culprit: Culprit, limit: int) -> list[tuple[str, str]]:
-    """Each line's number and text, with a last one that counts those left out."""
+def describe_site(site: Site, file: str) -> str:
+    operation = "a call that leads to the library's line below" if site.operation == "call" else site.operation
+    return f"{file}:{site.line}" + (f", {operation}" if operation else "")
+
+
+def describe_share(report: Report) -> str:
+    if report.fast_share is None:
+        return ""
+    share = "over 99%" if 0.99 < report.fast_share < 1 else percent(report.fast_share)
+    return f"With the fix in, {share} of the matmul and convolution work stays in reduced precision."
+
+
+def source_lines(culprit: Culprit, sites: list[Site], limit: int) -> list[Line]:
+    """List the culprit's first line, its lines at fault and those nearest to them, ``limit`` in all where they fit."""
     lines = culprit.source.rstrip().expandtabs(4).split("\n") if culprit.source.strip() else []
-    shown = [(str(culprit.line + offset), text) for offset, text in enumerate(lines[:limit])]
-    return shown if len(lines) <= limit else [*shown, ("", f"... {count(len(lines) - limit, 'more line')}")]
+    texts = dict(enumerate(lines, culprit.line))
+    faults = {site.line for site in sites if site.file == culprit.file and site.line in texts}
+    nearest = sorted(texts, key=lambda line: min(abs(line - fault) for fault in faults or [culprit.line]))
+    shown = {culprit.line, *faults, *[line for line in nearest if line != culprit.line][: limit - 1]}
+    listing = []
+    for is_shown, group in groupby(texts, shown.__contains__):
+        run = [Line(str(line), texts[line], line in faults) for line in group]
+        listing += run if is_shown or len(run) == 1 else [Line("", f"... {len(run)} more lines")]
+    return listing
 
 
 def probe_results(state: PrecisionState) -> dict[str, str]:
@@ -143,22 +226,34 @@ def _size(error: float) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _severity(check: Check) -> tuple[bool, float]:
-    ratios = [_size(error / (tolerance or 1)) for error, tolerance in errors(check).values() if error is not None]
-    return check.suspicious, max(ratios, default=0.0)
+def _as_yaml(names: list[str]) -> str:
+    """JSON will not do: YAML refuses or folds some characters that JSON leaves as they are."""
+    style = {"default_style": '"', "default_flow_style": True, "allow_unicode": True, "width": math.inf}
+    return yaml.safe_dump(list(map(str, names)), **style).strip()
 
 
-def _row(check: Check) -> dict[str, str]:
+def _severity(check: Check) -> tuple[bool, tuple[float, float]]:
+    return check.suspicious, max((reading.severity for reading in errors(check).values()), default=(0.0, 0.0))
+
+
+def _cell(reading: Reading) -> str:
+    if reading.tolerance is not None:
+        return f"{percent(reading.error)} ({'off' if reading.tolerance == math.inf else percent(reading.tolerance)})"
+    return percent(reading.error) + (
+        f" (limit {percent(reading.limit.value)})" if reading.limit.value < math.inf else ""
+    )
+
+
+def _row(check: Check, alarm: str) -> dict[str, str]:
     row = {"step": str(check.step), "stage": check.stage, "loss": number(check.loss), "FP32": number(check.loss_fp32)}
-    for name, (error, tolerance) in errors(check).items():
-        bound = "" if tolerance is None else f" ({percent(tolerance)})"
-        row[name] = _NOTHING if error is None else percent(error) + bound
-    metric = worst_metric(check)
-    row["worst metric"] = metric[0] if metric else _NOTHING
+    readings = errors(check)
+    row |= {name: _cell(readings[name]) if name in readings else _NOTHING for name in ERRORS}
+    row["worst metric"] = readings["metric error"].name if "metric error" in readings else _NOTHING
     notes = {
-        "over tolerance": check.suspicious,
+        alarm: check.suspicious,
         f"rank {check.rank}": check.rank != 0,
         f"{percent(check.batch_share)} of the batch": check.batch_share < 1,
     }
-    row["note"] = ", ".join(note for note, applies in notes.items() if applies)
+    passed = [f"{reading.name} passed: {reading.excuse}" for reading in readings.values() if reading.excuse]
+    row["note"] = "; ".join(filter(None, [", ".join(note for note, applies in notes.items() if applies), *passed]))
     return row

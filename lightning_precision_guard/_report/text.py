@@ -1,6 +1,6 @@
 """A report for a terminal or an AssertionError."""
 
-from .._records import Report
+from .._records import Report, Site
 from . import summary
 
 _ROWS = 8
@@ -13,7 +13,9 @@ def as_text(report: Report) -> str:
         "\n".join(head),
         report.message.strip(),
         _checks(report),
+        _section("Lines at fault", [line for site in report.sites for line in _site(site)]),
         _section("Culprits", [f"{culprit.name} ({culprit.file}:{culprit.line})" for culprit in report.culprits]),
+        summary.describe_share(report),
         _section("Latest changes of precision", [f"step {event.step}: {event.text}" for event in changes[-_ROWS:]]),
         _section("Skipped", report.skipped),
         _section("Not checked", report.unchecked),
@@ -22,12 +24,17 @@ def as_text(report: Report) -> str:
 
 
 def _checks(report: Report) -> str:
-    heading, rows = summary.table(summary.notable(report.checks, _ROWS))
+    heading, rows = summary.table(report, summary.notable(report.checks, _ROWS))
     if not rows:
         return ""
     widths = [max(map(len, column)) for column in zip(heading, *rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (heading, *rows)]
     return _section(summary.table_title(len(rows), len(report.checks)), lines)
+
+
+def _site(site: Site) -> list[str]:
+    quote = [f"    {line}" for line in site.source.splitlines()]
+    return [summary.describe_site(site, site.file), *quote, *([f"  {site.reason}"] if site.reason else [])]
 
 
 def _section(title: str, lines: list[str]) -> str:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from lightning_precision_guard import Check, Report
+from lightning_precision_guard import Check, Limit, Report
 from lightning_precision_guard._records import Event
 from lightning_precision_guard._report.charts import draw
 
@@ -19,6 +19,7 @@ checks = st.builds(
     grad_error=numbers,
     grad_tolerance=numbers,
     suspicious=st.booleans(),
+    limits=st.dictionaries(st.just("gradient"), st.builds(Limit, st.floats(), st.sampled_from(["", "noise"]))),
 )
 
 
@@ -72,6 +73,13 @@ def test_errors_over_the_tolerance_lie_above_its_line_and_zero_lies_at_its_tick(
     assert len(alarms) == 4
     assert all(y > tolerance[0][1] for _, y in alarms)
     assert lines(axes, "error")[0][0][1] == ticks(axes)["0"]
+
+
+def test_excused_and_unconfirmed_errors_are_told_apart(located):
+    located.diverged = False
+    handles, labels = draw(located).axes[2].get_legend_handles_labels()
+    steps = {label: list(handle.get_xdata()) for handle, label in zip(handles[2:], labels[2:], strict=True)}
+    assert steps == {"raised limit": [8], "excused": [8, 16], "not confirmed": [32]}
 
 
 def test_ranks_and_restarts_are_not_joined():

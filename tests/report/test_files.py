@@ -8,7 +8,7 @@ from pathlib import Path
 import fsspec
 import pytest
 
-from lightning_precision_guard import Check, Report
+from lightning_precision_guard import Check, Limit, Report, Site
 from lightning_precision_guard._tools.main import main
 from lightning_precision_guard._utils.io import read_bytes, write_atomically
 
@@ -32,10 +32,19 @@ def test_the_stored_first_version_loads(report):
     assert report.state.measured == {"matmul": True, "conv": True, "rnn": None}
 
 
+def test_the_stored_second_version_loads_and_saves_whole(located):
+    assert located.sites[1] == Site("losses.py", 80, "return kernel(x, y).mean()", "call")
+    assert located.fast_share == 0.98
+    assert located.checks[2].limits == {"val_acc": Limit(0.05), "val_ece": Limit(0.5)}
+    assert located.checks[3].limits["gradient"].value == math.inf
+    located.save("r.json")
+    assert Report.load("r.json") == located
+
+
 def test_json_is_strict_and_gives_non_finite_numbers_back():
     Report(checks=[Check(0, "train", -math.inf, math.inf, metric_errors={"a": math.nan})], message="NaN").save("r.json")
     data = json.loads(Path("r.json").read_text(), parse_constant=pytest.fail)
-    assert (data["version"], data["checks"][0]["loss"]) == (1, "-Infinity")
+    assert (data["version"], data["checks"][0]["loss"]) == (2, "-Infinity")
     loaded = Report.load("r.json")
     assert (loaded.checks[0].loss, loaded.checks[0].loss_fp32, loaded.message) == (-math.inf, math.inf, "NaN")
     assert math.isnan(loaded.checks[0].metric_errors["a"])

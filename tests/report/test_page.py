@@ -4,10 +4,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from lightning_precision_guard import Check, Culprit, Report
+from lightning_precision_guard import Check, Culprit, Limit, Report, Site
 from lightning_precision_guard._records import Event
 from lightning_precision_guard._report.page import as_fragment, as_page
-from lightning_precision_guard._report.summary import suggested_fix
 
 
 class Parsed(HTMLParser):
@@ -32,7 +31,6 @@ def test_the_page_shows_every_part_of_the_report(report):
         report.message,
         "vamp_score runs in FP32",
         "scores.py:48",
-        'strict_functions=["scores.vamp_score"]',
         "50    return (torch.linalg.inv(c00)",
         report.skipped[0],
         "-1e+18",
@@ -61,11 +59,32 @@ def test_two_fragments_share_no_id_and_each_defines_those_it_uses(report):
     assert set(re.findall(r'(?:href="|url\()#(\w+)', fragments[0])) == set(ids[0])
 
 
-def test_the_fix_keeps_the_entries_that_the_warning_kept(report):
-    fix = suggested_fix(report.culprits, {"strict_functions": ["mine.blocks[0]"]})
-    report.message += f"\n  fix: {fix}"
-    assert 'strict_functions=["mine.blocks[0]", "scores.vamp_score"]' in fix
-    assert Parsed(as_page(report)).text.count(fix) == 2
+def test_the_page_adds_no_fix_to_that_of_the_warning(report):
+    report.culprits.append(Culprit("f", "/site-packages/lib.py", 1))
+    assert "strict_f" not in Parsed(as_page(report)).text
+
+
+@pytest.mark.parametrize("render", [as_page, as_fragment])
+def test_the_lines_at_fault_are_highlighted_and_excuses_given(render, located):
+    html = render(located)
+    marked = [Parsed(line).text for line in re.findall("<mark>(.*?)</mark>", html)]
+    assert marked == [*(f"{site.line}{site.source}" for site in located.sites), f"80        {located.sites[0].source}"]
+    expected = [
+        "model.py:80, matmul",
+        located.sites[0].reason,
+        "81        coefficients",
+        "98% of the matmul",
+        "step 8, gradient error 45%: rounding the weights",
+        "val_acc passed: 3 of 512 near ties",
+    ]
+    text = Parsed(html).text
+    assert [part for part in expected if part not in text] == []
+
+
+def test_every_excused_point_has_its_reason_although_the_table_is_short():
+    checks = [Check(step, "train", grad_error=0.2, limits={"gradient": Limit(1, f"<{step}>")}) for step in range(20)]
+    text = Parsed(as_fragment(Report(checks=checks))).text
+    assert all(f"20%: <{step}>" in text for step in range(20))
 
 
 @pytest.mark.parametrize(("target", "fix"), [("lib.f", 'strict_functions=["lib.f"]'), (None, "with strict_fp32():")])
@@ -78,11 +97,12 @@ def test_the_page_does_not_advise_decorating_installed_code(target, fix):
 @pytest.mark.parametrize("render", [as_page, as_fragment])
 def test_names_and_source_stay_text(render, report):
     text = '"></svg></pre><mark>{{ 6 * 7 }}&amp;'
-    check = Check(0, text, 1.0, 1.0, metric_errors={text: 1.0}, format=text)
+    check = Check(0, text, 1.0, 1.0, metric_errors={text: 1.0}, format=text, limits={text: Limit(2, text)})
     state = replace(report.state, device_name=text, environment={text: text})
     culprit = Culprit(text, text, 1, "module", text, text)
-    page = Parsed(render(Report(True, [check, check], [text], [culprit], text, [Event(0, text, text)], state)))
-    assert "mark" not in page.tags
+    report = Report(True, [check, check], [text], [culprit], text, [Event(0, text, text)], state)
+    page = Parsed(render(replace(report, sites=[Site(text, 1, text, text, text)])))
+    assert page.tags.count("mark") == 2
     assert page.text.count(text) == page.text.count("<mark>") > 10
 
 

@@ -27,6 +27,15 @@ def test_the_plot_shows_every_part_of_the_report(report):
     assert [part for part in expected if part not in text] == []
 
 
+def test_the_plot_highlights_the_lines_at_fault_and_gives_the_excuses(located):
+    texts = as_figure(located).texts
+    marked = [item.get_text().split(maxsplit=1) for item in texts if item.get_bbox_patch()]
+    assert marked == [[str(site.line), site.source] for site in (*located.sites, located.sites[0])]
+    text = "\n".join(item.get_text() for item in texts)
+    expected = ["model.py:80, matmul", "3,000 times", "linalg.solve(gram", "98%", "moves it by 45%", "near ties"]
+    assert [part for part in expected if part not in text] == []
+
+
 @pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 def test_the_users_settings_neither_break_the_plot_nor_change(report):
     assert r"$\bad$" in report.culprits[0].source
