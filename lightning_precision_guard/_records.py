@@ -71,7 +71,7 @@ class Check:
     batch_share: float = 1.0
     """Under 1 where memory sufficed for only a part of the batch."""
     limits: dict[str, Limit] = field(default_factory=dict, hash=False)
-    """For "loss", "gradient" and each of ``metric_errors``. A metric with one of those two names has "logged " first."""
+    """For "loss", "gradient" and each of ``metric_errors``. A metric with one of those names has "logged " first."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"limits": {}} | state)  # A pickle may be older than that field.

@@ -55,6 +55,7 @@ def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any
     """A step under a Trainer or a Fabric, which may be None. ``fields`` has what the two know differently."""
     modules, scaler = run.context.modules, getattr(precision, "scaler", None)
     is_lbfgs = any("LBFGS" in cls.__name__ for optimizer in optimizers for cls in type(optimizer).__mro__)
+    half = fields.pop("half", None) or run.half
     return Step(
         modules=modules,
         device=run.context.device,
@@ -62,7 +63,8 @@ def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any
         needs_grad=stage == "train",
         muted=muted(owner),
         overrides=overrides,
-        half=fields.pop("half", None) or run.half,
+        half=half,
+        is_reduced=run.is_reduced or bool(half),
         scale_loss=scaler.scale if scaler is not None and scaler.is_enabled() else None,
         line_search=stage == "train" and is_lbfgs,
         sharded=[part for module in modules for part in module.modules() if hasattr(type(part), "reshard")],

@@ -11,19 +11,22 @@ from .._replay.step import Step
 from .._utils.distributed import RankGroup
 from .divergence import Divergence, locate
 from .measurement import Measurement
-from .verdict import ErrorHistory, Tolerances
+from .noise import NoiseTests
+from .verdict import ErrorHistory
 
 
 class CheckResult(NamedTuple):
-    """What a check found. But for the last two, it is the same on all ranks."""
+    """What a check found. But for ``unchecked`` and ``adjustments``, it is the same on all ranks."""
 
     check: Check | None
     """The worst rank's, or None if there was nothing to compare."""
     divergence: Divergence | None
     wants_follow_up: bool
-    """Whether an error was over its limit, and another batch follows on every rank."""
+    """Whether a reading is still in doubt, and another batch follows on every rank."""
     unchecked: list[str]
     adjustments: Adjustments
+    is_reduced: bool = True
+    """False if the step turned out to round nothing."""
 
 
 class _RankResult(NamedTuple):
@@ -31,7 +34,8 @@ class _RankResult(NamedTuple):
 
     has_reading: bool
     is_confirmed: bool
-    worst_ratio: float
+    excess: float
+    wants_more: bool
     check: Check
     has_next: bool
 
@@ -66,16 +70,21 @@ def run_check(
         progress: Is told of a long search.
     """
     history = history or ErrorHistory()
-    measurement = Measurement(step, ranks, history, Tolerances.choose(options, step), failure, adjustments)
-    measurement.run()
+    measurement = Measurement(step, ranks, history, options, failure, adjustments)
+    if not (step.is_reduced or measurement.lowers_precision()):
+        return CheckResult(None, None, False, [], measurement.replayer.adjustments, is_reduced=False)
+    measurement.run(NoiseTests(measurement).run)
 
-    check, ratio = measurement.as_check(format), measurement.worst_ratio
-    is_confirmed = math.isinf(ratio) if confirms == "infinite" else check.suspicious
-    if confirms == "repeated" and measurement.errors:
-        history.note(measurement.differences, check.suspicious)
-        is_confirmed = history.confirms(ratio, step.stage == "train", step.is_final and not step.has_next)
+    readings, differences, wants_more = measurement.readings, measurement.differences, False
+    excess = max((reading.excess for reading in readings.values()), default=0.0)
+    is_confirmed = math.isinf(excess) if confirms == "infinite" else excess > 0
+    if confirms == "repeated" and readings:
+        history.note(differences, readings)
+        trains, is_last = step.stage == "train", step.is_final and not step.has_next
+        is_confirmed = any(history.confirms(name, reading, trains, is_last) for name, reading in readings.items())
+        wants_more = any(history.wants_more(name, reading, differences[name]) for name, reading in readings.items())
 
-    own = _RankResult(bool(measurement.errors), is_confirmed, ratio, check, step.has_next)
+    own = _RankResult(bool(readings), is_confirmed, excess, wants_more, measurement.as_check(format), step.has_next)
     results: list[_RankResult] = ranks.all_gather("result", own)
     leader, worst = max(enumerate(results), key=lambda pair: pair[1][:3])
 
@@ -87,7 +96,7 @@ def run_check(
     return CheckResult(
         check=worst.check if worst.has_reading else None,
         divergence=divergence,
-        wants_follow_up=bool(worst.worst_ratio) and all(result.has_next for result in results),
+        wants_follow_up=any(result.wants_more for result in results) and all(result.has_next for result in results),
         unchecked=measurement.unchecked,
         adjustments=measurement.replayer.adjustments,
     )

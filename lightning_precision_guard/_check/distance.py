@@ -2,28 +2,18 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from .._replay.recording import GRADIENT, Value
 from .._replay.replayer import Outcome
+from .verdict import Difference
 
 
-class Difference(NamedTuple):
-    """How far one value of a replay is from the reference's."""
-
-    distance: float
-    """Infinite where the replay is not finite and the reference is."""
-    size: float
-    """The norm of the reference."""
-    value: float | None = None
-    reference: float | None = None
-    """For a single number, the two values themselves."""
-
-
-def compare(outcome: Outcome, reference: Outcome) -> dict[str, Difference]:
+def compare(outcome: Outcome, reference: Outcome, weights: Mapping[str, int] = {}) -> dict[str, Difference]:
+    """The difference of each value, of the gradient, and of the gradients of ``weights``, given by their keys."""
     numbers, arrays = {}, {}
     for name, expected in reference.values.items():
         value = outcome.values.get(name)
@@ -33,6 +23,9 @@ def compare(outcome: Outcome, reference: Outcome) -> dict[str, Difference]:
             arrays[name] = _distance_and_size(value, expected)
     if outcome.gradient_size is not None and reference.gradient_size is not None:
         arrays[GRADIENT] = outcome.gradient_size, reference.gradient_size
+    for name, key in weights.items():
+        if key in outcome.distances:
+            arrays[name] = outcome.distances[key], reference.sizes[key]
     floats = iter(_to_host([part for pair in (*numbers.values(), *arrays.values()) for part in pair]))
     differences = {}
     for name in numbers:
@@ -41,6 +34,13 @@ def compare(outcome: Outcome, reference: Outcome) -> dict[str, Difference]:
     for name in arrays:
         differences[name] = Difference(_finite_or_inf(next(floats)), next(floats))
     return differences
+
+
+def gradient_sizes(outcome: Outcome, reference: Outcome) -> dict[int, tuple[float, float]]:
+    """For each weight, the norm of its gradient in both, where the replay kept them."""
+    keys = [key for key in outcome.sizes if key in reference.sizes]
+    floats = iter(_to_host([part for key in keys for part in (outcome.sizes[key], reference.sizes[key])]))
+    return {key: (next(floats), next(floats)) for key in keys}
 
 
 def _is_number(value: Value) -> bool:

@@ -2,20 +2,36 @@
 
 import math
 
+from .._locate.trials import Fix
 from .._options import Options
 from .._records import Culprit
 from .._replay.recording import GRADIENT, LOSS
 from .._report.summary import suggested_fix
-from .._utils.user_code import short_path
+from .._utils.user_code import is_installed, short_path
 from .._utils.wording import listed, percent
 from .divergence import Divergence
+from .tolerances import is_gradient
 
 _ACTIVITIES = {"train": "training", "validate": "validation", "test": "testing"}
 _MOST_VALUES_SHOWN = 3
 
 
-def describe(divergence: Divergence, options: Options, subject: str | None = None, several_ranks: bool = False) -> str:
-    """The warning's text. ``subject`` names an audited call, which has no step."""
+def describe(
+    divergence: Divergence,
+    options: Options,
+    subject: str | None = None,
+    several_ranks: bool = False,
+    training_agrees: bool = False,
+) -> str:
+    """The warning's text.
+
+    Args:
+        divergence: What was found.
+        options: The fix keeps their entries.
+        subject: Names an audited call, which has no step.
+        several_ranks: Whether to name the rank.
+        training_agrees: Whether the latest check of training found no difference.
+    """
     check = divergence.check
     if subject:
         headline = f"{subject} under {check.format} differs from FP32."
@@ -28,9 +44,9 @@ def describe(divergence: Divergence, options: Options, subject: str | None = Non
         f"cause: {_cause(divergence)}",
         f"fix: {_fix(divergence, options, subject)}",
     ]
-    if note := _float64_note(divergence):
-        lines.append(note)
-    return "PrecisionGuard: " + "\n  ".join(lines)
+    if not (subject or divergence.failure):
+        lines.append(f"effect: {_effect(divergence, training_agrees)}")
+    return "PrecisionGuard: " + "\n  ".join(filter(None, [*lines, _float64_note(divergence)]))
 
 
 def _label(name: str) -> str:
@@ -43,9 +59,11 @@ def _readings(divergence: Divergence) -> str:
     metrics = [name for name in divergence.over_limit if name not in (LOSS, GRADIENT)]
     parts = []
     for name in (LOSS, GRADIENT, *metrics[:_MOST_VALUES_SHOWN]):
-        if name in divergence.errors:
-            found, error = divergence.differences[name], f"error {percent(divergence.errors[name])}"
-            tolerance = f"tolerance {percent(divergence.tolerances[name])}"
+        if reading := divergence.readings.get(name):
+            found, error = divergence.differences[name], f"error {percent(reading.error)}"
+            tolerance = f"tolerance {percent(reading.tolerance.value)}"
+            if reading.limit.reason and not reading.excess:
+                tolerance += f"; it passes, as {reading.limit.reason}"
             if found.value is None:
                 parts.append(f"{_label(name)} {error} ({tolerance})")
             else:
@@ -53,7 +71,7 @@ def _readings(divergence: Divergence) -> str:
     if len(metrics) > _MOST_VALUES_SHOWN:
         parts.append(f"and {len(metrics) - _MOST_VALUES_SHOWN} more")
     text = "; ".join(parts)
-    if any(math.isinf(divergence.errors[name]) for name in divergence.over_limit):
+    if any(math.isinf(divergence.readings[name].error) for name in divergence.over_limit):
         text += "\n  The step is not finite, and in FP32 it is, so precision is the cause."
     return text
 
@@ -67,48 +85,118 @@ def _share(share: float) -> str:
 
 
 def _cause(divergence: Divergence) -> str:
-    search, format = divergence.search, divergence.check.format.removesuffix(" (emulated)")
+    search = divergence.search
     if search.failure:
         return f"unknown, as the search failed: {search.failure}."
+    if search.sites:
+        return _quoted_sites(divergence)
     if not search.culprits:
         entry = _place(divergence.entry) if divergence.entry else "the step"
-        where = "is spread over the model" if search.spread else f"arises in the lines of {entry}, or before them"
-        return f"no small set of functions or submodules is to blame; the error {where}."
-    text = listed([_place(culprit) for culprit in search.culprits])
+        where = "is spread over the model" if search.spread else f"arises before {entry}, or in code without source"
+        return f"no small set of lines, functions or submodules is to blame; the error {where}."
+    text = listed([_place(culprit) for culprit in search.culprits]) + "."
     if search.spread:
         text = f"no small set of scopes is to blame; the error is spread over {text}"
-    text += "."
-    if measured := [name for name in divergence.over_limit if name in search.remaining]:
-        name = GRADIENT if GRADIENT in measured else measured[0]
-        pronoun = "it" if len(search.culprits) == 1 else "them"
-        text += f" With {pronoun} in FP32 the {_label(name)} error is {percent(search.remaining[name])}"
-        work = "" if search.fast_share is None else f"; {_share(search.fast_share)} of matmul work stays on {format}"
-        text += f"{work}."
     if search.capped:
         text += f" The search stopped at its cap, after {search.replays} replays; this is its best answer so far."
     return text
 
 
+def _quoted_sites(divergence: Divergence) -> str:
+    search, lines, lead = divergence.search, [], ""
+    for site in search.sites:
+        lines.append(f"{lead}{short_path(site.file)}:{site.line}, in {search.functions[site]}")
+        lines += [f"    {site.source}"] * bool(site.source)
+        lead = "  which leads to " if site.operation == "call" else "  and "
+    reasons = [site.reason for site in search.sites if site.reason]
+    return "\n  ".join([*lines, *(f"  {reason}" for reason in reasons[-1:])])
+
+
 def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
-    culprits, stage = divergence.search.culprits, divergence.check.stage
-    if not culprits and divergence.half_weights:
+    search = divergence.search
+    if search.in_full_graph:
+        return f"{_whole(divergence, subject)}, or compile without fullgraph=True and {_local_fix(divergence, options)}"
+    if search.fix or search.capped:
+        return _local_fix(divergence, options)
+    if divergence.half_weights:
         return 'keep the weights in float32, as precision="bf16-mixed" does'
-    if not culprits or divergence.search.in_full_graph:
-        if subject:
-            return "run the call inside `with strict_fp32():`"
-        whole = f'strict_stages=["{stage}"]'
-        if stage == "train" and divergence.check.format.startswith("TF32"):
-            whole = 'policy="fp32"'
-        if not culprits:
-            return f"put the sensitive lines inside `with strict_fp32():`, or pass {whole}"
-        return f"pass {whole}, or compile without fullgraph=True and {suggested_fix(culprits, vars(options))}"
-    return suggested_fix(culprits, vars(options))
+    if search.whole_step:
+        return "remove the step's own autocast and its casts to 16 bits"
+    return ("" if subject else "put the sensitive lines inside `with strict_fp32():`, or ") + _whole(
+        divergence, subject
+    )
+
+
+def _whole(divergence: Divergence, subject: str | None) -> str:
+    if subject:
+        return "run the call inside `with strict_fp32():`"
+    if divergence.check.stage == "train" and divergence.check.format.startswith("TF32"):
+        return 'pass policy="fp32"'
+    return f'pass strict_stages=["{divergence.check.stage}"]'
+
+
+def _local_fix(divergence: Divergence, options: Options) -> str:
+    """The edit that does what the pins do, and then the marks that need none. Each has its own measured result."""
+    search = divergence.search
+    fix, marks = search.fix, search.marks
+    by_marks, _, in_config = suggested_fix(search.culprits, vars(options)).partition("\n")
+    in_config = f"\n{in_config}" if in_config else ""
+    if fix is None:
+        return by_marks + in_config
+    edit = _edit(divergence, fix)
+    if marks is None or (edit and (marks.fast_share or 0) < (fix.fast_share or 0) / 2):
+        text = (edit or 'pass on_divergence="pin"') + f". {_result(divergence, fix)}"
+        is_all = search.is_whole_step and fix.fast_share == 0 and not search.whole_step
+        return f"{text}\n  or: {_whole(divergence, None)}, which is no slower" if is_all else text
+    if not edit:
+        return f"{by_marks}. {_result(divergence, marks)}{in_config}"
+    share = "" if _work(divergence, marks) == _work(divergence, fix) else f", and {_work(divergence, marks)}"
+    return f"{edit}. {_result(divergence, fix)}\n  or: {by_marks}{share}{in_config}"
+
+
+def _edit(divergence: Divergence, fix: Fix) -> str | None:
+    """The change to the user's own code, if there is one to make."""
+    search, pin = divergence.search, fix.pins[0]
+    is_users = all(pin.statement and not is_installed(pin.scope.file) for pin in fix.pins)
+    lines = "the line" if len(search.sites) == 1 else "these lines"
+    if is_users and any(site.operation == "call" for site in search.sites):
+        lines = listed([pin.name for pin in fix.pins])
+    strict = f"put {lines} under `with strict_fp32():`" if is_users and not pin.overrides_casts else None
+    if search.autocast:
+        remove = f"remove the autocast that {short_path(search.autocast[0])}:{search.autocast[1]} opens"
+        return f"{remove}, or {strict}" if strict else f"{remove}, or keep {lines} out of it"
+    if pin.overrides_casts and (search.has_cast or not divergence.half_weights):
+        return "remove the cast to 16 bits there, which strict_fp32 would not undo"
+    return f"compute {lines} in float32, with .float() on the operands" if is_users and not strict else strict
+
+
+def _work(divergence: Divergence, fix: Fix) -> str:
+    format = divergence.check.format.partition(" (emulated)")[0]
+    return "" if fix.fast_share is None else f"{_share(fix.fast_share)} of matmul work stays on {format}"
+
+
+def _result(divergence: Divergence, fix: Fix) -> str:
+    name = GRADIENT if GRADIENT in divergence.over_limit else divergence.over_limit[0]
+    subject = f"{_label(name)} error" if name in (LOSS, GRADIENT) else f"error of {name}"
+    error = f"The {subject} is then {percent(fix.remaining[name])}"
+    return ", and ".join(filter(None, (error, _work(divergence, fix)))) + "."
+
+
+def _effect(divergence: Divergence, training_agrees: bool) -> str:
+    if any(map(is_gradient, divergence.over_limit)):
+        return "training is harmed, as the weights get other updates."
+    if divergence.harms_training:
+        return "training may be harmed, and not only the logged loss."
+    if divergence.check.stage == "train":
+        return "only the logged loss is wrong so far. The gradient agrees with FP32."
+    text = "only logged values are wrong, and the last check of training agreed with FP32"
+    return f"{text if training_agrees else 'logged values are wrong'}. They can mislead checkpoints and early stopping."
 
 
 def _float64_note(divergence: Divergence) -> str | None:
     for name in divergence.over_limit:
         # Twice, since a gradient that is merely sensitive can be near its tolerance in FP32 too.
-        if divergence.float64_errors.get(name, 0) > 2 * max(divergence.tolerances[name], 0.05):
+        if divergence.float64_errors.get(name, 0) > 2 * max(divergence.readings[name].tolerance.value, 0.05):
             return (
                 f"note: FP32 is no cure on this batch: its {_label(name)} is itself "
                 f"{percent(divergence.float64_errors[name])} from float64's. "

@@ -1,42 +1,153 @@
-"""Turns distances into errors, and errors into a verdict."""
+"""The verdict, as pure functions of numbers: errors from distances, limits from evidence, alarms from batches.
+
+Beside each constant stands the case that needs it. ``tests/test_verdict.py`` holds each from both sides.
+"""
 
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
+from typing import Any, Literal, NamedTuple
 
-from .._options import Options
+from .._records import Limit
 from .._replay.recording import GRADIENT, LOSS
-from .._replay.step import Step
-from .distance import Difference
+from .._utils.wording import percent
 
-_RECENT = 10
-_SHARE_OF_PEAK_GRADIENT = 0.01
-_ZERO_LOSS = 1e-5
-_DECISIVE = 10
-_DECISIVE_AT_THE_END = 2
-_MOST_VALUES = 256
+Kind = Literal["gradient", "number", "array"]
+
+RECENT_SIZES = 10  # A likelihood that hovers on both sides of zero has the size of its recent values.
+MEDIAN_OF = 3  # One easy batch does not make rounding look large, and huge early losses are soon forgotten.
+SHARE_OF_PEAK_GRADIENT = 0.01  # A full-batch run that has converged has only rounding left in its gradient.
+ZERO_LOSS = (
+    1e-5  # Of the gradient's norm. A policy gradient's loss is zero by construction, and has no unit of its own.
+)
+ZERO, MOSTLY_NOISE = 1e-6, 0.1  # So is a logged mean of centred values, if FP32's own rounding moves it by this share.
+
+NOISE_MARGIN = 4  # A healthy ResNet-50's gradient moves up to 1.8 times as far as under weight noise.
+MOST_NOISE: dict[Kind, float] = {
+    "gradient": 2.0,  # ResNet-50 reaches 135% under bf16. Beyond 200% the length is wrong, and not only the direction.
+    "array": 0.3,  # The logits of a deep network with batch norm.
+    "number": 0.0,  # Weight noise reproduces the fault of a trainable pose, or of a long rollout.
+}
+CHEAP_SHARE = 0.1  # Of the matmul work. The harmless rounding of a deep network is spread over the rest.
+CONCENTRATED = 3  # How many times smaller the cheap lines make an error that is theirs.
+SHARE_OF_TERMS = 0.01  # A mean of advantages is zero by construction, and errs by a rounding of its terms.
+FEW_FLIPS, FEW_FLIPS_SHARE = 3, 0.1  # Of a batch's samples, bins or tokens. Ids that bf16 merges flip by the half.
+UNREPEATABLE = 0.01  # Of the error. Kernels that add in any order differ by far less.
+
+BATCHES, VOTES = 5, 3  # Flips err both ways from batch to batch, and a fault errs one way.
+DECISIVE = 10  # Times the limit. A run so far off should not take another step.
+DECISIVE_AT_THE_END = 2  # For `validate` or `test` of one batch, where nothing can follow.
+MOST_NAMES = 256
 
 
-@dataclass(frozen=True)
-class Tolerances:
-    """The relative errors that count as a difference, with the defaults filled in."""
+class Difference(NamedTuple):
+    """How far one value of a replay is from the reference's."""
 
-    loss: float
-    gradient: float
-    metric: float
+    distance: float
+    """Infinite where the replay is not finite and the reference is."""
+    size: float
+    """The norm of the reference."""
+    value: float | None = None
+    reference: float | None = None
+    """For a single number, the two values themselves."""
 
-    @classmethod
-    def choose(cls, options: Options, step: Step) -> "Tolerances":
-        # L-BFGS does not make up for the steps that noise has cost it, so a cure has to come early.
-        cures_early = step.line_search and options.on_divergence in ("pin", "fallback")
-        gradient = options.grad_tolerance or (0.3 if step.half else 0.01 if cures_early else 0.1)
-        return cls(options.loss_tolerance or 0.1, gradient, options.metric_tolerance or 0.05)
 
-    def of(self, name: str) -> float:
-        if name == GRADIENT:
-            return self.gradient
-        return self.loss if name == LOSS or name.startswith("loss ") else self.metric
+class Tolerance(NamedTuple):
+    """The relative error that counts as a difference."""
+
+    value: float
+    is_given: bool = False
+    """The user's own is the limit, whatever the noise."""
+
+
+class Ties(NamedTuple):
+    """The near ties that fell the other way, and the error that is left when they are made to fall as in FP32."""
+
+    flips: int
+    choices: int
+    remaining: float
+
+
+@dataclass
+class Reading:
+    """One error, and what further replays have shown about it. All figures are on the error's scale."""
+
+    kind: Kind
+    error: float
+    tolerance: Tolerance
+    direction: int = 0
+    """1 or -1 for a number that is too high or too low."""
+    repeat_error: float = 0.0
+    """Between two FP32 replays."""
+    fp32_noise: float = 0.0
+    """How far FP32 moves when the weights change in their last bits."""
+    weight_noise: float = 0.0
+    """How far FP32 moves when the weights move by one rounding to the reduced format."""
+    without_cheap_lines: float = math.inf
+    """The error with the cheapest lines in FP32."""
+    terms: float = 0.0
+    """The size that it would have if the terms that it sums had one sign."""
+    ties: Ties | None = None
+    errs_one_way: bool = False
+    """Whether it was over its tolerance in this direction on all recent batches."""
+
+    @property
+    def noise_floor(self) -> float:
+        """The error that rounding gives when it is spread over the whole model."""
+        floor = min(NOISE_MARGIN * self.weight_noise, MOST_NOISE[self.kind])
+        return min(floor, CONCENTRATED * self.without_cheap_lines)
+
+    @property
+    def limit(self) -> Limit:
+        tolerance = self.tolerance.value
+        if self.error <= tolerance or math.isinf(self.error):
+            return Limit(tolerance)
+        if self.repeat_error > UNREPEATABLE * self.error:
+            return Limit(math.inf, f"it differs by {percent(self.repeat_error)} between two FP32 replays too")
+        if self.tolerance.is_given:
+            return Limit(tolerance)
+        limits = [
+            Limit(tolerance),
+            Limit(NOISE_MARGIN * self.fp32_noise, f"FP32's own rounding moves it by {percent(self.fp32_noise)}"),
+            Limit(self.noise_floor, f"one rounding of the weights moves it by {percent(self.weight_noise)} in FP32"),
+            Limit(SHARE_OF_TERMS * self.terms, "it is near zero beside the terms that it sums"),
+        ]
+        limit = max(limits, key=lambda limit: limit.value)
+        if self.has_flips and self.ties and (self.ties.flips <= FEW_FLIPS or not self.errs_one_way):
+            reason = f"{self.ties.flips} of {self.ties.choices:,} choices are near ties that fall the other way"
+            return Limit(limit.value + self.error - self.ties.remaining, reason)
+        return limit
+
+    @property
+    def has_flips(self) -> bool:
+        return self.ties is not None and self.ties.flips > 0 and self.ties.remaining < self.error
+
+    @property
+    def excess(self) -> float:
+        """How many times its tolerance it is, if it is over its limit, and else 0."""
+        return self.error / self.tolerance.value if self.error > self.limit.value else 0.0
+
+    @property
+    def vote(self) -> int:
+        """What this batch says for an alarm. Many flips count, as a fault may cause them."""
+        if self.excess:
+            return 1 if self.tolerance.is_given else self.direction or 1
+        has_many_flips = self.has_flips and self.ties is not None and self.ties.flips > FEW_FLIPS
+        return self.direction if has_many_flips else 0
+
+
+def is_few(flips: int, choices: int) -> bool:
+    return flips <= max(FEW_FLIPS, FEW_FLIPS_SHARE * choices)
+
+
+def is_zero(size: float, moved_in_fp32: float) -> bool:
+    return size < ZERO and moved_in_fp32 > MOSTLY_NOISE * size
+
+
+def relative(distance: float, scale: float) -> float:
+    """Against an exact zero nothing is relative, so the error is the distance itself."""
+    return distance / scale if scale > 0 else distance
 
 
 @dataclass
@@ -44,63 +155,67 @@ class ErrorHistory:
     """The recent past of one stream of checks."""
 
     sizes: dict[str, list[float]] = field(default_factory=dict)
+    """The values in FP32, or their norms."""
     peak_gradient: float = 0.0
-    suspicions: list[bool] = field(default_factory=list)
+    votes: dict[str, list[int]] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgrade_history(state))
 
     def scales(self, differences: Mapping[str, Difference]) -> dict[str, float]:
         """What each distance is divided by. A value that is small just now must not make rounding look large."""
-        scales = {}
-        for name, difference in differences.items():
-            recent = [*self.sizes.get(name, ())[1 - _RECENT :], difference.size]
-            scales[name] = max(sum(recent) / len(recent), difference.size)
-        if GRADIENT in differences:
-            gradient = differences[GRADIENT].size
-            scales[GRADIENT] = max(gradient, _SHARE_OF_PEAK_GRADIENT * self.peak_gradient)
-            # A loss that is zero by construction, as a policy gradient's, takes its unit from its gradient.
-            if LOSS in scales and scales[LOSS] < _ZERO_LOSS * gradient:
-                scales[LOSS] = 0.1 * gradient
+        scales = {name: self._scale(name, found) for name, found in differences.items()}
+        if LOSS in scales and GRADIENT in scales and scales[LOSS] < ZERO_LOSS * differences[GRADIENT].size:
+            scales[LOSS] = differences[GRADIENT].size / 10
         return scales
 
-    def note(self, differences: Mapping[str, Difference], suspicious: bool) -> None:
-        for name, difference in differences.items():
+    def _scale(self, name: str, found: Difference) -> float:
+        if name == GRADIENT:
+            return max(found.size, SHARE_OF_PEAK_GRADIENT * self.peak_gradient)
+        recent = [*self.sizes.get(name, ()), _signed_size(found)][-RECENT_SIZES:]
+        if min(recent) < 0 < max(recent):
+            return max(found.size, statistics.fmean(map(abs, recent)))
+        return max(found.size, statistics.median_high(map(abs, recent[-MEDIAN_OF:])))
+
+    def errs_one_way(self, name: str, direction: int) -> bool:
+        return direction != 0 and self.votes.get(name, [])[1 - BATCHES :] == [direction] * (BATCHES - 1)
+
+    def note(self, differences: Mapping[str, Difference], readings: Mapping[str, Reading]) -> None:
+        for name, found in differences.items():
             if name == GRADIENT:
-                self.peak_gradient = max(self.peak_gradient, difference.size)
-            elif name in self.sizes or len(self.sizes) < _MOST_VALUES:
-                self.sizes[name] = [*self.sizes.get(name, ()), difference.size][-_RECENT:]
-        self.suspicions = [*self.suspicions, suspicious][-5:]
+                self.peak_gradient = max(self.peak_gradient, found.size)
+            elif name in self.sizes or len(self.sizes) < MOST_NAMES:
+                self.sizes[name] = [*self.sizes.get(name, ()), _signed_size(found)][-RECENT_SIZES:]
+        for name in {*self.votes, *(name for name in readings if name in self.sizes or name == GRADIENT)}:
+            vote = readings[name].vote if name in readings else 0
+            self.votes[name] = [*self.votes.get(name, ()), vote][-BATCHES:]
 
-    def confirms(self, ratio: float, training: bool, no_more_to_come: bool) -> bool:
-        """Whether the latest reading, ``ratio`` times its tolerance, settles that the run diverges."""
-        if ratio >= (_DECISIVE_AT_THE_END if no_more_to_come and all(self.suspicions[-2:]) else _DECISIVE):
+    def confirms(self, name: str, reading: Reading, trains: bool, is_last: bool) -> bool:
+        """Whether a reading, once noted, settles that the run diverges."""
+        votes = self.votes.get(name, [reading.vote])
+        is_unanimous = abs(sum(votes)) == len(votes)
+        if reading.excess >= (DECISIVE_AT_THE_END if is_last and is_unanimous else DECISIVE):
             return True
-        needed, among = (3, 5) if training else (2, 3)
-        return self.suspicions[-1] and sum(self.suspicions[-among:]) >= needed
+        # A validation may be rare and have one batch, so two will do if it has never agreed with FP32.
+        return bool(reading.excess) and (abs(sum(votes)) >= VOTES or (not trains and is_unanimous and len(votes) > 1))
+
+    def wants_more(self, name: str, reading: Reading, found: Difference) -> bool:
+        """Whether further batches could settle a reading, once it is noted."""
+        votes, sizes = self.votes.get(name, []), self.sizes.get(name, [0.0])
+        if reading.vote:
+            return len(votes) < BATCHES or not {1, -1} <= set(votes)
+        # It may have hit a floor that its larger past still hides.
+        is_hidden = reading.error <= reading.tolerance.value < relative(found.distance, found.size)
+        return is_hidden and found.size > ZERO and name != GRADIENT and not min(sizes) <= 0 <= max(sizes)
 
 
-def errors(differences: Mapping[str, Difference], scales: Mapping[str, float]) -> dict[str, float]:
-    return {name: _ratio(differences[name].distance, scale) for name, scale in scales.items() if name in differences}
+def upgrade_history(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 had one list of suspicions for all values. Each of them takes it over."""
+    if "suspicions" not in state:
+        return dict(state)
+    votes = {name: [int(vote) for vote in state["suspicions"]] for name in (GRADIENT, *state["sizes"])}
+    return {"sizes": state["sizes"], "peak_gradient": state["peak_gradient"], "votes": votes}
 
 
-def few_samples(found: Difference, batch_size: float) -> float:
-    """How far a count, a share or a percentage moves when three samples and one in a hundred fall the other way."""
-    if found.value is None or found.reference is None:
-        return min(0.5, 3 / batch_size + 0.01) * found.size
-    values = found.value, found.reference
-    largest = max(map(abs, values))
-    if largest > 1 and all(value.is_integer() for value in values):
-        return max(3.0, 0.01 * batch_size, min(0.5, 3 / batch_size) * 100 if largest <= 100 else 0)
-    whole = 1 if largest <= 1 else 100
-    # A precision is a share of fewer things than the batch holds, and a token accuracy of more.
-    fractions = [Fraction(value / whole).limit_denominator(2000) for value in values]
-    if all(math.isclose(part * whole, value, rel_tol=2e-7) for part, value in zip(fractions, values, strict=True)):
-        batch_size = max(part.denominator for part in fractions)
-    elif found.distance < 1e-3 and found.size > 1e-6:  # Too fine for a count. It merely ignores the nudge.
-        return 0.0
-    return min(0.5, 3 / batch_size + 0.01) * whole
-
-
-def _ratio(distance: float, scale: float) -> float:
-    if scale > 0:
-        return distance / scale
-    # Against an exact zero nothing is relative, so the error is the distance itself.
-    return distance if math.isfinite(distance) else math.inf
+def _signed_size(found: Difference) -> float:
+    return found.size if found.reference is None else found.reference

@@ -1,46 +1,48 @@
-"""Runs the search on a confirmed divergence. One rank leads, and the others replay with it in case it communicates."""
+"""Runs the search on a confirmed divergence: first the scopes, then the lines in them, the reason, and the fix."""
 
 import inspect
 import linecache
-import math
-import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any
 
-from .._records import Culprit, Pin
-from .._replay.replayer import Replayer
-from .._replay.variants import AS_TRAINED, STRICT, Variant
+from .._records import Culprit, Pin, Site
+from .._replay.replayer import Hooks
+from .._replay.variants import AS_TRAINED, STRICT
 from .._utils.distributed import Aborted
 from .._utils.errors import describe_error, log
-from .pins import Pinner
-from .scopes import Profiler, Scope
-from .search import MOST_REPLAYS, Search
+from .._utils.user_code import Function, is_installed
+from .pins import line_pin
+from .reasons import explain, operation_name
+from .scopes import Profile, Scope, function_culprit, keys_of
+from .search import Bisection, ScopeSearch
+from .stacks import Key, Line, is_line, lines_of
+from .trials import Fix, Measured, Trials
 
-_SECONDS_BETWEEN_PROGRESS = 10
-_MOST_SOURCE_LINES = 40
-
-
-class Measured(Protocol):
-    """What the search needs of a check's measurement."""
-
-    replayer: Replayer
-
-    def reference(self) -> object: ...
-
-    def errors_of(self, variant: Variant) -> dict[str, float]: ...
+_SAME_WORK = 0.02  # Of all work. Two fixes this close are equally cheap, and the one that is easier to make wins.
+_MOST_PARENTS = 3
 
 
 @dataclass
 class SearchResult:
-    """The culprits, and what pinning them does."""
+    """What is at fault, and what cures it."""
 
     culprits: list[Culprit] = field(default_factory=list)
-    remaining: dict[str, float] = field(default_factory=dict)
-    """The errors, measured with the culprits in FP32."""
-    cured: bool = False
-    fast_share: float | None = None
+    sites: list[Site] = field(default_factory=list)
+    functions: dict[Site, str] = field(default_factory=dict)
+    """The name of the function that holds each site."""
+    fix: Fix | None = None
+    """The narrowest that cures."""
+    marks: Fix | None = None
+    """What ``strict_fp32`` on the culprits gives, if that cures."""
+    whole_step: Fix | None = None
+    """For a step that lowers precision itself, the pin that undoes all of that."""
+    has_cast: bool = False
+    """Whether a cast that is written in the code is at fault."""
+    autocast: tuple[str, int] | None = None
+    """The file and the line at which the step opens the autocast that is at fault."""
+    is_whole_step: bool = False
+    """Whether a culprit is the step itself."""
     spread: bool = False
     capped: bool = False
     in_full_graph: bool = False
@@ -50,7 +52,7 @@ class SearchResult:
 
 
 class CulpritSearch:
-    """Pins sets of scopes and replays the step, until it knows a small set that removes the error.
+    """Replays the step with parts of it in FP32, until it knows a small part that removes the error.
 
     Each error is brought under its level in ``goals`` if that can be done. Above that in ``limits`` it is not cured.
     """
@@ -58,92 +60,197 @@ class CulpritSearch:
     def __init__(
         self, measured: Measured, goals: dict[str, float], limits: dict[str, float], say: Callable[[str], None]
     ) -> None:
-        self._measured, self._goals, self._limits, self._say = measured, goals, limits, say
-        self._step, self._ranks = measured.replayer.step, measured.replayer.ranks
-        self._pinner = Pinner(self._step.modules, [self._step.function])
-        self._results: dict[frozenset[Culprit], dict[str, float]] = {}
-        self._said_at = time.monotonic()
+        self._measured, self._replayer, self._goals = measured, measured.replayer, goals
+        self._step = measured.replayer.step
+        self._profile = Profile(self._step.modules)
+        self._trials = Trials(measured, self._profile.stacks, limits, say)
 
     def run(self, leads: bool) -> SearchResult:
         """Call it on every rank. Only the leader's answer means anything."""
-        profiler = Profiler(self._step.modules)
         try:
-            with self._ranks.sync_errors():
-                self._measured.reference()
-                self._measured.replayer.run(STRICT, observer=profiler.observe)
+            self._take_profile()
         except Aborted as aborted:
             return SearchResult(failure=aborted.reason)
         if not leads:
-            while (culprits := self._broadcast_trial(None)) is not None:
-                self._replay(culprits)
+            self._trials.follow()
             return SearchResult()
         try:
-            return self._lead(profiler)
+            return self._lead()
         except Exception as error:
             log.debug("The search failed.", exc_info=error)
             return SearchResult(failure=describe_error(error))
         finally:
-            self._broadcast_trial(None)
+            self._trials.end()
 
-    def _broadcast_trial(self, culprits: list[Culprit] | None) -> list[Culprit] | None:
-        return next((given for given in self._ranks.all_gather("trial", culprits) if given is not None), None)
+    def _take_profile(self) -> None:
+        """As trained, as only then are all casts made. A step that raises there is followed to its end in FP32."""
+        ranks, hooks = self._replayer.ranks, Hooks(self._profile.observe)
+        with ranks.sync_errors():
+            reference = self._measured.reference()
+        try:
+            with ranks.sync_errors():
+                self._replayer.run(AS_TRAINED, reference, hooks)
+        except Aborted:
+            with ranks.sync_errors():
+                self._replayer.run(STRICT, reference, hooks)
 
-    def _replay(self, culprits: list[Culprit]) -> dict[str, float]:
-        with suppress(Aborted), self._ranks.sync_errors(), ExitStack() as undo:
-            for culprit in culprits:
-                self._pinner.pin(Pin(culprit), undo)
-            return self._measured.errors_of(AS_TRAINED)
-        return {}
-
-    def _errors(self, scopes: Sequence[Scope]) -> dict[str, float]:
-        culprits = [scope.culprit for scope in scopes]
-        key = frozenset(culprits)
-        if key not in self._results:
-            for _ in range(2):  # A passing failure must not read as "these scopes cannot be pinned".
-                self._broadcast_trial(culprits)
-                self._results[key] = self._replay(culprits)
-                if self._results[key]:
-                    break
-            if time.monotonic() - self._said_at > _SECONDS_BETWEEN_PROGRESS:
-                self._said_at = time.monotonic()
-                self._say(f"searching for the cause, replay {len(self._results)} of at most {MOST_REPLAYS + 2}")
-        return self._results[key]
-
-    def _under(self, levels: dict[str, float], scopes: Sequence[Scope]) -> bool | None:
-        errors = self._errors(scopes)
-        return all(errors.get(name, math.inf) <= level for name, level in levels.items()) if errors else None
-
-    def _lead(self, profiler: Profiler) -> SearchResult:
-        # To name training_step itself would tell nothing. A function that the user chose to watch is worth naming.
-        scopes = profiler.scopes(self._step.function, with_entry=self._step.compares not in ("loss", "logs"))
+    def _lead(self) -> SearchResult:
+        trials, profile = self._trials, self._profile
+        scopes = profile.scopes(self._step.function)
         for scope in scopes:
             if scope.module is None and scope.defined_by:
-                self._pinner.know(scope.culprit, scope.defined_by)
-        if not scopes or self._under(self._limits, scopes) is False:
-            return SearchResult(replays=len(self._results))
-        best = self._errors(scopes)
-        goals = {
-            name: min(max(goal, 1.5 * best.get(name, 0)), self._limits[name]) for name, goal in self._goals.items()
-        }
-        search = Search(scopes, profiler.profile, profiler.modules, lambda chosen: self._under(goals, chosen))
+                trials.pinner.know(scope.culprit, scope.defined_by)
+        result = SearchResult()
+        if scopes and trials.are_under(trials.limits, keys_of(scopes)) is not False:
+            best = trials.errors(keys_of(scopes))
+            self._goals = {
+                name: min(max(goal, 1.5 * best.get(name, 0)), trials.limits[name]) for name, goal in self._goals.items()
+            }
+            result = self._search(scopes)
+        if self._replayer.lowers_itself:
+            outermost = {stack[-1] for stack in profile.operations}
+            whole = [Pin(scope.culprit, overrides_casts=True) for scope in scopes if scope.keys <= outermost]
+            result.whole_step = trials.fix(whole)
+        return replace(result, replays=trials.replays)
+
+    def _search(self, scopes: list[Scope]) -> SearchResult:
+        trials, profile = self._trials, self._profile
+        search = ScopeSearch(scopes, profile, Bisection(lambda chosen: trials.are_under(self._goals, keys_of(chosen))))
         found = search.run()
-        cured = bool(found and self._under(self._limits, found))
-        if not (cured or search.capped):
-            found = []
-        return SearchResult(
-            culprits=[replace(scope.culprit, source=_source(scope)) for scope in found],
-            remaining=self._errors(found) if found else {},
-            cured=cured,
-            fast_share=profiler.profile.fast_share(found),
-            spread=search.spread,
-            capped=search.capped,
-            in_full_graph=any(scope.keys & profiler.profile.in_full_graph for scope in found),
-            replays=len(self._results),
+        if lines := [] if search.spread or search.capped else self._find_lines(found):
+            found = self._enclosing(lines, found, scopes)
+        if not lines and any(map(self._is_whole_step, found)):  # To name it would tell nothing.
+            return SearchResult(spread=search.spread or len(profile.operations) > 1, capped=search.capped)
+        result = SearchResult(spread=search.spread, capped=search.capped)
+        result.is_whole_step = any(map(self._is_whole_step, found))
+        keys = lines or keys_of(found)
+        result.in_full_graph = not profile.stacks.in_full_graph.isdisjoint(keys)
+        self._find_casts(keys, result)
+        result.marks = (
+            trials.fix([Pin(scope.culprit) for scope in found]) if found and not result.is_whole_step else None
+        )
+        result.fix = self._first_fix(self._choices(lines, found, bool(result.marks)), result.has_cast) or result.marks
+        if not (result.fix or search.capped):
+            found, result.fix = self._widen(found, search)
+            result.marks = result.fix if result.fix and not result.fix.pins[0].overrides_casts else None
+        result.culprits = [replace(scope.culprit, source=scope.source) for scope in found]
+        if found and not (search.spread or search.capped):
+            self._add_sites(lines or self._callers(keys_of(found)), keys, result)
+        return result
+
+    def _is_whole_step(self, scope: Scope) -> bool:
+        """A function that the user chose to watch or to audit is worth naming, unlike a ``training_step``."""
+        return scope.defined_by is inspect.unwrap(getattr(self._step.function, "__func__", self._step.function)) and (
+            self._step.compares in ("loss", "logs")
         )
 
+    def _lines_of(self, scopes: Sequence[Scope]) -> set[Line]:
+        """The lines inside these scopes, and for one of torch's layers or functions the line that calls it."""
+        keys, lines = keys_of(scopes), set[Line]()
+        for stack in self._profile.stacks_in(keys):
+            last = max(place for place, key in enumerate(stack) if key in keys)
+            lines.update(lines_of(stack[:last]) or lines_of(stack)[:1])
+        return lines
 
-def _source(scope: Scope) -> str:
-    if code := getattr(scope.defined_by, "__code__", None):
-        with suppress(OSError):
-            return "".join(inspect.getsourcelines(code)[0][:_MOST_SOURCE_LINES])
-    return linecache.getline(scope.culprit.file, scope.culprit.line)
+    def _find_lines(self, scopes: Sequence[Scope]) -> list[Line]:
+        """The fewest and cheapest lines that cure, in the order in which they run."""
+        profile, inside = self._profile, self._lines_of(scopes)
+        if not all(map(lines_of, profile.stacks_in(keys_of(scopes)))):
+            return []
+        # A layer may cure only because its float32 result makes a cheaper line after it float32 too.
+        sizes, work = profile.sizes(), profile.work_in(keys_of(scopes))
+        rounding = {line for stack in (*profile.rounders, *profile.casts) for line in lines_of(stack)}
+        candidates = [key for key in sizes if key in inside or (key in rounding and sizes[key][0] < work)]
+        candidates.sort(key=lambda line: (sizes[line][0], line not in inside, sizes[line]))
+        found = Bisection[Any](lambda chosen: self._trials.are_under(self._goals, chosen)).smallest_set(candidates)
+        return [line for line in sizes if line in found and is_line(line)]
+
+    def _enclosing(self, lines: list[Line], found: list[Scope], scopes: list[Scope]) -> list[Scope]:
+        """Those of the scopes found that hold any of the lines, and the smallest scope around each other line."""
+        kept = [scope for scope in found if not self._lines_of([scope]).isdisjoint(lines)]
+        for line in lines:
+            if line not in self._lines_of(kept):
+                around = set.intersection(
+                    *(set(stack[stack.index(line) :]) for stack in self._profile.stacks_in([line]))
+                )
+                kept += [scope for scope in scopes if scope.keys <= around][:1]
+        return kept or found
+
+    def _callers(self, keys: Sequence[Key] | frozenset[Key], only_users: bool = False) -> list[Line]:
+        """The nearest lines at or around these keys."""
+        found: list[Line] = []
+        for stack in self._profile.stacks_in(keys):
+            first = min(place for place, key in enumerate(stack) if key in keys)
+            found += [line for line in lines_of(stack[first:]) if not (only_users and is_installed(line[0].file))][:1]
+        return list(dict.fromkeys(found))
+
+    def _find_casts(self, keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
+        opened, casts = self._replayer.adjustments.half_use.autocasts, self._profile.casts
+        stacks = [stack for stack in self._profile.stacks_in(keys) if stack in casts]
+        around = (
+            function for stack in stacks for function, line in lines_of(stack) if line >= opened.get(function, 1e9)
+        )
+        if function := next(around, None):
+            result.autocast = function.file, opened[function]
+        result.has_cast = bool(stacks) and not (result.autocast or None in opened)
+
+    def _choices(self, lines: list[Line], scopes: list[Scope], marks_cure: bool) -> Iterator[list[Pin]]:
+        """Pins of lines, the best first. The user's own lines are preferred, and a scope may be cheaper than any."""
+        # One of torch's layers has no line of its own. It is pinned whole, and so for its other callers too.
+        layers = [scope for scope in scopes if scope.module is not None and scope.defined_by is None]
+        lines, work = [line for line in lines if line not in self._lines_of(layers)], self._profile.work_in
+        most = min(work(lines), work(keys_of(scopes))) + _SAME_WORK * self._profile.total_work
+        for chosen in dict.fromkeys((tuple(self._callers(lines, only_users=True)), tuple(lines))):
+            pins = [self._pin_of(line) for line in chosen]
+            if pins and all(pins) and (work(chosen) <= most or not marks_cure):
+                yield list(dict.fromkeys(filter(None, (*pins, *(Pin(layer.culprit) for layer in layers)))))
+
+    def _pin_of(self, line: Line) -> Pin | None:
+        if (function := self._profile.functions.get(line[0])) is None:
+            return None
+        culprit = function_culprit(function)
+        self._trials.pinner.know(culprit, function)
+        return line_pin(culprit, function, line[1])
+
+    def _first_fix(self, choices: Iterator[list[Pin]], has_cast: bool) -> Fix | None:
+        """Tries each choice as ``strict_fp32`` would act, and then with the casts inside it undone."""
+        strengths = [(False, False)] * (not has_cast) + [(True, False), (True, True)] * bool(self._replayer.half)
+        for pins in choices:
+            for overrides, narrows in strengths:
+                if fix := self._trials.fix([replace(pin, overrides_casts=overrides, narrows=narrows) for pin in pins]):
+                    return fix
+        return None
+
+    def _widen(self, found: list[Scope], search: ScopeSearch) -> tuple[list[Scope], Fix | None]:
+        """The first of these scopes and those around them that can really be pinned."""
+        tried: list[Scope] = []
+        while found and len(tried) <= _MOST_PARENTS and not any(map(self._is_whole_step, found)):
+            if fix := self._first_fix(iter([[Pin(scope.culprit) for scope in found]]), has_cast=not tried):
+                return found, fix
+            tried += found
+            found = [parent] if (parent := search.parent(found, but=tried)) else []
+        return [], None
+
+    def _add_sites(self, lines: list[Line], keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
+        profile, sites = self._profile, dict[Line, Site]()
+        reason = explain(self._trials, profile.stacks, frozenset(keys), self._replayer.half, lines)
+        for line in lines:
+            for caller in self._callers([line], only_users=True)[:1]:
+                sites.setdefault(caller, _site(caller, "call", ""))
+            stacks = sorted(profile.stacks_in([line]), key=lambda stack: -profile.work[stack])
+            operators = [profile.rounders[stack] for stack in stacks if stack in profile.rounders]
+            is_cast = result.has_cast and not profile.casts.isdisjoint(stacks)
+            operation = "cast" if is_cast or not operators else operation_name(operators[0])
+            sites[line] = _site(line, operation, reason.replace("{operation}", operation))
+        result.sites = list(sites.values())
+        result.functions = {site: self._name_of(line[0]) for line, site in sites.items()}
+
+    def _name_of(self, function: Function) -> str:
+        """A comprehension goes by the function that it stands in."""
+        holder = self._profile.functions.get(function)
+        return holder.__name__ if holder and function.name.startswith("<") else function.name
+
+
+def _site(line: Line, operation: str, reason: str) -> Site:
+    (file, _, _), number = line
+    return Site(file, number, linecache.getline(file, number).strip(), operation, reason)

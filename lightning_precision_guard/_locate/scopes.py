@@ -1,12 +1,13 @@
-"""Finds the functions and submodules that a step runs, and how much matmul work each does."""
+"""Finds the functions, submodules and lines that a step runs, and how much matmul work each does."""
 
 import inspect
-import os
-import sys
+import linecache
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from types import CodeType, FrameType, FunctionType
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -14,17 +15,15 @@ from torch import nn
 from torch.utils.flop_counter import flop_registry
 
 from .._records import Culprit
-from .._replay.replayer import Replayer
+from .._replay.widening import half_among
 from .._strict import functions, strict_state
-from .._strict.modules import plain_name
-from .._utils.torch_private import current_backward_id, demands_full_graph
-from .._utils.user_code import FRAMEWORKS, find_functions, is_installed, origin_of
+from .._strict.region import runs_later
+from .._utils.torch_private import current_backward_id
+from .._utils.user_code import Function, find_functions, is_installed
 from .pins import display_name
+from .stacks import TORCH, TORCH_FUNCTIONS, CallStacks, Key, Line, Stack, is_line, lines_of
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_TORCH_FUNCTIONS = (torch.functional.__file__, nn.functional.__file__)
-_FRAMEWORKS = tuple(f"{os.sep}{name}{os.sep}" for name in FRAMEWORKS)
-
+_MOST_SOURCE_LINES = 200
 # Operations with a matmul inside that torch's flop counter does not know.
 _HIDDEN_WORK: dict[str, Callable[..., int]] = {
     "_euclidean_dist": lambda out, a, *rest: 2 * out.numel() * a.shape[-1],
@@ -34,9 +33,6 @@ _HIDDEN_WORK: dict[str, Callable[..., int]] = {
     "_cudnn_rnn": lambda out, x, weights, *rest: 2 * x.numel() // x.shape[-1] * sum(w.numel() for w in weights),
     "_scaled_dot_product_flash_attention_for_cpu": lambda out, q, k, *rest: 4 * q.numel() * k.shape[-2],
 }
-
-Key = int | str
-"""A submodule's name, or the id of a function's code. Code objects themselves are equal across files."""
 
 
 @dataclass(eq=False)
@@ -51,96 +47,106 @@ class Scope:
     module: nn.Module | None = None
     defined_by: Callable[..., Any] | None = None
 
+    @property
+    def source(self) -> str:
+        if code := getattr(self.defined_by, "__code__", None):
+            with suppress(OSError):
+                return "".join(inspect.getsourcelines(code)[0][:_MOST_SOURCE_LINES])
+        return linecache.getline(self.culprit.file, self.culprit.line)
+
 
 @dataclass
-class Profile:
-    """The distinct call stacks of a step, innermost scope first."""
+class WorkCount:
+    """An observer that counts the forward pass's matmul and convolution work."""
 
-    work: Counter[tuple[Key, ...]] = field(default_factory=Counter)
-    operations: Counter[tuple[Key, ...]] = field(default_factory=Counter)
-    strict_work: int = 0
-    in_full_graph: set[Key] = field(default_factory=set)
-    """The scopes inside code compiled with ``fullgraph=True``, where no strict region can stand."""
-    call_sites: dict[str, tuple[str, int]] = field(default_factory=dict)
+    fast: int = 0
+    strict: int = 0
+
+    def __call__(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        work = _work(operator, args, kwargs, result)
+        if strict_state.thread.regions:
+            self.strict += work
+        else:
+            self.fast += work
+
+    @property
+    def fast_share(self) -> float | None:
+        return self.fast / (self.fast + self.strict) if self.fast + self.strict else None
+
+
+class Profile:
+    """The distinct call stacks of a step, in the order of their first use. Its :meth:`observe` fills it in."""
+
+    def __init__(self, roots: Sequence[nn.Module]) -> None:
+        self._roots, self.stacks = roots, CallStacks(roots)
+        self.modules = self.stacks.modules
+        self.work, self.operations = Counter[Stack](), Counter[Stack]()
+        self.rounders: dict[Stack, str] = {}
+        """The name of each stack's first matmul or the like, or else of its first operator that gives 16 bits."""
+        self.casts: set[Stack] = set()
+        """Where 16-bit values are made from others. Autocast does that too."""
+        self.functions: dict[Function, FunctionType] = {}
+        """For each piece of code, its live function, or that in whose body it is defined."""
+        self._call_lines: dict[Key, Line] = {}
+
+    def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        stack = self.stacks.current()
+        if strict_state.thread.regions or not stack or not self.stacks.runs_python:
+            return
+        work, is_half = _work(operator, args, kwargs, result), half_among([result]) and not operator.is_view
+        if is_half and not half_among(arg for arg in args if not isinstance(arg, torch.dtype)):
+            self.casts.add(stack)
+        elif (work and not self.work[stack]) or (is_half and stack not in self.rounders):
+            self.rounders[stack] = operator.overloadpacket.__name__
+        self.operations[stack] += 1
+        self.work[stack] += work
 
     @property
     def total_work(self) -> int:
-        return self.work.total() + self.strict_work
+        return self.work.total()
 
-    def stacks_in(self, scopes: Sequence[Scope]) -> list[tuple[Key, ...]]:
-        keys = frozenset().union(*(scope.keys for scope in scopes))
-        return [stack for stack in self.operations if not keys.isdisjoint(stack)]
+    def stacks_in(self, keys: Iterable[Key]) -> list[Stack]:
+        wanted = frozenset(keys)
+        return [stack for stack in self.operations if not wanted.isdisjoint(stack)]
 
-    def work_in(self, scopes: Sequence[Scope]) -> int:
-        return sum(self.work[stack] for stack in self.stacks_in(scopes))
+    def work_in(self, keys: Iterable[Key]) -> int:
+        return sum(self.work[stack] for stack in self.stacks_in(keys))
 
-    def fast_share(self, scopes: Sequence[Scope]) -> float | None:
-        return (self.work.total() - self.work_in(scopes)) / self.total_work if self.total_work else None
+    def sizes(self) -> dict[Key, tuple[int, int, int]]:
+        """For each key its work, its number of operators, and its depth negated: the least is the innermost."""
+        sizes: dict[Key, tuple[int, int, int]] = {}
+        for stack, count in self.operations.items():
+            for key, position in {key: position for position, key in enumerate(stack)}.items():
+                work, operations, depth = sizes.get(key, (0, 0, position - len(stack)))
+                sizes[key] = work + self.work[stack], operations + count, depth
+        return sizes
 
+    def cheap_lines(self, share: float) -> frozenset[Key]:
+        """The lines with the least work, as many as together do at most this share of it."""
+        sizes = self.sizes()
+        lines = sorted((key for key in sizes if is_line(key)), key=sizes.__getitem__)
+        totals = accumulate(sizes[line][0] for line in lines)
+        return frozenset(line for line, total in zip(lines, totals, strict=True) if total <= share * self.total_work)
 
-class Profiler:
-    """Reads the Python stack at each forward operation of a replay."""
-
-    def __init__(self, roots: Sequence[nn.Module]) -> None:
-        self.profile = Profile()
-        self._roots = roots
-        named = [(plain_name(name), module) for root in reversed(roots) for name, module in root.named_modules()]
-        self.modules = {name: module for name, module in named if name}
-        self._names = {id(module): name for name, module in named if name}
-        self._code: dict[int, CodeType] = {}
-        self._globals: dict[int, dict[str, Any]] = {}
-
-    def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if current_backward_id() != -1:
-            return
-        if strict_state.thread.regions:
-            self.profile.strict_work += _work(operator, args, kwargs, result)
-        else:
-            self.profile.operations[stack := self._stack()] += 1
-            self.profile.work[stack] += _work(operator, args, kwargs, result)
-
-    def _stack(self) -> tuple[Key, ...]:
-        keys: list[Key] = []
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not Replayer.run.__code__:
-            code = frame.f_code
-            name = None
-            if code.co_name in ("forward", "update", "compute") and code.co_argcount:
-                name = self._names.get(id(frame.f_locals.get(code.co_varnames[0])))
-            if code.co_filename.startswith(f"{_TORCH}_dynamo"):
-                if demands_full_graph(frame.f_locals.get("self")):
-                    self.profile.in_full_graph.update(keys)
-            elif name is not None:
-                keys.append(name)
-                self.profile.call_sites.setdefault(name, _call_site(frame))
-            elif _is_markable(frame):
-                keys.append(id(code))
-                self._code[id(code)], self._globals[id(frame.f_globals)] = code, frame.f_globals
-            frame = frame.f_back
-        return tuple(dict.fromkeys(keys))
-
-    def scopes(self, entry: Callable[..., Any], with_entry: bool) -> list[Scope]:
-        """The scopes under ``entry``, those with the least work first, and so each before the scopes around it."""
-        profile, work, operations, depth = self.profile, Counter[Key](), Counter[Key](), dict[Key, int]()
-        for stack, count in profile.operations.items():
-            for position, key in enumerate(stack):
-                work[key] += profile.work[stack]
-                operations[key] += count
-                depth.setdefault(key, len(stack) - position)
-        roots = [entry, *self._roots, *self._globals.values()]
-        alive = find_functions(roots, lambda function: id(function.__code__) in operations)
-        by_code = {id(function.__code__): function for function in alive}
-        if not with_entry:
-            by_code.pop(id(getattr(inspect.unwrap(entry), "__code__", None)), None)
+    def scopes(self, entry: Callable[..., Any]) -> list[Scope]:
+        """The scopes of the step, those with the least work first, and so each before the scopes around it."""
+        sizes, roots = self.sizes(), [entry, *self._roots, *self.stacks.globals.values()]
+        ran = {key[0] if is_line(key) else key for key in sizes}
+        own = {Function.of(f.__code__): f for f in find_functions(roots, lambda f: Function.of(f.__code__) in ran)}
+        self.functions = {inner: f for f in own.values() for inner in _defined_in(f.__code__)} | own
+        for stack in self.operations:
+            for key, outer in pairwise(stack):
+                if isinstance(key, str) and (lines := lines_of(stack[stack.index(outer) :])):
+                    self._call_lines.setdefault(key, lines[0])
         scopes = []
-        for key in operations:
+        for key, (work, *rest) in sizes.items():
             if isinstance(key, str):
                 scope = self._module_scope(key)
-            elif key in by_code and (work[key] or self._code[key].co_filename not in _TORCH_FUNCTIONS):
-                scope = self._function_scope(by_code[key])
+            elif isinstance(key, Function) and key in own and _is_markable(own[key], work):
+                scope = self._function_scope(own[key])
             else:
                 continue
-            scope.work, scope.rank = work[key], (*scope.rank, operations[key], -depth[key])
+            scope.work, scope.rank = work, (*scope.rank, *rest)
             scopes.append(scope)
         return sorted(scopes, key=lambda scope: (scope.work, scope.rank))
 
@@ -148,8 +154,9 @@ class Profiler:
         module = self.modules[name]
         method = inspect.unwrap(getattr(type(module), "update", None) or type(module).forward)
         code = getattr(method, "__code__", None)
-        if code is None or code.co_filename.startswith(_TORCH):  # The user's line tells more than one of torch.nn's.
-            place, method = self.profile.call_sites[name], None
+        if code is None or code.co_filename.startswith(TORCH):  # The user's line tells more than one of torch.nn's.
+            caller, line = self._call_lines.get(name) or (Function.of(code or type(module).__call__.__code__), 1)
+            place, method = (caller.file, line), None
         else:
             place = code.co_filename, code.co_firstlineno
         return Scope(Culprit(name, *place, "module", name), frozenset([name]), 0, (0,), module, method)
@@ -158,7 +165,7 @@ class Profiler:
         code = function.__code__
         is_roots = any(getattr(type(root), code.co_name, None) is function for root in self._roots)
         ease = 3 if is_roots else 1 + code.co_name.startswith("_") if is_installed(code.co_filename) else 0
-        return Scope(function_culprit(function), frozenset([id(code)]), 0, (ease,), defined_by=function)
+        return Scope(function_culprit(function), frozenset([Function.of(code)]), 0, (ease,), defined_by=function)
 
 
 def function_culprit(function: FunctionType) -> Culprit:
@@ -172,27 +179,23 @@ def function_culprit(function: FunctionType) -> Culprit:
     return Culprit(display_name(function), code.co_filename, code.co_firstlineno, "function", path)
 
 
-def _is_plumbing(file: str) -> bool:
-    if origin_of(file) == "library":
-        return any(name in file for name in _FRAMEWORKS) or file.endswith(f"torchmetrics{os.sep}metric.py")
-    return origin_of(file) != "user"
+def keys_of(scopes: Iterable[Scope]) -> frozenset[Key]:
+    return frozenset().union(*(scope.keys for scope in scopes))
 
 
-def _is_markable(frame: FrameType) -> bool:
-    code = frame.f_code
-    if code.co_filename in _TORCH_FUNCTIONS:  # Such as cdist, where the user's code calls it.
-        return frame.f_back is not None and not frame.f_back.f_code.co_filename.startswith(_TORCH)
-    return not _is_plumbing(code.co_filename) and not code.co_flags & inspect.CO_GENERATOR
+def _is_markable(function: FunctionType, work: int) -> bool:
+    return not runs_later(function) and (work > 0 or function.__code__.co_filename not in TORCH_FUNCTIONS)
 
 
-def _call_site(frame: FrameType) -> tuple[str, int]:
-    caller: FrameType | None = frame
-    while caller is not None and _is_plumbing(caller.f_code.co_filename):
-        caller = caller.f_back
-    return (caller or frame).f_code.co_filename, (caller or frame).f_lineno
+def _defined_in(code: CodeType) -> Iterator[Function]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from (Function.of(constant), *_defined_in(constant))
 
 
 def _work(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if current_backward_id() != -1:
+        return 0
     packet = operator.overloadpacket
     if packet in flop_registry:
         return int(flop_registry[packet](*args, **kwargs, out_val=result))

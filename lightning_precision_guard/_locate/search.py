@@ -1,21 +1,23 @@
-"""Finds a smallest set of scopes whose running in FP32 cures a divergence.
+"""Finds a smallest set of scopes, or of lines, whose running in FP32 cures a divergence.
 
-The scopes are in order of size. Bisection finds the shortest prefix that cures, and its last scope is a culprit.
-That repeats among the scopes before it until the culprits cure on their own. Each costs about log2(scopes) replays.
+The candidates are in order of size. Bisection finds the shortest prefix that cures, and its last one is at fault. That
+repeats among those before it until the ones found cure on their own. Each costs about log2(candidates) replays.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import FunctionType
-
-from torch import nn
+from typing import Generic, TypeVar
 
 from .._strict.modules import matching
-from .scopes import Profile, Scope, function_culprit
+from .scopes import Profile, Scope, function_culprit, keys_of
 
 MOST_REPLAYS = 60
 _SMALL_SET = 5
+_MOST_LINES = 8  # Five lines share the blame in a VAMP score.
+_T = TypeVar("_T")
 
 
 class _CapReached(Exception):
@@ -23,59 +25,80 @@ class _CapReached(Exception):
 
 
 @dataclass
-class Search:
-    """The bisection, over scopes in order of size."""
+class Bisection(Generic[_T]):
+    """The search among candidates that are known to cure all together."""
+
+    cures: Callable[[Sequence[_T]], bool | None]
+    """None where the step raises with these in FP32."""
+    replays: int = 0
+
+    def smallest_set(self, candidates: list[_T]) -> list[_T]:
+        """Nothing if it would be large."""
+        found: list[_T] = []
+        with suppress(_CapReached):
+            while candidates and len(found) < _MOST_LINES:
+                *candidates, last = self.shortest_prefix(found, candidates)
+                found.append(last)
+                if not candidates or self.attempt(found):
+                    return found
+        return []
+
+    def shortest_prefix(self, found: list[_T], candidates: list[_T]) -> list[_T]:
+        too_few = 0
+        while len(candidates) - too_few > 1:
+            middle = (too_few + len(candidates)) // 2
+            verdict = self.attempt([*found, *candidates[:middle]])
+            if verdict is None:
+                candidates = self._without_breaker(found, candidates, too_few, middle)
+            elif verdict:
+                candidates = candidates[:middle]
+            else:
+                too_few = middle
+        return candidates
+
+    def _without_breaker(self, found: list[_T], candidates: list[_T], runs: int, raises: int) -> list[_T]:
+        """One whose float32 result the code after it cannot take would hide every culprit further on."""
+        while raises - runs > 1:
+            middle = (runs + raises) // 2
+            is_broken = self.attempt([*found, *candidates[:middle]]) is None
+            runs, raises = (runs, middle) if is_broken else (middle, raises)
+        return [*candidates[:runs], *candidates[raises:]]
+
+    def attempt(self, chosen: Sequence[_T]) -> bool | None:
+        if self.replays >= MOST_REPLAYS:
+            raise _CapReached
+        self.replays += 1
+        return self.cures(chosen)
+
+
+@dataclass
+class ScopeSearch:
+    """The search among scopes, which takes like layers together."""
 
     scopes: list[Scope]
     profile: Profile
-    modules: Mapping[str, nn.Module]
-    cures: Callable[[Sequence[Scope]], bool | None]
-    """None where pinning the scopes makes the step raise."""
-    replays: int = 0
+    bisection: Bisection[Scope]
     capped: bool = False
     spread: bool = False
     """True if many scopes share the blame, and the answer is only a scope around them."""
 
     def run(self) -> list[Scope]:
-        """Call it unless pinning all scopes is known to run and not to cure."""
         found: list[Scope] = []
-        candidates = self.scopes
+        candidates, cures = self.scopes, self.bisection.attempt
         try:
             while candidates and len(found) <= _SMALL_SET:
-                too_few = 0
-                while len(candidates) - too_few > 1:
-                    middle = (too_few + len(candidates)) // 2
-                    verdict = self._cures([*found, *candidates[:middle]])
-                    if verdict is None:
-                        candidates = self._without_breaker(found, candidates, too_few, middle)
-                    elif verdict:
-                        candidates = candidates[:middle]
-                    else:
-                        too_few = middle
-                found, candidates = self._merge_repeats([*found, candidates[-1]]), candidates[:-1]
-                if not candidates or self._cures(found):
+                *candidates, last = self.bisection.shortest_prefix(found, candidates)
+                found = self._merge_repeats([*found, last])
+                if not candidates or cures(found):
                     return self._simplest(found)
-                if len(found) >= 3 and (around := self._snug_parent(found)) and self._cures([around]):
+                if len(found) >= 3 and (around := self._snug_parent(found)) and cures([around]):
                     self.spread = around.module is not None
                     return [around]
         except _CapReached:
             self.capped = True
             return [*found, *candidates] if len(found) + len(candidates) <= _SMALL_SET or not found else found
         self.spread = True
-        return [around] if (around := self._parent(found)) else []
-
-    def _without_breaker(self, found: list[Scope], candidates: list[Scope], runs: int, raises: int) -> list[Scope]:
-        """A scope whose float32 result its caller cannot take would hide every culprit after it."""
-        while raises - runs > 1:
-            middle = (runs + raises) // 2
-            runs, raises = (runs, middle) if self._cures([*found, *candidates[:middle]]) is None else (middle, raises)
-        return [*candidates[:runs], *candidates[raises:]]
-
-    def _cures(self, scopes: Sequence[Scope]) -> bool | None:
-        if self.replays >= MOST_REPLAYS:
-            raise _CapReached
-        self.replays += 1
-        return self.cures(scopes)
+        return [around] if (around := self.parent(found)) else []
 
     def _simplest(self, found: list[Scope]) -> list[Scope]:
         """Several layers that make up a whole container are better named as that container."""
@@ -89,15 +112,15 @@ class Search:
             return [around]
         return [around] if len(found) >= 3 else found
 
-    def _parent(self, found: Sequence[Scope]) -> Scope | None:
+    def parent(self, found: Sequence[Scope], but: Sequence[Scope] = ()) -> Scope | None:
         """The smallest scope around all of ``found``."""
-        stacks = self.profile.stacks_in(found)
+        stacks = self.profile.stacks_in(keys_of(found))
         common = set(stacks[0]).intersection(*stacks) if stacks else set()
-        return next((scope for scope in self.scopes if scope.keys <= common), None)
+        return next((scope for scope in self.scopes if scope.keys <= common and scope not in but), None)
 
     def _snug_parent(self, found: Sequence[Scope]) -> Scope | None:
-        around = self._parent(found)
-        limit = 1.5 * self.profile.work_in(found) + 0.05 * self.profile.total_work
+        around = self.parent(found)
+        limit = 1.5 * self.profile.work_in(keys_of(found)) + 0.05 * self.profile.total_work
         return around if around and around.work <= limit else None
 
     def _merge_repeats(self, found: list[Scope]) -> list[Scope]:
@@ -116,14 +139,13 @@ class Search:
         glob = re.sub(r"(?<![^._])\d+(?![^.])|(?<=[a-z])\d+(?![^.])", "*", scope.culprit.name)
         last_kept = re.sub(r"\*$", scope.culprit.name.rpartition(".")[2], glob) if glob.endswith(".*") else glob
         for pattern in dict.fromkeys((last_kept, glob)):
-            names = matching(pattern, self.modules)
-            alike = [name for name in names if type(self.modules[name]) is type(scope.module)]
+            names = matching(pattern, self.profile.modules)
+            alike = [name for name in names if type(self.profile.modules[name]) is type(scope.module)]
             family = replace(scope, culprit=replace(scope.culprit, name=pattern, target=pattern), keys=frozenset(alike))
-            matched = replace(family, keys=frozenset(names))
-            if len(alike) > 1 and self.profile.work_in([matched]) == self.profile.work_in([family]):
+            if len(alike) > 1 and self.profile.work_in(names) == self.profile.work_in(alike):
                 return family
         # No glob tells them from their neighbours, but their class does.
         if isinstance(scope.defined_by, FunctionType):
-            alike = [name for name, module in self.modules.items() if type(module) is type(scope.module)]
+            alike = [name for name, module in self.profile.modules.items() if type(module) is type(scope.module)]
             return replace(scope, culprit=function_culprit(scope.defined_by), keys=frozenset(alike), module=None)
         return None

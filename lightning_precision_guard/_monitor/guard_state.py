@@ -3,11 +3,11 @@
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
-from .._check.verdict import ErrorHistory
-from .._records import Check, Culprit, Event, Report
+from .._check.verdict import ErrorHistory, upgrade_history
+from .._records import Check, Culprit, Event, Pin, Report
 from .._report.plain import from_plain, parse, to_plain
 
-VERSION = 1
+VERSION = 2
 _MOST_CHECKS = 512
 _OLD_CHECKS_PER_STAGE = 64
 _MOST_NOTES = 64
@@ -19,11 +19,15 @@ class GuardState:
 
     report: Report = field(default_factory=Report)
     judges: dict[str, ErrorHistory] = field(default_factory=dict)
-    pins: list[Culprit] = field(default_factory=list)
+    pins: list[Pin] = field(default_factory=list)
     fell_back: bool = False
     model: str | None = None
     trained_policy: str | None = None
     trained_epoch: int = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The pickles of release 0.1 hold this object, with the culprits themselves for pins."""
+        vars(self).update(state, pins=[Pin(pin) if isinstance(pin, Culprit) else pin for pin in state["pins"]])
 
     def add_check(self, check: Check) -> None:
         checks = self.report.checks
@@ -49,17 +53,41 @@ class GuardState:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "GuardState":
-        if state.get("version") != VERSION:
+        if state.get("version") not in (1, VERSION):
             raise ValueError(
                 f"The guard's saved state has format version {state.get('version')!r}, and this release reads "
-                f"version {VERSION}. Upgrade lightning-precision-guard."
+                f"versions 1 to {VERSION}. Upgrade lightning-precision-guard."
             )
         try:
             if missing := [entry.name for entry in fields(cls) if entry.name not in state]:
                 raise ValueError(f"{missing[0]} is missing")
+            if state["version"] == 1:
+                state = {**state, **_upgraded(parse(state, _Version1, ""))}
             return replace(parse({**state, "report": {}}, cls, ""), report=from_plain(state["report"]))
         except ValueError as error:
             raise ValueError(f"The guard's saved state is damaged: {error}.") from error
+
+
+@dataclass
+class _HistoryVersion1:
+    """An error history as version 1 stored it."""
+
+    sizes: dict[str, list[float]] = field(default_factory=dict)
+    peak_gradient: float = 0.0
+    suspicions: list[bool] = field(default_factory=list)
+
+
+@dataclass
+class _Version1:
+    """The fields that have changed since version 1, in which a pin was always a whole scope."""
+
+    judges: dict[str, _HistoryVersion1]
+    pins: list[Culprit]
+
+
+def _upgraded(old: _Version1) -> dict[str, Any]:
+    judges = {stream: upgrade_history(asdict(history)) for stream, history in old.judges.items()}
+    return {"judges": judges, "pins": [asdict(Pin(culprit)) for culprit in old.pins]}
 
 
 def _subsampled(checks: list[Check]) -> list[Check]:

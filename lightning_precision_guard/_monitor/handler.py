@@ -7,13 +7,14 @@ from contextlib import suppress
 from .._check.divergence import Divergence
 from .._check.failure_file import save_failure
 from .._check.message import describe
+from .._records import Event
 from .._replay.step import Step
 from .._utils.distributed import RankGroup
 from .._utils.errors import PrecisionDivergenceError, PrecisionDivergenceWarning, describe_error
 from .._utils.wording import listed
 from .run import PrecisionRun
 
-_MOST_PINS = 12
+_MOST_PINS = 24
 
 
 class DivergenceHandler:
@@ -36,15 +37,16 @@ class DivergenceHandler:
         """Record the divergence and fix it if asked to. Returns what is left to announce."""
         run, report = self._run, self._run.saved.report
         several_ranks = run.context.ranks.world_size > 1
-        message = describe(divergence, run.options, several_ranks=several_ranks)
+        trained = [check for check in report.checks if check.stage == "train"]
+        agrees = bool(trained) and trained[-1].grad_error is not None and not trained[-1].suspicious
+        message = describe(divergence, run.options, several_ranks=several_ranks, training_agrees=agrees)
         if run.context.ranks.is_distributed and not ranks.is_distributed:
             return self._react_alone(divergence, message)
         was_announced = any(unshared is not None for unshared in ranks.all_gather("unshared", self.unshared and True))
         self.unshared = None
         is_first, had_pins = was_announced or not report.diverged, bool(run.saved.pins)
         report.diverged = True
-        if divergence.search.culprits or not had_pins:
-            report.culprits = list(dict.fromkeys((*run.saved.pins, *divergence.search.culprits)))
+        self._record(divergence, adds=had_pins)
         fix = None if divergence.failure else self._fix(divergence, step, ranks)
         if self._is_out_of_fixes and not fix:
             message += "\n  action: none. A kernel refuses float32, so the run cannot fall back to FP32."
@@ -53,13 +55,21 @@ class DivergenceHandler:
             return None
         if fix:
             before = f"The steps before step {step.number} were" if step.number else "Nothing was"
-            message += f"\n  action: {fix} {before} trained with the fault."
+            message += f"\n  action: {fix}" + f" {before} trained with the fault." * divergence.harms_training
         report.message = message if is_first or fix else report.message
         message += self._save_files(divergence, step, ranks)
         if was_announced and run.options.on_divergence != "raise":
             run.context.info(f"at step {step.number} the other ranks learned of the divergence. {fix or ''}".strip())
             return None
         return message
+
+    def _record(self, divergence: Divergence, adds: bool) -> None:
+        """With ``adds``, what is pinned stays in the report."""
+        report, search = self._run.saved.report, divergence.search
+        report.culprits = list(dict.fromkeys((*report.culprits * adds, *search.culprits)))
+        report.sites = list({(site.file, site.line): site for site in (*report.sites * adds, *search.sites)}.values())
+        if search.fix or not adds:
+            report.fast_share = search.fix.fast_share if search.fix else None
 
     def _react_alone(self, divergence: Divergence, message: str) -> str | None:
         """The run may end before the next check of all ranks, so this rank's report tells of it at once."""
@@ -68,23 +78,31 @@ class DivergenceHandler:
         if run.options.on_divergence != "warn" and not divergence.failure:
             message += "\n  action: it waits for the next check that all ranks make together."
         if not report.diverged:
-            report.diverged, report.culprits, report.message = True, list(divergence.search.culprits), message
+            report.diverged, report.message = True, message
+            self._record(divergence, adds=False)
         return message if divergence.failure or (is_new and run.context.ranks.claim_once("warn")) else None
 
     def _fix(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
-        run, culprits = self._run, divergence.search.culprits
+        run, search = self._run, divergence.search
         if run.options.on_divergence not in ("pin", "fallback"):
             return None
         for judge in run.saved.judges.values():
-            judge.suspicions.clear()
-        is_new = not set(culprits) & set(run.saved.pins) and len(run.saved.pins) < _MOST_PINS
-        if run.options.on_divergence == "pin" and divergence.can_be_pinned and is_new:
-            run.pin(culprits, step.number)
-            return f"pinned {listed([culprit.name for culprit in culprits])} to FP32 from here on."
+            judge.votes.clear()
+        pins = search.fix.pins if search.fix and divergence.can_be_pinned else []
+        is_new = not set(pins) <= set(run.saved.pins) and len(run.saved.pins) < _MOST_PINS
+        if run.options.on_divergence == "pin" and is_new:
+            run.pin(pins)
+            lines = listed([pin.name for pin in pins if pin.statement])
+            text = f"pinned {listed([culprit.name for culprit in search.culprits])}{f' at {lines}' * bool(lines)}"
+            run.saved.add_event(Event(step.number, "pin", text))
+            return f"{text} to FP32 from here on."
         if ranks.any("needs half", run.needs_half):
             self._is_out_of_fixes = True
             return None
+        if search.whole_step:  # No flag reaches the step's own casts. The pins cover other steps that share the code.
+            run.pin([*search.whole_step.pins, *pins])
         run.fall_back(step.number)
+        run.saved.report.fast_share = 0.0
         why = "pinning does not help, so " if run.options.on_divergence == "pin" else ""
         return f"{why}falling back: everything runs in FP32 from here on."
 

@@ -92,9 +92,9 @@ class Monitor:
         self.run.start(epoch, step, complete)
         self._publish()
 
-    def watches(self, stage: str, autocast: bool = False) -> bool:
-        """Whether steps of this stage are checked."""
-        return self.run is not None and not (self.run.is_strict(stage) or self.run.why_no_shadow(autocast))
+    def watches(self, stage: str) -> bool:
+        """Whether steps of this stage are checked, if they round anything."""
+        return self.run is not None and not (self.run.is_strict(stage) or self.run.why_no_shadow())
 
     def before_step(self, stage: str, stream: str, number: int, is_first: bool, describe: Callable[[], Step]) -> None:
         """Check a step that is watched, if a check is due.

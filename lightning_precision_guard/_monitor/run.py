@@ -11,7 +11,7 @@ from .._flags.probe import precision_state
 from .._locate.pins import Pinner
 from .._options import Options
 from .._policy import FP32, Policy
-from .._records import Culprit, Event, Pin, PrecisionState
+from .._records import Event, Pin, PrecisionState
 from .._replay.current import in_shadow
 from .._report.summary import describe_measurement
 from .._strict import strict_state
@@ -96,9 +96,16 @@ class PrecisionRun:
         for path in options.strict_functions:
             with nullcontext() if complete else suppress(ValueError):
                 mark_function(pinner.resolve(path), self._marks)
-        missing = [culprit.name for culprit in self.saved.pins if not pinner.pin(Pin(culprit), self._marks)]
-        if missing and complete:
-            context.warn_once("pins", f"the model has no {listed(missing)}, which the checkpoint had pinned to FP32.")
+        for pin in [pin for pin in self.saved.pins if not pinner.pin(pin, self._marks) and complete]:
+            if pin.statement:
+                gone = (
+                    f"the line `{pin.statement}` of {pin.scope.name}, which the checkpoint had pinned to FP32, is gone"
+                )
+                context.warn_once(f"pin {pin}", f"{gone} or has changed. What stands there now is not pinned.")
+            else:
+                context.warn_once(
+                    f"pin {pin}", f"the model has no {pin.name}, which the checkpoint had pinned to FP32."
+                )
         self.half = context.half
         if context.casts_weights:
             strict_state.run.half_weights = self.half
@@ -139,12 +146,11 @@ class PrecisionRun:
             "and logs them.",
         )
 
-    def pin(self, culprits: list[Culprit], step: int) -> None:
+    def pin(self, pins: list[Pin]) -> None:
         pinner = Pinner(self.context.modules, self.context.near)
-        for culprit in culprits:
-            pinner.pin(Pin(culprit), self._marks)
-        self.saved.pins += culprits
-        self.saved.add_event(Event(step, "pin", f"pinned {listed([culprit.name for culprit in culprits])}"))
+        for pin in pins:
+            pinner.pin(pin, self._marks)
+        self.saved.pins += [pin for pin in pins if pin not in self.saved.pins]
 
     def fall_back(self, step: int) -> None:
         self.saved.fell_back = True
@@ -198,14 +204,15 @@ class PrecisionRun:
             values.update(pinned=len(saved.pins), fallback=saved.fell_back)
         self.context.log({name: float(value) for name, value in values.items() if value is not None}, step)
 
-    def why_no_shadow(self, autocast: bool = False) -> str | None:
+    def why_no_shadow(self) -> str | None:
+        """Why no step of this run is replayed."""
         if not self.options.shadow:
             return "shadow=False"
         if self.main_stage == "predict":
             return "predictions are not checked"
         if self.saved.fell_back or self.context.dtype == torch.float64:
             return "everything runs in full precision"
-        return None if self.is_reduced or autocast else "nothing runs in reduced precision here"
+        return None
 
     def _start_line(self) -> str:
         state, options, saved = self.state, self.options, self.saved
@@ -221,6 +228,8 @@ class PrecisionRun:
         if saved.fell_back:
             parts.append("fallback to FP32 kept")
         reason = self.why_no_shadow() or self.context.cannot_replay
+        if not (self.why_no_shadow() or self.is_reduced):
+            reason = "nothing runs in reduced precision here, unless a step lowers it itself"
         parts.append(f"shadow off: {reason}" if reason else "shadow on")
         was_off = state.has_tf32 and self.manager.replaced.matmul == "fp32"
         if was_off and self._asked.matmul != "inherit" and self.context.tf32_advice:

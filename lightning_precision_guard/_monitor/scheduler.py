@@ -41,7 +41,7 @@ class CheckScheduler:
         self.finite: FiniteWatch[Callable[[], Step]] = FiniteWatch()
         self._adjustments: dict[str, Adjustments] = {}
         self._follow_ups: dict[str, int] = {}
-        self._has_tried = self._has_checked = False
+        self._has_tried = self._has_checked = self._has_skipped = False
         self._diagnoses = 0
         self._diagnosed: BaseException | None = None
         # A short test after a fit must not replace the fit's figure.
@@ -62,7 +62,7 @@ class CheckScheduler:
         ranks, self._has_tried = self._context.ranks, True
         self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
         if reason := self._context.cannot_replay or step.cannot_replay:
-            return self.skip(reason)
+            return self.skip(reason) if step.is_reduced else None
         if step.barrier and not ranks.try_barrier(step.barrier, step.expects_all_ranks):
             ranks = ranks.local()
         try:
@@ -84,9 +84,13 @@ class CheckScheduler:
         with self._cost.timing(step):
             result = self._bound_check(step, ranks)(confirms="repeated", locates=any(wishes))
         self._learn_from(step, result)
+        if not result.is_reduced:
+            return None
         if result.check is None:
             self.skip(f"the {step.stage} step returned and logged nothing to compare", quietly=True)
             return None
+        if not (step.is_reduced or self._has_checked):
+            self._context.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
         self._record(result.check)
         if result.wants_follow_up and any(wishes):
             self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage == "train" else 1
@@ -115,7 +119,7 @@ class CheckScheduler:
             self._context.info(advice)
 
     def skip(self, reason: str, quietly: bool = False, is_harmless: bool = True) -> None:
-        is_new, self._has_tried = self._saved.add_skip(reason), True
+        is_new, self._has_tried, self._has_skipped = self._saved.add_skip(reason), True, True
         self._publish()
         if is_new and not quietly:
             self._context.warn_once(
@@ -168,7 +172,7 @@ class CheckScheduler:
         self._note_cost()
         self._handler.save_report()
         self._publish()
-        if completed and self._has_tried and not self._has_checked:
+        if completed and self._has_skipped and not self._has_checked:
             reasons = "; ".join(self._saved.report.skipped[:3])
             text = f"no check could be made, so this run was never compared with FP32: {reasons}."
             self._context.warn_once("unchecked", text)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._strict import strict_state
 from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, wrap_composites
-from .._utils.patching import SharedContext
+from .._utils.patching import SharedContext, assign
+from .current import thread
 
 _DROPOUT = 4  # The position of `dropout_p`.
 
@@ -45,12 +46,16 @@ def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         return call_composite(operator, args, kwargs)
     (half, note_kept), query = _thread.replay, args[0]
     args = tuple(0.0 if position == _DROPOUT else value for position, value in enumerate(args))
+    if len({item.dtype for item in args[:3]}) > 1:  # The search has widened some of them.
+        args = tuple(item.float() if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
     if not (strict_state.thread.is_reference and query.is_cuda):
         return call_composite(operator, args, kwargs)
     if half and not (torch.backends.cuda.mem_efficient_sdp_enabled() or torch.backends.cuda.math_sdp_enabled()):
         note_kept("scaled_dot_product_attention")
-        args = tuple(item.to(half) if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
-        return call_composite(operator, args, kwargs).to(query.dtype)
+        with ExitStack() as undo:
+            assign(undo, thread, "undoes_casts", False)
+            halves = (item.to(half) if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
+            return call_composite(operator, tuple(halves), kwargs).to(query.dtype)
     if kwargs.get("enable_gqa"):  # The only fused kernel for float32 needs a key and a value for each head.
         repeated = (item.repeat_interleave(query.size(-3) // item.size(-3), -3) for item in args[1:3])
         args, kwargs = (query, *repeated, *args[3:]), {**kwargs, "enable_gqa": False}

@@ -26,11 +26,15 @@ class _Thread(threading.local):
     replaying = False
     isolating = False
     """False in a replay too while the guard's own code runs, or an import or a compiler, whose effects must last."""
+    undoes_casts = False
+    """True in a reference, where the step's own autocast and casts to 16 bits have no effect."""
     stopped_by: Exception | None = None
     discarded: Any = None
     """How often each kind of effect was left out."""
     recording: Any = None
     files: Any = None
+    autocasts: Any = None
+    """The line on which each function of the step has opened an autocast."""
 
 
 thread = _Thread()

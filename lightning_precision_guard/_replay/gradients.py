@@ -35,6 +35,7 @@ class Backward:
         reference: The gradient to measure the distance from, or None to keep this one.
         scale: Applies the run's loss scaling.
         before_write: Gets each leaf before its ``grad`` is set.
+        keeps_sizes: Whether to note the norm of each weight's gradient, beside its distance.
     """
 
     def __init__(
@@ -43,10 +44,13 @@ class Backward:
         reference: Gradient | None,
         scale: Callable[[Tensor], Tensor] | None,
         before_write: Callable[[Tensor], None],
+        keeps_sizes: bool = False,
     ) -> None:
         self._keys, self._reference, self._scale, self._before_write = keys, reference, scale, before_write
         self._gradient: Gradient = {}
-        self._distances: dict[int, Tensor] = {}
+        self._keeps_sizes = keeps_sizes
+        self.distances: dict[int, Tensor] = {}
+        self.sizes: dict[int, Tensor] = {}
         self._factor: Tensor | None = None
         self._is_last, self._first_node = False, next_sequence_number()
         self._done_by_step: set[Any] = set()
@@ -86,19 +90,23 @@ class Backward:
 
     def _compare_on_arrival(self, leaves: list[Tensor], undo: ExitStack) -> None:
         """Free each large gradient at once, so that two whole gradients never coexist."""
-        reference = self._reference or {}
 
         def compare(key: int, gradient: Tensor | None) -> Tensor | None:
             if gradient is None or type(gradient) is not Tensor or gradient.layout != torch.strided:
                 return None
             with no_dispatch_modes():
-                self._distances[key] = _distance(_comparable(self._unscaled(gradient)), reference.get(key))
+                self._compare(key, _comparable(self._unscaled(gradient)))
                 return gradient.new_zeros(()).expand(gradient.shape)
 
         for leaf in leaves:
             if id(leaf) in self._keys and leaf.numel() >= _WORTH_A_HOOK:
                 hook = in_replay_only(partial(compare, self._keys[id(leaf)]), lambda gradient: None)
                 undo.enter_context(leaf.register_hook(hook))
+
+    def _compare(self, key: int, own: Tensor) -> None:
+        self.distances[key] = _distance(own, (self._reference or {}).get(key))
+        if self._keeps_sizes:
+            self.sizes[key] = torch.linalg.vector_norm(_entries(own))
 
     def _unscaled(self, gradient: Tensor) -> Tensor:
         return gradient if self._factor is None else gradient.float() / self._factor.to(gradient.device)
@@ -110,7 +118,7 @@ class Backward:
             leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad + gradient
             return
         self.ran = True
-        if key in self._distances:
+        if key in self.distances:
             return
         gradient, earlier = self._unscaled(gradient), self._gradient.get(key)
         if earlier is not None and (self._is_last or leaf.grad is earlier):  # Otherwise the step has cleared it.
@@ -119,15 +127,20 @@ class Backward:
             gradient = leaf.grad = gradient.to(leaf.dtype, copy=True)
         self._gradient[key] = gradient
 
-    def gradient(self) -> Gradient:
+    def _take(self) -> Gradient:
         return {key: _comparable(self._gradient.pop(key)) for key in list(self._gradient)}
 
+    def gradient(self) -> tuple[Gradient, Tensor]:
+        """The gradient and its norm."""
+        gradient = self._take()
+        self.sizes = dict(zip(gradient, _norms(list(gradient.values())), strict=True))
+        return gradient, _total(list(self.sizes.values()))
+
     def distance(self) -> Tensor:
-        reference = self._reference or {}
-        self._distances.update((key, _distance(own, reference.get(key))) for key, own in self.gradient().items())
-        return norm(
-            [*self._distances.values(), *(part for key, part in reference.items() if key not in self._distances)]
-        )
+        for key, own in self._take().items():
+            self._compare(key, own)
+        missing = [part for key, part in (self._reference or {}).items() if key not in self.distances]
+        return _total([*self.distances.values(), *_norms(missing)])
 
 
 def fold(gradient: Gradient, smallest: int) -> None:
@@ -165,10 +178,14 @@ def _entries(tensor: Tensor) -> Tensor:
     return tensor.coalesce().values() if tensor.is_sparse else tensor
 
 
-def norm(tensors: list[Tensor]) -> Tensor:
-    if not tensors:
+def _norms(tensors: list[Tensor]) -> list[Tensor]:
+    return norms(list(map(_entries, tensors))) if tensors else []
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    if not parts:
         return torch.zeros(())
-    device, parts = tensors[0].device, norms(list(map(_entries, tensors)))
+    device = parts[0].device
     return torch.linalg.vector_norm(torch.stack([part if part.device == device else part.to(device) for part in parts]))
 
 

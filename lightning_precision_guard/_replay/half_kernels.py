@@ -19,6 +19,7 @@ from .._strict.operations import StrictOperations
 from .._utils.patching import assign
 from .._utils.torch_private import autograd_function_of, is_operator, tree_leaves, tree_map_only, wrap_operator
 from .._utils.user_code import find_functions, origin_of, short_path
+from . import current
 
 
 @dataclass
@@ -58,6 +59,7 @@ class HalfKernel:
             self.autocast.update((device, torch.get_autocast_dtype(device)) for device in autocast_devices())
             return function(*args, **kwargs)
         with ExitStack() as stack:
+            assign(stack, current.thread, "undoes_casts", False)
             if operations := StrictOperations.active():
                 assign(stack, operations, "upcasts", False)
             for device, dtype in self.autocast.items():

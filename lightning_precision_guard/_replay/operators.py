@@ -1,11 +1,16 @@
-"""A replay's one view of torch's operators: for the write barrier, collectives, variants, draws and the search."""
+"""A replay's one view of torch's operators: for the write barrier, collectives, the reference, draws and the search."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._flags.autocast import HALF_DTYPES
+from .._flags.override import FlagOverride
+from .._policy import FP32
 from .._utils import dispatcher
 from .._utils.dispatcher import Arguments, Keywords, Operator, no_function_modes
 from .._utils.distributed import RankGroup
@@ -18,13 +23,17 @@ from .._utils.torch_private import (
     tree_map_only,
     view_base,
 )
+from .._utils.user_code import Function
 from .current import Stop, refuse, stop, thread, unwatched
 from .journal import Journal
 from .snapshots import TensorState, TensorValues
 from .variants import Alteration
+from .widening import Kernel, Written, call_in, call_matching, call_widened, half_among
 
 Observer = Callable[[Operator, Arguments, Keywords, Any], None]
 """Is shown each operator that has run, with its result."""
+Selector = Callable[[Operator | None], bool]
+"""Says whether the operator that is about to run is to run in strict FP32."""
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
@@ -34,14 +43,28 @@ _NEED_EQUAL_SHAPES = ("allreduce", "all_reduce", "allgather", "_allgather", "all
 _NOT_DRAWN_IN_FLOAT32 = ("rnn", "lstm", "gru", "attention", "randint", "randperm")
 _FROM_OUTSIDE = torch.ops.aten.lift_fresh.default
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
+_PRODUCTS = ("mm", "conv", "attention", "rnn")
+
+
+@dataclass
+class HalfUse:
+    """What a step computes in 16 bits, as its replays show."""
+
+    dtypes: set[torch.dtype] = field(default_factory=set)
+    has_products: bool = False
+    """Whether a matmul or a convolution is among it."""
+    has_literals: bool = False
+    """Whether it makes a 16-bit tensor from Python's numbers."""
+    autocasts: dict[Function | None, int] = field(default_factory=dict)
+    """The line on which each of these functions opens an autocast. None stands for the framework."""
 
 
 class _Traits(NamedTuple):
     """What is worked out once about an operator."""
 
     kernel: Callable[..., Any]
-    written: list[tuple[int, str]]
-    """The places and names of the arguments that it writes to."""
+    written: Written
+    writes: bool
     is_view: bool
     is_fresh: bool
     """Whether its results have new memory, as far as its schema tells."""
@@ -50,6 +73,10 @@ class _Traits(NamedTuple):
     draws_floats: bool
     is_plain: bool
     """Whether it only computes, and its schema can be trusted."""
+    computes: bool
+    """Whether it is torch's own, and does more than make a view or communicate."""
+    is_pointwise: bool
+    is_product: bool
 
 
 # By id, since hashing an operator runs Python code. Each entry's kernel keeps its operator alive.
@@ -62,15 +89,20 @@ def _traits_of(operator: Operator) -> _Traits:
     may_draw = is_seeded or operator.namespace not in ("aten", "profiler", *_COLLECTIVES)
     # The schemas of batch norms and of collectives leave out what they write.
     written = dispatcher.written_arguments(operator, ("running_mean", "running_var"), everything=communicates)
+    is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
     _traits[id(operator)] = _Traits(
         dispatcher.kernel_of(operator),
-        written,
-        is_view=operator.is_view or torch.Tag.inplace_view in operator.tags,
+        partial(_written, written),
+        writes=bool(written),
+        is_view=is_view,
         is_fresh=not (communicates or dispatcher.returns_alias(operator) or "unsafe" in name),
         communicates=communicates and not name.startswith(_LOCAL),
         may_draw=may_draw,
         draws_floats=is_seeded and not any(word in name for word in _NOT_DRAWN_IN_FLOAT32),
         is_plain=not (written or may_draw or dispatcher.is_composite(operator) or operator is _FROM_OUTSIDE),
+        computes=operator.namespace == "aten" and (not is_view or name.startswith("to.")),
+        is_pointwise=torch.Tag.pointwise in operator.tags,
+        is_product=any(word in name for word in _PRODUCTS),
     )
     return _traits[id(operator)]
 
@@ -82,19 +114,22 @@ class ReplayMode(dispatcher.Mode):
         journal: Gets the elements of each older tensor before they are first written.
         ranks: Each collective is held back until all of them have announced the same one.
         sharded_weights: FSDP2's weights, which must not be written.
-        draws_in_float32: One seed gives other numbers in another type, which would read as a precision error.
+        compares_types: Whether the replays differ in their types. All then draw in float32, since one seed gives other
+            numbers in another type, which would read as a precision error.
     """
 
     def __init__(
-        self, journal: Journal, ranks: RankGroup, sharded_weights: Iterable[Tensor], draws_in_float32: bool
+        self, journal: Journal, ranks: RankGroup, sharded_weights: Iterable[Tensor], compares_types: bool
     ) -> None:
         super().__init__()
-        self._journal, self._ranks, self._draws_in_float32 = journal, ranks, draws_in_float32
+        self._journal, self._ranks, self._compares_types = journal, ranks, compares_types
         self._sharded = {storage_key(local_shard(weight)) for weight in sharded_weights}
         self._born: set[int] = set()
         self._saved: set[object] = set()
         self.alteration: Alteration | None = None
         self.observer: Observer | None = None
+        self.selector: Selector | None = None
+        self.half_use = HalfUse()
 
     def is_old(self, tensor: Tensor) -> bool:
         """Whether its memory may be older than the replay."""
@@ -126,35 +161,73 @@ class ReplayMode(dispatcher.Mode):
                 return func(*args, **kwargs)
             traits = _traits_of(func)
         with no_function_modes():
-            if traits.is_plain and not (self.alteration or self.observer):  # The usual case, which has to be quick.
-                result = traits.kernel(*args, **kwargs)
-                if traits.is_fresh:
-                    self._born.update(map(storage_key, [result] if type(result) is Tensor else _results(result)))
-                return result
+            may_be_selected = self.selector and traits.computes and (self._compares_types or not traits.is_pointwise)
+            if traits.is_plain and not (self.alteration or self.observer or may_be_selected):
+                # The usual case has to be quick. A plain operator can run again if it turns out to involve 16 bits.
+                try:
+                    result = traits.kernel(*args, **kwargs)
+                except RuntimeError:
+                    if not (thread.undoes_casts and half_among(args)):
+                        raise
+                else:
+                    results = [result] if type(result) is Tensor else _results(result)
+                    is_half = traits.computes and results and results[0].dtype in HALF_DTYPES
+                    if not (is_half and thread.undoes_casts):
+                        if traits.is_fresh:
+                            self._born.update(map(storage_key, results))
+                        if is_half and thread.isolating:
+                            self._note_half(traits, results[0].dtype)
+                        return result
             if func is _FROM_OUTSIDE:  # As `from_numpy`'s, whose storage may have the address of a freed one.
                 self._born.discard(storage_key(args[0]))
+                if args[0].dtype in HALF_DTYPES and args[0].untyped_storage().resizable():
+                    self.half_use.has_literals = True
+                    self._note_half(traits, args[0].dtype)
             if traits.communicates:
                 self._announce(func, args)
             if not thread.isolating:
                 return traits.kernel(*args, **kwargs)
-            written = _written(traits, args, kwargs) if traits.written else []
-            for tensor in written:
+            for tensor in traits.written(args, kwargs) if traits.writes else ():
                 if storage_key(tensor) in self._sharded and not traits.communicates:
                     refuse("writes to sharded weights")
                 self._safely(self.before_write, tensor, not traits.is_view)
             if traits.may_draw and id(torch.default_generator) not in self._journal.found:
                 self._safely(self._journal.reach, torch.default_generator)
-            if traits.draws_floats and self._draws_in_float32 and (dtype := _drawn_type(args, kwargs)):
-                result = _draw_in_float32(traits, args, kwargs, dtype)
-            elif self.alteration and not (traits.is_view or traits.communicates):
-                result = self._alter(traits, args, kwargs, written)
-            else:
-                result = traits.kernel(*args, **kwargs)
+            result = self._call(func, traits, args, kwargs)
             if traits.is_fresh:  # A composite or a user's operator may return an argument, whatever its schema says.
                 self._born.update(set(map(storage_key, _results(result))) - set(map(storage_key, _results(args))))
+            if not traits.is_view and (half := half_among([result])):
+                self._note_half(traits, half)
             if self.observer:
                 self.observer(func, args, kwargs, result)
             return result
+
+    def _note_half(self, traits: _Traits, dtype: torch.dtype) -> None:
+        self.half_use.dtypes |= {dtype}
+        self.half_use.has_products |= traits.is_product
+
+    def _call(self, operator: Operator, traits: _Traits, args: Arguments, kwargs: Keywords) -> Any:
+        """Run an operator as the variant asks."""
+        kernel: Kernel = traits.kernel
+        if traits.draws_floats and self._compares_types:
+            kernel = partial(_draw_in_float32, traits)
+        elif self.alteration and not (traits.is_view or traits.communicates):
+            kernel = partial(self._alter, traits)
+        if not (traits.computes and (self.selector or thread.undoes_casts)):
+            return kernel(*args, **kwargs)
+        has_half = half_among(args) or (kwargs and half_among(kwargs.values()))
+        if traits.is_pointwise and not has_half:
+            return kernel(*args, **kwargs)
+        if self.selector and not self.selector(operator):
+            return call_matching(kernel, traits.written, args, kwargs) if has_half else kernel(*args, **kwargs)
+        hold = FlagOverride(FP32) if self.selector and not traits.is_pointwise else None
+        try:
+            if has_half:
+                return call_widened(operator.__name__, kernel, traits.written, args, kwargs)
+            return kernel(*args, **kwargs)
+        finally:
+            if hold:
+                hold.release(untouched=True)
 
     def _safely(self, work: Callable[..., object], *args: Any) -> None:
         """If saving fails, as for lack of memory, the write must not happen, whatever the user's code catches."""
@@ -163,11 +236,11 @@ class ReplayMode(dispatcher.Mode):
         except Exception as error:
             stop(error)
 
-    def _alter(self, traits: _Traits, args: Arguments, kwargs: Keywords, written: list[Tensor]) -> Any:
-        alteration = self.alteration
+    def _alter(self, traits: _Traits, /, *args: Any, **kwargs: Any) -> Any:
+        alteration, written = self.alteration, traits.written(args, kwargs)
         assert alteration is not None
         if alteration.dtype:
-            return _call_in(alteration.dtype, (torch.float32,), traits, args, kwargs)
+            return call_in(alteration.dtype, (torch.float32,), traits.kernel, traits.written, args, kwargs)
 
         def operand(tensor: Tensor) -> Tensor:
             is_read = self.is_old(tensor) and all(tensor is not other for other in written)
@@ -199,8 +272,8 @@ def _results(values: Any) -> list[Tensor]:
     return [item for item in (values if isinstance(values, (tuple, list)) else [values]) if isinstance(item, Tensor)]
 
 
-def _written(traits: _Traits, args: Arguments, kwargs: Keywords) -> list[Tensor]:
-    values = [args[place] if place < len(args) else kwargs.get(name) for place, name in traits.written]
+def _written(places: list[tuple[int, str]], args: Arguments, kwargs: Keywords) -> list[Tensor]:
+    values = [args[place] if place < len(args) else kwargs.get(name) for place, name in places]
     return values if all(isinstance(value, Tensor) for value in values) else _tensors(values)  # type: ignore[return-value]
 
 
@@ -211,18 +284,9 @@ def _drawn_type(args: Arguments, kwargs: Keywords) -> torch.dtype | None:
     return dtype if dtype in _OTHER_FLOATS else None
 
 
-def _draw_in_float32(traits: _Traits, args: Arguments, kwargs: Keywords, dtype: torch.dtype) -> Any:
+def _draw_in_float32(traits: _Traits, /, *args: Any, **kwargs: Any) -> Any:
+    if (dtype := _drawn_type(args, kwargs)) is None:
+        return traits.kernel(*args, **kwargs)
     options = {**kwargs, "dtype": torch.float32} if "device" in kwargs or "dtype" in kwargs else kwargs
-    result = _call_in(torch.float32, _OTHER_FLOATS, traits, args, options)
+    result = call_in(torch.float32, _OTHER_FLOATS, traits.kernel, traits.written, args, options)
     return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.dtype == torch.float32 else tensor, result)
-
-
-def _call_in(dtype: torch.dtype, others: tuple[Any, ...], traits: _Traits, args: Arguments, kwargs: Keywords) -> Any:
-    """Call an operator with its operands of the ``others`` types cast to ``dtype``, and deliver what it writes."""
-    operands, options = tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype in others else t, (args, kwargs))
-    result = traits.kernel(*operands, **options)
-    for real, cast in zip(_written(traits, args, kwargs), _written(traits, operands, options), strict=True):
-        if real is not cast:
-            (real if real.shape == cast.shape else real.resize_(cast.shape)).copy_(cast)
-            result = real if result is cast else result
-    return result

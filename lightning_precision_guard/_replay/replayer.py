@@ -30,15 +30,16 @@ from .._utils.torch_private import (
 )
 from .attention import comparable_attention
 from .current import refuse, thread
-from .gradients import Backward, Gradient, fold, norm
+from .gradients import Backward, Gradient, fold
 from .half_kernels import HalfKernel, candidates
-from .operators import Observer
+from .operators import HalfUse, Observer, Selector
 from .recording import Recording, Value
 from .sandbox import Sandbox
 from .signals import deliver_ctrl_c
 from .step import Step
 from .stubs import no_op, no_op_step
 from .variants import STRICT, Variant, batch_size, leading_part
+from .widening import WideLiterals
 
 _SMALL_TENSOR, _HUGE_TENSOR = 2**16, 2**20
 _SECONDS_TO_WAIT_FOR_A_TURN = 5
@@ -54,6 +55,21 @@ class Outcome:
     """Kept only for a reference."""
     gradient_size: Tensor | None = None
     """A reference's norm, or the distance from the reference."""
+    sizes: dict[int, Tensor] = field(default_factory=dict)
+    distances: dict[int, Tensor] = field(default_factory=dict)
+    """The norms and the distances of the single weights' gradients, where they are known."""
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What the search and the tests for noise add to a replay."""
+
+    observer: Observer | None = None
+    selector: Selector | None = None
+    forward_only: bool = False
+
+
+NO_HOOKS = Hooks()
 
 
 @dataclass
@@ -61,8 +77,9 @@ class Adjustments:
     """What a kind of step has turned out to need for its replays to run. Later checks start from it."""
 
     batch_share: float = 1.0
-    upcasts: bool = False
-    """For a step that casts to 16 bits itself, and counts on autocast to make the types agree."""
+    half_use: HalfUse = field(default_factory=HalfUse)
+    keeps_casts: bool = False
+    """For a step that cannot run without its own casts, as one that reads the bits of a 16-bit tensor."""
     half_kernels: list[HalfKernel] = field(default_factory=list)
 
 
@@ -77,18 +94,30 @@ class Replayer:
     """Whether one of the variants is in float64."""
     kept_half: set[str] = field(default_factory=set)
     """The names of the kernels that stayed in 16 bits in a reference."""
-    refusers: list[HalfKernel] = field(default_factory=list)
+    refusers: list[HalfKernel] | None = None
     """What may have refused float32, if a reference raised."""
 
-    def run(self, variant: Variant, reference: Outcome | None = None, observer: Observer | None = None) -> Outcome:
-        """Replay, measuring the gradient against ``reference``. With an ``observer``, only the forward pass runs."""
+    @property
+    def half(self) -> torch.dtype | None:
+        """The 16-bit type of the framework, or else the coarsest that the step's own code was seen to use."""
+        used = (dtype for dtype in (torch.bfloat16, torch.float16) if dtype in self.adjustments.half_use.dtypes)
+        return self.step.half or next(used, None)
+
+    @property
+    def lowers_itself(self) -> bool:
+        """Whether the step opens an autocast, or uses 16 bits that the framework did not ask for."""
+        use = self.adjustments.half_use
+        return bool(use.autocasts.keys() - {None} or use.dtypes - {self.step.half})
+
+    def run(self, variant: Variant, reference: Outcome | None = None, hooks: Hooks = NO_HOOKS) -> Outcome:
+        """Replay, measuring the gradient against ``reference``."""
         step, keys = self.step, dict[int, int]()
         deliver_ctrl_c()
         if step.sharded and self.ranks.world_size > 1 and not self.ranks.is_distributed:
             raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check. Call it on every rank")
         for module in step.sharded:
             settle_sharded_module(module)
-        compares_types = bool(step.half) or self.has_float64
+        compares_types = bool(self.half) or self.has_float64
         tensor_for = partial(self._tensor_for, variant, keys)
         try:
             with _taking_turns(), overriding(FP32 if variant.dtype else INHERIT), ExitStack() as stack:
@@ -96,23 +125,26 @@ class Replayer:
                     kernel.install(stack)
                     self.kept_half.add(kernel.name)
                 if compares_types:
-                    stack.enter_context(comparable_attention(step.half, self.kept_half.add))
+                    stack.enter_context(comparable_attention(self.half, self.kept_half.add))
                 sandbox = Sandbox(step, self.ranks, self._overrides, tensor_for, compares_types)
-                sandbox.mode.observer = observer
-                return sandbox.run(partial(self._replay, sandbox, variant, reference, keys))
+                sandbox.mode.observer, sandbox.mode.selector = hooks.observer, hooks.selector
+                if not variant.dtype:
+                    sandbox.mode.half_use = self.adjustments.half_use
+                return sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks.forward_only))
         except BaseException as error:
-            if variant == STRICT and step.half and _may_be_about_types(error):
+            if variant == STRICT and _may_be_about_types(error):
                 self.refusers = candidates(error, [step.function, *step.modules])
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
             raise
 
-    def _replay(self, sandbox: Sandbox, variant: Variant, reference: Outcome | None, keys: dict[int, int]) -> Outcome:
-        step, mode = self.step, sandbox.mode
-        scale = None if variant.dtype else step.scale_loss
-        backward = Backward(
-            keys, reference.gradient if reference else None, scale, partial(mode.before_write, values=False)
-        )
-        takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or mode.observer)
+    def _replay(
+        self, sandbox: Sandbox, variant: Variant, reference: Outcome | None, keys: dict[int, int], forward_only: bool
+    ) -> Outcome:
+        step, mode, half_use = self.step, sandbox.mode, self.adjustments.half_use
+        scale, save = None if variant.dtype else step.scale_loss, partial(mode.before_write, values=False)
+        may_underflow = torch.float16 in (step.half, *half_use.dtypes)
+        backward = Backward(keys, reference.gradient if reference else None, scale, save, may_underflow)
+        takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or forward_only)
         recording = Recording(step.compares, backward, takes_gradient)
         function, (args, kwargs) = sandbox.reach(step.function), sandbox.reach((step.args, step.kwargs))
         if step.device.type == "cuda" and variant.dtype and step.half:
@@ -122,36 +154,42 @@ class Replayer:
         metrics = self._metrics() if step.compares == "logs" else {}
         with ExitStack() as stack:
             assign(stack, thread, "recording", recording)
+            assign(stack, thread, "autocasts", mode.half_use.autocasts)
             for module in step.sharded:
                 stack.callback(reset_sharded_module, module)
             if variant.dtype:
                 self._make_strict(stack)
+            if half_use.has_literals:
+                stack.enter_context(
+                    WideLiterals(lambda: thread.undoes_casts or bool(mode.selector and mode.selector(None)))
+                )
             with sandbox.watching(), torch.set_grad_enabled(step.needs_grad and not step.sharded):
                 if (share := self.adjustments.batch_share) < 1:
                     if (size := batch_size((args, kwargs))) == 1:
                         raise UnsafeToReplay(
                             f"a replay ran out of memory, and the batch cannot be split. {MORE_MEMORY}"
                         )
-                    save = partial(sandbox.reach, opens=True)
-                    args, kwargs = leading_part((args, kwargs), size, max(1, int(size * share)), save)
+                    reach = partial(sandbox.reach, opens=True)
+                    args, kwargs = leading_part((args, kwargs), size, max(1, int(size * share)), reach)
                 with no_autocast() if variant.dtype else step.context():
                     result = function(*args, **kwargs)
                 recording.finish(result, metrics)
         outcome = Outcome(recording.values)
         if backward.ran and takes_gradient and reference is None:
-            outcome.gradient = backward.gradient()
-            outcome.gradient_size = norm(list(outcome.gradient.values()))
+            outcome.gradient, outcome.gradient_size = backward.gradient()
             fold(outcome.gradient, _HUGE_TENSOR)
         elif backward.ran and takes_gradient:
             outcome.gradient_size = backward.distance()
+        outcome.sizes, outcome.distances = backward.sizes, backward.distances
         return outcome
 
     def _make_strict(self, stack: ExitStack) -> None:
         assign(stack, strict_state.thread, "is_reference", True)
+        assign(stack, thread, "undoes_casts", not self.adjustments.keeps_casts)
         if torch.get_default_dtype() in HALF_DTYPES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
-        if self.adjustments.upcasts or (self.step.sharded and self.step.half):  # FSDP2 gathers its own 16-bit weights.
+        if self.adjustments.keeps_casts or (self.step.sharded and self.step.half):  # FSDP2 gathers 16-bit weights.
             stack.enter_context(StrictOperations())
 
     def _tensor_for(self, variant: Variant, keys: dict[int, int], tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from .._utils.errors import NotRestored, describe_error, log
 from .._utils.patching import SharedContext, assign
 from .._utils.torch_private import GLOBAL_HOOKS, plain_torch, run_eagerly_where, saved_tensor_hooks
 from .._utils.user_code import origin_of_globals
-from . import files, gradients, outside
+from . import files, gradients, outside, widening
 from .current import patch_for_replays, thread, unwatched
 from .journal import Journal
 from .operators import ReplayMode
@@ -31,7 +31,8 @@ from .watcher import Watcher
 _T = TypeVar("_T")
 _SMALL_BUFFER = 2**16
 
-_patched = SharedContext(lambda: patch_for_replays([*files.PATCHES, *outside.PATCHES, *gradients.PATCHES]))
+_PATCHES = [*files.PATCHES, *outside.PATCHES, *gradients.PATCHES, *widening.PATCHES]
+_patched = SharedContext(lambda: patch_for_replays(_PATCHES))
 _eager = SharedContext(lambda: run_eagerly_where(lambda: thread.replaying))
 
 
@@ -43,7 +44,7 @@ class Sandbox:
         ranks: The ranks that replay together.
         overrides: Gives the attributes that an object has in the replay instead of its own.
         tensor_for: Gives the tensor that the replay is to find in place of one.
-        draws_in_float32: For a comparison between types.
+        compares_types: Whether the replays that are compared differ in their types.
     """
 
     def __init__(
@@ -52,12 +53,12 @@ class Sandbox:
         ranks: RankGroup,
         overrides: Callable[[Any], Mapping[str, Any]],
         tensor_for: Callable[[Tensor], Tensor],
-        draws_in_float32: bool,
+        compares_types: bool,
     ) -> None:
         self._step, self._has_rivals = step, _has_rivals()
         self.journal = Journal(overrides, tensor_for, self._has_rivals)
         sharded = [weight for module in step.modules for weight in module.parameters()] if step.sharded else []
-        self.mode = ReplayMode(self.journal, ranks, sharded, draws_in_float32)
+        self.mode = ReplayMode(self.journal, ranks, sharded, compares_types)
         self._watcher = Watcher(self.journal, self.mode.before_write)
 
     def run(self, replay: Callable[[], _T]) -> _T:

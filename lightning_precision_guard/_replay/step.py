@@ -34,6 +34,8 @@ class Step:
     """Gives the attributes that an object has in a replay instead of its own, such as a module's ``log``."""
     half: torch.dtype | None = None
     """The 16-bit type of autocast or of the weights."""
+    is_reduced: bool = True
+    """False where nothing rounds unless the step's own code lowers precision."""
     scale_loss: Callable[[Tensor], Tensor] | None = None
     line_search: bool = False
     sharded: list[Any] = field(default_factory=list)

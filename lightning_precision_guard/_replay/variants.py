@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from .._utils.torch_private import storage_key
 
-_TRUNCATED_BITS = 9
-
 
 class Alteration(NamedTuple):
     """What a variant does to the operands of each operator. The tensors themselves stay as they are."""
@@ -31,32 +29,22 @@ class Variant:
     weight_noise_bits: int | None = None
     """Move the weights as much as rounding them to this many mantissa bits would."""
     noise_seed: int = 0
-    truncated: bool = False
-    """Move every float32 tensor very slightly. A value that does not follow is a count."""
 
     def alteration(self, modules: Sequence[nn.Module]) -> Alteration | None:
         if self.dtype == torch.float64:
             return Alteration(torch.float64)
         if self.weight_noise_bits:
             return Alteration(operand=_WeightNoise(modules, self.weight_noise_bits, self.noise_seed))
-        return Alteration(operand=_truncate) if self.truncated else None
+        return None
 
 
 AS_TRAINED = Variant()
 STRICT = Variant(torch.float32)
-TRUNCATED = Variant(torch.float32, truncated=True)
 DOUBLE = Variant(torch.float64)
 
 
 def _is_plain_float32(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float32 and tensor.layout == torch.strided and not tensor.is_nested
-
-
-def _truncate(tensor: Tensor) -> Tensor:
-    """Unlike noise, it keeps small whole numbers, such as labels stored as floats."""
-    if not _is_plain_float32(tensor) or tensor.is_neg():
-        return tensor
-    return (tensor.view(torch.int32) & -(1 << _TRUNCATED_BITS)).view(torch.float32)
 
 
 class _WeightNoise:

@@ -168,6 +168,8 @@ def _audit(step: Step, policy: Policy, options: Options) -> Report:
     report.checks, report.unchecked = [result.check], result.unchecked
     if result.divergence:
         name = getattr(step.function, "__name__", type(step.function).__name__)
-        report.diverged, report.culprits = True, result.divergence.search.culprits
+        search = result.divergence.search
+        report.diverged, report.culprits, report.sites = True, search.culprits, search.sites
+        report.fast_share = search.fix.fast_share if search.fix else None
         report.message = describe(result.divergence, options, subject=name)
     return report

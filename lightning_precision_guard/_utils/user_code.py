@@ -7,8 +7,8 @@ import sysconfig
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from importlib.util import find_spec
-from types import FrameType, FunctionType, ModuleType
-from typing import Any, Literal
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, Literal, NamedTuple
 
 Origin = Literal["user", "library", "torch", "python", "guard"]
 
@@ -18,6 +18,18 @@ _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 # Their code and their classes' methods run the user's, and are never what is marked or blamed.
 FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
 _MOST_OBJECTS, _MOST_ITEMS = 200_000, 10_000
+
+
+class Function(NamedTuple):
+    """Where a function is defined."""
+
+    file: str
+    name: str
+    line: int
+
+    @staticmethod
+    def of(code: CodeType) -> "Function":
+        return Function(code.co_filename, code.co_name, code.co_firstlineno)
 
 
 @lru_cache(maxsize=4096)
@@ -47,6 +59,14 @@ def origin_of_class(cls: type) -> Origin:
 
 def is_installed(file: str) -> bool:
     return origin_of(file) in ("library", "torch")
+
+
+def is_plumbing(file: str) -> bool:
+    """Whether a file is of torch, Python, the guard or a framework, whose lines are never blamed."""
+    if origin_of(file) == "library":
+        parts = (*(f"{os.sep}{name}{os.sep}" for name in FRAMEWORKS), f"{os.sep}torchmetrics{os.sep}metric.py")
+        return any(part in file for part in parts)
+    return origin_of(file) != "user"
 
 
 def short_path(file: str) -> str:

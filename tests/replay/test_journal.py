@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_precision_guard import in_shadow
-from lightning_precision_guard._replay.variants import AS_TRAINED, DOUBLE, STRICT, TRUNCATED, leading_part
+from lightning_precision_guard._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant, leading_part
 from lightning_precision_guard._utils.errors import UnsafeToReplay
 from tests.replay.harness import frozen, replayer
 
@@ -119,7 +119,7 @@ def shape_of(tree):
     return [(type(node).__name__, getattr(node, "shape", None)) for node in walk(tree)]
 
 
-@given(trees, trees, st.sampled_from([AS_TRAINED, STRICT, TRUNCATED, DOUBLE]))
+@given(trees, trees, st.sampled_from([AS_TRAINED, STRICT, Variant(torch.float32, 10), DOUBLE]))
 def test_any_tree_comes_through_untouched(batch, attribute, variant):
     module, seen = nn.Linear(1, 1), []
     object.__setattr__(module, "tree", attribute)

@@ -99,7 +99,7 @@ class CallChecker:
         if run is None or current_backward_id() != -1:  # A checkpoint recomputes it.
             return None
         if _is_recorded():
-            if not is_strict and monitor.watches(stage):
+            if not is_strict and run.is_reduced and monitor.watches(stage):
                 monitor.skip("torch traces, counts or transforms the call", quietly=True)
             return None
         is_first = trains and counter.note_training_call(stream)
@@ -107,7 +107,7 @@ class CallChecker:
         if is_first:
             run.note_training()
         half = autocast_dtype()
-        if is_strict or strict_state.strict_now() or not monitor.watches(stage, bool(run.half or half)):
+        if is_strict or strict_state.strict_now() or not monitor.watches(stage):
             return None
         is_first = is_first if trains else counter.starts_evaluation(stream, run.options.check_every_n_steps)
 

@@ -199,7 +199,7 @@ class FabricRun:
                 run.context.warn_once("epoch", _NO_EPOCH)
             self._steps_taken += 1
             is_blind = not self._has_seen_a_call and self._steps_taken > 1  # One step may only warm the optimizer up.
-            if is_blind and (run.options.strict_stages or not run.why_no_shadow()):
+            if is_blind and (run.options.strict_stages or (run.is_reduced and not run.why_no_shadow())):
                 run.context.warn_once("unseen", _UNSEEN)
 
     def forward_context(self, stock: Callable[[], Any]) -> AbstractContextManager[Any]:
@@ -271,7 +271,8 @@ class FabricRun:
         return strategy is not None and hooks.listener_of(strategy.precision) is self
 
     def _tell_of_missed_calls(self) -> None:
-        if self._missed_a_call and self.monitor.watches("train") and not self.monitor.report.checks:
+        is_reduced = self.monitor.run and self.monitor.run.is_reduced
+        if self._missed_a_call and is_reduced and self.monitor.watches("train") and not self.monitor.report.checks:
             self._missed_a_call = False
             self.monitor.skip(_COMPILED)
 

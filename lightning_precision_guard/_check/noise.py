@@ -1,0 +1,152 @@
+"""The further replays for an error over its tolerance. They gather the evidence that the verdict weighs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._locate.scopes import Profile
+from .._locate.stacks import Selection
+from .._replay.decisions import Decisions
+from .._replay.gradients import fold
+from .._replay.recording import GRADIENT, LOSS
+from .._replay.replayer import NO_HOOKS, Hooks
+from .._replay.variants import AS_TRAINED, STRICT, Variant
+from .measurement import Measurement
+from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_zero, relative
+
+_MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
+_DRAWS = 3  # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.
+_LAST_BITS, _DRAWS_OF_LAST_BITS = 18, 16  # FP32's own noise is a few whole units in the last place, and often none.
+_TINY_GRADIENT = 1e-4  # Of the loss. Only then are those draws worth making.
+_FOLDED_FOR_NOISE = 2**14
+_SCALES = ("mul", "div", "neg", "clone", "_to_copy", "add", "sub")
+
+
+class NoiseTests:
+    """Runs each test only while some rank has an error over its limit that the test could explain."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        self._measurement, self._readings, self._step = measurement, measurement.readings, measurement.step
+
+    def run(self) -> None:
+        if not self._is_wanted(lambda name, reading: True, given_too=True):
+            return
+        self._test_zeros()
+        if not self._step.line_search:  # It cannot absorb noise, however harmless the source.
+            self._test_weight_noise()
+        self._test_fp32_noise()
+        if self._is_wanted(lambda name, reading: True, given_too=True):
+            self._test_ties(self._replay_in_fp32())
+
+    def _is_wanted(self, applies: Callable[[str, Reading], bool], given_too: bool = False) -> bool:
+        over = {name: r for name, r in self._readings.items() if r.excess and math.isfinite(r.error)}
+        wanted = [name for name, r in over.items() if applies(name, r) and (given_too or not r.tolerance.is_given)]
+        return self._measurement.ranks.any("noise", wanted)
+
+    def _errors(self, variant: Variant, hooks: Hooks = NO_HOOKS) -> list[tuple[Reading, float]]:
+        errors = self._measurement.errors_of(variant, hooks)
+        return [(r, errors[name]) for name, r in self._readings.items() if math.isfinite(errors.get(name, math.inf))]
+
+    def _test_zeros(self) -> None:
+        """A value that is zero by construction is FP32's own noise. As against an exact zero, its distance counts."""
+        measurement = self._measurement
+        tiny = {name: found for name, found in measurement.differences.items() if 0 < found.size < ZERO}
+        for seed in range(_DRAWS):
+            if not self._is_wanted(lambda name, reading: name in tiny and reading.kind != "gradient", given_too=True):
+                break
+            for name, moved in measurement.errors_of(Variant(torch.float32, _LAST_BITS, seed)).items():
+                reading = self._readings[name]
+                if (
+                    name in tiny
+                    and reading.kind != "gradient"
+                    and is_zero(tiny[name].size, moved * measurement.scales[name])
+                ):
+                    measurement.scales[name], reading.error = 1.0, tiny.pop(name).distance
+
+    def _test_weight_noise(self) -> None:
+        """Some models, deep ReLU networks above all, move this far for any weights that are one rounding away."""
+        measurement = self._measurement
+        for seed in range(_DRAWS):
+            # The search needs one draw even for an error that no noise could explain.
+            if not self._is_wanted(lambda name, r: r.error < MOST_NOISE[r.kind] or not (seed or r.kind == "number")):  # noqa: B023
+                break
+            fold(measurement.reference().gradient, _FOLDED_FOR_NOISE)  # It makes room for the moved weights.
+            for reading, moved in self._errors(Variant(torch.float32, _MANTISSA_BITS[measurement.half], seed)):
+                reading.weight_noise = max(reading.weight_noise, moved)
+        excused = [r for r in self._readings.values() if r.tolerance.value < r.error <= r.noise_floor and not r.excess]
+        if measurement.ranks.any("excused", excused):
+            profile = Profile(self._step.modules)
+            measurement.replayer.run(AS_TRAINED, hooks=Hooks(profile.observe, forward_only=True))
+            cheap = Selection(profile.stacks, profile.cheap_lines(CHEAP_SHARE))
+            for reading, remaining in self._errors(AS_TRAINED, Hooks(selector=cheap)):
+                reading.without_cheap_lines = remaining
+
+    def _test_fp32_noise(self) -> None:
+        """The gradient of a saturated loss is what is left of a cancellation, in FP32 too."""
+        found = self._measurement.differences
+        is_tiny = GRADIENT in found and LOSS in found and found[GRADIENT].distance < _TINY_GRADIENT * found[LOSS].size
+        for seed in range(_DRAWS_OF_LAST_BITS):
+            if not self._is_wanted(lambda name, reading: is_tiny and name == GRADIENT):
+                break
+            for reading, moved in self._errors(Variant(torch.float32, _LAST_BITS, seed)):
+                reading.fp32_noise = max(reading.fp32_noise, moved)
+
+    def _replay_in_fp32(self) -> Decisions:
+        """A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too."""
+        decisions, terms, measurement = Decisions(is_few), _Terms(), self._measurement
+
+        def observe(*call: Any) -> None:
+            decisions.keep(*call)
+            terms.observe(*call)
+
+        errors = measurement.errors_of(STRICT, Hooks(observe))
+        for name, reading in self._readings.items():
+            # No kernel adds a number of Python's up in another order, so for a timing any change counts.
+            is_plain = isinstance(measurement.reference().values.get(name), float) and errors.get(name, 0) > 1e-4
+            reading.repeat_error = max(errors.get(name, 0), reading.error * is_plain)
+            reading.terms = relative(terms.of(measurement.differences[name].reference), measurement.scales[name])
+        return decisions
+
+    def _test_ties(self, decisions: Decisions) -> None:
+        """An accuracy, a sampled token or a mined triplet jumps when a near tie falls the other way."""
+        if self._is_wanted(lambda name, reading: bool(decisions)):
+            errors = self._errors(AS_TRAINED, Hooks(decisions.impose))
+            flipped = [name for name, flips in decisions.flips.items() if flips]
+            if all(is_few(decisions.flips[name], decisions.totals[name]) for name in flipped):
+                for reading, remaining in errors:
+                    reading.ties = Ties(
+                        decisions.flips.total(), sum(map(decisions.totals.__getitem__, flipped)), remaining
+                    )
+
+
+class _Terms:
+    """For each single number that a sum or a mean gave, what it would be if its terms had one sign."""
+
+    def __init__(self) -> None:
+        self._by_value: dict[float, float] = {}
+
+    def of(self, value: float | None) -> float:
+        return self._by_value.get(abs(value), 0.0) if value is not None else 0.0
+
+    def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if not (isinstance(result, Tensor) and result.numel() == 1 and result.is_floating_point()):
+            return
+        name = operator.overloadpacket.__name__
+        if name in ("sum", "mean") and args[0].numel() > 1 and args[0].layout == torch.strided:
+            terms = getattr(args[0].abs(), name)(dtype=result.dtype).item()
+            size = terms if terms > 1.5 * abs(result.item()) else 0.0
+        elif name in _SCALES:
+            values = [float(arg.real) for arg in args[:2] if isinstance(arg, (Tensor, int, float))]
+            sizes = [self.of(value) for value in values]
+            size = max(sizes)
+            if name == "mul":
+                size = max(sizes[0] * abs(values[1]), sizes[1] * abs(values[0]))
+            elif name == "div":
+                size = sizes[0] / (abs(values[1]) or math.inf)
+        else:
+            return
+        if size and math.isfinite(size):
+            self._by_value[abs(result.item())] = size

@@ -1,0 +1,64 @@
+"""The tolerance for each value of a step: the user's, or the default."""
+
+import math
+from dataclasses import dataclass
+
+from .._options import Options
+from .._replay.recording import GRADIENT, LOSS
+from .verdict import Tolerance
+
+WEIGHT_GRADIENT = "gradient of "
+"""Starts the name of one weight's gradient."""
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """The tolerances of one check.
+
+    Args:
+        has_half_products: Whether the step's matmuls run in 16 bits.
+        line_search: Whether its optimizer is L-BFGS.
+    """
+
+    options: Options
+    has_half_products: bool
+    line_search: bool
+
+    @property
+    def loss(self) -> Tolerance:
+        return _given_or(self.options.loss_tolerance, 0.1)
+
+    @property
+    def gradient(self) -> Tolerance:
+        # L-BFGS does not make up for the steps that noise has cost it, so a cure has to come early.
+        cures_early = self.line_search and self.options.on_divergence in ("pin", "fallback")
+        return _given_or(self.options.grad_tolerance, 0.3 if self.has_half_products else 0.01 if cures_early else 0.1)
+
+    @property
+    def metric(self) -> Tolerance:
+        """For a logged value that has none of its own."""
+        given = self.options.metric_tolerance
+        return _given_or(given if isinstance(given, float) else None, 0.05)
+
+    def of(self, name: str) -> Tolerance:
+        if is_gradient(name):
+            return self.gradient
+        if is_loss(name):
+            return self.loss
+        return _given_or(self.options.tolerance_of(name), self.metric.value)
+
+    def is_off(self, name: str) -> bool:
+        return not (is_gradient(name) or is_loss(name)) and self.of(name).value == math.inf
+
+
+def is_gradient(name: str) -> bool:
+    return name == GRADIENT or name.startswith(WEIGHT_GRADIENT)
+
+
+def is_loss(name: str) -> bool:
+    """Under manual optimization a step may have several."""
+    return name == LOSS or (name.startswith("loss ") and name[5:].isdigit())
+
+
+def _given_or(given: float | None, default: float) -> Tolerance:
+    return Tolerance(default) if given is None else Tolerance(given, is_given=True)

@@ -1,0 +1,223 @@
+"""Says why the rounding at some lines does harm, from the numbers of two replays.
+
+One replay runs wholly in FP32, and in the other only those lines round. Samples of each operator's result are compared.
+"""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._replay.decisions import choices_in
+from .._utils.torch_private import current_backward_id, storage_key, tree_leaves
+from .._utils.user_code import is_installed, short_path
+from .._utils.wording import percent
+from .stacks import CallStacks, Key, Line, Stack, lines_of
+from .trials import Trials
+
+_SAMPLE, _MOST_OPERATORS = 1024, 20_000
+_FORMATS = {None: ("TF32", 11), torch.float16: ("fp16", 11), torch.bfloat16: ("bf16", 8)}
+_FP16 = torch.finfo(torch.float16)
+_GAIN = 10  # The least growth of a relative error that is worth telling.
+_FAR_FROM_ZERO = 3  # A mean of this many standard deviations costs two bits or more.
+_PRODUCTS = {
+    "conv": "convolution",
+    "attention": "attention",
+    "rnn": "RNN",
+    "mm|dist|linear|affine_grid|^mv$|^dot$": "matmul",
+}
+_MAGNIFIERS = {
+    "^(_?linalg|cholesky|triangular|inverse)": "{name} on {place} {magnifies}, as its matrix is ill-conditioned.",
+    "^(sin|cos|tan|remainder|fmod|frac|polar|exp|expm1|(_log|_safe)?_softmax|logsumexp|sigmoid)_?$": (
+        "{name} on {place} {magnifies}, as its arguments are large."
+    ),
+    "^(add_?|sub_?|rsub|sum|mean|cumsum|var|std|(mse|l1|smooth_l1|huber)_loss)$|mm|conv|dist|_norm$": (
+        "A cancellation on {place}, where nearly equal numbers are subtracted, {magnifies}."
+    ),
+    "": "{name} on {place} {magnifies}.",
+}
+
+
+def operation_name(operator: str) -> str:
+    """The word that a user knows for one of torch's operators."""
+    return _product(operator) or re.sub(r"^_|_ex$|_$", "", operator).replace("linalg_", "linalg.")
+
+
+def _product(operator: str) -> str | None:
+    return next((word for pattern, word in _PRODUCTS.items() if re.search(pattern, operator)), None)
+
+
+def explain(trials: Trials, stacks: CallStacks, keys: frozenset[Key], half: Any, lines: list[Line]) -> str:
+    """The reason, with "{operation}" for what rounds, or nothing if the numbers show none."""
+    exact = _Samples(stacks, keys)
+    trials.observe((), exact.keep)
+    comparison = _Comparison(_Samples(stacks, keys), exact.kept, half, lines)
+    trials.observe(keys, comparison.observe)
+    return comparison.reason()
+
+
+class _Samples:
+    """Samples of the results of one replay, from the first operator at fault on."""
+
+    def __init__(self, stacks: CallStacks, keys: frozenset[Key]) -> None:
+        self._stacks, self._keys, self._counts = stacks, keys, Counter[Any]()
+        self.kept: dict[Any, Tensor] = {}
+
+    def locate(self, operator: Any) -> tuple[Any, Stack, bool] | None:
+        """What names this call in both replays, its stack, and whether it is at fault. None if it does not count."""
+        if operator.is_view or "empty" in operator.__name__:
+            return None
+        stack = self._stacks.current()
+        is_at_fault = not self._keys.isdisjoint(stack)
+        if not (stack and (is_at_fault or self._counts)) or self._counts[None] >= _MOST_OPERATORS:
+            return None
+        key = operator, stack, current_backward_id() != -1
+        self._counts.update((None, key))
+        return (key, self._counts[key]), stack, is_at_fault
+
+    def keep(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if (found := self.locate(operator)) and (sample := _sample(_main(operator, args, result))) is not None:
+            self.kept[found[0]] = sample
+
+
+@dataclass
+class _Finding:
+    """A reason. Of several, the one with the greatest weight is told."""
+
+    weight: float = 0.0
+    text: str = ""
+    may_centre: bool = False
+
+
+class _Comparison:
+    """Follows the error of the lines at fault from operator to operator."""
+
+    def __init__(self, samples: _Samples, exact: dict[Any, Tensor], half: Any, lines: list[Line]) -> None:
+        self._samples, self._exact, self._half, self._lines = samples, exact, half, lines
+        self._errors: dict[int, float] = {}
+        self._best, self._offset = _Finding(), ""
+        self._own_errors: list[float] = []
+
+    def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if (found := self._samples.locate(operator)) is None:
+            return
+        (key, stack, is_at_fault), name = found, operator.overloadpacket.__name__
+        operands = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+        given = max((self._errors.get(storage_key(operand), 0.0) for operand in operands), default=0.0)
+        tensor, is_cast = _main(operator, args, result), name == "_to_copy"
+        is_decision = bool(choices_in(operator, args, result))
+        rounded, exact = _sample(tensor), _sample(args[0]) if is_cast and not is_decision else self._exact.get(key)
+        if tensor is None or rounded is None or exact is None or rounded.shape != exact.shape:
+            return
+        place, error = self._place(stack), _relative_error(rounded, exact)
+        self._errors[storage_key(tensor)] = max(error, given) if is_cast else error
+        if tensor.dtype == torch.float16:
+            self._look_at_range(exact, rounded, place)
+        if is_at_fault and current_backward_id() == -1:
+            self._look_at_fault(name, operands, tensor, exact, error)
+        if is_at_fault and (_product(name) or tensor.element_size() == 2):
+            given = max(given, 2.0 ** -_FORMATS[self._format(tensor)][1] / 2)
+        if is_decision:
+            if (share := (rounded != exact).double().mean().item()) > 0.01 and given < 0.1:
+                text = f"Rounding ties or reorders close values, so {operation_name(name)} on {place} decides otherwise"
+                self._note(_GAIN, f"{text} for {percent(share)} of them.", may_centre=True)
+        elif given and tensor.is_floating_point() and _GAIN * given <= error < math.inf and error > 1e-3:
+            magnifies = f"magnifies this {{operation}}'s rounding {_round(error / given)} times"
+            text = next(text for pattern, text in _MAGNIFIERS.items() if re.search(pattern, name))
+            # Backward repeats what forward did to the error.
+            weight = error / given if current_backward_id() == -1 else _GAIN - 1 / error * given
+            self._note(weight, text.format(name=operation_name(name), place=place, magnifies=magnifies), True)
+
+    def _format(self, tensor: Tensor) -> Any:
+        return tensor.dtype if tensor.dtype in _FORMATS else None
+
+    def _look_at_range(self, exact: Tensor, rounded: Tensor, place: str) -> None:
+        what = "gradients" if current_backward_id() != -1 else "values"
+        too_large = exact.abs()[exact.isfinite() & (exact.abs() > _FP16.max) & ~rounded.isfinite()]
+        if len(too_large):
+            text = f"The {what} on {place} overflow: they reach {too_large.max():.3g}, and fp16 ends at 65,504."
+            self._note(math.inf, f"{text} bf16 has the range for them.")
+        lost = exact.abs()[(exact != 0) & (rounded == 0) & (exact.abs() < _FP16.smallest_normal * _FP16.eps)]
+        if len(lost) > exact.count_nonzero() / 2:
+            text = f"The {what} on {place} underflow: they are about {lost.median():.1g}, which is zero in fp16."
+            remedy = "bf16 has the range for them" + (", and so has fp16 with a GradScaler" if what != "values" else "")
+            self._note(math.inf, f"{text} {remedy}.")
+
+    def _look_at_fault(self, name: str, operands: list[Tensor], result: Tensor, exact: Tensor, error: float) -> None:
+        format, bits = _FORMATS[self._format(result)]
+        if _product(name):
+            self._own_errors.append(error)
+            self._offset = self._offset or next(filter(None, map(_describe_offset, operands)), "")
+        rounds_operands = _product(name) and result.dtype == torch.float32
+        for values in map(_sample, operands) if rounds_operands else [exact] * (result.element_size() == 2):
+            if error and values is not None and _has_whole_numbers_beyond(values, bits):
+                self._note(
+                    math.inf,
+                    f"It handles whole numbers up to {values.abs().max():,.0f}, and {format} holds them exactly only "
+                    f"up to {2**bits:,}. Keep them in an integer type, or in float32 outside any matmul.",
+                )
+
+    def _note(self, weight: float, text: str, may_centre: bool = False) -> None:
+        if weight > self._best.weight:
+            self._best = _Finding(weight, text, may_centre)
+
+    def _place(self, stack: Stack) -> str:
+        files, lines = {function.file for function, _ in self._lines}, lines_of(stack)
+        near = (line for line in lines if line[0].file in files or not is_installed(line[0].file))
+        if (line := next(near, lines[0] if lines else None)) is None:
+            return "a line of torch's"
+        return f"line {line[1]}" if files == {line[0].file} else f"{short_path(line[0].file)}:{line[1]}"
+
+    def reason(self) -> str:
+        errors = self._own_errors
+        if len(errors) > _GAIN and 0 < _GAIN * errors[0] < errors[-1] < math.inf:
+            growth = errors[-1] / errors[0]
+            text = f"It runs {len(errors):,} times, and its error builds up {_round(growth)}-fold on the way."
+            self._note(growth, text)
+        return f"{self._best.text} {self._offset if self._best.may_centre else ''}".strip()
+
+
+def _main(operator: Any, args: Any, result: Any) -> Tensor | None:
+    tensors = choices_in(operator, args, result) or [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    return tensors[0] if tensors else None
+
+
+def _sample(tensor: Any) -> Tensor | None:
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return None
+    if tensor.is_complex() or tensor.is_quantized or not tensor.numel():
+        return None
+    return tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLE | 1].cpu().to(torch.float64, copy=True)
+
+
+def _relative_error(rounded: Tensor, exact: Tensor) -> float:
+    usable = exact.abs() < torch.finfo(torch.bfloat16).max / 2  # The others are masks.
+    distance, size = (rounded - exact)[usable].norm().item(), exact[usable].norm().item()
+    return math.inf if math.isnan(distance) else distance / size if size else 0.0
+
+
+def _has_whole_numbers_beyond(values: Tensor, bits: int) -> bool:
+    """Beyond 2**24 all of float32's numbers are whole."""
+    mantissas = torch.frexp(values).mantissa * 2**bits
+    is_whole = values.abs().max() < 2**24 and ((values - values.round()).abs() < 1e-3).all()
+    return bool(is_whole and ((mantissas - mantissas.round()).abs()[values.abs() > 2**bits] > 1e-3).any())
+
+
+def _describe_offset(operand: Tensor) -> str:
+    """The remedy for a matrix whose rows or columns are much alike."""
+    if operand.dim() < 2 or operand.layout != torch.strided or operand.is_nested or not operand.is_floating_point():
+        return ""
+    for dim in (-2, -1):
+        if operand.size(dim) >= 4:
+            spread, mean = (part.square().mean().sqrt().item() for part in torch.std_mean(operand.float(), dim))
+            if mean > _FAR_FROM_ZERO * spread > 0:
+                return f"The inputs lie about {mean:.3g} from zero and vary by {spread:.2g}: try centring them first."
+    return ""
+
+
+def _round(number: float) -> str:
+    return f"{float(f'{number:.1g}' if number >= 100 else f'{number:.2g}'):,.0f}"

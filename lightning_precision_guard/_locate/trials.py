@@ -1,0 +1,115 @@
+"""The replays of a search. One rank leads, and the others replay with it in case the step communicates."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from .._records import Pin
+from .._replay.operators import Observer
+from .._replay.replayer import Hooks, Outcome, Replayer
+from .._replay.variants import AS_TRAINED, Variant
+from .._utils.distributed import Aborted
+from .pins import Pinner
+from .scopes import WorkCount
+from .stacks import CallStacks, Key, Selection
+
+_SECONDS_BETWEEN_PROGRESS = 10
+
+
+class Measured(Protocol):
+    """What the search needs of a check's measurement."""
+
+    replayer: Replayer
+
+    def reference(self) -> Outcome: ...
+
+    def errors_of(self, variant: Variant, hooks: Hooks) -> dict[str, float]: ...
+
+
+@dataclass
+class Fix:
+    """Pins, and what a replay with them in force gave."""
+
+    pins: list[Pin]
+    remaining: dict[str, float]
+    fast_share: float | None
+
+
+class _Trial(NamedTuple):
+    """What is to be in FP32: the operators inside ``keys`` or outside them, and what ``pins`` really make strict."""
+
+    keys: frozenset[Key] | None = None
+    inverts: bool = False
+    pins: Sequence[Pin] = ()
+
+
+class Trials:
+    """Replays a step with parts of it in FP32.
+
+    Args:
+        limits: The errors up to which the step is cured.
+        say: Is told of the progress of a long search.
+    """
+
+    def __init__(
+        self, measured: Measured, stacks: CallStacks, limits: Mapping[str, float], say: Callable[[str], None]
+    ) -> None:
+        self._measured, self._stacks, self.limits, self._say = measured, stacks, limits, say
+        self._ranks, step = measured.replayer.ranks, measured.replayer.step
+        self.pinner = Pinner(step.modules, [step.function], for_replays=True)
+        self._errors: dict[frozenset[Key], dict[str, float]] = {}
+        self.replays, self._said_at = 0, time.monotonic()
+
+    def follow(self) -> None:
+        """Make the leader's replays, until it calls :meth:`end`."""
+        while (trial := self._broadcast(None)) is not None:
+            self._replay(trial, None)
+
+    def end(self) -> None:
+        self._broadcast(None)
+
+    def errors(self, keys: Iterable[Key]) -> dict[str, float]:
+        """The errors with the operators inside ``keys`` in FP32, or nothing if the step then raises."""
+        if (chosen := frozenset(keys)) not in self._errors:
+            # A passing failure must not read as "these cannot run in FP32".
+            self._errors[chosen] = self._lead(_Trial(chosen)) or self._lead(_Trial(chosen))
+        return self._errors[chosen]
+
+    def are_under(self, levels: Mapping[str, float], keys: Iterable[Key]) -> bool | None:
+        return _are_under(levels, errors) if (errors := self.errors(keys)) else None
+
+    def fix(self, pins: list[Pin]) -> Fix | None:
+        """What these pins give, if they cure the step. They act as they would in the real run."""
+        errors = self._lead(_Trial(pins=pins), work := WorkCount())
+        return Fix(pins, errors, work.fast_share) if errors and _are_under(self.limits, errors) else None
+
+    def observe(self, reduced: Iterable[Key], observer: Observer) -> None:
+        """Show each operator of a replay in which all but those inside ``reduced`` are in FP32."""
+        self._lead(_Trial(frozenset(reduced), inverts=True), observer)
+
+    def _lead(self, trial: _Trial, observer: Observer | None = None) -> dict[str, float]:
+        self._broadcast(trial)
+        errors, self.replays = self._replay(trial, observer), self.replays + 1
+        if time.monotonic() - self._said_at > _SECONDS_BETWEEN_PROGRESS:
+            self._said_at = time.monotonic()
+            self._say(f"searching for the cause, replay {self.replays}")
+        return errors
+
+    def _broadcast(self, trial: _Trial | None) -> _Trial | None:
+        return next((given for given in self._ranks.all_gather("trial", trial) if given is not None), None)
+
+    def _replay(self, trial: _Trial, observer: Observer | None) -> dict[str, float]:
+        selector = None if trial.keys is None else Selection(self._stacks, trial.keys, trial.inverts)
+        with suppress(Aborted), self._ranks.sync_errors(), ExitStack() as undo:
+            # A rank that never ran this code may lack it. The leader's errors show whether its own pins hold.
+            for pin in trial.pins:
+                self.pinner.pin(pin, undo)
+            return self._measured.errors_of(AS_TRAINED, Hooks(observer, selector))
+        return {}
+
+
+def _are_under(levels: Mapping[str, float], errors: Mapping[str, float]) -> bool:
+    return all(errors.get(name, math.inf) <= level for name, level in levels.items())

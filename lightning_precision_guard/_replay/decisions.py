@@ -1,0 +1,66 @@
+"""The discrete choices of a step, such as an argmax or a threshold, which a near tie can turn the other way."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ROUNDS = frozenset(("round", "floor", "ceil", "trunc", "sign"))
+_CHOOSES = frozenset(
+    """argmax argmin max min topk sort kthvalue median mode gt ge lt le eq ne bucketize searchsorted multinomial
+    _to_copy""".split()  # noqa: SIM905
+)
+
+
+def choices_in(operator: Any, args: Any, result: Any) -> list[Tensor]:
+    """The results that an operator has chosen by floating-point values."""
+    name = operator.overloadpacket.__name__
+    if not (name in _CHOOSES or name in _ROUNDS) or not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
+        return []
+    results = [part for part in (result if isinstance(result, tuple) else [result]) if not part.is_sparse]
+    return [part for part in results if name in _ROUNDS or not (part.is_floating_point() or part.is_complex())]
+
+
+class Decisions:
+    """Takes down the choices of one replay, and makes another follow them where it differs in only a few.
+
+    Args:
+        is_few: Says that of so many flips among so many choices.
+    """
+
+    def __init__(self, is_few: Callable[[int, int], bool]) -> None:
+        self._is_few = is_few
+        self._kept: dict[str, deque[Tensor]] = defaultdict(deque)
+        self.flips, self.totals = Counter[str](), Counter[str]()
+        """By operator, of the choices that were imposed."""
+
+    def __bool__(self) -> bool:
+        return bool(self._kept)
+
+    def keep(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        for choice in choices_in(operator, args, result):
+            self._kept[operator.overloadpacket.__name__].append(choice.clone())
+
+    def impose(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        name = operator.overloadpacket.__name__
+        for choice in choices_in(operator, args, result):
+            if self._kept[name] and (wanted := self._kept[name].popleft().to(choice.dtype)).shape == choice.shape:
+                flips, total = _count_flips(wanted, choice)
+                if self._is_few(flips, total):
+                    self.flips[name] += flips
+                    self.totals[name] += total
+                    choice.copy_(wanted)
+
+
+def _count_flips(wanted: Tensor, choice: Tensor) -> tuple[int, int]:
+    """How many choices differ, and of how many.
+
+    A mask has as many as its rarer value, as to lose each point's nearest neighbour changes few of its elements.
+    And a mark that moves from one element to another is one flip.
+    """
+    if choice.dtype is not torch.bool:
+        return int((wanted != choice).sum()), choice.numel()
+    chosen = int(wanted.sum())
+    return max(int((wanted & ~choice).sum()), int((choice & ~wanted).sum())), min(chosen, choice.numel() - chosen)

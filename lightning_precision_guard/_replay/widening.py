@@ -1,0 +1,94 @@
+"""Runs an operator of a replay in float32, whatever 16-bit type the step's code asks for."""
+
+import sys
+from collections.abc import Callable
+from traceback import walk_stack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._flags.autocast import HALF_DTYPES
+from .._utils.dispatcher import Arguments, Keywords
+from .._utils.torch_private import tree_leaves, tree_map_only
+from .._utils.user_code import Function, is_plumbing, origin_of
+from .current import thread
+
+Kernel = Callable[..., Any]
+Written = Callable[[Arguments, Keywords], list[Tensor]]
+"""Gives the tensors among an operator's arguments that it writes to."""
+
+_FROM_VALUES = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+
+
+def _enter_autocast(original: Callable[..., Any], autocast: torch.autocast) -> Any:
+    entered = original(autocast)
+    if thread.undoes_casts:  # Its exit puts back what it found.
+        torch.set_autocast_enabled(autocast.device, False)
+    elif torch.is_autocast_enabled(autocast.device):
+        callers = walk_stack(sys._getframe(2))
+        frame, line = next(pair for pair in callers if origin_of(pair[0].f_code.co_filename) != "torch")
+        thread.autocasts[None if is_plumbing(frame.f_code.co_filename) else Function.of(frame.f_code)] = line
+    return entered
+
+
+PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [(torch.autocast, "__enter__", _enter_autocast)]
+
+
+def half_among(values: Any) -> torch.dtype | None:
+    """The 16-bit type that one of these values has or is, if any."""
+    for value in values:
+        if isinstance(value, (tuple, list)):
+            found = half_among(value) if value and isinstance(value[0], Tensor) else None
+        else:
+            found = value.dtype if isinstance(value, Tensor) else value
+        if found is torch.float16 or found is torch.bfloat16:
+            return found
+    return None
+
+
+def call_in(
+    dtype: torch.dtype, others: tuple[Any, ...], kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords
+) -> Any:
+    """Call an operator with its operands of the ``others`` types cast to ``dtype``, and deliver what it writes."""
+    operands, options = tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype in others else t, (args, kwargs))
+    result = kernel(*operands, **options)
+    for real, cast in zip(written(args, kwargs), written(operands, options), strict=True):
+        if real is not cast:
+            (real if real.shape == cast.shape else real.resize_(cast.shape)).copy_(cast)
+            result = real if result is cast else result
+    return result
+
+
+def call_widened(name: str, kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
+    """Call an operator with float32 for each 16-bit operand, and for each 16-bit type that it is asked for."""
+    args, kwargs = tree_map_only(torch.dtype, lambda d: torch.float32 if d in HALF_DTYPES else d, (args, kwargs))
+    if name in ("_softmax.default", "_log_softmax.default"):  # Their `half_to_float` refuses float32.
+        args = (*args[:2], False)
+    return call_in(torch.float32, HALF_DTYPES, kernel, written, args, kwargs)
+
+
+def call_matching(kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
+    """Call an operator that may be handed a widened result beside its 16-bit operands, and may refuse the mix."""
+    try:
+        return kernel(*args, **kwargs)
+    except RuntimeError:
+        dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        if torch.float32 not in dtypes or not (half := half_among(dtypes)):
+            raise
+    dtype = next((tensor.dtype for tensor in written(args, kwargs) if tensor.is_floating_point()), half)
+    return call_in(dtype, (torch.float32, half), kernel, written, args, kwargs)
+
+
+class WideLiterals(TorchFunctionMode):
+    """Widens ``torch.tensor(values, dtype=torch.float16)``, which has rounded before any dispatch mode sees it."""
+
+    def __init__(self, applies: Callable[[], bool]) -> None:
+        super().__init__()
+        self._applies = applies
+
+    def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
+        if kwargs and kwargs.get("dtype") in HALF_DTYPES and func in _FROM_VALUES and self._applies():
+            kwargs = {**kwargs, "dtype": torch.float32}
+        return func(*args, **(kwargs or {}))
