@@ -20,7 +20,7 @@ from .._utils.errors import NotFinite, is_out_of_memory
 from .._utils.torch_private import local_shard
 from .distance import compare, gradient_sizes
 from .formats import format_name
-from .tolerances import WEIGHT_GRADIENT, Tolerances, is_gradient
+from .tolerances import WEIGHT_GRADIENT, Tolerances, is_gradient, is_loss
 from .verdict import Difference, ErrorHistory, Kind, Reading, relative
 
 _SMALLEST_BATCH_SHARE = 1 / 64
@@ -160,7 +160,9 @@ class Measurement:
             kind: Kind = "gradient" if is_gradient(name) else "array" if value is None else "number"
             direction = 0 if value is None or reference is None else (value > reference) - (value < reference)
             errs_one_way = self.history.errs_one_way(name, direction)
-            self.readings[name] = Reading(kind, error, tolerances.of(name), direction, errs_one_way=errs_one_way)
+            self.readings[name] = Reading(
+                kind, error, tolerances.of(name), direction, is_loss(name), errs_one_way=errs_one_way
+            )
 
     def reference(self) -> Outcome:
         if self._reference is None:

@@ -147,7 +147,7 @@ def _local_fix(divergence: Divergence, options: Options) -> str:
     if marks is None or (edit and (marks.fast_share or 0) < (fix.fast_share or 0) / 2):
         text = (edit or 'pass on_divergence="pin"') + f". {_result(divergence, fix)}"
         is_all = search.is_whole_step and fix.fast_share == 0 and not search.whole_step
-        return f"{text}\n  or: {_whole(divergence, None)}, which is no slower" if is_all else text
+        return f"{_whole(divergence, None)}, as all matmul work is at fault\n  or: {text}" if is_all else text
     if not edit:
         return f"{by_marks}. {_result(divergence, marks)}{in_config}"
     share = "" if _work(divergence, marks) == _work(divergence, fix) else f", and {_work(divergence, marks)}"

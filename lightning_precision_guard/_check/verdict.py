@@ -78,6 +78,7 @@ class Reading:
     tolerance: Tolerance
     direction: int = 0
     """1 or -1 for a number that is too high or too low."""
+    is_loss: bool = False
     repeat_error: float = 0.0
     """Between two FP32 replays."""
     fp32_noise: float = 0.0
@@ -130,9 +131,14 @@ class Reading:
 
     @property
     def vote(self) -> int:
-        """What this batch says for an alarm. Many flips count, as a fault may cause them."""
+        """What this batch says for an alarm. Opposite votes cancel.
+
+        A logged value may hold flips that no replay sees, as in NumPy. A loss at its rounding floor errs both ways too.
+        Many flips count, as a fault may cause them.
+        """
         if self.excess:
-            return 1 if self.tolerance.is_given else self.direction or 1
+            may_be_flips = self.has_flips or not self.is_loss
+            return (self.direction or 1) if may_be_flips and not self.tolerance.is_given else 1
         has_many_flips = self.has_flips and self.ties is not None and self.ties.flips > FEW_FLIPS
         return self.direction if has_many_flips else 0
 

@@ -25,13 +25,12 @@ class DivergenceHandler:
         self.unshared: Divergence | None = None
         """Found by this rank alone. The others learn of it at the next check that all ranks make."""
         self._report_path: str | None = None
-        self._is_out_of_fixes = False
+        self._is_out_of_fixes = self._told_only_of_logs = False
 
-    @property
-    def wants_divergences(self) -> bool:
+    def wants_divergences(self, stage: str) -> bool:
         """Whether one would be news, or be acted on. It differs between ranks after a check that only some made."""
         reacts = self._run.options.on_divergence != "warn" and not self._is_out_of_fixes
-        return reacts or not self._run.saved.report.diverged
+        return reacts or not self._run.saved.report.diverged or (stage == "train" and self._told_only_of_logs)
 
     def react(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
         """Record the divergence and fix it if asked to. Returns what is left to announce."""
@@ -45,8 +44,9 @@ class DivergenceHandler:
         was_announced = any(unshared is not None for unshared in ranks.all_gather("unshared", self.unshared and True))
         self.unshared = None
         is_first, had_pins = was_announced or not report.diverged, bool(run.saved.pins)
+        follows_logs, self._told_only_of_logs = self._told_only_of_logs, is_first and divergence.check.stage != "train"
         report.diverged = True
-        self._record(divergence, adds=had_pins)
+        self._record(divergence, adds=had_pins or follows_logs)
         fix = None if divergence.failure else self._fix(divergence, step, ranks)
         if self._is_out_of_fixes and not fix:
             message += "\n  action: none. A kernel refuses float32, so the run cannot fall back to FP32."
@@ -56,7 +56,8 @@ class DivergenceHandler:
         if fix:
             before = f"The steps before step {step.number} were" if step.number else "Nothing was"
             message += f"\n  action: {fix}" + f" {before} trained with the fault." * divergence.harms_training
-        report.message = message if is_first or fix else report.message
+        if is_first or fix or follows_logs:
+            report.message = message
         message += self._save_files(divergence, step, ranks)
         if was_announced and run.options.on_divergence != "raise":
             run.context.info(f"at step {step.number} the other ranks learned of the divergence. {fix or ''}".strip())

@@ -97,15 +97,7 @@ class PrecisionRun:
             with nullcontext() if complete else suppress(ValueError):
                 mark_function(pinner.resolve(path), self._marks)
         for pin in [pin for pin in self.saved.pins if not pinner.pin(pin, self._marks) and complete]:
-            if pin.statement:
-                gone = (
-                    f"the line `{pin.statement}` of {pin.scope.name}, which the checkpoint had pinned to FP32, is gone"
-                )
-                context.warn_once(f"pin {pin}", f"{gone} or has changed. What stands there now is not pinned.")
-            else:
-                context.warn_once(
-                    f"pin {pin}", f"the model has no {pin.name}, which the checkpoint had pinned to FP32."
-                )
+            context.warn_once(f"pin {pin}", _describe_lost(pin))
         self.half = context.half
         if context.casts_weights:
             strict_state.run.half_weights = self.half
@@ -235,3 +227,12 @@ class PrecisionRun:
         if was_off and self._asked.matmul != "inherit" and self.context.tf32_advice:
             parts.insert(-1, f"ignore {self.context.tf32_advice}, as the policy sets it")
         return "; ".join(parts)
+
+
+def _describe_lost(pin: Pin) -> str:
+    if not pin.statement:
+        return f"the model has no {pin.name}, which the checkpoint had pinned to FP32."
+    return (
+        f"the line `{pin.statement}` of {pin.scope.name}, which the checkpoint had pinned to FP32, is gone or has "
+        "changed. What stands there now is not pinned."
+    )

@@ -41,6 +41,8 @@ class CheckScheduler:
         self.finite: FiniteWatch[Callable[[], Step]] = FiniteWatch()
         self._adjustments: dict[str, Adjustments] = {}
         self._follow_ups: dict[str, int] = {}
+        self._training_streams: set[str] = set()
+        self._streams_in_doubt: set[str] = set()
         self._has_tried = self._has_checked = self._has_skipped = False
         self._diagnoses = 0
         self._diagnosed: BaseException | None = None
@@ -54,13 +56,16 @@ class CheckScheduler:
             return is_first or follows_up
         # A run that resumes from an unchecked one, or leaves FP32 by its schedule, should not wait 500 steps.
         is_overdue = every == "auto" and not (self._has_tried or self._saved.judges)
-        return is_first and (follows_up or is_overdue or is_scheduled(number, every))
+        return is_first and (
+            follows_up or stream in self._streams_in_doubt or is_overdue or is_scheduled(number, every)
+        )
 
     @signals_deferred()
     def check(self, step: Step) -> None:
         """Make a check. Only a divergence under ``on_divergence="raise"`` and Ctrl-C get out of it."""
         ranks, self._has_tried = self._context.ranks, True
         self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
+        self._streams_in_doubt.discard(step.stream)
         if reason := self._context.cannot_replay or step.cannot_replay:
             return self.skip(reason) if step.is_reduced else None
         if step.barrier and not ranks.try_barrier(step.barrier, step.expects_all_ranks):
@@ -78,7 +83,7 @@ class CheckScheduler:
 
     def _check(self, step: Step, ranks: RankGroup) -> Divergence | None:
         unshared = self._handler.unshared if ranks.is_distributed else None
-        own = self._handler.wants_divergences, f"policy '{_flags.read().policy}'", unshared
+        own = self._handler.wants_divergences(step.stage), f"policy '{_flags.read().policy}'", unshared
         wishes, policies, unshared_ones = zip(*ranks.all_gather("check", own), strict=True)
         self._run.compare_ranks(list(policies))
         with self._cost.timing(step):
@@ -92,6 +97,10 @@ class CheckScheduler:
         if not (step.is_reduced or self._has_checked):
             self._context.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
         self._record(result.check)
+        if step.stage == "train":
+            self._training_streams.add(step.stream)
+        elif result.check.suspicious and ranks is self._context.ranks:
+            self._streams_in_doubt |= self._training_streams  # Its last check may be 500 steps old.
         if result.wants_follow_up and any(wishes):
             self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage == "train" else 1
         return result.divergence or next(filter(None, unshared_ones), None)
@@ -150,7 +159,11 @@ class CheckScheduler:
             if failure is self._diagnosed or is_ours or not isinstance(failure, Exception) or is_out_of_memory(failure):
                 return
             self._diagnosed = failure
-        elif self._diagnoses >= _MOST_DIAGNOSES or not self._handler.wants_divergences or self._handler.unshared:
+        elif (
+            self._diagnoses >= _MOST_DIAGNOSES
+            or self._handler.unshared
+            or not self._handler.wants_divergences(step.stage)
+        ):
             return
         if self._context.cannot_replay or step.cannot_replay or step.sharded:
             return
