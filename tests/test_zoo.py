@@ -20,7 +20,14 @@ def test_healthy_run_is_silent(name, format, seed):
 
 
 @each_seed
-@pytest.mark.parametrize("name", zoo.FAULTS)
+@pytest.mark.parametrize("name", zoo.HEALTHY_WITH_NOISE)
+def test_noisy_run_is_silent(name, seed):
+    row = evaluate(name, seed=seed)
+    assert (row.warned, row.problems) == (False, [])
+
+
+@each_seed
+@pytest.mark.parametrize("name", zoo.FAULTS + zoo.LINE_FAULTS)
 def test_fault_is_named_and_cured(name, seed):
     row = evaluate(name, seed=seed)
     assert (row.warned, row.problems) == (True, [])
@@ -28,4 +35,4 @@ def test_fault_is_named_and_cured(name, seed):
 
 def test_every_case_is_listed():
     cases = [path.stem for path in Path(zoo.__file__).parent.glob("*.py") if "\nVAL_METRIC = " in path.read_text()]
-    assert sorted(cases) == sorted(zoo.FAULTS + zoo.HEALTHY)
+    assert sorted(cases) == sorted(zoo.ALL)

@@ -57,6 +57,8 @@ def _readings(divergence: Divergence) -> str:
     if divergence.failure:
         return f"the step raises {divergence.failure}\n  In FP32 it runs, so precision is the cause."
     metrics = [name for name in divergence.over_limit if name not in (LOSS, GRADIENT)]
+    if GRADIENT in divergence.over_limit:  # Those of single weights would add nothing.
+        metrics = [name for name in metrics if not is_gradient(name)]
     parts = []
     for name in (LOSS, GRADIENT, *metrics[:_MOST_VALUES_SHOWN]):
         if reading := divergence.readings.get(name):
@@ -172,12 +174,13 @@ def _edit(divergence: Divergence, fix: Fix) -> str | None:
 
 def _work(divergence: Divergence, fix: Fix) -> str:
     format = divergence.check.format.partition(" (emulated)")[0]
-    return "" if fix.fast_share is None else f"{_share(fix.fast_share)} of matmul work stays on {format}"
+    stays = "as it is" if fix.fast_share == 1 else f"on {format}"  # A cast at fault may be all that is in 16 bits.
+    return "" if fix.fast_share is None else f"{_share(fix.fast_share)} of matmul work stays {stays}"
 
 
 def _result(divergence: Divergence, fix: Fix) -> str:
     name = GRADIENT if GRADIENT in divergence.over_limit else divergence.over_limit[0]
-    subject = f"{_label(name)} error" if name in (LOSS, GRADIENT) else f"error of {name}"
+    subject = f"{_label(name)} error" if name in (LOSS, GRADIENT) else f"error in {'the ' * is_gradient(name)}{name}"
     error = f"The {subject} is then {percent(fix.remaining[name])}"
     return ", and ".join(filter(None, (error, _work(divergence, fix)))) + "."
 

@@ -123,13 +123,14 @@ class _Comparison:
             given = max(given, 2.0 ** -_FORMATS[self._format(tensor)][1] / 2)
         if is_decision:
             if (share := (rounded != exact).double().mean().item()) > 0.01 and given < 0.1:
-                text = f"Rounding ties or reorders close values, so {operation_name(name)} on {place} decides otherwise"
+                text = f"Close values come out tied or swapped, so {operation_name(name)} on {place} decides otherwise"
                 self._note(_GAIN, f"{text} for {percent(share)} of them.", may_centre=True)
         elif given and tensor.is_floating_point() and _GAIN * given <= error < math.inf and error > 1e-3:
             magnifies = f"magnifies this {{operation}}'s rounding {_round(error / given)} times"
             text = next(text for pattern, text in _MAGNIFIERS.items() if re.search(pattern, name))
             # Backward repeats what forward did to the error.
             weight = error / given if current_backward_id() == -1 else _GAIN - 1 / error * given
+            place = place if current_backward_id() == -1 else f"{place}'s backward pass"
             self._note(weight, text.format(name=operation_name(name), place=place, magnifies=magnifies), True)
 
     def _format(self, tensor: Tensor) -> Any:
@@ -157,7 +158,7 @@ class _Comparison:
             if error and values is not None and _has_whole_numbers_beyond(values, bits):
                 self._note(
                     math.inf,
-                    f"It handles whole numbers up to {values.abs().max():,.0f}, and {format} holds them exactly only "
+                    f"The line handles whole numbers up to {values.abs().max():,.0f}, and {format} holds them exactly only "
                     f"up to {2**bits:,}. Keep them in an integer type, or in float32 outside any matmul.",
                 )
 
@@ -176,7 +177,7 @@ class _Comparison:
         errors = self._own_errors
         if len(errors) > _GAIN and 0 < _GAIN * errors[0] < errors[-1] < math.inf:
             growth = errors[-1] / errors[0]
-            text = f"It runs {len(errors):,} times, and its error builds up {_round(growth)}-fold on the way."
+            text = f"The line runs {len(errors):,} times, and its error builds up {_round(growth)}-fold on the way."
             self._note(growth, text)
         return f"{self._best.text} {self._offset if self._best.may_centre else ''}".strip()
 
@@ -213,9 +214,10 @@ def _describe_offset(operand: Tensor) -> str:
         return ""
     for dim in (-2, -1):
         if operand.size(dim) >= 4:
-            spread, mean = (part.square().mean().sqrt().item() for part in torch.std_mean(operand.float(), dim))
-            if mean > _FAR_FROM_ZERO * spread > 0:
-                return f"The inputs lie about {mean:.3g} from zero and vary by {spread:.2g}: try centring them first."
+            deviation, mean = (part.square().mean().sqrt().item() for part in torch.std_mean(operand.float(), dim))
+            if mean > _FAR_FROM_ZERO * deviation > 0:
+                offset, spread = (f"{float(f'{value:.2g}'):,g}" for value in (mean, deviation))
+                return f"The inputs lie about {offset} from zero and vary by {spread}: try centring them first."
     return ""
 
 

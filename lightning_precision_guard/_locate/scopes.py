@@ -63,7 +63,7 @@ class WorkCount:
     strict: int = 0
 
     def __call__(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
-        work = _work(operator, args, kwargs, result)
+        work = _work(operator, args, kwargs, result) if _is_forward() else 0
         if strict_state.thread.regions:
             self.strict += work
         else:
@@ -96,10 +96,10 @@ class Profile:
         work, is_half = _work(operator, args, kwargs, result), half_among([result]) and not operator.is_view
         if is_half and not half_among(arg for arg in args if not isinstance(arg, torch.dtype)):
             self.casts.add(stack)
-        elif (work and not self.work[stack]) or (is_half and stack not in self.rounders):
+        elif (work and _is_forward() and not self.work[stack]) or ((work or is_half) and stack not in self.rounders):
             self.rounders[stack] = operator.overloadpacket.__name__
         self.operations[stack] += 1
-        self.work[stack] += work
+        self.work[stack] += work if _is_forward() else 0
 
     @property
     def total_work(self) -> int:
@@ -131,8 +131,7 @@ class Profile:
     def scopes(self, entry: Callable[..., Any]) -> list[Scope]:
         """The scopes of the step, those with the least work first, and so each before the scopes around it."""
         sizes, roots = self.sizes(), [entry, *self._roots, *self.stacks.globals.values()]
-        ran = {key[0] if is_line(key) else key for key in sizes}
-        own = {Function.of(f.__code__): f for f in find_functions(roots, lambda f: Function.of(f.__code__) in ran)}
+        own = _live_functions({key[0] if is_line(key) else key for key in sizes}, roots)
         self.functions = {inner: f for f in own.values() for inner in _defined_in(f.__code__)} | own
         for stack in self.operations:
             for key, outer in pairwise(stack):
@@ -183,6 +182,17 @@ def keys_of(scopes: Iterable[Scope]) -> frozenset[Key]:
     return frozenset().union(*(scope.keys for scope in scopes))
 
 
+def _live_functions(ran: set[Key], roots: list[Any]) -> dict[Function, FunctionType]:
+    missing = {key for key in ran if isinstance(key, Function) and not key.name.endswith(("comp>", "genexpr>"))}
+    found = {}
+    for function in find_functions(roots, lambda function: Function.of(function.__code__) in missing):
+        found[Function.of(function.__code__)] = function
+        missing.remove(Function.of(function.__code__))
+        if not missing:
+            break
+    return found
+
+
 def _is_markable(function: FunctionType, work: int) -> bool:
     return not runs_later(function) and (work > 0 or function.__code__.co_filename not in TORCH_FUNCTIONS)
 
@@ -193,9 +203,11 @@ def _defined_in(code: CodeType) -> Iterator[Function]:
             yield from (Function.of(constant), *_defined_in(constant))
 
 
+def _is_forward() -> bool:
+    return current_backward_id() == -1
+
+
 def _work(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
-    if current_backward_id() != -1:
-        return 0
     packet = operator.overloadpacket
     if packet in flop_registry:
         return int(flop_registry[packet](*args, **kwargs, out_val=result))

@@ -88,6 +88,6 @@ def candidates(error: BaseException, near: list[object]) -> list[HalfKernel]:
                 return [HalfKernel(cls, cls.__name__), *found[:-1]]
         elif origin_of(code.co_filename) in ("user", "library"):
             name = f"{code.co_name} ({short_path(code.co_filename)}:{code.co_firstlineno})"
-            functions = find_functions([frame.f_globals, *near], lambda f: f.__code__ is code)  # noqa: B023
+            functions = list(find_functions([frame.f_globals, *near], lambda f: f.__code__ is code))  # noqa: B023
             found[:0] = [HalfKernel(function, name) for function in functions[:1]]
     return found[:-1]

@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from importlib.util import find_spec
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -83,18 +83,19 @@ def place_among(lines: Iterable[tuple[FrameType, int]]) -> str | None:
     return f"{short_path(found[0][1])}:{found[0][2]}" if found else None
 
 
-def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], bool]) -> list[FunctionType]:
-    """The functions that ``roots`` lead to. A frame knows only its code, and a local function has no importable name.
+def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], bool]) -> Iterator[FunctionType]:
+    """The functions that ``roots`` lead to, the nearest first.
 
+    A frame knows only its code, and a local function has no importable name.
     A decorator's wrapper is left out: its code serves many functions, and the wrapped one is found by itself.
     """
     pending = list(roots)
-    found, seen = [], set(map(id, pending))
+    seen = set(map(id, pending))
     for value in pending:
         parts = gc.get_referents(value) if len(pending) < _MOST_OBJECTS else []
         if type(value) is FunctionType:
             if wanted(value) and value.__code__.co_name == value.__name__:
-                found.append(value)
+                yield value
             if origin_of_globals(value.__globals__) != "user":
                 parts = [value.__closure__, vars(value)]
         elif issubclass(type(value), ModuleType):
@@ -105,4 +106,3 @@ def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], boo
             new = {id(part): part for part in parts if gc.is_tracked(part) and id(part) not in seen}
             seen.update(new)
             pending += new.values()
-    return found

@@ -62,6 +62,12 @@ def gathers_objects(model, x, y):
     return healthy_loss(model, x, y)
 
 
+def line_on_rank_1(model, x, y):
+    shifted = model(x) - y + (30007 if rank() == 1 else 0)
+    mean = shifted @ torch.full((8, 1), 1 / 8)
+    return (shifted - mean).square().mean()
+
+
 def on_trainer(loss_of, **options):
     return fit(Model(loss_of), **options)
 
@@ -73,6 +79,7 @@ for name, run in {"trainer": on_trainer, "fabric": loop}.items():
         SCENES[f"{name}-{loss.__name__}"] = off_and_on(partial(run, loss))
     for reaction in ("warn", "raise", "pin", "fallback"):
         SCENES[f"{name}-{reaction}"] = partial(run, fragile_on_rank_1, on_divergence=reaction)
+    SCENES[f"{name}-line_pin"] = partial(run, line_on_rank_1, on_divergence="pin")
     SCENES[f"{name}-mixed_cluster"] = lambda run=run: run(fragile_loss, emulate=rank() == 1)
     SCENES[f"{name}-strict_functions"] = partial(
         run, fragile_on_rank_1, strict_functions="tests.helpers.variance_by_moments"

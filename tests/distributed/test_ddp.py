@@ -93,6 +93,15 @@ def test_a_cure_is_the_same_on_every_rank(ranks, road, reaction):
 
 
 @both
+def test_a_line_is_pinned_on_every_rank(ranks, road):
+    first, second = ranks(f"{road}-line_pin")
+    assert first.report.sites == second.report.sites
+    assert [site.source.partition(" =")[0] for site in first.report.sites] == ["mean"]
+    assert (first.tf32, first.bits) == (True, second.bits)
+    assert not first.report.checks[-1].suspicious
+
+
+@both
 def test_a_pin_is_kept_on_every_rank_after_a_resume(ranks, road):
     for run in ranks(f"{road}_resume"):
         assert names(run) == ["variance_by_moments"]

@@ -1,4 +1,4 @@
-"""A sample of the zoo with the device's own TF32 and autocast. ``make gpu-check`` runs every case."""
+"""A sample of the zoo with the device's own TF32 and autocast. ``make gpu-check`` runs more."""
 
 import pytest
 

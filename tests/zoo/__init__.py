@@ -23,6 +23,7 @@ HEALTHY = [
 ]
 LINE_FAULTS = [
     "distil_jsd",
+    "distillation_logged",
     "inline_camera_pose",
     "inline_gram_solve",
     "inline_item_ids",
@@ -35,9 +36,9 @@ LINE_FAULTS = [
 ]
 HEALTHY_WITH_NOISE = [
     "ok_calibration_error",
-    "ok_distillation",
     "ok_double_dqn",
     "ok_saturated_loss",
     "ok_triplet_mining",
 ]
+ALL = FAULTS + LINE_FAULTS + HEALTHY + HEALTHY_WITH_NOISE
 FORMATS = ["tf32", "bf16-mixed"]

@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from tests.zoo import FAULTS, FORMATS, HEALTHY
+from tests.zoo import ALL, FORMATS, HEALTHY
 from tests.zoo.running import evaluate
 
 
@@ -18,12 +18,12 @@ def main():
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if unknown := set(args.names) - {*FAULTS, *HEALTHY}:
-        parser.error(f"{', '.join(unknown)} is not one of {', '.join(FAULTS + HEALTHY)}")
+    if unknown := set(args.names) - set(ALL):
+        parser.error(f"{', '.join(unknown)} is not one of {', '.join(ALL)}")
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     failed = False
-    for name in args.names or FAULTS + HEALTHY:
+    for name in args.names or ALL:
         for format in FORMATS if name in HEALTHY else [None]:
             row = evaluate(name, format, args.device, args.seed)
             print(json.dumps(dataclasses.asdict(row)), flush=True)

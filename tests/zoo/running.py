@@ -45,17 +45,19 @@ def train(case, format, device="cpu", seed=0, nudge=0, **options):
     A ``nudge`` other than 0 seeds a change of about 2 ulp to the initial weights.
     """
     emulate = format == "tf32" and device == "cpu"
+    options = {"check_every_n_steps": getattr(case, "CHECK_EVERY", "auto"), **options}
     guard = PrecisionGuard("fp32" if format == "fp32" else "tf32", emulate=emulate, **options)
     trainer = make_trainer(
         guard,
         accelerator=device,
         devices=1,
         max_steps=getattr(case, "STEPS", 300),
-        val_check_interval=50,
+        val_check_interval=getattr(case, "VALIDATE_EVERY", 50),
         check_val_every_n_epoch=None,
         precision=format if "16" in format else "32-true",
     )
-    model, *loaders = case.build(seed)
+    is_raised = format == "fp32" and getattr(case, "LOWERS_ITSELF", False)
+    model, *loaders = case.build(seed, lowers=False) if is_raised else case.build(seed)
     if nudge:
         generator = torch.Generator().manual_seed(nudge)
         for weight in model.parameters():
@@ -97,7 +99,7 @@ def why_harmless(case, device):
     """Says why a fault cannot occur on this device, or returns None if it can."""
     if device == "cpu":
         return None
-    if case.FORMAT == "tf32" and not device_rounds_culprit(case, device):
+    if case.FORMAT == "tf32" and not hasattr(case, "FAULT_LINE") and not device_rounds_culprit(case, device):
         return f"this device takes no TF32 kernel for the shapes in {case.CULPRIT}"
     return getattr(case, "HARMLESS_ON_CUDA", None)
 
@@ -115,6 +117,11 @@ def evaluate(name, format=None, device="cpu", seed=0):
 
     if [type(warning) for warning in told] != [PrecisionDivergenceWarning] * is_fault:
         row.problems.append(f"expected {'one warning' if is_fault else 'none'}, got {[str(item) for item in told]}")
+    elif is_fault and hasattr(case, "FAULT_LINE"):
+        if not any(case.FAULT_LINE in site.source for site in report.sites):
+            row.problems.append(f"expected the line {case.FAULT_LINE}, got {report.sites}")
+        if name.startswith("inline") and report.fast_share < 0.9:
+            row.problems.append(f"only {report.fast_share:.0%} of the work stays fast")
     elif is_fault and row.culprits != [case.CULPRIT]:
         row.problems.append(f"expected the culprit {case.CULPRIT}")
     if hasattr(case, "CULPRIT") and seed == 0:  # On other seeds two healthy runs can differ by more than the margins.
@@ -127,7 +134,7 @@ def evaluate(name, format=None, device="cpu", seed=0):
                 row.note = f"FP32 runs from weights 2 ulp apart end at {ends}"
             else:
                 row.problems.append(f"{row.metric} ends at {result:.4g}, and in FP32 at {ends}")
-    if is_fault and not row.problems:
+    if is_fault and not row.problems and not hasattr(case, "FAULT_LINE"):  # A line's fix is the pin itself.
         fix = {key: ast.literal_eval(names) for key, names in re.findall(r"(strict_\w+)=(\[.*?\])", str(told[0]))}
         if still_told := train(case, format, device, seed, **fix).warnings:
             row.problems.append(f"with the warning's fix {fix}: {still_told[0]}")

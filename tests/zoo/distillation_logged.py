@@ -1,6 +1,7 @@
-"""Healthy: a pruned copy of a teacher is distilled from it.
+"""A pruned copy of a teacher is distilled from it.
 
-The CPU's autocast leaves log_softmax in bf16, so the small KL divergence reads differently. The student ends as well.
+The CPU's autocast leaves log_softmax in bf16, so the small KL divergence is logged with an error as large as itself,
+and often below zero. The student ends as well as in FP32.
 """
 
 import copy
@@ -15,7 +16,12 @@ from torch.utils.data import DataLoader
 from tests.zoo.digits import digits
 from tests.zoo.parts import mlp
 
+SOURCE = None
 FORMAT = "bf16-mixed"
+CULPRIT = "loss"
+FAULT_LINE = "log_softmax"
+SHOWS_IN = "validation"
+HARMLESS_ON_CUDA = "CUDA's autocast runs log_softmax in float32"
 VAL_METRIC = "val_loss"
 HIGHER_IS_BETTER = False
 STEPS = 264
