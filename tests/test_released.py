@@ -85,7 +85,7 @@ def test_failure_file_replays(model):
 def test_pickled_guard_keeps_its_report_and_runs(model):
     guard = torch.load(STORED / "guard.pickle", weights_only=False)
     assert guard.report.checks == Report.load(STORED / "report.json").checks
-    assert [pin["target"] for pin in guard.state_dict()["pins"]] == ["nearest"]
+    assert [pin["scope"]["target"] for pin in guard.state_dict()["pins"]] == ["nearest"]
     with pytest.warns(package.PrecisionDivergenceWarning, match="pinned nearest"):
         make_trainer(guard).fit(model)
 

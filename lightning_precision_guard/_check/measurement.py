@@ -5,6 +5,7 @@ import gc
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from types import FunctionType
 
 import torch
 
@@ -137,7 +138,9 @@ class Measurement:
                 self.replayer.run(AS_TRAINED)  # It shows the kernel's types, and that the error is float32's.
         except Aborted as aborted:
             return aborted.out_of_memory and self._adapt_to(aborted)
-        return True
+        # A function that is handed no 16-bit value needs casts of its own, and the rest of it can still be checked.
+        needs_casts = [kernel for kernel in new if isinstance(kernel.target, FunctionType) and not kernel.dtypes]
+        return adjustments.keeps_casts or not self.ranks.any("needs casts", needs_casts)
 
     def _measure(self) -> None:
         self._reference, self._weights = None, {}

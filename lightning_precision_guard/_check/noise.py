@@ -139,7 +139,7 @@ class _Terms:
             terms = getattr(args[0].abs(), name)(dtype=result.dtype).item()
             size = terms if terms > 1.5 * abs(result.item()) else 0.0
         elif name in _SCALES:
-            values = [float(arg.real) for arg in args[:2] if isinstance(arg, (Tensor, int, float))]
+            values = [arg.item() if isinstance(arg, Tensor) else arg for arg in args[:2] if _is_real(arg)]
             sizes = [self.of(value) for value in values]
             size = max(sizes)
             if name == "mul":
@@ -150,3 +150,7 @@ class _Terms:
             return
         if size and math.isfinite(size):
             self._by_value[abs(result.item())] = size
+
+
+def _is_real(value: object) -> bool:
+    return not value.is_complex() if isinstance(value, Tensor) else isinstance(value, (int, float))

@@ -20,6 +20,7 @@ from .stacks import Key, Line, is_line, lines_of
 from .trials import Fix, Measured, Trials
 
 _SAME_WORK = 0.02  # Of all work. Two fixes this close are equally cheap, and the one that is easier to make wins.
+_SMALL_SCOPE = 0.3  # Of all work. In one, lines that do little harm on this batch count too, as they may on the next.
 _MOST_PARENTS = 3
 
 
@@ -162,7 +163,11 @@ class CulpritSearch:
         rounding = {line for stack in (*profile.rounders, *profile.casts) for line in lines_of(stack)}
         candidates = [key for key in sizes if key in inside or (key in rounding and sizes[key][0] < work)]
         candidates.sort(key=lambda line: (sizes[line][0], line not in inside, sizes[line]))
-        found = Bisection[Any](lambda chosen: self._trials.are_under(self._goals, chosen)).smallest_set(candidates)
+        goals = self._goals
+        if work <= _SMALL_SCOPE * profile.total_work:
+            best = self._trials.errors(keys_of(scopes))
+            goals = {name: min(goal, max(goal / 5, 2 * best.get(name, goal))) for name, goal in goals.items()}
+        found = Bisection[Any](lambda chosen: self._trials.are_under(goals, chosen)).smallest_set(candidates)
         return [line for line in sizes if line in found and is_line(line)]
 
     def _enclosing(self, lines: list[Line], found: list[Scope], scopes: list[Scope]) -> list[Scope]:

@@ -99,7 +99,7 @@ class _Comparison:
     def __init__(self, samples: _Samples, exact: dict[Any, Tensor], half: Any, lines: list[Line]) -> None:
         self._samples, self._exact, self._half, self._lines = samples, exact, half, lines
         self._errors: dict[int, float] = {}
-        self._best, self._offset = _Finding(), ""
+        self._best, self._offset, self._whole_numbers = _Finding(), "", ""
         self._own_errors: list[float] = []
 
     def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -156,10 +156,9 @@ class _Comparison:
         rounds_operands = _product(name) and result.dtype == torch.float32
         for values in map(_sample, operands) if rounds_operands else [exact] * (result.element_size() == 2):
             if error and values is not None and _has_whole_numbers_beyond(values, bits):
-                self._note(
-                    math.inf,
-                    f"The line handles whole numbers up to {values.abs().max():,.0f}, and {format} holds them exactly only "
-                    f"up to {2**bits:,}. Keep them in an integer type, or in float32 outside any matmul.",
+                self._whole_numbers = self._whole_numbers or (
+                    f"The line handles whole numbers up to {values.abs().max():,.0f}, and {format} holds them "
+                    f"exactly only up to {2**bits:,}. Keep them in an integer type, or in float32 outside any matmul."
                 )
 
     def _note(self, weight: float, text: str, may_centre: bool = False) -> None:
@@ -179,6 +178,9 @@ class _Comparison:
             growth = errors[-1] / errors[0]
             text = f"The line runs {len(errors):,} times, and its error builds up {_round(growth)}-fold on the way."
             self._note(growth, text)
+        # Measurements, such as a scan's intensities, are whole numbers too. Their harm is a cancellation.
+        if self._whole_numbers and not (math.isinf(self._best.weight) or self._best.text.startswith("A cancellation")):
+            return self._whole_numbers
         return f"{self._best.text} {self._offset if self._best.may_centre else ''}".strip()
 
 

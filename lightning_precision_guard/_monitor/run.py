@@ -193,7 +193,7 @@ class PrecisionRun:
             **readings,
         }
         if self.options.on_divergence in ("pin", "fallback") or saved.pins or saved.fell_back:
-            values.update(pinned=len(saved.pins), fallback=saved.fell_back)
+            values.update(pinned=len({pin.scope for pin in saved.pins}), fallback=saved.fell_back)
         self.context.log({name: float(value) for name, value in values.items() if value is not None}, step)
 
     def why_no_shadow(self) -> str | None:

@@ -145,6 +145,8 @@ class CheckScheduler:
         message = self._handler.react(divergence, step, ranks) if divergence else None
         if divergence and ranks.is_distributed == self._context.ranks.is_distributed:
             self._follow_ups.clear()  # Never on one rank alone, as the others would come to the checks that it drops.
+            if self._run.options.on_divergence == "pin" and step.stage == "train":
+                self._streams_in_doubt.add(step.stream)  # The pins were chosen on one batch.
         if check or divergence:
             self._run.log(step.number, **(_readings(check) if check else {}))
         self._publish()

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._strict import strict_state
 from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, wrap_composites
-from .._utils.patching import SharedContext, assign
-from .current import thread
+from .._utils.patching import SharedContext
+from .widening import keeping_casts
 
 _DROPOUT = 4  # The position of `dropout_p`.
 
@@ -52,8 +52,7 @@ def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
         return call_composite(operator, args, kwargs)
     if half and not (torch.backends.cuda.mem_efficient_sdp_enabled() or torch.backends.cuda.math_sdp_enabled()):
         note_kept("scaled_dot_product_attention")
-        with ExitStack() as undo:
-            assign(undo, thread, "undoes_casts", False)
+        with keeping_casts():
             halves = (item.to(half) if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
             return call_composite(operator, tuple(halves), kwargs).to(query.dtype)
     if kwargs.get("enable_gqa"):  # The only fused kernel for float32 needs a key and a value for each head.

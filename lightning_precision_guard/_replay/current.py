@@ -26,6 +26,8 @@ class _Thread(threading.local):
     replaying = False
     isolating = False
     """False in a replay too while the guard's own code runs, or an import or a compiler, whose effects must last."""
+    half_nodes: Any = None
+    """The sequence numbers of the autograd nodes that stay in 16 bits in a reference."""
     undoes_casts = False
     """True in a reference, where the step's own autocast and casts to 16 bits have no effect."""
     stopped_by: Exception | None = None

@@ -19,7 +19,7 @@ from .._strict.operations import StrictOperations
 from .._utils.patching import assign
 from .._utils.torch_private import autograd_function_of, is_operator, tree_leaves, tree_map_only, wrap_operator
 from .._utils.user_code import find_functions, origin_of, short_path
-from . import current
+from .widening import keeping_casts
 
 
 @dataclass
@@ -58,8 +58,7 @@ class HalfKernel:
             self.dtypes.update((place, t.dtype) for place, t in enumerate(floats) if t.dtype in HALF_DTYPES)
             self.autocast.update((device, torch.get_autocast_dtype(device)) for device in autocast_devices())
             return function(*args, **kwargs)
-        with ExitStack() as stack:
-            assign(stack, current.thread, "undoes_casts", False)
+        with keeping_casts(), ExitStack() as stack:
             if operations := StrictOperations.active():
                 assign(stack, operations, "upcasts", False)
             for device, dtype in self.autocast.items():
@@ -67,7 +66,7 @@ class HalfKernel:
             cast = {id(t): t.to(self.dtypes[place]) for place, t in enumerate(floats) if place in self.dtypes}
             args, kwargs = tree_map_only(Tensor, lambda tensor: cast.get(id(tensor), tensor), (args, kwargs))
             result = function(*args, **kwargs)
-        return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor, result)
+            return tree_map_only(Tensor, lambda part: part.float() if part.dtype in HALF_DTYPES else part, result)
 
 
 def candidates(error: BaseException, near: list[object]) -> list[HalfKernel]:

@@ -28,7 +28,7 @@ from .current import Stop, refuse, stop, thread, unwatched
 from .journal import Journal
 from .snapshots import TensorState, TensorValues
 from .variants import Alteration
-from .widening import Kernel, Written, call_in, call_matching, call_widened, half_among
+from .widening import Kernel, Written, call_in, call_matching, call_widened, half_among, undoes_casts
 
 Observer = Callable[[Operator, Arguments, Keywords, Any], None]
 """Is shown each operator that has run, with its result."""
@@ -167,12 +167,12 @@ class ReplayMode(dispatcher.Mode):
                 try:
                     result = traits.kernel(*args, **kwargs)
                 except RuntimeError:
-                    if not (thread.undoes_casts and half_among(args)):
+                    if not (undoes_casts() and half_among(args)):
                         raise
                 else:
                     results = [result] if type(result) is Tensor else _results(result)
                     is_half = traits.computes and results and results[0].dtype in HALF_DTYPES
-                    if not (is_half and thread.undoes_casts):
+                    if not (is_half and undoes_casts()):
                         if traits.is_fresh:
                             self._born.update(map(storage_key, results))
                         if is_half and thread.isolating:
@@ -213,7 +213,7 @@ class ReplayMode(dispatcher.Mode):
             kernel = partial(_draw_in_float32, traits)
         elif self.alteration and not (traits.is_view or traits.communicates):
             kernel = partial(self._alter, traits)
-        if not (traits.computes and (self.selector or thread.undoes_casts)):
+        if not (traits.computes and (self.selector or undoes_casts())):
             return kernel(*args, **kwargs)
         has_half = half_among(args) or (kwargs and half_among(kwargs.values()))
         if traits.is_pointwise and not has_half:

@@ -186,6 +186,7 @@ class Replayer:
     def _make_strict(self, stack: ExitStack) -> None:
         assign(stack, strict_state.thread, "is_reference", True)
         assign(stack, thread, "undoes_casts", not self.adjustments.keeps_casts)
+        assign(stack, thread, "half_nodes", set())
         if torch.get_default_dtype() in HALF_DTYPES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)

@@ -1,7 +1,8 @@
 """Runs an operator of a replay in float32, whatever 16-bit type the step's code asks for."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from traceback import walk_stack
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from .._flags.autocast import HALF_DTYPES
 from .._utils.dispatcher import Arguments, Keywords
-from .._utils.torch_private import tree_leaves, tree_map_only
+from .._utils.patching import assign
+from .._utils.torch_private import current_node, next_sequence_number, sequence_number, tree_leaves, tree_map_only
 from .._utils.user_code import Function, is_plumbing, origin_of
 from .current import thread
 
@@ -22,9 +24,25 @@ Written = Callable[[Arguments, Keywords], list[Tensor]]
 _FROM_VALUES = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
+@contextmanager
+def keeping_casts() -> Iterator[None]:
+    """Let a part of the reference run in 16 bits, in its backward pass too."""
+    first = next_sequence_number()
+    with ExitStack() as undo:
+        assign(undo, thread, "undoes_casts", False)
+        yield
+    thread.half_nodes.update(range(first, next_sequence_number()))
+
+
+def undoes_casts() -> bool:
+    """Whether the operator at hand is to be widened."""
+    node = current_node() if thread.undoes_casts and thread.half_nodes else None
+    return thread.undoes_casts and (node is None or sequence_number(node) not in thread.half_nodes)
+
+
 def _enter_autocast(original: Callable[..., Any], autocast: torch.autocast) -> Any:
     entered = original(autocast)
-    if thread.undoes_casts:  # Its exit puts back what it found.
+    if undoes_casts():  # Its exit puts back what it found.
         torch.set_autocast_enabled(autocast.device, False)
     elif torch.is_autocast_enabled(autocast.device):
         callers = walk_stack(sys._getframe(2))

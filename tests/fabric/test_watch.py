@@ -40,7 +40,7 @@ def test_the_plugin_alone_shadows_outputs():
 
 def test_a_fault_in_the_loss_needs_watch():
     assert not run(fragile_loss, watch=False)[0].report.diverged
-    with pytest.warns(PrecisionDivergenceWarning, match=r"cause: variance_by_moments \(helpers\.py:\d+\)"):
+    with pytest.warns(PrecisionDivergenceWarning, match=r"cause: helpers\.py:\d+, in variance_by_moments"):
         guard, _ = run(fragile_loss)
     assert guard.report.checks[0].grad_error > 1
 

@@ -69,12 +69,6 @@ class ThirdParty(Healthy):
         return torch.cdist(self(x).repeat(2, 1) + 300, y.repeat(2, 1) + 300).mean()
 
 
-class Inline(Healthy):
-    def training_step(self, batch, batch_idx):
-        shifted, average = self(batch[0]) - batch[1] + 300, torch.full((8, 1), 1 / 8)
-        return ((shifted * shifted) @ average - (shifted @ average) ** 2).square().mean()
-
-
 @pytest.mark.parametrize(
     ("model", "precision", "expected"),
     [
@@ -104,13 +98,13 @@ def test_warning_gives_place_remaining_error_fast_share_and_fix():
     (culprit,), line = report.culprits, variance_by_moments.__code__.co_firstlineno
     assert (culprit.file, culprit.line) == (helpers.__file__, line)
     assert culprit.source.startswith("def variance_by_moments")
-    assert f"cause: variance_by_moments (helpers.py:{line})" in message
+    assert f"cause: helpers.py:{line + 4}, in variance_by_moments" in message
     assert "97% of matmul work stays on TF32" in message  # 2 * 8 * 32 against 2 * 8 a sample.
     assert "@strict_fp32" in message
     assert 'strict_functions: ["tests.helpers.variance_by_moments"]' in message
     guard = PrecisionGuard(emulate=True, **pasted(message))
     fit(FragileFunction(), guard, max_steps=1)
-    assert f"the gradient error is {100 * guard.report.checks[0].grad_error:.2g}%" in message
+    assert f"The gradient error is then {100 * guard.report.checks[0].grad_error:.2g}%" in message
 
 
 def test_fix_keeps_what_the_user_already_marked():
@@ -127,7 +121,7 @@ def test_library_function_is_named_by_its_public_name():
     signs = torch.tensor([[1.0, -1.0] * 4])
     names, message, _ = blame(Distances(), loss_tolerance=1e-3, grad_tolerance=1e-2)
     assert names == ["pairwise_linear_similarity"]
-    assert "torchmetrics/functional" in message
+    assert "which leads to torchmetrics/" in message
     assert "@strict_fp32" not in message
 
 
@@ -167,11 +161,27 @@ def test_capped_search_gives_its_best_answer():
     assert "best answer so far" in message
 
 
+class Everywhere(Healthy):
+    """More lines share the blame than a warning could list."""
+
+    def training_step(self, batch, batch_idx):
+        x, average = self(batch[0]) - batch[1], torch.full((8, 1), 1 / 8)
+        total = ((x + 30001) @ average - 30001).square().mean()
+        total = total + ((x + 30004) @ average - 30004).square().mean()
+        total = total + ((x + 30005) @ average - 30005).square().mean()
+        total = total + ((x + 30006) @ average - 30006).square().mean()
+        total = total + ((x + 30007) @ average - 30007).square().mean()
+        total = total + ((x + 30009) @ average - 30009).square().mean()
+        total = total + ((x + 30010) @ average - 30010).square().mean()
+        total = total + ((x + 30011) @ average - 30011).square().mean()
+        total = total + ((x + 30012) @ average - 30012).square().mean()
+        return total + ((x + 30021) @ average - 30021).square().mean()
+
+
 def test_no_small_set_is_said_so():
-    names, message, _ = blame(Inline())
-    assert names == []
+    names, message, report = blame(Everywhere())
+    assert (names, report.sites) == ([], [])
     assert "no small set" in message
-    assert f"training_step (test_culprits.py:{Inline.training_step.__code__.co_firstlineno})" in message
 
 
 def test_fp32_that_is_far_from_float64_is_no_cure():
@@ -217,10 +227,10 @@ def test_fallback_turns_autocast_off_too():
 
 @pytest.mark.parametrize(("seconds", "speaks"), [(-1, True), (600, False)])
 def test_only_a_long_search_tells_of_its_progress(seconds, speaks, monkeypatch, caplog):
-    monkeypatch.setattr("lightning_precision_guard._locate.culprits._SECONDS_BETWEEN_PROGRESS", seconds)
+    monkeypatch.setattr("lightning_precision_guard._locate.trials._SECONDS_BETWEEN_PROGRESS", seconds)
     with caplog.at_level("INFO"):
         blame(FragileModule())
-    assert ("searching for the cause, replay 1 of at most" in caplog.text) == speaks
+    assert ("searching for the cause, replay 1" in caplog.text) == speaks
 
 
 def test_pin_reaches_a_local_function():
@@ -250,7 +260,7 @@ def test_pin_keeps_checking_and_pins_more():
 
 
 def test_pin_falls_back_when_it_cannot_help():
-    (warning,), losses, policies, _ = train(Inline(), "pin")
+    (warning,), losses, policies, _ = train(Everywhere(), "pin")
     assert "falling back" in str(warning)
     assert (max(losses) < 3, set(policies)) == (True, {"fp32"})
 
@@ -259,10 +269,10 @@ def test_pin_falls_back_when_it_cannot_help():
 def test_a_passing_failure_does_not_mislead_the_search(trial, monkeypatch):
     trials, errors_of = [], Measurement.errors_of
 
-    def failing_once(measurement, variant):
-        if variant.dtype is None and len(trials.append(1) or trials) == trial:
+    def failing_once(measurement, variant, *hooks):
+        if hooks and hooks[0].selector and len(trials.append(1) or trials) == trial:
             raise torch.OutOfMemoryError("out of memory")
-        return errors_of(measurement, variant)
+        return errors_of(measurement, variant, *hooks)
 
     monkeypatch.setattr(Measurement, "errors_of", failing_once)
     assert sorted(blame(TwoFaults())[0]) == ["variance", "variance_by_moments"]

@@ -61,7 +61,8 @@ def test_memory_is_flat_over_1000_checks():
     make_trainer(guard, Census(), precision="bf16-mixed").fit(module, loader(1000, 2))
     assert guard.report.checks[-1].step == 999
     growth = counts[1] - counts[0]
-    del growth["Check"]  # The history, which has its own bound.
+    checks = growth["Check"]  # The history, which has its own bound.
+    growth -= Counter(Check=checks, Limit=2 * checks, dict=checks)
     assert growth["Tensor"] + growth["Parameter"] == 0
     assert growth.total() < 200
 

@@ -12,7 +12,7 @@ from lightning_precision_guard import PrecisionGuard, _flags, in_shadow
 from lightning_precision_guard._check import measurement
 from lightning_precision_guard._locate.culprits import CulpritSearch
 from lightning_precision_guard._locate.pins import Pinner
-from lightning_precision_guard._locate.search import Search
+from lightning_precision_guard._locate.search import ScopeSearch
 from lightning_precision_guard._replay import snapshots
 from lightning_precision_guard._replay.gradients import Backward
 from lightning_precision_guard._replay.journal import Journal
@@ -65,7 +65,7 @@ STAGES = [
     *((Stage, "backward", call) for call in (1, 2, 5, 9)),
     (CulpritSearch, "_lead", 1),
     (Pinner, "pin", 1),
-    (Search, "run", 1),
+    (ScopeSearch, "run", 1),
 ]
 
 

@@ -27,7 +27,7 @@ def test_the_demo_warns_is_cured_by_a_mark_and_heals_itself(capsys):
     harmed, rest = out.split("\nTF32: ")[1].split("\nTF32, marked: ")
     marked, healed = rest.split("\nTF32, self-healing: ")
     assert "differs from FP32" in harmed
-    assert "to_map (demo_model.py:" in harmed
+    assert ", in to_map\n" in harmed
     assert "No warning in" in marked
     assert "pinned to_map" in healed
     assert os.listdir() == ["demo.png"]

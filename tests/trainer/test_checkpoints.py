@@ -22,7 +22,7 @@ def checkpoint(model, guard):
 def test_state_is_plain_and_survives():
     first, second = PrecisionGuard(emulate=True), PrecisionGuard(emulate=True)
     path = checkpoint(FragileFunction(), first)
-    assert torch.load(path, weights_only=True)["callbacks"][first.state_key]["version"] == 1
+    assert torch.load(path, weights_only=True)["callbacks"][first.state_key]["version"] == 2
     FragileFunction.load_from_checkpoint(path)
     assert fit(FragileFunction(), second, ckpt_path=path, max_epochs=2) == []
     assert second.report.diverged
@@ -68,15 +68,32 @@ def test_testing_an_earlier_checkpoint_keeps_the_fits_report():
     assert guard.report.checks[-1].stage == "test"
 
 
+def stored(version):
+    return json.loads(Path(__file__).with_name(f"state_version_{version}.json").read_text())
+
+
 def test_version_1_state_opens_whole():
-    state = json.loads(Path(__file__).with_name("state_version_1.json").read_text())
+    old, guard = stored(1), PrecisionGuard()
+    guard.load_state_dict(old)
+    new = guard.state_dict()
+    assert [pin["scope"] for pin in new["pins"]] == old["pins"] != []
+    for stream, history in old["judges"].items():
+        upgraded = new["judges"][stream]
+        assert (upgraded["sizes"], upgraded["peak_gradient"]) == (history["sizes"], history["peak_gradient"])
+        assert all(votes == history["suspicions"] for votes in upgraded["votes"].values())
+    assert [{**check, "limits": {}} for check in old["report"]["checks"]] == new["report"]["checks"]
+    assert all(new["report"][name] == old["report"][name] for name in old["report"].keys() - {"version", "checks"})
+    assert all(new[name] == old[name] for name in old.keys() - {"version", "report", "judges", "pins"})
+
+
+def test_version_2_state_opens_whole():
     guard = PrecisionGuard()
-    guard.load_state_dict(state)
-    assert guard.state_dict() == state | {"report": state["report"] | {"unchecked": []}}
-    assert [culprit.name for culprit in guard.report.culprits] == ["variance"]
+    guard.load_state_dict(stored(2))
+    assert guard.state_dict() == stored(2)
+    assert guard.state_dict()["pins"][0]["statement"]
 
 
-@pytest.mark.parametrize(("state", "words"), [({"version": 2}, "Upgrade"), ({"version": 1}, "damaged")])
+@pytest.mark.parametrize(("state", "words"), [({"version": 3}, "Upgrade"), ({"version": 1}, "damaged")])
 def test_newer_or_damaged_state_gets_a_clear_error(state, words):
     with pytest.raises(ValueError, match=words):
         PrecisionGuard().load_state_dict(state)
@@ -98,7 +115,7 @@ def test_history_stays_bounded_and_keeps_its_span():
     [
         ({"fell_back": "no"}, "fell_back should be true or false"),
         ({"trained_epoch": None}, "trained_epoch should be a whole number"),
-        ({"pins": [{"name": "loss"}]}, r"pins\[0\].file is missing"),
+        ({"pins": [{"scope": {"name": "loss"}}]}, r"pins\[0\].scope.file is missing"),
         ({"judges": {"train": {"peak_gradient": "high"}}}, r"judges\['train'\].peak_gradient should be a number"),
         ({"report": None}, "not a precision report"),
     ],
