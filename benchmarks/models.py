@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.measuring import now
 from lightning_precision_guard import in_shadow
 
 replays = []
@@ -28,7 +29,7 @@ class Classifier(L.LightningModule):
 
 
 class Instrumented(L.LightningModule):
-    """Counts a model's replays, and can give it a relative error of ``error`` wherever TF32 is allowed."""
+    """Notes when a model's replays start, and can give it a relative error of ``error`` wherever TF32 is allowed."""
 
     def __init__(self, make_module, error=0.0):
         super().__init__()
@@ -37,12 +38,35 @@ class Instrumented(L.LightningModule):
 
     def training_step(self, batch):
         if in_shadow():
-            replays.append(None)
+            replays.append(now(self.device.type))
         loss = self.model.training_step(batch)
         return loss * (1 + self.error) if self.error and torch.backends.cuda.matmul.allow_tf32 else loss
 
     def configure_optimizers(self):
         return self.model.configure_optimizers()
+
+
+class Variance(nn.Module):
+    def forward(self, x):
+        shifted, average = x + 300, x.new_full((x.shape[1], 1), 1 / x.shape[1])
+        return (shifted * shifted) @ average - (shifted @ average) ** 2
+
+
+class OneFaultAmongMany(L.LightningModule):
+    """Many linear layers side by side, and one module among them that rounding ruins."""
+
+    def __init__(self, count):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            Variance() if index == 2 * count // 3 else nn.Linear(8, 8) for index in range(count)
+        )
+        self.make_batch = lambda device: torch.randn(16, 8, device=device)
+
+    def training_step(self, batch):
+        return sum(layer(batch) / (1 if type(layer) is Variance else 300) for layer in self.layers).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
 
 
 class Block(nn.Module):

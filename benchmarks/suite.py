@@ -5,6 +5,7 @@ import pickle
 import statistics
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import lightning as L
 from lightning.pytorch.callbacks import SpikeDetection
@@ -20,7 +21,7 @@ from benchmarks.measuring import (
     tf32_hardware,
     typical_ratio,
 )
-from benchmarks.models import MODELS, Instrumented, replays, stack, tiny, vampnet
+from benchmarks.models import MODELS, Instrumented, OneFaultAmongMany, replays, stack, tiny, vampnet
 from lightning_precision_guard import PrecisionGuard, emulate_tf32, precision_policy
 
 NEVER = 10**9
@@ -147,24 +148,24 @@ def between_checks(setting):
         yield interleaved_ratios(variants, setting.steps(21, least=1), 20 * setting.steps(50), 20, setting.device)
 
 
-def _extra_memory(make_module, device, precision="32-true", control=False):
+def _extra_memory(make_module, device, precision="32-true", suspicious=False):
     """Returns, as text, the peak of a run without checks and what checks add to it.
 
-    Step 1 is checked with the last step's gradients still in memory. For ``control``, the gradient gets an error that
-    is over its tolerance and far below what one rounding of the weights causes, so the control replay excuses it.
+    Step 1 is checked with the last step's gradients still in memory. For ``suspicious``, the step gets an error
+    that is over its tolerance, so that the tests for noise are made, and too small to be confirmed in two checks.
     """
-    make = partial(Instrumented, make_module, error=1e-5 if control else 0.0)
+    make = partial(Instrumented, make_module, error=0.5 if suspicious else 0.0)
     sizes, reports = [], []
 
     def train(shadow):
-        guard = PrecisionGuard(shadow=shadow, grad_tolerance=1e-6 if control else None)
+        guard = PrecisionGuard(shadow=shadow)
         replays.clear()
         module = fit(Variant(make, [guard], {"precision": precision}), 2, device)
         sizes.append(sum(weight.nbytes for weight in module.parameters()))
         reports.append(guard.report)
         _require_checks(guard, 2 if shadow else 0)
-        if shadow and control and len(replays) <= 4:
-            raise RuntimeError("no control replay was made")
+        if shadow and suspicious and len(replays) <= 4:
+            raise RuntimeError("no test for noise was made")
 
     def peak(shadow):
         gc.collect()
@@ -181,11 +182,11 @@ def _extra_memory(make_module, device, precision="32-true", control=False):
 
 def memory(setting):
     """The peak memory of a run with checks less that of one without, in copies of the parameters."""
-    yield "model", "format", "peak without checks", "quiet check", "with the control replay"
+    yield "model", "format", "peak without checks", "quiet check", "with the tests for noise"
     for name, make in setting.models(healthy=True).items():
         for format, precision in setting.formats.items():
             measure = partial(_extra_memory, make, setting.device, precision)
-            yield name, format, *measure(), measure(control=True)[1]
+            yield name, format, *measure(), measure(suspicious=True)[1]
 
 
 def marked(setting):
@@ -244,6 +245,24 @@ def scaling(setting):
         yield f"{steps} steps, all checked", f"{late * 1e3:.1f} ms with its check", "", "", kept, f"{size / 1e3:.0f} kB"
 
 
+def search(setting):
+    """The search for one faulty module among many tiny ones, where Python's time counts most."""
+    yield "modules", "format", "step", "replays in all", "a typical one"
+    count = setting.steps(5000, least=50)
+    make = partial(OneFaultAmongMany, count)
+    for format, precision in (("TF32", "32-true"), ("bf16", "bf16-mixed")):
+        emulate = format == "TF32" and setting.device == "cpu"
+        plain = Variant(make, [PrecisionGuard(emulate=emulate, shadow=False)], {"precision": precision})
+        (times,) = interleave([plain], 5, 1, setting.device)
+        step, guard = statistics.median(times[2:-1]), PrecisionGuard(emulate=emulate)
+        replays.clear()
+        fit(Variant(partial(Instrumented, make), [guard], {"precision": precision}), 1, setting.device)
+        if not guard.report.sites:
+            raise RuntimeError(f"the fault was not found:\n{guard.report}")
+        typical = statistics.median(later - earlier for earlier, later in pairwise(replays))
+        yield count, format + " (emulated)" * emulate, f"{step:.2f} s", len(replays), f"{typical / step:.1f} steps"
+
+
 def gpu(setting):
     """Steps a second from the start of a run, where checks are densest. Any search for the culprit is included."""
     yield "model", "steps", "checks", "FP32", "TF32", "TF32 guarded", "TF32, culprit pinned", "pinned"
@@ -274,6 +293,7 @@ BENCHMARKS = {
         marked,
         emulator,
         scaling,
+        search,
         gpu,
     )
 }

@@ -28,9 +28,13 @@ def test_a_quiet_check_is_two_replays(table):
     assert number(row["step"]) > 0
 
 
-def test_a_check_holds_at_least_the_fp32_gradient_and_the_control_adds_to_it(table):
+def test_a_check_holds_at_least_the_fp32_gradient_and_the_tests_for_noise_add_to_it(table):
     (row,) = table("memory")
-    assert 1 <= number(row["quiet check"]) <= number(row["with the control replay"]) < 4
+    assert 1 <= number(row["quiet check"]) <= number(row["with the tests for noise"]) < 4
+
+
+def test_a_search_finds_its_fault_in_each_format(table):
+    assert [0 < int(row["replays in all"]) <= 40 for row in table("search")] == [True, True]
 
 
 def test_a_run_of_20_steps_is_checked_on_the_default_schedule(table):

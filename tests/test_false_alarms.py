@@ -104,3 +104,34 @@ def test_wrong_indices_are_not_excused():
         return (codebook.weight.square().sum(1) - 2 * points @ codebook.weight.T).argmin(1)
 
     assert audit(nearest, 100 + torch.randn(256, 8)).diverged
+
+
+class Pose(Healthy):
+    """The large constant that rounding ruins is itself a weight, so weight noise moves the step just as far."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 8))
+        self.origin = nn.Parameter(torch.linspace(3001, 3003, 8)[None])
+
+    def loss(self, x, y):
+        place = torch.ones(len(x), 1) @ self.origin
+        target = (y + place - torch.linspace(3001, 3003, 8)).detach()
+        errors = (self(x) - target).square().mean() + 0 * self.origin.sum()
+        return errors - errors.detach() + 1
+
+
+def test_an_error_that_a_cheap_line_removes_is_not_excused_as_noise():
+    guard = PrecisionGuard(emulate=True)
+    (warning,) = fit(Pose(32), guard)
+    assert 0.1 < guard.report.checks[0].grad_error < 2
+    assert "place = " in str(warning)
+
+
+def test_a_tolerance_of_the_users_is_the_limit():
+    excused, held = PrecisionGuard(), PrecisionGuard(grad_tolerance=0.3)
+    assert [len(fit(Prompted(), guard, precision="bf16-mixed")) for guard in (excused, held)] == [0, 1]
+    worst = max(excused.report.checks, key=lambda check: check.grad_error)
+    assert worst.limits["gradient"].value > worst.grad_error > worst.grad_tolerance
+    assert worst.limits["gradient"].reason in str(excused.report)
+    assert {check.limits["gradient"].value for check in held.report.checks} == {0.3}

@@ -162,7 +162,9 @@ class CulpritSearch:
         sizes, work = profile.sizes(), profile.work_in(keys_of(scopes))
         rounding = {line for stack in (*profile.rounders, *profile.casts) for line in lines_of(stack)}
         candidates = [key for key in sizes if key in inside or (key in rounding and sizes[key][0] < work)]
-        candidates.sort(key=lambda line: (sizes[line][0], line not in inside, sizes[line]))
+        # For the same reason, of lines that cure equally cheaply, the last to run is where the harm is done.
+        start = {key: place for place, stack in reversed(list(enumerate(profile.operations))) for key in stack}
+        candidates.sort(key=lambda line: (sizes[line][0], line not in inside, -start[line], sizes[line][2]))
         goals = self._goals
         if work <= _SMALL_SCOPE * profile.total_work:
             best = self._trials.errors(keys_of(scopes))

@@ -55,8 +55,12 @@ def explain(trials: Trials, stacks: CallStacks, keys: frozenset[Key], half: Any,
     """The reason, with "{operation}" for what rounds, or nothing if the numbers show none."""
     exact = _Samples(stacks, keys)
     trials.observe((), exact.keep)
-    comparison = _Comparison(_Samples(stacks, keys), exact.kept, half, lines)
-    trials.observe(keys, comparison.observe)
+    # A line that takes its type from its operands rounds only if those before it do.
+    for reduced in (keys, None) if half else (keys,):
+        comparison = _Comparison(_Samples(stacks, keys), exact.kept, half, lines)
+        trials.observe(reduced, comparison.observe)
+        if comparison.has_rounded:
+            break
     return comparison.reason()
 
 
@@ -101,6 +105,7 @@ class _Comparison:
         self._errors: dict[int, float] = {}
         self._best, self._offset, self._whole_numbers = _Finding(), "", ""
         self._own_errors: list[float] = []
+        self.has_rounded = False
 
     def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         if (found := self._samples.locate(operator)) is None:
@@ -115,6 +120,7 @@ class _Comparison:
             return
         place, error = self._place(stack), _relative_error(rounded, exact)
         self._errors[storage_key(tensor)] = max(error, given) if is_cast else error
+        self.has_rounded |= error > 0
         if tensor.dtype == torch.float16:
             self._look_at_range(exact, rounded, place)
         if is_at_fault and current_backward_id() == -1:

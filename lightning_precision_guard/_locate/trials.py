@@ -86,9 +86,9 @@ class Trials:
         errors = self._lead(_Trial(pins=pins), work := WorkCount())
         return Fix(pins, errors, work.fast_share) if errors and _are_under(self.limits, errors) else None
 
-    def observe(self, reduced: Iterable[Key], observer: Observer) -> None:
-        """Show each operator of a replay in which all but those inside ``reduced`` are in FP32."""
-        self._lead(_Trial(frozenset(reduced), inverts=True), observer)
+    def observe(self, reduced: Iterable[Key] | None, observer: Observer) -> None:
+        """Show each operator of a replay in which only those inside ``reduced`` round, or with None, all."""
+        self._lead(_Trial(frozenset(reduced or ()), inverts=reduced is not None), observer)
 
     def _lead(self, trial: _Trial, observer: Observer | None = None) -> dict[str, float]:
         self._broadcast(trial)

@@ -22,6 +22,17 @@ class Cancellation(Healthy):
         return variance + 0.01 * residual.tanh().mean()
 
 
+class AfterHarmlessLines(Healthy):
+    """For bf16. To widen any of the lines before the fault would cure it too, as float32 spreads from there."""
+
+    def training_step(self, batch, batch_idx):
+        prediction = self(batch[0])
+        scaled = prediction * 2
+        bounded = scaled.tanh()
+        rounded = (bounded + 300) * 0.5 * 2 - 300  # at fault
+        return (rounded - batch[1]).square().mean()
+
+
 class SeveralLines(Healthy):
     def training_step(self, batch, batch_idx):
         shifted = self(batch[0]) - batch[1] + 300

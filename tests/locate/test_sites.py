@@ -18,6 +18,7 @@ from tests.locate.faults import AVERAGE
 FAULTS = [
     (faults.Cancellation, "tf32", "matmul", "A cancellation on line {line}, .* try centring them"),
     (faults.Cancellation, "bf16-mixed", "matmul", "A cancellation on line {line}, "),
+    (faults.AfterHarmlessLines, "bf16-mixed", "add", "A cancellation"),
     (faults.SeveralLines, "tf32", "matmul", "A cancellation"),
     (faults.SeveralLines, "bf16-mixed", "matmul", "A cancellation"),
     (faults.InAComprehension, "tf32", "matmul", "A cancellation"),

@@ -17,7 +17,7 @@ from tests.zoo.parts import loaders
 SOURCE = "https://github.com/modelscope/ms-swift/pull/10175"
 FORMAT = "32-true"
 CULPRIT = "divergence"
-FAULT_LINE = "(teacher / temperature).log_softmax"
+FAULT_LINE = "x.to(self.teacher.weight.dtype)"
 SHOWS_IN = "loss"
 VAL_METRIC = "val_jsd"
 HIGHER_IS_BETTER = False
