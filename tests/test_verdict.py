@@ -66,7 +66,7 @@ def test_what_counts_as_zero():
         ("gradient", {"weight_noise": 5.0}, 2.0),
         ("array", {"weight_noise": 5.0}, 0.3),
         ("number", {"weight_noise": 5.0}, 0.1),
-        ("gradient", {"weight_noise": 5.0, "without_cheap_lines": 0.2}, 0.6),
+        ("gradient", {"weight_noise": 5.0, "without_cheap_lines": 0.2}, 0.8),
         ("gradient", {"weight_noise": 5.0, "without_cheap_lines": 0.001}, 0.1),
         ("gradient", {"fp32_noise": 1.0}, 4.0),
         ("number", {"terms": 70.0}, 0.7),

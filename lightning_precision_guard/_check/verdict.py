@@ -30,7 +30,6 @@ MOST_NOISE: dict[Kind, float] = {
     "number": 0.0,  # Weight noise reproduces the fault of a trainable pose, or of a long rollout.
 }
 CHEAP_SHARE = 0.1  # Of the matmul work. The harmless rounding of a deep network is spread over the rest.
-CONCENTRATED = 3  # How many times smaller the cheap lines make an error that is theirs.
 SHARE_OF_TERMS = 0.01  # A mean of advantages is zero by construction, and errs by a rounding of its terms.
 FEW_FLIPS, FEW_FLIPS_SHARE = 3, 0.1  # Of a batch's samples, bins or tokens. Ids that bf16 merges flip by the half.
 UNREPEATABLE = 0.01  # Of the error. Kernels that add in any order differ by far less.
@@ -96,8 +95,7 @@ class Reading:
     @property
     def noise_floor(self) -> float:
         """The error that rounding gives when it is spread over the whole model."""
-        floor = min(NOISE_MARGIN * self.weight_noise, MOST_NOISE[self.kind])
-        return min(floor, CONCENTRATED * self.without_cheap_lines)
+        return min(NOISE_MARGIN * min(self.weight_noise, self.without_cheap_lines), MOST_NOISE[self.kind])
 
     @property
     def limit(self) -> Limit:
