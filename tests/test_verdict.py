@@ -13,6 +13,7 @@ from lightning_precision_guard._check.verdict import (
     Tolerance,
     is_few,
     is_zero,
+    noise_of_sum,
 )
 from lightning_precision_guard._replay.recording import GRADIENT, LOSS
 
@@ -53,9 +54,11 @@ def test_a_loss_that_is_zero_by_construction_is_measured_by_its_gradient():
 
 
 def test_what_counts_as_zero():
-    assert is_zero(0.9e-6, moved_in_fp32=1e-7)
-    assert not is_zero(1.1e-6, moved_in_fp32=1e-6)
-    assert not is_zero(0.9e-6, moved_in_fp32=0.8e-7)
+    assert is_zero(0.9e-6, 1.0, moved_in_fp32=1e-7)
+    assert not is_zero(1.1e-6, 0.0, moved_in_fp32=1e-6)
+    assert not is_zero(0.9e-6, 1.0, moved_in_fp32=0.8e-7)
+    assert [is_zero(0.9e-6, distance, 0.0) for distance in (5.9e-8, 6e-8)] == [True, False]
+    assert [is_zero(1e-8, distance, 0.0) for distance in (4.9e-9, 5.1e-9)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -63,13 +66,14 @@ def test_what_counts_as_zero():
     [
         ("gradient", {}, 0.1),
         ("gradient", {"weight_noise": 0.2}, 0.8),
-        ("gradient", {"weight_noise": 5.0}, 2.0),
+        ("gradient", {"weight_noise": 5.0}, 3.0),
         ("array", {"weight_noise": 5.0}, 0.3),
         ("number", {"weight_noise": 5.0}, 0.1),
         ("gradient", {"weight_noise": 5.0, "without_cheap_lines": 0.2}, 0.8),
         ("gradient", {"weight_noise": 5.0, "without_cheap_lines": 0.001}, 0.1),
         ("gradient", {"fp32_noise": 1.0}, 4.0),
-        ("number", {"terms": 70.0}, 0.7),
+        ("number", {"sum_noise": noise_of_sum(70.0, 1.0)}, 0.7),
+        ("number", {"sum_noise": noise_of_sum(1.0, 1.4)}, 0.7),
     ],
 )
 def test_the_limit_and_its_reason(kind, evidence, limit):
@@ -97,6 +101,10 @@ def test_flips_are_excused_unless_many_of_them_err_one_way():
     assert excess(4, errs_one_way=True) == excess(4, remaining=0.11) == excess(1, tolerance=GIVEN) == 5
 
 
+def test_most_of_a_tiny_batch_are_no_near_ties():
+    assert [bool(Reading("number", 0.5, DEFAULT, ties=Ties(2, size, 0.0)).excess) for size in (3, 4)] == [True, False]
+
+
 def alarms(errors, trains=True, is_last=False, tolerance=DEFAULT, **evidence):
     """For each batch, whether it confirms. An error's sign is its direction."""
     history, found = ErrorHistory(), []
@@ -119,6 +127,10 @@ def test_one_batch_confirms_if_it_is_far_off_or_the_last():
     assert (alarms([0.19], False, is_last=True), alarms([0.21], False, is_last=True)) == ([False], [True])
 
 
+def test_a_tolerance_of_the_users_holds_on_the_last_batch():
+    assert alarms([0.11], False, is_last=True, tolerance=GIVEN) == [True]
+
+
 def test_two_validation_batches_confirm_if_none_has_agreed():
     assert alarms([0.2, 0.2], trains=False) == [False, True]
     assert not any(alarms([0, 0.2, 0.2], trains=False))
@@ -134,6 +146,11 @@ def test_a_logged_value_that_errs_both_ways_needs_a_tolerance_of_the_users_and_a
 def test_many_flips_confirm_on_the_fifth_batch_that_errs_one_way():
     assert alarms([0.2] * 5, ties=Ties(8, 100, 0.0)) == [False] * 4 + [True]
     assert not any(alarms([0.2, 0.2, -0.2] * 4, ties=Ties(8, 100, 0.0)))
+
+
+def test_few_flips_that_multiply_a_number_confirm_on_the_third_batch():
+    assert alarms([50, 50, 50], ties=Ties(1, 4, 0.0)) == [False, False, True]
+    assert (alarms([1.09] * 3, ties=Ties(1, 4, 0.0))[2], alarms([1.11] * 3, ties=Ties(1, 4, 0.0))[2]) == (False, True)
 
 
 def test_more_batches_are_wanted_while_a_larger_past_may_hide_a_floor():
@@ -152,7 +169,7 @@ def test_a_larger_error_is_never_quieter(seed):
         return draw.choice([0.0, 10 ** draw.uniform(-3, 3)])
 
     for _ in range(500):
-        names = ("repeat_error", "fp32_noise", "weight_noise", "without_cheap_lines", "terms")
+        names = ("repeat_error", "fp32_noise", "weight_noise", "without_cheap_lines", "sum_noise")
         evidence = {name: some() for name in names}
         kind, tolerance = draw.choice(["gradient", "array", "number"]), draw.choice([DEFAULT, GIVEN])
         flips, left = draw.choice([0, 2, 8]), draw.random()

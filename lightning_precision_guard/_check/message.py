@@ -105,11 +105,12 @@ def _cause(divergence: Divergence) -> str:
 
 
 def _quoted_sites(divergence: Divergence) -> str:
-    search, lines, lead = divergence.search, [], ""
-    for site in search.sites:
+    search, lines = divergence.search, []
+    for before, site in zip([None, *search.sites], search.sites, strict=False):
+        is_deeper = before and before.operation == "call" and search.functions[before] != search.functions[site]
+        lead = "  which leads to " if is_deeper else "  and " if before else ""
         lines.append(f"{lead}{short_path(site.file)}:{site.line}, in {search.functions[site]}")
         lines += [f"    {site.source}"] * bool(site.source)
-        lead = "  which leads to " if site.operation == "call" else "  and "
     reasons = [site.reason for site in search.sites if site.reason]
     return "\n  ".join([*lines, *(f"  {reason}" for reason in reasons[-1:])])
 
@@ -151,7 +152,9 @@ def _local_fix(divergence: Divergence, options: Options) -> str:
         is_all = search.is_whole_step and fix.fast_share == 0 and not search.whole_step
         return f"{_whole(divergence, None)}, as all matmul work is at fault\n  or: {text}" if is_all else text
     if not edit:
-        return f"{by_marks}. {_result(divergence, marks)}{in_config}"
+        pin = f'\n  or: pass on_divergence="pin", which pins only these lines, and {_work(divergence, fix)}'
+        is_cheaper = (fix.fast_share or 0) > (marks.fast_share or 0) + 0.02
+        return f"{by_marks}. {_result(divergence, marks)}{in_config}{pin * is_cheaper}"
     share = "" if _work(divergence, marks) == _work(divergence, fix) else f", and {_work(divergence, marks)}"
     return f"{edit}. {_result(divergence, fix)}\n  or: {by_marks}{share}{in_config}"
 
@@ -167,6 +170,10 @@ def _edit(divergence: Divergence, fix: Fix) -> str | None:
     if search.autocast:
         remove = f"remove the autocast that {short_path(search.autocast[0])}:{search.autocast[1]} opens"
         return f"{remove}, or {strict}" if strict else f"{remove}, or keep {lines} out of it"
+    if fix.pins[-1].narrows and not any(is_installed(pin.scope.file) for pin in fix.pins):
+        where = listed([pin.name for pin in fix.pins])
+        remove = "remove the cast to 16 bits there, and " * search.has_cast
+        return f"{remove}compute {where} in float32, with .float(). Cast only the last result back to 16 bits"
     if pin.overrides_casts and (search.has_cast or not divergence.half_weights):
         return "remove the cast to 16 bits there, which strict_fp32 would not undo"
     return f"compute {lines} in float32, with .float() on the operands" if is_users and not strict else strict

@@ -15,7 +15,7 @@ from .._replay.recording import GRADIENT, LOSS
 from .._replay.replayer import NO_HOOKS, Hooks
 from .._replay.variants import AS_TRAINED, STRICT, Variant
 from .measurement import Measurement
-from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_zero, relative
+from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_zero, noise_of_sum, relative
 
 _MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
 _DRAWS = 3  # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.
@@ -62,7 +62,7 @@ class NoiseTests:
                 if (
                     name in tiny
                     and reading.kind != "gradient"
-                    and is_zero(tiny[name].size, moved * measurement.scales[name])
+                    and is_zero(tiny[name].size, tiny[name].distance, moved * measurement.scales[name])
                 ):
                     measurement.scales[name], reading.error = 1.0, tiny.pop(name).distance
 
@@ -96,18 +96,18 @@ class NoiseTests:
 
     def _replay_in_fp32(self) -> Decisions:
         """A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too."""
-        decisions, terms, measurement = Decisions(is_few), _Terms(), self._measurement
+        decisions, sums, measurement = Decisions(is_few), _Sums(self._step.stage != "train"), self._measurement
 
         def observe(*call: Any) -> None:
             decisions.keep(*call)
-            terms.observe(*call)
+            sums.observe(*call)
 
         errors = measurement.errors_of(STRICT, Hooks(observe))
         for name, reading in self._readings.items():
             # No kernel adds a number of Python's up in another order, so for a timing any change counts.
             is_plain = isinstance(measurement.reference().values.get(name), float) and errors.get(name, 0) > 1e-4
             reading.repeat_error = max(errors.get(name, 0), reading.error * is_plain)
-            reading.terms = relative(terms.of(measurement.differences[name].reference), measurement.scales[name])
+            reading.sum_noise = relative(sums.of(measurement.differences[name].reference), measurement.scales[name])
         return decisions
 
     def _test_ties(self, decisions: Decisions) -> None:
@@ -122,10 +122,14 @@ class NoiseTests:
                     )
 
 
-class _Terms:
-    """For each single number that a sum or a mean gave, what it would be if its terms had one sign."""
+class _Sums:
+    """The noise of each single number that comes from a sum or a mean of terms with both signs.
 
-    def __init__(self) -> None:
+    With ``has_samples``, the terms of a mean are taken for samples.
+    """
+
+    def __init__(self, has_samples: bool) -> None:
+        self._has_samples = has_samples
         self._by_value: dict[float, float] = {}
 
     def of(self, value: float | None) -> float:
@@ -135,11 +139,10 @@ class _Terms:
         if not (isinstance(result, Tensor) and result.numel() == 1 and result.is_floating_point()):
             return
         name = operator.overloadpacket.__name__
-        if name in ("sum", "mean") and args[0].numel() > 1 and args[0].layout == torch.strided:
-            terms = getattr(args[0].abs(), name)(dtype=result.dtype).item()
-            size = terms if terms > 1.5 * abs(result.item()) else 0.0
-        elif name in _SCALES:
-            values = [arg.item() if isinstance(arg, Tensor) else arg for arg in args[:2] if _is_real(arg)]
+        if name in ("sum", "mean"):
+            size = self._of_reduction(name, args[0], result.item())
+        elif name in _SCALES and all(map(_is_real, args[:2])):
+            values = [arg.item() if isinstance(arg, Tensor) else arg for arg in args[:2]]
             sizes = [self.of(value) for value in values]
             size = max(sizes)
             if name == "mul":
@@ -150,6 +153,13 @@ class _Terms:
             return
         if size and math.isfinite(size):
             self._by_value[abs(result.item())] = size
+
+    def _of_reduction(self, name: str, terms: Tensor, result: float) -> float:
+        if not (terms.is_floating_point() and terms.layout == torch.strided and terms.numel() > 1):
+            return 0.0
+        unsigned = getattr(terms.abs(), name)().item()
+        variance = terms.var().item() / terms.numel() if name == "mean" and self._has_samples else 0.0
+        return noise_of_sum(unsigned, math.sqrt(variance)) if unsigned > 1.5 * abs(result) else 0.0
 
 
 def _is_real(value: object) -> bool:

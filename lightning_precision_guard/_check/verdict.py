@@ -25,13 +25,15 @@ ZERO, MOSTLY_NOISE = 1e-6, 0.1  # So is a logged mean of centred values, if FP32
 
 NOISE_MARGIN = 4  # A healthy ResNet-50's gradient moves up to 1.8 times as far as under weight noise.
 MOST_NOISE: dict[Kind, float] = {
-    "gradient": 2.0,  # ResNet-50 reaches 135% under bf16. Beyond 200% the length is wrong, and not only the direction.
+    "gradient": 3.0,  # ResNet-50 reaches 175% under bf16. Far beyond, the length is wrong as well as the direction.
     "array": 0.3,  # The logits of a deep network with batch norm.
     "number": 0.0,  # Weight noise reproduces the fault of a trainable pose, or of a long rollout.
 }
 CHEAP_SHARE = 0.1  # Of the matmul work. The harmless rounding of a deep network is spread over the rest.
 SHARE_OF_TERMS = 0.01  # A mean of advantages is zero by construction, and errs by a rounding of its terms.
+SHARE_OF_STANDARD_ERROR = 0.5  # A logged mean of signed terms, as PPO's approximate KL, varies more by its samples.
 FEW_FLIPS, FEW_FLIPS_SHARE = 3, 0.1  # Of a batch's samples, bins or tokens. Ids that bf16 merges flip by the half.
+MOST_FROM_FLIPS = 1.0  # For a number. Wrong neighbours or grid cells in a batch of 4 are few, and multiply the loss.
 UNREPEATABLE = 0.01  # Of the error. Kernels that add in any order differ by far less.
 
 BATCHES, VOTES = 5, 3  # Flips err both ways from batch to batch, and a fault errs one way.
@@ -67,6 +69,10 @@ class Ties(NamedTuple):
     choices: int
     remaining: float
 
+    def are_harmless(self, err_one_way: bool) -> bool:
+        """Near ties are a minority even of a tiny batch."""
+        return 2 * self.flips <= self.choices and (self.flips <= FEW_FLIPS or not err_one_way)
+
 
 @dataclass
 class Reading:
@@ -86,8 +92,8 @@ class Reading:
     """How far FP32 moves when the weights move by one rounding to the reduced format."""
     without_cheap_lines: float = math.inf
     """The error with the cheapest lines in FP32."""
-    terms: float = 0.0
-    """The size that it would have if the terms that it sums had one sign."""
+    sum_noise: float = 0.0
+    """For a sum of terms with both signs, what :func:`noise_of_sum` gives."""
     ties: Ties | None = None
     errs_one_way: bool = False
     """Whether it was over its tolerance in this direction on all recent batches."""
@@ -110,17 +116,23 @@ class Reading:
             Limit(tolerance),
             Limit(NOISE_MARGIN * self.fp32_noise, f"FP32's own rounding moves it by {percent(self.fp32_noise)}"),
             Limit(self.noise_floor, f"one rounding of the weights moves it by {percent(self.weight_noise)} in FP32"),
-            Limit(SHARE_OF_TERMS * self.terms, "it is near zero beside the terms that it sums"),
+            Limit(self.sum_noise, "it is near zero beside the terms that it sums"),
         ]
         limit = max(limits, key=lambda limit: limit.value)
-        if self.has_flips and self.ties and (self.ties.flips <= FEW_FLIPS or not self.errs_one_way):
+        if self.has_flips and self.ties and self.ties.are_harmless(self.errs_one_way):
             reason = f"{self.ties.flips} of {self.ties.choices:,} choices are near ties that fall the other way"
-            return Limit(limit.value + self.error - self.ties.remaining, reason)
+            from_flips = min(self.error - self.ties.remaining, MOST_FROM_FLIPS if self.kind == "number" else math.inf)
+            return Limit(limit.value + from_flips, reason)
         return limit
 
     @property
     def has_flips(self) -> bool:
         return self.ties is not None and self.ties.flips > 0 and self.ties.remaining < self.error
+
+    @property
+    def is_all_flips(self) -> bool:
+        """One such batch proves nothing, however large its error."""
+        return self.has_flips and self.ties is not None and self.ties.remaining <= self.tolerance.value
 
     @property
     def excess(self) -> float:
@@ -145,8 +157,14 @@ def is_few(flips: int, choices: int) -> bool:
     return flips <= max(FEW_FLIPS, FEW_FLIPS_SHARE * choices)
 
 
-def is_zero(size: float, moved_in_fp32: float) -> bool:
-    return size < ZERO and moved_in_fp32 > MOSTLY_NOISE * size
+def noise_of_sum(unsigned: float, standard_error: float) -> float:
+    """The distance that means nothing in a sum, given its size if all terms had one sign."""
+    return max(SHARE_OF_TERMS * unsigned, SHARE_OF_STANDARD_ERROR * standard_error)
+
+
+def is_zero(size: float, distance: float, moved_in_fp32: float) -> bool:
+    """Whether a value is FP32's own noise. A saturated cross entropy is a few of the steps that FP32 has beside 1."""
+    return size < ZERO and (moved_in_fp32 > MOSTLY_NOISE * size or distance < min(size / 2, 2**-24))
 
 
 def relative(distance: float, scale: float) -> float:
@@ -198,7 +216,8 @@ class ErrorHistory:
         """Whether a reading, once noted, settles that the run diverges."""
         votes = self.votes.get(name, [reading.vote])
         is_unanimous = abs(sum(votes)) == len(votes)
-        if reading.excess >= (DECISIVE_AT_THE_END if is_last and is_unanimous else DECISIVE):
+        at_the_end = 1 if reading.tolerance.is_given else DECISIVE_AT_THE_END
+        if reading.excess >= (at_the_end if is_last and is_unanimous else DECISIVE) and not reading.is_all_flips:
             return True
         # A validation may be rare and have one batch, so two will do if it has never agreed with FP32.
         return bool(reading.excess) and (abs(sum(votes)) >= VOTES or (not trains and is_unanimous and len(votes) > 1))

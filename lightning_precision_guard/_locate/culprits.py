@@ -21,7 +21,7 @@ from .trials import Fix, Measured, Trials
 
 _SAME_WORK = 0.02  # Of all work. Two fixes this close are equally cheap, and the one that is easier to make wins.
 _SMALL_SCOPE = 0.3  # Of all work. In one, lines that do little harm on this batch count too, as they may on the next.
-_MOST_PARENTS = 3
+_MOST_PARENTS, _MOST_LATER_LINES = 3, 4
 
 
 @dataclass
@@ -50,6 +50,11 @@ class SearchResult:
     replays: int = 0
     failure: str = ""
     """Why there was no search."""
+
+    @property
+    def needs_override(self) -> bool:
+        """Whether the step's own casts or autocast are at fault, which no flag reaches."""
+        return bool(self.has_cast or self.autocast or (self.fix and self.fix.pins[0].overrides_casts))
 
 
 class CulpritSearch:
@@ -108,7 +113,7 @@ class CulpritSearch:
                 name: min(max(goal, 1.5 * best.get(name, 0)), trials.limits[name]) for name, goal in self._goals.items()
             }
             result = self._search(scopes)
-        if self._replayer.lowers_itself:
+        if self._replayer.lowers_itself or result.needs_override:
             outermost = {stack[-1] for stack in profile.operations}
             whole = [Pin(scope.culprit, overrides_casts=True) for scope in scopes if scope.keys <= outermost]
             result.whole_step = trials.fix(whole)
@@ -130,7 +135,10 @@ class CulpritSearch:
         result.marks = (
             trials.fix([Pin(scope.culprit) for scope in found]) if found and not result.is_whole_step else None
         )
-        result.fix = self._first_fix(self._choices(lines, found, bool(result.marks)), result.has_cast) or result.marks
+        result.fix = self._first_fix(self._choices(lines, found, bool(result.marks)), result.has_cast)
+        if not result.fix and profile.work_in(keys_of(found)) > profile.work_in(lines) + self._same_work:
+            result.fix = self._narrowing_later(lines)
+        result.fix = result.fix or result.marks
         if not (result.fix or search.capped):
             found, result.fix = self._widen(found, search)
             result.marks = result.fix if result.fix and not result.fix.pins[0].overrides_casts else None
@@ -138,6 +146,10 @@ class CulpritSearch:
         if found and not (search.spread or search.capped):
             self._add_sites(lines or self._callers(keys_of(found)), keys, result)
         return result
+
+    @property
+    def _same_work(self) -> float:
+        return _SAME_WORK * self._profile.total_work
 
     def _is_whole_step(self, scope: Scope) -> bool:
         """A function that the user chose to watch or to audit is worth naming, unlike a ``training_step``."""
@@ -206,7 +218,7 @@ class CulpritSearch:
         # One of torch's layers has no line of its own. It is pinned whole, and so for its other callers too.
         layers = [scope for scope in scopes if scope.module is not None and scope.defined_by is None]
         lines, work = [line for line in lines if line not in self._lines_of(layers)], self._profile.work_in
-        most = min(work(lines), work(keys_of(scopes))) + _SAME_WORK * self._profile.total_work
+        most = min(work(lines), work(keys_of(scopes))) + self._same_work
         for chosen in dict.fromkeys((tuple(self._callers(lines, only_users=True)), tuple(lines))):
             pins = [self._pin_of(line) for line in chosen]
             if pins and all(pins) and (work(chosen) <= most or not marks_cure):
@@ -228,6 +240,21 @@ class CulpritSearch:
                     return fix
         return None
 
+    def _narrowing_later(self, lines: list[Line]) -> Fix | None:
+        """Where code further on insists on 16 bits, the lines up to it are pinned too, and the last gives 16 bits."""
+        if not (lines and self._replayer.half):
+            return None
+        function, last = lines[-1]
+        later = [line for line in self._profile.sizes() if is_line(line) and line[0] == function and line[1] > last]
+        for count in range(1, min(len(later), _MOST_LATER_LINES) + 1):
+            chosen = [*lines, *sorted(later)[:count]]
+            *pins, final = [pin and replace(pin, overrides_casts=True) for pin in map(self._pin_of, chosen)]
+            if final is None or self._profile.work_in(chosen) > self._profile.work_in(lines) + self._same_work:
+                break
+            if fix := self._trials.fix([*dict.fromkeys(filter(None, pins)), replace(final, narrows=True)]):
+                return fix
+        return None
+
     def _widen(self, found: list[Scope], search: ScopeSearch) -> tuple[list[Scope], Fix | None]:
         """The first of these scopes and those around them that can really be pinned."""
         tried: list[Scope] = []
@@ -239,16 +266,18 @@ class CulpritSearch:
         return [], None
 
     def _add_sites(self, lines: list[Line], keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
-        profile, sites = self._profile, dict[Line, Site]()
-        reason = explain(self._trials, profile.stacks, frozenset(keys), self._replayer.half, lines)
+        profile, calls, operations = self._profile, list[Line](), dict[Line, str]()
         for line in lines:
-            for caller in self._callers([line], only_users=True)[:1]:
-                sites.setdefault(caller, _site(caller, "call", ""))
             stacks = sorted(profile.stacks_in([line]), key=lambda stack: -profile.work[stack])
-            operators = [profile.rounders[stack] for stack in stacks if stack in profile.rounders]
+            rounding = [stack for stack in stacks if stack in profile.rounders]
+            # A library's line may only pass the call on to the one that rounds.
+            inner = lines_of(rounding[0])[0] if rounding and is_installed(line[0].file) else line
+            calls += [*self._callers([line], only_users=True)[:1], line]
             is_cast = result.has_cast and not profile.casts.isdisjoint(stacks)
-            operation = "cast" if is_cast or not operators else operation_name(operators[0])
-            sites[line] = _site(line, operation, reason.replace("{operation}", operation))
+            operations[inner] = "cast" if is_cast or not rounding else operation_name(profile.rounders[rounding[0]])
+        reason = explain(self._trials, profile.stacks, frozenset(keys), self._replayer.half, list(operations))
+        sites = {line: _site(line, "call", "") for line in calls if line not in operations}
+        sites |= {line: _site(line, name, reason.replace("{operation}", name)) for line, name in operations.items()}
         result.sites = list(sites.values())
         result.functions = {site: self._name_of(line[0]) for line, site in sites.items()}
 

@@ -44,7 +44,9 @@ _MAGNIFIERS = {
 
 def operation_name(operator: str) -> str:
     """The word that a user knows for one of torch's operators."""
-    return _product(operator) or re.sub(r"^_|_ex$|_$", "", operator).replace("linalg_", "linalg.")
+    if operator == "_to_copy":
+        return "the cast"
+    return _product(operator) or re.sub(r"^_|_ex$|_forward$|_$", "", operator).replace("linalg_", "linalg.")
 
 
 def _product(operator: str) -> str | None:
@@ -119,7 +121,9 @@ class _Comparison:
         if tensor is None or rounded is None or exact is None or rounded.shape != exact.shape:
             return
         place, error = self._place(stack), _relative_error(rounded, exact)
-        self._errors[storage_key(tensor)] = max(error, given) if is_cast else error
+        # A wrong index is wholly wrong, however near the right one. So what it selects magnifies nothing.
+        inherited = given if is_cast or not tensor.is_floating_point() else 0.0
+        self._errors[storage_key(tensor)] = max(float(error > 0) if is_decision else error, inherited)
         self.has_rounded |= error > 0
         if tensor.dtype == torch.float16:
             self._look_at_range(exact, rounded, place)
@@ -173,7 +177,7 @@ class _Comparison:
 
     def _place(self, stack: Stack) -> str:
         files, lines = {function.file for function, _ in self._lines}, lines_of(stack)
-        near = (line for line in lines if line[0].file in files or not is_installed(line[0].file))
+        near = (line for line in lines if any(map(is_installed, files)) or not is_installed(line[0].file))
         if (line := next(near, lines[0] if lines else None)) is None:
             return "a line of torch's"
         return f"line {line[1]}" if files == {line[0].file} else f"{short_path(line[0].file)}:{line[1]}"

@@ -1,5 +1,6 @@
 """What follows a confirmed divergence: the fix, the files and the announcement."""
 
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,11 +26,11 @@ class DivergenceHandler:
         self.unshared: Divergence | None = None
         """Found by this rank alone. The others learn of it at the next check that all ranks make."""
         self._report_path: str | None = None
-        self._is_out_of_fixes = self._told_only_of_logs = False
+        self._why_no_fix, self._told_only_of_logs = "", False
 
     def wants_divergences(self, stage: str) -> bool:
         """Whether one would be news, or be acted on. It differs between ranks after a check that only some made."""
-        reacts = self._run.options.on_divergence != "warn" and not self._is_out_of_fixes
+        reacts = self._run.options.on_divergence != "warn" and not self._why_no_fix
         return reacts or not self._run.saved.report.diverged or (stage == "train" and self._told_only_of_logs)
 
     def react(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
@@ -48,8 +49,8 @@ class DivergenceHandler:
         report.diverged = True
         self._record(divergence, adds=had_pins or follows_logs)
         fix = None if divergence.failure else self._fix(divergence, step, ranks)
-        if self._is_out_of_fixes and not fix:
-            message += "\n  action: none. A kernel refuses float32, so the run cannot fall back to FP32."
+        if self._why_no_fix and not fix:
+            message += f"\n  action: none. {self._why_no_fix}, so the run cannot fall back to FP32."
         if had_pins and fix:
             self._tell_of_further_fix(fix, step)
             return None
@@ -63,6 +64,20 @@ class DivergenceHandler:
             run.context.info(f"at step {step.number} the other ranks learned of the divergence. {fix or ''}".strip())
             return None
         return message
+
+    def may_have_caused(self, failure: BaseException) -> bool:
+        """Whether the real step raised for its types after a fix, which is then told. A trial takes only one path."""
+        saved = self._run.saved
+        if not ((saved.pins or saved.fell_back) and re.search("BFloat16|Half|float16", str(failure))):
+            return False
+        fix = "the fallback" if saved.fell_back else f"the pin of {listed([pin.name for pin in saved.pins])}"
+        with suppress(Warning):  # Nothing may replace the user's exception.
+            self._run.context.warn_once(
+                "types",
+                f"the step raised {describe_error(failure).rstrip('.')}. The cause may be {fix}, which gives "
+                "float32 where there were 16 bits. Cast the operands of the failing line to one type.",
+            )
+        return True
 
     def _record(self, divergence: Divergence, adds: bool) -> None:
         """With ``adds``, what is pinned stays in the report."""
@@ -91,16 +106,18 @@ class DivergenceHandler:
             judge.votes.clear()
         pins = search.fix.pins if search.fix and divergence.can_be_pinned else []
         is_new = not set(pins) <= set(run.saved.pins) and len(run.saved.pins) < _MOST_PINS
-        if run.options.on_divergence == "pin" and is_new:
+        can_fall_back = not divergence.half_weights and (search.whole_step or not search.needs_override)
+        if is_new and (run.options.on_divergence == "pin" or not can_fall_back):
             run.pin(pins)
             lines = listed([pin.name for pin in pins if pin.statement])
             text = f"pinned {listed([culprit.name for culprit in search.culprits])}{f' at {lines}' * bool(lines)}"
             run.saved.add_event(Event(step.number, "pin", text))
             return f"{text} to FP32 from here on."
-        if ranks.any("needs half", run.needs_half):
-            self._is_out_of_fixes = True
+        if ranks.any("needs half", run.needs_half) or not can_fall_back:
+            own = "The weights are 16-bit" if divergence.half_weights else "The step needs its own casts"
+            self._why_no_fix = "A kernel refuses float32" if can_fall_back else own
             return None
-        if search.whole_step:  # No flag reaches the step's own casts. The pins cover other steps that share the code.
+        if search.whole_step:  # The pins cover other steps that share the code.
             run.pin([*search.whole_step.pins, *pins])
         run.fall_back(step.number)
         run.saved.report.fast_share = 0.0

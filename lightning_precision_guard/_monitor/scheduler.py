@@ -161,6 +161,8 @@ class CheckScheduler:
             if failure is self._diagnosed or is_ours or not isinstance(failure, Exception) or is_out_of_memory(failure):
                 return
             self._diagnosed = failure
+            if self._handler.may_have_caused(failure):
+                return
         elif (
             self._diagnoses >= _MOST_DIAGNOSES
             or self._handler.unshared

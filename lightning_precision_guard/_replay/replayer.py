@@ -132,7 +132,7 @@ class Replayer:
                     sandbox.mode.half_use = self.adjustments.half_use
                 return sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks.forward_only))
         except BaseException as error:
-            if variant == STRICT and _may_be_about_types(error):
+            if variant == STRICT and reference is None and _may_be_about_types(error):
                 self.refusers = candidates(error, [step.function, *step.modules])
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
             raise

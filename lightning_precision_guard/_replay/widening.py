@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from traceback import walk_stack
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -45,10 +46,18 @@ def _enter_autocast(original: Callable[..., Any], autocast: torch.autocast) -> A
     if undoes_casts():  # Its exit puts back what it found.
         torch.set_autocast_enabled(autocast.device, False)
     elif torch.is_autocast_enabled(autocast.device):
-        callers = walk_stack(sys._getframe(2))
-        frame, line = next(pair for pair in callers if origin_of(pair[0].f_code.co_filename) != "torch")
-        thread.autocasts[None if is_plumbing(frame.f_code.co_filename) else Function.of(frame.f_code)] = line
+        code, line = _opener(sys._getframe(2))
+        thread.autocasts[None if is_plumbing(code.co_filename) else Function.of(code)] = line
     return entered
+
+
+def _opener(caller: FrameType) -> tuple[CodeType, int]:
+    """The code and the line of the ``with`` or the decorator that opens an autocast."""
+    decorated = caller.f_locals.get("func") if caller.f_code.co_name == "decorate_autocast" else None
+    if code := getattr(decorated, "__code__", None):
+        return code, code.co_firstlineno
+    places = ((frame.f_code, line) for frame, line in walk_stack(caller))
+    return next(place for place in places if origin_of(place[0].co_filename) != "torch")
 
 
 PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [(torch.autocast, "__enter__", _enter_autocast)]

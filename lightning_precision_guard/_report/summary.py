@@ -164,7 +164,7 @@ def suggested_fix(culprits: list[Culprit], existing: Mapping[str, Sequence[str]]
     if unreachable := [culprit.name for culprit in culprits if not culprit.target]:
         return f"decorate {wording.listed(unreachable)} with @strict_fp32" + (f", and {code}" if settings else "")
     if all(culprit.kind == "function" and not is_installed(culprit.file) for culprit in culprits):
-        return f"decorate {'it' if len(culprits) == 1 else 'them'} with @strict_fp32, or {code}"
+        return f"decorate {wording.listed([culprit.name for culprit in culprits])} with @strict_fp32, or {code}"
     return code
 
 

@@ -173,3 +173,12 @@ class CastBetweenLayers(Healthy):
         positions = torch.arange(1001, 1129).view(16, 8)
         waves = 3 * positions.type_as(batch[0]).sin()  # at fault
         return (self(batch[0]) - self.head(waves)).square().mean()
+
+
+class NarrowedLater(Healthy):
+    """For precision="bf16-true". Only the line after the fault may give 16 bits again."""
+
+    def training_step(self, batch, batch_idx):
+        angles = torch.arange(1001, 1129).view(16, 8) * torch.tensor(0.5)  # at fault
+        waves = 3 * angles.sin()
+        return (self(waves) - batch[1]).square().mean()

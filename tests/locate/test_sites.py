@@ -39,6 +39,7 @@ FAULTS = [
     (faults.OwnAutocast, "32-true", "matmul", "A cancellation"),
     (faults.CastToOwnType, "bf16-true", "cast", "whole numbers"),
     (faults.CastBetweenLayers, "bf16-true", "cast", "whole numbers"),
+    (faults.NarrowedLater, "bf16-true", "mul", "sin on line"),
 ]
 
 
@@ -109,18 +110,47 @@ def test_own_lowering_is_to_be_removed(model, fix):
     assert {check.format for check in report.checks} == {"bf16"}
 
 
+@pytest.mark.parametrize("format", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("model", [faults.OwnCast, faults.OwnAutocast, faults.OwnFactory])
-def test_a_fallback_undoes_own_lowering_too(model):
+def test_a_fallback_undoes_own_lowering_too(model, format):
     fallen, plain, losses = model(), model(), []
     fallen.on_before_backward = losses.append
-    report, _ = train(fallen, "32-true", on_divergence="fallback")
+    report, _ = train(fallen, format, on_divergence="fallback")
     step = report.events[-1].step
     assert (report.events[-1].kind, len(losses)) == ("fallback", 8)
     plain.on_before_backward = losses.append
-    fit(plain, max_epochs=2)
+    fit(plain, precision=format, max_epochs=2)
     assert all(map(torch.equal, losses[:step], losses[8:]))
     assert losses[step].item() == pytest.approx(report.checks[-1].loss_fp32, rel=1e-5)
     assert losses[8 + step].item() != pytest.approx(losses[step].item(), rel=1e-4)
+
+
+def test_with_16_bit_weights_no_fallback_is_claimed():
+    report, (message,) = train(faults.CastToOwnType(), "bf16-true", on_divergence="fallback")
+    assert ([event.kind for event in report.events], "falling back" in message) == (["start", "pin"], False)
+    assert (report.checks[-1].step, report.checks[-1].suspicious) == (7, False)
+
+
+def test_an_error_that_a_pin_may_have_caused_is_told():
+    class LaterPath(Healthy):
+        def loss(self, x, y):
+            residual = self(x) - y
+            mean = (residual + 30007) @ AVERAGE
+            if self.global_step > 2:
+                mean[torch.arange(2)] = self(x)[:2, :1]
+            return (residual + 30007 - mean).square().mean()
+
+    with guard_warnings() as told, pytest.raises(RuntimeError, match="dtypes match"):
+        make_trainer(PrecisionGuard(on_divergence="pin"), precision="bf16-mixed").fit(LaterPath(), loader())
+    assert "The cause may be the pin of test_sites.py:" in str(told[-1])
+
+
+def test_wrong_choices_in_a_tiny_batch_are_no_near_ties():
+    class Tiny(faults.Ties):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return [part[:2] for part in batch]
+
+    assert [site.line for site in train(Tiny())[0].sites] == list(lines_with("# at fault", faults.Ties))
 
 
 def test_a_step_that_lowers_nothing_is_not_compared():

@@ -15,7 +15,7 @@ MODULE = Culprit("head", "model.py", 1, "module", "head")
 @pytest.mark.parametrize(
     ("culprits", "code", "config"),
     [
-        ([OWN], 'decorate it with @strict_fp32, or pass strict_functions=["model.f"]', 'strict_functions: ["model.f"]'),
+        ([OWN], 'decorate f with @strict_fp32, or pass strict_functions=["model.f"]', 'strict_functions: ["model.f"]'),
         ([INSTALLED], 'pass strict_functions=["lib.h"]', 'strict_functions: ["lib.h"]'),
         ([LOCAL], "decorate g with @strict_fp32", ""),
         (
