@@ -35,4 +35,4 @@ def test_fault_is_named_and_cured(name, seed):
 
 def test_every_case_is_listed():
     cases = [path.stem for path in Path(zoo.__file__).parent.glob("*.py") if "\nVAL_METRIC = " in path.read_text()]
-    assert sorted(cases) == sorted(zoo.ALL)
+    assert sorted(cases) == sorted(zoo.ALL + zoo.WHOLE_RUN_FAULTS + zoo.UNSEEN_FAULTS + zoo.HEALTHY_TWINS)

@@ -40,5 +40,36 @@ HEALTHY_WITH_NOISE = [
     "ok_saturated_loss",
     "ok_triplet_mining",
 ]
+WHOLE_RUN_FAULTS = [
+    "batch_cast",
+    "buffer_cast",
+    "buffer_cast_uncached",
+    "cancelling_product",
+    "ema_half",
+    "lost_updates",
+    "matcher_refuses",
+    "maxsim_sum",
+    "metric_state",
+    "optimizer_tf32",
+    "scaler_collapse",
+    "transfer_hook",
+]
+UNSEEN_FAULTS = [
+    "cdist_self_distance",
+    "epoch_end_score",
+    "phonons",
+    "predict_unscale",
+    "rollout",
+]
+HEALTHY_TWINS = [
+    "ok_augment_audio",
+    "ok_bf16_kahan",
+    "ok_epoch_confusion",
+    "ok_half_queue",
+    "ok_lora_frozen",
+    "ok_muon",
+    "ok_predict_tokens",
+    "ok_scaler_low_scale",
+]
 ALL = FAULTS + LINE_FAULTS + HEALTHY + HEALTHY_WITH_NOISE
 FORMATS = ["tf32", "bf16-mixed"]

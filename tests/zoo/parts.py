@@ -7,14 +7,14 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 
-def loaders(tensors, n_val, batch_size, seed):
-    """Returns a training loader, and a validation loader whose one batch is the first ``n_val`` samples."""
+def loaders(tensors, n_val, batch_size, seed, val_batch_size=None):
+    """Returns a training loader, and a validation loader of the first ``n_val`` samples, by default in one batch."""
     train = TensorDataset(*(t[n_val:] for t in tensors))
     val = TensorDataset(*(t[:n_val] for t in tensors))
     order = torch.Generator().manual_seed(seed)
     return (
         DataLoader(train, batch_size=batch_size, shuffle=True, drop_last=True, generator=order),
-        DataLoader(val, batch_size=n_val, generator=torch.Generator()),
+        DataLoader(val, batch_size=val_batch_size or n_val, generator=torch.Generator()),
     )
 
 

@@ -3,11 +3,13 @@
 import ast
 import importlib
 import re
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuard, Report, precision_policy
 from tests.helpers import guard_warnings, make_trainer
@@ -17,6 +19,7 @@ class Run(NamedTuple):
     report: Report
     warnings: list[Warning]
     metric: float | None
+    model: torch.nn.Module
 
 
 @dataclass
@@ -39,33 +42,47 @@ def load(name):
     return importlib.import_module(f"tests.zoo.{name}")
 
 
-def train(case, format, device="cpu", seed=0, nudge=0, **options):
+def train(case, format, device="cpu", seed=0, nudge=0, lowers=True, **options):
     """Trains under "fp32", "tf32" or a 16-bit precision. TF32 is emulated on a CPU, and the device's own on CUDA.
 
     A ``nudge`` other than 0 seeds a change of about 2 ulp to the initial weights.
     """
     emulate = format == "tf32" and device == "cpu"
-    options = {"check_every_n_steps": getattr(case, "CHECK_EVERY", "auto"), **options}
-    guard = PrecisionGuard("fp32" if format == "fp32" else "tf32", emulate=emulate, **options)
+    options = {
+        "policy": "fp32" if format == "fp32" else "tf32",
+        "check_every_n_steps": getattr(case, "CHECK_EVERY", "auto"),
+        **options,
+    }
+    guard = PrecisionGuard(emulate=emulate, **options)
+    steps, stage = getattr(case, "STEPS", 300), getattr(case, "STAGE", "fit")
+    precision = {"precision": format if "16" in format else "32-true"}
+    if format == "16-mixed":  # On a CPU, Lightning would turn it into bf16.
+        precision = {"plugins": [MixedPrecision(format, device, torch.amp.GradScaler(device))]}
     trainer = make_trainer(
         guard,
         accelerator=device,
         devices=1,
-        max_steps=getattr(case, "STEPS", 300),
+        max_steps=steps,
         val_check_interval=getattr(case, "VALIDATE_EVERY", 50),
         check_val_every_n_epoch=None,
-        precision=format if "16" in format else "32-true",
+        **precision,
     )
-    is_raised = format == "fp32" and getattr(case, "LOWERS_ITSELF", False)
+    is_raised = (format == "fp32" or not lowers) and getattr(case, "LOWERS_ITSELF", False)
     model, *loaders = case.build(seed, lowers=False) if is_raised else case.build(seed)
     if nudge:
         generator = torch.Generator().manual_seed(nudge)
         for weight in model.parameters():
             weight.detach().mul_(1 + 2**-22 * torch.randn(weight.shape, generator=generator))
     with guard_warnings() as told:
-        trainer.fit(model, *loaders)
-    metric = trainer.callback_metrics.get(case.VAL_METRIC)
-    return Run(guard.report, told, None if metric is None else float(metric))
+        if steps:
+            trainer.fit(model, *loaders)
+        if stage == "validate":
+            trainer.validate(model, loaders[1], verbose=False)
+        metric = trainer.callback_metrics.get(case.VAL_METRIC)
+        if stage == "predict":
+            with suppress(RuntimeError) if getattr(case, "SHOWS_IN", None) == "exception" else nullcontext():
+                metric = case.score(trainer.predict(model, loaders[1]))
+    return Run(guard.report, told, None if metric is None else float(metric), model)
 
 
 def is_as_good(case, result, fp32):
@@ -108,7 +125,7 @@ def evaluate(name, format=None, device="cpu", seed=0):
     """Trains a case under "pin", and lists each way in which the guard did not do what the case's labels say."""
     case = load(name)
     format, is_fault = format or case.FORMAT, hasattr(case, "CULPRIT")
-    report, told, result = train(case, format, device, seed, on_divergence="pin")
+    report, told, result, _ = train(case, format, device, seed, on_divergence="pin")
     row = Row(name, format, report.diverged, [culprit.name for culprit in report.culprits], case.VAL_METRIC, result)
     if report.skipped or not report.checks:
         row.problems.append(f"{len(report.checks)} checks; skipped: {report.skipped}")
