@@ -10,7 +10,8 @@ from typing import Any, Literal, get_args
 from ._policy import TF32, Policy, as_policy
 from ._utils.choices import choose
 
-Stage = Literal["train", "validate", "test", "predict"]
+StepStage = Literal["train", "validate", "test", "predict"]
+Stage = Literal[StepStage, "transfer", "optimizer", "epoch_end"]
 Reaction = Literal["warn", "raise", "fallback", "pin"]
 
 
@@ -42,6 +43,17 @@ class Options:
     def policy_at(self, epoch: int) -> Policy:
         started = [first for first in self.schedule if first <= epoch]
         return self.schedule[max(started)] if started else self.policy
+
+    @property
+    def strict_steps(self) -> tuple[str, ...]:
+        """The strict stages that have a step. The others are the work around the steps."""
+        return tuple(stage for stage in self.strict_stages if stage in get_args(StepStage))
+
+    @property
+    def switches_flags(self) -> bool:
+        """Whether the flags differ between the parts of one batch, in any epoch."""
+        policies = (self.policy, *self.schedule.values())
+        return self.strict_steps != self.strict_stages or any(policy.train_only for policy in policies)
 
     def tolerance_of(self, metric: str) -> float | None:
         """Return the user's tolerance for a logged name: infinity for "off", and None if the user gave none."""

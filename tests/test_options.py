@@ -50,7 +50,11 @@ def test_a_comma_inside_a_glob_does_not_split_it():
         ("policy", "bf16-mixed", "is a value for the Trainer's or Fabric's precision="),
         ("policy", {"cudnn": "fp32"}, "Choose from 'matmul', 'conv'"),
         ("policy", {"conv": "medium"}, "conv='medium' is not valid"),
-        ("strict_stages", "validation", "Choose from 'train', 'validate', 'test', 'predict'. Did you mean 'validate'"),
+        (
+            "strict_stages",
+            "validation",
+            "Choose from 'train', 'validate', 'test', 'predict', .*Did you mean 'validate'",
+        ),
         ("strict_modules", [object()], "Pass a name or a list of names"),
         ("strict_functions", [len], "Pass a name or a list of names"),
         ("schedule", ["tf32"], "Pass a mapping from epochs"),

@@ -25,7 +25,8 @@ _C._set_default_dtype _dynamo.eval_frame.DynamoStance.stance serialization._open
 Tensor._post_accumulate_grad_hooks autograd._engine_run_backward autograd._is_checkpoint_valid
 nn.RNNBase._update_flat_weights"""
 TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
-fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end"""
+fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end
+_logger_connector.epoch_end_reached"""
 FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input
 _connector._check_and_init_precision _models_setup"""
 FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook"

@@ -127,6 +127,10 @@ def test_one_batch_confirms_if_it_is_far_off_or_the_last():
     assert (alarms([0.19], False, is_last=True), alarms([0.21], False, is_last=True)) == ([False], [True])
 
 
+def test_one_batch_has_to_be_far_over_a_raised_limit_too():
+    assert [alarms([error], sum_noise=1.0) for error in (2.9, 3.1)] == [[False], [True]]
+
+
 def test_a_tolerance_of_the_users_holds_on_the_last_batch():
     assert alarms([0.11], False, is_last=True, tolerance=GIVEN) == [True]
 

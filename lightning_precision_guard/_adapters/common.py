@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from .._flags.autocast import no_autocast
+from .._monitor.cast_record import CastRecord, Uncast
 from .._monitor.context import RunContext
 from .._replay.step import Step
 from .._utils.distributed import RankGroup
+from .._utils.errors import log
 from . import import_keeping_logger
 from .overrides import muted, overrides
 
@@ -64,12 +67,26 @@ def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any
         muted=muted(owner),
         overrides=overrides,
         half=half,
-        is_reduced=run.is_reduced or bool(half),
+        is_reduced=(run.any_tf32 and run.is_fast(stage)) or bool(half),
         scale_loss=scaler.scale if scaler is not None and scaler.is_enabled() else None,
         line_search=stage == "train" and is_lbfgs,
         sharded=[part for module in modules for part in module.modules() if hasattr(type(part), "reshard")],
         **fields,
     )
+
+
+def with_uncast(step: Step, casts: CastRecord, batch: Uncast | None = None) -> Step:
+    """The step with the buffers, and the entries of its batch, as they were before Lightning cast them."""
+    try:
+        caches, uncast = casts.caches(), {**(batch or {}), **casts.buffers()}
+    except Exception as error:  # Such as a lack of memory, which must not end the run.
+        log.debug("The buffers could not be compared with their originals.", exc_info=error)
+        return step
+    if not (caches or uncast):
+        return step
+    by_id = {id(module): first for module, first in caches.items()}
+    rebuilding = (lambda value: by_id.get(id(value)) or overrides(value)) if caches else overrides
+    return replace(step, uncast=uncast, overrides=rebuilding, rebuilds=list(caches), plainer=step.plainer or step)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from .._utils.patching import wrap
+from .._utils.patching import replace_all, wrap
 from .._utils.torch_private import demands_full_graph
 
 
@@ -50,6 +50,16 @@ def on_saved_state(trainer: Any, undo: ExitStack, key: str, load: Callable[[dict
     wrap(undo, connector, "resume_end", resume_end)
 
 
+def before_metrics_compute(trainer: Any, undo: ExitStack, call: Callable[[], None]) -> None:
+    """At the end of a loader, Lightning computes the logged torchmetrics objects before it calls any hook."""
+
+    def epoch_end_reached(method: Callable[[], None]) -> None:
+        call()
+        method()
+
+    wrap(undo, trainer._logger_connector, "epoch_end_reached", epoch_end_reached)
+
+
 def callback_metrics(trainer: Any) -> dict[str, Any]:
     """The public property would first compute, and synchronise, the values that the user has logged so far."""
     return trainer._logger_connector._callback_metrics
@@ -81,12 +91,31 @@ def is_fabric_module(cls: type) -> bool:
     return any(base.__name__ == "_FabricModule" for base in cls.__mro__)
 
 
+def on_marked_method(fabric: Any, undo: ExitStack, note: Callable[[nn.Module, str], None]) -> None:
+    """On one device, a method that is marked as a forward method still bypasses the precision plugin."""
+    home = next(sys.modules[cls.__module__] for cls in type(fabric).__mro__[::-1] if cls.__name__ == "Fabric")
+
+    def noting(original: Callable[..., None]) -> Callable[..., None]:
+        def mark_forward_method(wrapper: nn.Module, method: Any) -> None:
+            original(wrapper, method)
+            note(wrapper, getattr(method, "__name__", method))
+
+        return mark_forward_method
+
+    undo.callback(replace_all([(home._FabricModule, "mark_forward_method", noting)]))
+
+
 def models_set_up(fabric: Any) -> int:
     return fabric._models_setup
 
 
 def strategy_of(wrapper: nn.Module) -> Any:
     return vars(wrapper).get("_strategy")
+
+
+def calls_directly(wrapper: Any) -> bool:
+    """Whether no strategy's wrapper stands between, so that methods are not routed through ``forward``."""
+    return wrapper._forward_module is wrapper._original_module
 
 
 def original_of(wrapper: Any) -> nn.Module:

@@ -4,14 +4,18 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import torch
+
+from .._locate.scopes import WorkCount
 from .._options import Options
 from .._records import Check
-from .._replay.replayer import Adjustments
+from .._replay.replayer import Adjustments, Hooks, Replayer
 from .._replay.step import Step
+from .._replay.variants import AS_TRAINED, Variant
 from .._utils.distributed import RankGroup
 from .divergence import Divergence, locate
 from .measurement import Measurement
-from .noise import NoiseTests
+from .noise import MANTISSA_BITS, NoiseTests
 from .verdict import ErrorHistory
 
 
@@ -27,6 +31,7 @@ class CheckResult(NamedTuple):
     adjustments: Adjustments
     is_reduced: bool = True
     """False if the step turned out to round nothing."""
+    is_confirmed: bool = False
 
 
 class _RankResult(NamedTuple):
@@ -80,7 +85,7 @@ def run_check(
     is_confirmed = math.isinf(excess) if confirms == "infinite" else excess > 0
     if confirms == "repeated" and readings:
         history.note(differences, readings)
-        trains, is_last = step.stage == "train", step.is_final and not step.has_next
+        trains, is_last = step.stage in ("train", "optimizer"), step.is_final and not step.has_next
         is_confirmed = any(history.confirms(name, reading, trains, is_last) for name, reading in readings.items())
         wants_more = any(history.wants_more(name, reading, differences[name]) for name, reading in readings.items())
 
@@ -99,4 +104,26 @@ def run_check(
         wants_follow_up=any(result.wants_more for result in results) and all(result.has_next for result in results),
         unchecked=measurement.unchecked,
         adjustments=measurement.replayer.adjustments,
+        is_confirmed=worst.is_confirmed,
+    )
+
+
+def count_work(step: Step, ranks: RankGroup, work: WorkCount) -> bool:
+    """Show ``work`` one replay as trained. Returns whether that computes anything in 16 bits."""
+    replayer = Replayer(step, ranks)
+    with ranks.sync_errors():
+        replayer.run(AS_TRAINED, hooks=Hooks(work))
+    return bool(replayer.half)
+
+
+def depends_on_rounded_weights(step: Step, ranks: RankGroup, options: Options) -> bool:
+    """Whether one rounding of the weights is enough, in FP32, to give much of an error that is over its limit."""
+    measurement = Measurement(step, ranks, ErrorHistory(), options)
+    measurement.run(lambda: None)
+    with ranks.sync_errors():
+        draws = [measurement.errors_of(Variant(torch.float32, MANTISSA_BITS[None], seed)) for seed in range(2)]
+    over, readings = measurement.over_limit, measurement.readings
+    moved = {name: max(errors.get(name, 0) for errors in draws) for name in over}
+    return ranks.any(
+        "gap", [name for name in over if moved[name] > max(readings[name].tolerance.value, readings[name].error / 10)]
     )

@@ -8,7 +8,7 @@ from .._locate.culprits import CulpritSearch, SearchResult
 from .._records import Check, Culprit
 from .._replay.recording import GRADIENT
 from .._utils.errors import describe_error
-from .._utils.user_code import is_installed
+from .._utils.user_code import origin_of
 from .formats import half_weight_type
 from .measurement import Measurement
 from .tolerances import is_gradient
@@ -33,16 +33,22 @@ class Divergence:
     """The function that was replayed, if it is the user's."""
     half_weights: bool
     line_search: bool
+    casts: list[str]
+    """The batch entries and buffers whose cast by the framework is at fault."""
+    rebuilds: bool
+    """Whether the fault is in a cached tensor, which the real run has already made."""
+    defeats_scaler: bool
+    is_epoch_end: bool
 
     @property
     def can_be_pinned(self) -> bool:
-        return self.search.fix is not None and not self.search.in_full_graph
+        return self.search.fix is not None and not (self.search.in_full_graph or self.rebuilds)
 
     @property
     def harms_training(self) -> bool:
         """False where the gradient was measured and agrees, or where the step does not train."""
-        if self.check.stage != "train":
-            return False
+        if self.check.stage != "train" or self.is_epoch_end:
+            return self.check.stage == "optimizer"
         if self.line_search or GRADIENT not in self.readings or any(map(is_gradient, self.over_limit)):
             return True
         # By its own size, which may be far under the peak that its error is measured by.
@@ -56,16 +62,21 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
     floors = {name: readings[name].limit.value if readings[name].limit.reason else 0.0 for name in over_limit}
     limits = {name: readings[name].limit.value for name in over_limit}
     goals = {name: _goal(readings[name].error, readings[name].tolerance.value, floors[name]) for name in over_limit}
+    search = CulpritSearch(measurement, goals, limits, say).run(leads)
     return Divergence(
         check,
         over_limit,
         measurement.differences,
         readings,
-        search=CulpritSearch(measurement, goals, limits, say).run(leads),
+        search=search,
+        casts=measurement.harmful_casts(),
+        rebuilds=any(_may_hold(type(module), search) for module in step.rebuilds),
+        is_epoch_end=step.compares == "metrics",
+        defeats_scaler=measurement.defeats_scaler,
         float64_errors=measurement.float64_errors(),
         failure=describe_error(measurement.failure) if measurement.failure else None,
         entry=_entry(step.function),
-        half_weights=half_weight_type(step.modules) is not None,
+        half_weights=bool(half_weight_type(step.modules) or step.uncast),
         line_search=step.line_search,
     )
 
@@ -80,6 +91,12 @@ def _goal(error: float, tolerance: float, noise_floor: float) -> float:
 
 def _entry(function: Callable[..., object]) -> Culprit | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None or is_installed(code.co_filename):
+    if code is None or origin_of(code.co_filename) != "user":
         return None
     return Culprit(code.co_name, code.co_filename, code.co_firstlineno)
+
+
+def _may_hold(cls: type, search: SearchResult) -> bool:
+    """Whether the fault may lie in the file of a class."""
+    file = getattr(inspect.getmodule(cls), "__file__", None)
+    return not search.sites or any(site.file == file for site in search.sites)

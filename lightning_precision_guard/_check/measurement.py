@@ -11,7 +11,7 @@ import torch
 
 from .._options import Options
 from .._records import Check
-from .._replay.recording import GRADIENT, LOSS
+from .._replay.recording import GRADIENT, LOSS, UPDATE
 from .._replay.replayer import NO_HOOKS, Adjustments, Hooks, Outcome, Replayer
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant
@@ -25,8 +25,9 @@ from .tolerances import WEIGHT_GRADIENT, Tolerances, is_gradient, is_loss
 from .verdict import Difference, ErrorHistory, Kind, Reading, relative
 
 _SMALLEST_BATCH_SHARE = 1 / 64
+_SMALLEST_SCALE = 2**-14
 _MOST_METRICS = 32
-_MOST_REFUSALS = 8
+_MOST_REFUSALS, _MOST_CASTS = 8, 32
 _MOST_LOST_GRADIENTS = 4
 _TOO_SMALL_TO_LEARN = 1e-10  # A gradient's norm at a hundredth of Adam's epsilon.
 
@@ -56,7 +57,7 @@ class Measurement:
     ) -> None:
         self.step, self.ranks, self.history, self._options, self.failure = step, ranks, history, options, failure
         self.replayer = Replayer(step, ranks, copy.copy(adjustments) or Adjustments())
-        self._refusals = 0
+        self._refusals, self.defeats_scaler = 0, False
         self.differences: dict[str, Difference] = {}
         self.scales: dict[str, float] = {}
         self.readings: dict[str, Reading] = {}
@@ -146,9 +147,8 @@ class Measurement:
         self._reference, self._weights = None, {}
         differences = self._differences(AS_TRAINED, finds_weights=True)
         gradient = differences.get(GRADIENT)
-        if gradient and self.step.scale_loss and math.isinf(gradient.distance):
-            # A scaler finds its scale by overflowing now and then, and skips those steps.
-            differences = {name: found for name, found in differences.items() if not is_gradient(name)}
+        if self.step.scale_loss and self.ranks.any("overflow", gradient and math.isinf(gradient.distance)):
+            differences = self._without_scaler(differences)
         self.differences = {name: found for name, found in differences.items() if math.isfinite(found.size)}
         if len(self.differences) < len(differences) and not _has_finite_weights(self.step):
             raise NotFinite("the weights are already not finite, so this step cannot show what made them so")
@@ -166,6 +166,16 @@ class Measurement:
             self.readings[name] = Reading(
                 kind, error, tolerances.of(name), direction, is_loss(name), errs_one_way=errs_one_way
             )
+
+    def _without_scaler(self, scaled: dict[str, Difference]) -> dict[str, Difference]:
+        """A scaler finds its scale by overflowing, and skips those steps. It cannot if no scale is small enough."""
+        scaler, self.step.scale_loss = self.step.scale_loss, lambda loss: loss * _SMALLEST_SCALE
+        gradient = self._differences(AS_TRAINED).get(GRADIENT)
+        if self.ranks.any("at any scale", gradient and math.isinf(gradient.distance)):
+            self.step.scale_loss, self.defeats_scaler = None, True
+            return self._differences(AS_TRAINED)
+        self.step.scale_loss = scaler
+        return {name: found for name, found in scaled.items() if not is_gradient(name)}
 
     def reference(self) -> Outcome:
         if self._reference is None:
@@ -208,6 +218,15 @@ class Measurement:
         over = [name for name, reading in self.readings.items() if reading.excess]
         return sorted(over, key=lambda name: (-self.readings[name].excess, name))
 
+    def harmful_casts(self) -> list[str]:
+        """The tensors whose cast by the framework is enough, alone, to bring an error over its limit."""
+        found = []
+        for name in self.ranks.all_gather("casts", list(self.step.uncast))[0][:_MOST_CASTS]:
+            with suppress(Aborted), self.ranks.sync_errors():
+                errors = self.errors_of(Variant(torch.float32, keeps_cast=name))
+                found += [name] * any(errors.get(over, 0) > self.readings[over].limit.value for over in self.over_limit)
+        return found
+
     def float64_errors(self) -> dict[str, float]:
         """How far FP32 is from float64, or nothing where the device or an operation has no float64."""
         replayer = Replayer(self.step, self.ranks, self.replayer.adjustments, has_float64=True)
@@ -238,19 +257,25 @@ class Measurement:
             format = format_name(own, emulated=False) if self.half else f"{format} and {format_name(own, False)}"
         readings, tolerances = self.readings, self.tolerances
         loss = self.differences.get(LOSS)
-        metrics = [name for name in readings if name not in (LOSS, GRADIENT)]
+        metrics = [name for name in readings if name not in (LOSS, GRADIENT, UPDATE)]
         if len(metrics) > _MOST_METRICS:
             metrics.sort(key=lambda name: (readings[name].excess, readings[name].error), reverse=True)
             del metrics[_MOST_METRICS:]
-        labels = {LOSS: "loss", GRADIENT: "gradient", "loss": "logged loss", "gradient": "logged gradient"}
-        shown = [name for name in (LOSS, GRADIENT, *metrics) if name in readings]
+        labels = {
+            LOSS: "loss",
+            GRADIENT: "gradient",
+            UPDATE: "gradient",
+            "loss": "logged loss",
+            "gradient": "logged gradient",
+        }
+        shown = [name for name in (LOSS, GRADIENT, UPDATE, *metrics) if name in readings]
         return Check(
             step=self.step.number,
             stage=self.step.stage,
             loss=loss.value if loss else None,
             loss_fp32=loss.reference if loss else None,
             loss_error=readings[LOSS].error if LOSS in readings else None,
-            grad_error=readings[GRADIENT].error if GRADIENT in readings else None,
+            grad_error=next((readings[name].error for name in (GRADIENT, UPDATE) if name in readings), None),
             metric_errors={name: readings[name].error for name in metrics} or None,
             loss_tolerance=tolerances.loss.value,
             grad_tolerance=tolerances.gradient.value,

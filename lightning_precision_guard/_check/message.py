@@ -1,18 +1,25 @@
 """The text of a divergence warning."""
 
 import math
+from operator import itemgetter
 
 from .._locate.trials import Fix
 from .._options import Options
-from .._records import Culprit
-from .._replay.recording import GRADIENT, LOSS
+from .._records import Check, Culprit
+from .._replay.recording import GRADIENT, LOSS, UPDATE
 from .._report.summary import suggested_fix
 from .._utils.user_code import is_installed, short_path
 from .._utils.wording import listed, percent
 from .divergence import Divergence
 from .tolerances import is_gradient
 
-_ACTIVITIES = {"train": "training", "validate": "validation", "test": "testing"}
+ACTIVITIES = {
+    "train": "training",
+    "validate": "validation",
+    "test": "testing",
+    "predict": "prediction",
+    "optimizer": "the optimizer's update",
+}
 _MOST_VALUES_SHOWN = 3
 
 
@@ -37,7 +44,7 @@ def describe(
         headline = f"{subject} under {check.format} differs from FP32."
     else:
         rank = f" on rank {check.rank}" if several_ranks else ""
-        headline = f"{_ACTIVITIES[check.stage]} under {check.format} differs from FP32 at step {check.step}{rank}."
+        headline = f"{ACTIVITIES[check.stage]} under {check.format} differs from FP32 at step {check.step}{rank}."
     lines = [
         headline,
         _readings(divergence),
@@ -49,8 +56,20 @@ def describe(
     return "PrecisionGuard: " + "\n  ".join(filter(None, [*lines, _float64_note(divergence)]))
 
 
+def describe_gap(check: Check) -> str:
+    """For a validation that runs in FP32, and would score otherwise in the format of training."""
+    name, error = max({"its result": check.loss_error or 0.0, **(check.metric_errors or {})}.items(), key=itemgetter(1))
+    return (
+        f"PrecisionGuard: validation under {check.format} differs from FP32 at step {check.step}.\n"
+        f"  {name} error {percent(error)}\n"
+        f"  cause: it depends on the last bits of weights that are trained under {check.format} and scored in FP32.\n"
+        '  fix: pass policy="fp32"\n'
+        "  effect: the weights fit their rounded form, so the model may do worse in FP32."
+    )
+
+
 def _label(name: str) -> str:
-    return {LOSS: "loss", GRADIENT: "gradient"}.get(name, name)
+    return {LOSS: "loss", GRADIENT: "gradient", UPDATE: "update"}.get(name, name)
 
 
 def _readings(divergence: Divergence) -> str:
@@ -75,6 +94,8 @@ def _readings(divergence: Divergence) -> str:
     text = "; ".join(parts)
     if any(math.isinf(divergence.readings[name].error) for name in divergence.over_limit):
         text += "\n  The step is not finite, and in FP32 it is, so precision is the cause."
+    if divergence.defeats_scaler:
+        text += " No loss scale makes the gradient finite, so the scaler skips such steps and its scale collapses."
     return text
 
 
@@ -90,6 +111,9 @@ def _cause(divergence: Divergence) -> str:
     search = divergence.search
     if search.failure:
         return f"unknown, as the search failed: {search.failure}."
+    if divergence.casts:
+        casts = f"Lightning's cast of {listed(divergence.casts)} to {divergence.check.format}"
+        return f"{casts}, and {_quoted_sites(divergence)}" if search.sites else f"{casts}."
     if search.sites:
         return _quoted_sites(divergence)
     if not search.culprits:
@@ -119,10 +143,15 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
     search = divergence.search
     if search.in_full_graph:
         return f"{_whole(divergence, subject)}, or compile without fullgraph=True and {_local_fix(divergence, options)}"
-    if search.fix or search.capped:
-        return _local_fix(divergence, options)
+    if divergence.check.stage == "optimizer":  # Its state carries an error on, so one step cannot vouch for less.
+        return _whole(divergence, subject)
+    mixed = (
+        f"use precision={mixed_precision(divergence.check.format)}, which keeps weights, buffers and batches in float32"
+    )
+    if (search.fix or search.capped) and not divergence.rebuilds:
+        return _local_fix(divergence, options) + f"\n  or: {mixed}" * divergence.half_weights
     if divergence.half_weights:
-        return 'keep the weights in float32, as precision="bf16-mixed" does'
+        return mixed
     if search.whole_step:
         return "remove the step's own autocast and its casts to 16 bits"
     return ("" if subject else "put the sensitive lines inside `with strict_fp32():`, or ") + _whole(
@@ -130,9 +159,15 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
     )
 
 
+def mixed_precision(format: str) -> str:
+    return '"16-mixed"' if format == "fp16" else '"bf16-mixed"'
+
+
 def _whole(divergence: Divergence, subject: str | None) -> str:
     if subject:
         return "run the call inside `with strict_fp32():`"
+    if divergence.is_epoch_end:
+        return 'pass strict_stages=["epoch_end"]'
     if divergence.check.stage == "train" and divergence.check.format.startswith("TF32"):
         return 'pass policy="fp32"'
     return f'pass strict_stages=["{divergence.check.stage}"]'
@@ -187,7 +222,9 @@ def _work(divergence: Divergence, fix: Fix) -> str:
 
 def _result(divergence: Divergence, fix: Fix) -> str:
     name = GRADIENT if GRADIENT in divergence.over_limit else divergence.over_limit[0]
-    subject = f"{_label(name)} error" if name in (LOSS, GRADIENT) else f"error in {'the ' * is_gradient(name)}{name}"
+    subject = (
+        f"{_label(name)} error" if name in (LOSS, GRADIENT, UPDATE) else f"error in {'the ' * is_gradient(name)}{name}"
+    )
     error = f"The {subject} is then {percent(fix.remaining[name])}"
     return ", and ".join(filter(None, (error, _work(divergence, fix)))) + "."
 
@@ -197,7 +234,9 @@ def _effect(divergence: Divergence, training_agrees: bool) -> str:
         return "training is harmed, as the weights get other updates."
     if divergence.harms_training:
         return "training may be harmed, and not only the logged loss."
-    if divergence.check.stage == "train":
+    if divergence.check.stage == "predict":
+        return "the predictions are wrong."
+    if divergence.check.stage == "train" and not divergence.is_epoch_end:
         return "only the logged loss is wrong so far. The gradient agrees with FP32."
     text = "only logged values are wrong, and the last check of training agreed with FP32"
     return f"{text if training_agrees else 'logged values are wrong'}. They can mislead checkpoints and early stopping."

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from .._replay.variants import AS_TRAINED, STRICT, Variant
 from .measurement import Measurement
 from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_zero, noise_of_sum, relative
 
-_MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
+MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
 _DRAWS = 3  # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.
 _LAST_BITS, _DRAWS_OF_LAST_BITS = 18, 16  # FP32's own noise is a few whole units in the last place, and often none.
 _TINY_GRADIENT = 1e-4  # Of the loss. Only then are those draws worth making.
@@ -74,7 +75,7 @@ class NoiseTests:
             if not self._is_wanted(lambda name, r: r.error < MOST_NOISE[r.kind] or not (seed or r.kind == "number")):  # noqa: B023
                 break
             fold(measurement.reference().gradient, _FOLDED_FOR_NOISE)  # It makes room for the moved weights.
-            for reading, moved in self._errors(Variant(torch.float32, _MANTISSA_BITS[measurement.half], seed)):
+            for reading, moved in self._errors(Variant(torch.float32, MANTISSA_BITS[measurement.half], seed)):
                 reading.weight_noise = max(reading.weight_noise, moved)
         excused = [r for r in self._readings.values() if r.tolerance.value < r.error <= r.noise_floor and not r.excess]
         if measurement.ranks.any("excused", excused):
@@ -104,8 +105,9 @@ class NoiseTests:
 
         errors = measurement.errors_of(STRICT, Hooks(observe))
         for name, reading in self._readings.items():
-            # No kernel adds a number of Python's up in another order, so for a timing any change counts.
-            is_plain = isinstance(measurement.reference().values.get(name), float) and errors.get(name, 0) > 1e-4
+            # A number that no float32 kernel gave, such as a timing, may repeat itself closely by chance.
+            value = measurement.reference().values.get(name)
+            is_plain = isinstance(value, float) and float(np.float32(value)) != value and errors.get(name, 0) > 1e-6
             reading.repeat_error = max(errors.get(name, 0), reading.error * is_plain)
             reading.sum_noise = relative(sums.of(measurement.differences[name].reference), measurement.scales[name])
         return decisions

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from .._options import Options
-from .._replay.recording import GRADIENT, LOSS
+from .._replay.recording import GRADIENT, LOSS, UPDATE
 from .verdict import Tolerance
 
 WEIGHT_GRADIENT = "gradient of "
@@ -52,7 +52,8 @@ class Tolerances:
 
 
 def is_gradient(name: str) -> bool:
-    return name == GRADIENT or name.startswith(WEIGHT_GRADIENT)
+    """An optimizer's update is judged as a gradient is."""
+    return name in (GRADIENT, UPDATE) or name.startswith(WEIGHT_GRADIENT)
 
 
 def is_loss(name: str) -> bool:

@@ -37,7 +37,8 @@ MOST_FROM_FLIPS = 1.0  # For a number. Wrong neighbours or grid cells in a batch
 UNREPEATABLE = 0.01  # Of the error. Kernels that add in any order differ by far less.
 
 BATCHES, VOTES = 5, 3  # Flips err both ways from batch to batch, and a fault errs one way.
-DECISIVE = 10  # Times the limit. A run so far off should not take another step.
+DECISIVE_OVER_NOISE = 3  # Times a raised limit, which the first updates of a healthy SOAP pass by a little.
+DECISIVE = 10  # Times the tolerance. A run so far off should not take another step.
 DECISIVE_AT_THE_END = 2  # For `validate` or `test` of one batch, where nothing can follow.
 MOST_NAMES = 256
 
@@ -217,7 +218,8 @@ class ErrorHistory:
         votes = self.votes.get(name, [reading.vote])
         is_unanimous = abs(sum(votes)) == len(votes)
         at_the_end = 1 if reading.tolerance.is_given else DECISIVE_AT_THE_END
-        if reading.excess >= (at_the_end if is_last and is_unanimous else DECISIVE) and not reading.is_all_flips:
+        is_far_off = reading.excess >= DECISIVE and reading.error >= DECISIVE_OVER_NOISE * reading.limit.value
+        if (is_far_off or (is_last and is_unanimous and reading.excess >= at_the_end)) and not reading.is_all_flips:
             return True
         # A validation may be rare and have one batch, so two will do if it has never agreed with FP32.
         return bool(reading.excess) and (abs(sum(votes)) >= VOTES or (not trains and is_unanimous and len(votes) > 1))

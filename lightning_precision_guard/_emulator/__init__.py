@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from .._flags.override import overriding
-from .._policy import Policy, as_policy
+from .._policy import Policy, as_block_policy
 from .._utils.choices import choose
 from .._utils.force_eager import force_eager
 from .mode import Emulator
@@ -23,7 +23,7 @@ def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> Ab
         rounding: "nearest" (ties away from zero) as in NVIDIA's libraries, or "truncate" as in Triton and on AMD's
             MI300. In nested blocks the innermost wins.
     """
-    return _emulating(as_policy(policy), choose("rounding", rounding, ROUNDINGS))
+    return _emulating(as_block_policy(policy), choose("rounding", rounding, ROUNDINGS))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from .._policy import Policy, as_policy
+from .._policy import Policy, as_block_policy
 from .._utils.torch_private import has_compiled_code
 from . import switches
 
@@ -66,7 +66,7 @@ def precision_policy(policy: str | Policy) -> AbstractContextManager[None]:
         policy: "tf32", "fp32", "medium", "inherit" or a :class:`Policy`.
     """
     caller = sys._getframe(1)
-    return _applying(as_policy(policy), (caller.f_code.co_filename, caller.f_lineno))
+    return _applying(as_block_policy(policy), (caller.f_code.co_filename, caller.f_lineno))
 
 
 _places_that_recompiled: set[tuple[str, int]] = set()

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -104,6 +105,8 @@ class Trials:
     def _replay(self, trial: _Trial, observer: Observer | None) -> dict[str, float]:
         selector = None if trial.keys is None else Selection(self._stacks, trial.keys, trial.inverts)
         with suppress(Aborted), self._ranks.sync_errors(), ExitStack() as undo:
+            undo.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "RNN module weights")  # A trial may hand cuDNN widened copies of them.
             # A rank that never ran this code may lack it. The leader's errors show whether its own pins hold.
             for pin in trial.pins:
                 self.pinner.pin(pin, undo)

@@ -15,7 +15,7 @@ class FiniteWatch(Generic[_Call]):
     """Keeps the call that made a loss on CUDA until the loss has reached the host."""
 
     def __init__(self) -> None:
-        self._in_transit: tuple[Tensor, torch.cuda.Event, _Call] | None = None
+        self.in_transit: tuple[Tensor, torch.cuda.Event, _Call] | None = None
 
     def watch(self, loss: Tensor | None, call: _Call) -> _Call | None:
         """The call whose loss is not finite, if any: this one on a CPU, and the one before it on CUDA."""
@@ -28,14 +28,14 @@ class FiniteWatch(Generic[_Call]):
         copy, arrived = loss.detach().to("cpu", non_blocking=True), torch.cuda.Event()
         arrived.record(torch.cuda.current_stream(loss.device))
         earlier = self.settle()
-        self._in_transit = copy, arrived, call
+        self.in_transit = copy, arrived, call
         return earlier
 
     def settle(self) -> _Call | None:
         """Wait for the last loss alone, and return its call if it is not finite. Work queued after it runs on."""
-        if self._in_transit is None or torch.cuda.is_current_stream_capturing():
+        if self.in_transit is None or torch.cuda.is_current_stream_capturing():
             return None
-        (copy, arrived, call), self._in_transit = self._in_transit, None
+        (copy, arrived, call), self.in_transit = self.in_transit, None
         arrived.synchronize()
         return None if _is_finite(copy) else call
 

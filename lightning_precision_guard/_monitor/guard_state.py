@@ -46,6 +46,12 @@ class GuardState:
             self.report.skipped.append(reason)
         return is_new
 
+    def add_unchecked(self, text: str) -> bool:
+        """Whether it is new."""
+        if is_new := text not in self.report.unchecked:
+            self.report.unchecked.append(text)
+        return is_new
+
     def to_state(self) -> dict[str, Any]:
         # Without the timing, so that two runs from one seed write the same checkpoint.
         state = asdict(replace(self, report=Report()))

@@ -31,7 +31,11 @@ class DivergenceHandler:
     def wants_divergences(self, stage: str) -> bool:
         """Whether one would be news, or be acted on. It differs between ranks after a check that only some made."""
         reacts = self._run.options.on_divergence != "warn" and not self._why_no_fix
-        return reacts or not self._run.saved.report.diverged or (stage == "train" and self._told_only_of_logs)
+        return (
+            reacts
+            or not self._run.saved.report.diverged
+            or (stage in ("train", "optimizer") and self._told_only_of_logs)
+        )
 
     def react(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
         """Record the divergence and fix it if asked to. Returns what is left to announce."""
@@ -45,12 +49,15 @@ class DivergenceHandler:
         was_announced = any(unshared is not None for unshared in ranks.all_gather("unshared", self.unshared and True))
         self.unshared = None
         is_first, had_pins = was_announced or not report.diverged, bool(run.saved.pins)
-        follows_logs, self._told_only_of_logs = self._told_only_of_logs, is_first and divergence.check.stage != "train"
+        follows_logs, self._told_only_of_logs = (
+            self._told_only_of_logs,
+            is_first and step.stage not in ("train", "optimizer"),
+        )
         report.diverged = True
         self._record(divergence, adds=had_pins or follows_logs)
         fix = None if divergence.failure else self._fix(divergence, step, ranks)
         if self._why_no_fix and not fix:
-            message += f"\n  action: none. {self._why_no_fix}, so the run cannot fall back to FP32."
+            message += f"\n  action: none. No pin helps. {self._why_no_fix}, so the run cannot fall back to FP32."
         if had_pins and fix:
             self._tell_of_further_fix(fix, step)
             return None
@@ -64,6 +71,26 @@ class DivergenceHandler:
             run.context.info(f"at step {step.number} the other ranks learned of the divergence. {fix or ''}".strip())
             return None
         return message
+
+    def tell_of_loss(self, message: str, step: int, ranks: RankGroup) -> None:
+        """For what 16-bit state loses over many steps. No replay shows that, and no pin helps."""
+        if self._run.options.on_divergence in ("pin", "fallback"):
+            message += "\n  action: none. Neither a pin nor a fallback changes the type of a stored tensor."
+        self._tell(message, step, ranks)
+
+    def tell_of_gap(self, message: str, step: int, ranks: RankGroup) -> None:
+        """For weights that score otherwise in FP32 than in the format that they were trained in."""
+        if self._run.options.on_divergence in ("pin", "fallback"):
+            self._run.fall_back(step)
+            message += "\n  action: falling back: everything runs in FP32 from here on."
+        self._tell(message, step, ranks)
+
+    def _tell(self, message: str, step: int, ranks: RankGroup) -> None:
+        run, report = self._run, self._run.saved.report
+        report.message = f"{report.message}\n{message}" if report.diverged and report.message else message
+        report.diverged = True
+        run.log(step)
+        self.announce(message + self._save_report_file(ranks)[1], ranks, may_raise=True)
 
     def may_have_caused(self, failure: BaseException) -> bool:
         """Whether the real step raised for its types after a fix, which is then told. A trial takes only one path."""
@@ -134,18 +161,25 @@ class DivergenceHandler:
         else:
             run.context.info(text)
 
-    def _save_files(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str:
+    def _save_report_file(self, ranks: RankGroup) -> tuple[str | None, str]:
+        """Returns how the paths of the guard's files start, and a line for the warning."""
         context, prefix = self._run.context, None
         with suppress(Exception):
             prefix = context.file_prefix() if context.ranks.rank == 0 else None
-        prefix, lines = ranks.all_gather("folder", prefix)[0], ""
-        if prefix is not None and context.ranks.rank == 0:
-            self._report_path = f"{prefix}precision_report.json"
-            lines += _attempt("report", self._report_path, self._run.saved.report.save)
-        if self._run.options.save_failure and not step.sharded and divergence.check.step == step.number:
+        prefix = ranks.all_gather("folder", prefix)[0]
+        if prefix is None or context.ranks.rank != 0:
+            return prefix, ""
+        self._report_path = f"{prefix}precision_report.json"
+        return prefix, _attempt("report", self._report_path, self._run.saved.report.save)
+
+    def _save_files(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str:
+        context, (prefix, lines) = self._run.context, self._save_report_file(ranks)
+        if self._run.options.save_failure and not (step.sharded or step.title) and divergence.check.step == step.number:
             path = f"{prefix or ''}precision_failure.pt"
             has_it = divergence.check.rank == context.ranks.rank
-            line = _attempt("failing step", path, lambda path: save_failure(step, path)) if has_it else ""
+            line = (
+                _attempt("failing step", path, lambda path: save_failure(step.plainer or step, path)) if has_it else ""
+            )
             lines += "".join(ranks.all_gather("failure file", line))
         return lines
 

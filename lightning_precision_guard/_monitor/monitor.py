@@ -10,6 +10,8 @@ from .._options import Options
 from .._records import Report
 from .._replay.recording import loss_in
 from .._replay.step import Step
+from .beside_steps import BesideSteps
+from .cast_record import CastRecord
 from .context import RunContext
 from .guard_state import GuardState
 from .policy_manager import PolicyManager
@@ -30,6 +32,8 @@ class Monitor:
         self._manager: PolicyManager | None = None
         self.run: PrecisionRun | None = None
         self._scheduler: CheckScheduler | None = None
+        self.beside: BesideSteps | None = None
+        self.casts = CastRecord()
 
     def to_plain(self) -> dict[str, Any]:
         """All that outlasts a run, in built-in types."""
@@ -67,7 +71,8 @@ class Monitor:
 
     def open(self) -> ExitStack:
         """Set the policy. Returns what is undone when the run ends, to which an adapter adds its own patches."""
-        self._manager = self._manager or PolicyManager(self.options.policy_at(0), self.options.emulate)
+        options, strict_between_steps = self.options, "epoch_end" in self.options.strict_stages
+        self._manager = self._manager or PolicyManager(options.policy_at(0), options.emulate, strict_between_steps)
         return self._manager.undo
 
     def begin(
@@ -89,12 +94,27 @@ class Monitor:
         self._saved.model, self._was_loaded = model, False
         self.run = PrecisionRun(self.options, self._saved, self._manager, context, stage, strict_stages)
         self._scheduler = CheckScheduler(self.run, self._publish)
+        self.beside = BesideSteps(self.run, self._scheduler)
         self.run.start(epoch, step, complete)
         self._publish()
 
     def watches(self, stage: str) -> bool:
         """Whether steps of this stage are checked, if they round anything."""
-        return self.run is not None and not (self.run.is_strict(stage) or self.run.why_no_shadow())
+        return self.run is not None and stage not in self.run.strict_stages and not self.run.why_no_shadow()
+
+    def is_validation_due(self, stream: str, number: int, is_last: bool = False) -> bool:
+        """Whether a validation that starts now is checked. Call it once for each."""
+        return self._scheduler is not None and self._scheduler.is_validation_due(stream, number, is_last)
+
+    @property
+    def takes_whole_steps(self) -> bool:
+        """False once a step has failed to replay together with the hooks and casts before it."""
+        return self._scheduler is not None and not self._scheduler.needs_plain_steps
+
+    def wants_raw_batch(self, stage: str, stream: str, number: int, is_first: bool) -> bool:
+        """Whether a step whose batch is being made may be checked together with its batch hooks."""
+        scheduler = self._scheduler
+        return bool(scheduler and self.takes_whole_steps and scheduler.is_due(stage, stream, number, is_first))
 
     def before_step(self, stage: str, stream: str, number: int, is_first: bool, describe: Callable[[], Step]) -> None:
         """Check a step that is watched, if a check is due.
@@ -116,7 +136,7 @@ class Monitor:
 
     def settle(self) -> None:
         """Wait for the last loss. Call it before the weights change, when backward keeps the device busy."""
-        if self._scheduler and (failed := self._scheduler.finite.settle()):
+        if self._scheduler and self._scheduler.finite.in_transit and (failed := self._scheduler.finite.settle()):
             self._scheduler.diagnose(failed())
 
     def on_error(self, failure: BaseException, step: Step) -> None:
@@ -136,7 +156,8 @@ class Monitor:
             if self._scheduler:
                 self._scheduler.finish(completed)
         finally:
-            self._manager = self.run = self._scheduler = None
+            self._manager = self.run = self._scheduler = self.beside = None
+            self.casts = CastRecord()
 
     def _publish(self) -> None:
         if self._spawn_file.in_child and self.run and self.run.context.ranks.rank == 0:

@@ -1,10 +1,10 @@
 """Keeps the policy, the strict stage, the marks and the emulator in force for one run."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 
 from .. import _flags
 from .._emulator import emulate_tf32
-from .._flags.override import FlagOverride, drop_stale_graphs, overrides_lock
+from .._flags.override import FlagOverride, drop_stale_graphs, overrides_lock, overriding
 from .._flags.watch import FlagWatch
 from .._policy import FP32, Policy
 from .._strict import strict_state
@@ -12,9 +12,14 @@ from .._utils.patching import assign
 
 
 class PolicyManager:
-    """Holds the flags for a run, and notices when other code changes them."""
+    """Holds the flags for a run, and notices when other code changes them.
 
-    def __init__(self, policy: Policy, emulate: bool) -> None:
+    Args:
+        strict_between_steps: Whether the flags are FP32 wherever :meth:`applying` does not lift them.
+    """
+
+    def __init__(self, policy: Policy, emulate: bool, strict_between_steps: bool) -> None:
+        self._strict_between_steps = strict_between_steps
         self.replaced = _flags.read().policy
         self.undo = ExitStack()
         """Takes what has to be undone when the run ends."""
@@ -39,18 +44,28 @@ class PolicyManager:
         self._release(0)
         self.policy, self._has_been_strict = policy, False
         self._overrides.append(FlagOverride(policy))
+        self._in_force = _flags.read().policy  # With "inherit" spelled out.
         drop_stale_graphs(before)
         self.set_strict(self.strict)
 
+    @property
+    def rests_in_fp32(self) -> bool:
+        """Whether the flags are FP32 between the steps."""
+        return self.strict or self.policy.train_only or self._strict_between_steps
+
+    def applying(self, fast: bool) -> AbstractContextManager[None]:
+        """The policy's flags or FP32's for a part of a batch. A strict stage stays strict."""
+        return overriding(self._in_force if fast and not self.strict else FP32)
+
     def set_strict(self, strict: bool) -> None:
         self._release(1)
-        if strict:
+        self.strict = strict_state.run.stage_is_strict = strict
+        if self.rests_in_fp32:
             before = _flags.read()
             self._overrides.append(FlagOverride(FP32))
             if not self._has_been_strict:  # From then on the stage finds its own graphs.
                 self._has_been_strict = True
                 drop_stale_graphs(before)
-        self.strict = strict_state.run.stage_is_strict = strict
         strict_state.run.holds_fp32 = strict or self.policy == FP32
         self._expected = self._own_flags()
 

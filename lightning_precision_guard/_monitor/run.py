@@ -1,6 +1,6 @@
 """The precision in force during one run: setting it, changing it, and reporting what it really is."""
 
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 
 import torch
 
@@ -47,13 +47,13 @@ class PrecisionRun:
         self.strict_stages = strict_stages
         self.epoch = 0
         self.half = context.half
-        self.is_reduced = False
-        """Whether anything rounds on any rank, outside the strict stages."""
+        self.any_tf32 = False
+        """Whether any rank's device rounds float32 under the policy."""
         self.needs_half = False
         """Whether a kernel refuses float32, so that the step cannot run wholly in FP32."""
         self.state: PrecisionState
         self._marks = manager.undo.enter_context(ExitStack())
-        self._asked = manager.policy
+        self._asked, self._switches_flags = manager.policy, options.switches_flags
         assign(manager.undo, strict_state.run, "half_weights", None)
         assign(manager.undo, strict_state.run, "tell_half_weights", self._tell_half_weights)
 
@@ -108,13 +108,22 @@ class PrecisionRun:
         self.watch_flags(step)
         self.stage = stage
         self.manager.set_strict(self.is_strict(stage))
-        if not self.manager.strict and _flags.read()._asdict() != self.state.flags:
+        if not self.manager.rests_in_fp32 and _flags.read()._asdict() != self.state.flags:
             self._observe(step, "flags", jointly=False)  # The end of a strict stage undid a change made during it.
         if stage == "train":
             self.note_training()
 
     def is_strict(self, stage: str) -> bool:
         return self.saved.fell_back or stage in self.strict_stages
+
+    def is_fast(self, stage: str) -> bool:
+        """Whether the policy holds in a stage, and not FP32."""
+        between = stage != "train" and self._asked.train_only
+        return not (between or self.is_strict(stage) or stage in self.options.strict_stages)
+
+    def flags_for(self, stage: str) -> AbstractContextManager[None]:
+        """Holds the flags for a step, a backward pass, a transfer or the optimizer's work."""
+        return self.manager.applying(self.is_fast(stage)) if self._switches_flags else nullcontext()
 
     def set_epoch(self, epoch: int, step: int) -> None:
         self.epoch = epoch
@@ -162,19 +171,32 @@ class PrecisionRun:
         lifts = strict and cause != "flags"
         if lifts:
             self.manager.set_strict(False)
-        self.state = state = precision_state(self.context.device)
+        with self.manager.applying(fast=True) if self.manager.rests_in_fp32 and cause != "flags" else nullcontext():
+            self.state = state = precision_state(self.context.device)
         if lifts:
             self.manager.set_strict(True)
-        reduced = bool(self.half) or state.tf32_active or (state.has_tf32 and (state.tf32_matmul or state.tf32_conv))
         if jointly:
-            states = ranks.all_gather("state", (reduced, f"policy '{state.policy}', {describe_measurement(state)}"))
-            self.is_reduced = any(reduced for reduced, _ in states)
+            states = ranks.all_gather(
+                "state", (self.has_tf32, f"policy '{state.policy}', {describe_measurement(state)}")
+            )
+            self.any_tf32 = any(has_tf32 for has_tf32, _ in states)
             self.compare_ranks([description for _, description in states])
         elif not ranks.is_distributed:  # One rank must not start or stop checking on its own.
-            self.is_reduced = reduced
+            self.any_tf32 = self.has_tf32
         report.state, report.emulated = state, self.options.emulate
         self.saved.add_event(Event(step, cause, "all in FP32" if cause == "fallback" else f"policy {state.policy}"))
         self.log(step)
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether anything rounds on any rank, outside the strict stages."""
+        return self.any_tf32 or bool(self.half)
+
+    @property
+    def has_tf32(self) -> bool:
+        """Whether this rank's device rounds float32 under the policy."""
+        state = self.state
+        return state.tf32_active or (state.has_tf32 and (state.tf32_matmul or state.tf32_conv))
 
     def compare_ranks(self, descriptions: list[str]) -> None:
         if len(set(descriptions)) > 1:
@@ -183,7 +205,7 @@ class PrecisionRun:
             self.context.warn_once("ranks", f"the TF32 state differs between ranks ({parts}).")
 
     def log(self, step: int, **readings: float | None) -> None:
-        state, saved, allowed = self.state, self.saved, not self.is_strict(self.main_stage)
+        state, saved, allowed = self.state, self.saved, self.is_fast(self.main_stage)
         values = {
             "tf32_matmul": allowed and state.tf32_matmul,
             "tf32_conv": allowed and state.tf32_conv,
@@ -200,8 +222,6 @@ class PrecisionRun:
         """Why no step of this run is replayed."""
         if not self.options.shadow:
             return "shadow=False"
-        if self.main_stage == "predict":
-            return "predictions are not checked"
         if self.saved.fell_back or self.context.dtype == torch.float64:
             return "everything runs in full precision"
         return None
@@ -220,7 +240,7 @@ class PrecisionRun:
         if saved.fell_back:
             parts.append("fallback to FP32 kept")
         reason = self.why_no_shadow() or self.context.cannot_replay
-        if not (self.why_no_shadow() or self.is_reduced):
+        if not (self.why_no_shadow() or self.half or (self.is_reduced and self.is_fast(self.main_stage))):
             reason = "nothing runs in reduced precision here, unless a step lowers it itself"
         parts.append(f"shadow off: {reason}" if reason else "shadow on")
         was_off = state.has_tf32 and self.manager.replaced.matmul == "fp32"

@@ -1,35 +1,33 @@
 """When to check, and what a check leaves in the report and the logs."""
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from .. import _flags
-from .._check.check import CheckResult, run_check
+from .._check.check import CheckResult, count_work, depends_on_rounded_weights, run_check
 from .._check.divergence import Divergence
 from .._check.formats import format_name
+from .._check.message import describe_gap
 from .._check.verdict import ErrorHistory
+from .._locate.scopes import WorkCount
 from .._records import Check
 from .._replay.replayer import Adjustments
 from .._replay.signals import signals_deferred
 from .._replay.step import Step
+from .._report.summary import closing_line
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import PrecisionDivergenceError, describe_error, is_out_of_memory, log
 from .cost import Cost, giving_memory_back
 from .finite import FiniteWatch
 from .handler import DivergenceHandler
 from .run import PrecisionRun
+from .schedule import ValidationSchedule, is_scheduled
 
-_DENSE_UNTIL, _SPARSE_EVERY = 256, 500
 _FOLLOW_UPS = 2
 _MOST_DIAGNOSES = 3
 _MOST_STREAMS = 64
-
-
-def is_scheduled(step: int, every: int | str) -> bool:
-    """Whether a training step is checked. Faults grow as training proceeds, so "auto" starts dense and thins out."""
-    if isinstance(every, int):
-        return step % every == 0
-    return step & (step - 1) == 0 if step <= _DENSE_UNTIL else step % _SPARSE_EVERY == 0
 
 
 class CheckScheduler:
@@ -41,18 +39,29 @@ class CheckScheduler:
         self.finite: FiniteWatch[Callable[[], Step]] = FiniteWatch()
         self._adjustments: dict[str, Adjustments] = {}
         self._follow_ups: dict[str, int] = {}
+        self.latest: Check | None = None
+        self.needs_plain_steps = False
+        """Whether a step has failed to replay together with its batch hooks."""
+        self._validations = ValidationSchedule(run.options.check_every_n_steps)
         self._training_streams: set[str] = set()
         self._streams_in_doubt: set[str] = set()
-        self._has_tried = self._has_checked = self._has_skipped = False
-        self._diagnoses = 0
+        self._has_tried = self._has_checked = self._has_skipped = self._has_told_of_gap = False
+        self._diagnoses, self._counts = 0, Counter[str]()
         self._diagnosed: BaseException | None = None
         # A short test after a fit must not replace the fit's figure.
         self._reports_cost = run.main_stage == "train" or run.saved.report.time_share is None
 
+    @property
+    def ranks(self) -> RankGroup:
+        return self._context.ranks
+
+    def is_validation_due(self, stream: str, number: int, is_last: bool) -> bool:
+        return self._validations.is_due(stream, number) or is_last or stream in self._streams_in_doubt
+
     def is_due(self, stage: str, stream: str, number: int, is_first: bool) -> bool:
         """The answer is the same on every rank."""
         every, follows_up = self._run.options.check_every_n_steps, self._follow_ups.get(stream, 0) > 0
-        if stage != "train":
+        if stage not in ("train", "optimizer"):
             return is_first or follows_up
         # A run that resumes from an unchecked one, or leaves FP32 by its schedule, should not wait 500 steps.
         is_overdue = every == "auto" and not (self._has_tried or self._saved.judges)
@@ -61,9 +70,9 @@ class CheckScheduler:
         )
 
     @signals_deferred()
-    def check(self, step: Step) -> None:
+    def check(self, step: Step, ranks: RankGroup | None = None) -> None:
         """Make a check. Only a divergence under ``on_divergence="raise"`` and Ctrl-C get out of it."""
-        ranks, self._has_tried = self._context.ranks, True
+        ranks, self._has_tried = ranks or self._context.ranks, True
         self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
         self._streams_in_doubt.discard(step.stream)
         if reason := self._context.cannot_replay or step.cannot_replay:
@@ -73,37 +82,103 @@ class CheckScheduler:
         try:
             divergence = self._check(step, ranks)
         except Aborted as aborted:
+            if step.plainer and aborted.is_harmless:
+                self._saved.add_unchecked(f"the hooks and casts before the {step.stage} step")
+                self.needs_plain_steps = True
+                return self.check(replace(step.plainer, barrier=step.barrier and f"{step.barrier} again"))
+            if step.title and aborted.is_harmless:
+                self._saved.add_unchecked(step.title)
+                return None
             return self.skip(aborted.reason, is_harmless=aborted.is_harmless)
-        except Warning:  # The user turned warnings into errors.
+        except (Warning, PrecisionDivergenceError):  # The user turned warnings into errors, or asked for one.
             raise
         except Exception as error:
             log.debug("A check failed.", exc_info=error)
             return self.skip(f"the guard raised {describe_error(error)}. Its debug log has the traceback")
         return self._conclude(step, ranks, divergence, may_raise=True)
 
+    def doubt_training(self) -> None:
+        """Have the next training step checked. Call it on every rank."""
+        self._streams_in_doubt |= self._training_streams
+
+    @signals_deferred()
+    def has_float32_matmuls(self, step: Step, work: WorkCount, ranks: RankGroup) -> bool:
+        """Whether some work beside the steps needs checks. Call it on every rank."""
+        try:
+            with self._cost.timing(step), self._run.flags_for(step.stage), giving_memory_back(step.device):
+                is_checkable = not (self._context.cannot_replay or step.sharded or count_work(step, ranks, work))
+            is_checkable = not ranks.any("half", not is_checkable)
+            if is_checkable:
+                return ranks.any("work", work.fast)
+        except Aborted as aborted:
+            log.debug("%s could not be replayed: %s", step.title, aborted.reason)
+        self._saved.add_unchecked(str(step.title))
+        return False
+
+    def tell_of_loss(self, message: str | None, step: int, ranks: RankGroup) -> bool:
+        """Announce what any of the ranks has found. Returns whether there was something."""
+        try:
+            message = next(filter(None, ranks.all_gather("loss", message)), None)
+            if message:
+                self._handler.tell_of_loss(message, step, ranks)
+        except Aborted:
+            return False
+        finally:
+            self._publish()
+        return bool(message)
+
     def _check(self, step: Step, ranks: RankGroup) -> Divergence | None:
         unshared = self._handler.unshared if ranks.is_distributed else None
         own = self._handler.wants_divergences(step.stage), f"policy '{_flags.read().policy}'", unshared
         wishes, policies, unshared_ones = zip(*ranks.all_gather("check", own), strict=True)
         self._run.compare_ranks(list(policies))
-        with self._cost.timing(step):
+        with self._cost.timing(step), self._run.flags_for(step.stage):
             result = self._bound_check(step, ranks)(confirms="repeated", locates=any(wishes))
         self._learn_from(step, result)
         if not result.is_reduced:
+            self._compare_scoring(step, ranks)
+            return None
+        if result.check is None and step.title:
             return None
         if result.check is None:
             self.skip(f"the {step.stage} step returned and logged nothing to compare", quietly=True)
+            self._saved.add_unchecked(f"the {step.stage} step, which gives nothing to compare")
             return None
         if not (step.is_reduced or self._has_checked):
             self._context.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
         self._record(result.check)
-        if step.stage == "train":
+        if step.stage == "train" and not step.title:
             self._training_streams.add(step.stream)
-        elif result.check.suspicious and ranks is self._context.ranks:
-            self._streams_in_doubt |= self._training_streams  # Its last check may be 500 steps old.
+        elif result.check.suspicious and ranks is self._context.ranks and step.stage != "optimizer":
+            self.doubt_training()  # Its last check may be 500 steps old.
+            if any(wishes):
+                self._streams_in_doubt.add(step.stream)
         if result.wants_follow_up and any(wishes):
-            self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage == "train" else 1
+            self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage in ("train", "optimizer") else 1
         return result.divergence or next(filter(None, unshared_ones), None)
+
+    def _compare_scoring(self, step: Step, ranks: RankGroup) -> None:
+        """Weights that were fitted in their rounded form can score otherwise in FP32."""
+        run = self._run
+        if (
+            self._has_told_of_gap
+            or step.stage != "validate"
+            or step.title
+            or not (run.is_reduced and self._training_streams)
+        ):
+            return
+        with self._cost.timing(step), run.flags_for("train"):
+            as_trained = replace(step, is_reduced=True, stream=f"{step.stream} as trained")
+            result = self._bound_check(as_trained, ranks)(confirms="repeated", locates=False)
+            is_real = result.is_confirmed and depends_on_rounded_weights(as_trained, ranks, run.options)
+        if ranks is not self._context.ranks or result.check is None:
+            return
+        self._has_told_of_gap = is_real
+        if is_real:
+            self._handler.tell_of_gap(describe_gap(result.check), step.number, ranks)
+        elif result.check.suspicious and not result.is_confirmed:
+            self._streams_in_doubt.add(step.stream)
+            self.doubt_training()
 
     def _bound_check(self, step: Step, ranks: RankGroup) -> Callable[..., CheckResult]:
         run, histories = self._run, self._saved.judges
@@ -120,8 +195,7 @@ class CheckScheduler:
             self._adjustments[step.stream] = result.adjustments
         for text in result.unchecked:
             self._run.needs_half = True
-            if text not in self._saved.report.unchecked:
-                self._saved.report.unchecked.append(text)
+            if self._saved.add_unchecked(text):
                 self._context.info(f"{text}. The code around it is checked.")
         self._note_cost()
         if advice := self._cost.advice(step.number):
@@ -138,6 +212,8 @@ class CheckScheduler:
     def _record(self, check: Check) -> None:
         self._has_checked = True
         self._saved.add_check(check)
+        self._counts[check.stage] += 1
+        self.latest = check
 
     def _conclude(self, step: Step, ranks: RankGroup, divergence: Divergence | None, may_raise: bool) -> None:
         checks = self._saved.report.checks
@@ -145,7 +221,7 @@ class CheckScheduler:
         message = self._handler.react(divergence, step, ranks) if divergence else None
         if divergence and ranks.is_distributed == self._context.ranks.is_distributed:
             self._follow_ups.clear()  # Never on one rank alone, as the others would come to the checks that it drops.
-            if self._run.options.on_divergence == "pin" and step.stage == "train":
+            if self._run.options.on_divergence == "pin" and step.stage in ("train", "optimizer"):
                 self._streams_in_doubt.add(step.stream)  # The pins were chosen on one batch.
         if check or divergence:
             self._run.log(step.number, **(_readings(check) if check else {}))
@@ -173,7 +249,8 @@ class CheckScheduler:
             return
         self._diagnoses, ranks = self._diagnoses + 1, self._context.ranks.local()
         try:
-            divergence = self._bound_check(step, ranks)(confirms="infinite", failure=failure).divergence
+            with self._run.flags_for(step.stage):
+                divergence = self._bound_check(step, ranks)(confirms="infinite", failure=failure).divergence
         except Exception as error:  # The step fails in FP32 too, or cannot be replayed. There is nothing to add.
             log.debug("A failed step could not be explained.", exc_info=error)
             return
@@ -189,14 +266,18 @@ class CheckScheduler:
         self._note_cost()
         self._handler.save_report()
         self._publish()
-        if completed and self._has_skipped and not self._has_checked:
+        if completed and self._has_skipped and not self._has_checked and self._run.main_stage != "predict":
             reasons = "; ".join(self._saved.report.skipped[:3])
             text = f"no check could be made, so this run was never compared with FP32: {reasons}."
             self._context.warn_once("unchecked", text)
+        if completed and self._run.options.shadow:
+            self._context.info(closing_line(self._saved.report, self._counts, self._cost.share))
 
 
 def _readings(check: Check) -> dict[str, float | None]:
     worst_metric = max((check.metric_errors or {}).values(), default=None)
+    if check.stage == "optimizer":
+        return {"update_error": check.grad_error}
     if check.stage != "train":  # The two curves are training's.
         return {"metric_error": check.loss_error if worst_metric is None else worst_metric}
     names = ("loss", "loss_fp32", "loss_error", "grad_error")

@@ -16,6 +16,7 @@ from .variants import entries
 
 LOSS = "<loss>"
 GRADIENT = "<gradient>"
+UPDATE = "<update>"
 
 Value = Tensor | float
 
@@ -52,7 +53,9 @@ class Recording:
 
     def finish(self, result: Any, metrics: Mapping[str, Any]) -> None:
         """Keep what the step returned, differentiate it unless the step did so itself, and compute its metrics."""
-        if LOSS not in self.values:
+        if self._compares == "update":
+            self.keep(UPDATE, result)
+        elif LOSS not in self.values:
             if (loss := loss_in(result)) is not None:
                 self.keep(LOSS, loss)
             has_gradient = loss is not None and loss.requires_grad
@@ -95,6 +98,8 @@ def named_values(name: str, tree: Any) -> Iterator[tuple[str, Value]]:
             yield name, tree.full_tensor() if hasattr(tree, "full_tensor") else tree
     elif isinstance(tree, Real):
         yield name, float(tree)
+    elif type(tree) is list and len(tree) > 1 and all(type(item) is int and abs(item) < 2**63 for item in tree):
+        yield name, torch.tensor(tree, device="cpu")  # Ids, for which only equality counts.
     elif type(tree).__name__ == "ndarray" and tree.dtype.kind in "fiub":
         yield from named_values(name, torch.tensor(tree.copy()))
     else:

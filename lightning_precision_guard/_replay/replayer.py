@@ -23,6 +23,7 @@ from .._utils.distributed import RankGroup
 from .._utils.errors import MORE_MEMORY, UnsafeToReplay, is_out_of_memory
 from .._utils.patching import assign
 from .._utils.torch_private import (
+    UNCACHED_METRIC,
     empty_metric_state,
     flatten_new_rnn_weights,
     reset_sharded_module,
@@ -118,7 +119,8 @@ class Replayer:
         for module in step.sharded:
             settle_sharded_module(module)
         compares_types = bool(self.half) or self.has_float64
-        tensor_for = partial(self._tensor_for, variant, keys)
+        uncast = {id(cast): original for name, (cast, original) in step.uncast.items() if name != variant.keeps_cast}
+        tensor_for = partial(self._tensor_for, variant, keys, uncast if variant.dtype else {})
         try:
             with _taking_turns(), overriding(FP32 if variant.dtype else INHERIT), ExitStack() as stack:
                 for kernel in self.adjustments.half_kernels:
@@ -150,8 +152,11 @@ class Replayer:
         if step.device.type == "cuda" and variant.dtype and step.half:
             with sandbox.watching():  # cuDNN wants the upcast weights in one buffer, which an alteration would undo.
                 flatten_new_rnn_weights(step.modules)
-        mode.alteration = variant.alteration(step.modules)
-        metrics = self._metrics() if step.compares == "logs" else {}
+        for tensor in step.writes:
+            mode.before_write(tensor)
+        prepare = sandbox.reach(step.prepare)
+        mode.alteration = variant.alteration(step.modules, step.inputs)
+        metrics = self._metrics() if step.compares in ("logs", "metrics") else {}
         with ExitStack() as stack:
             assign(stack, thread, "recording", recording)
             assign(stack, thread, "autocasts", mode.half_use.autocasts)
@@ -164,6 +169,8 @@ class Replayer:
                     WideLiterals(lambda: thread.undoes_casts or bool(mode.selector and mode.selector(None)))
                 )
             with sandbox.watching(), torch.set_grad_enabled(step.needs_grad and not step.sharded):
+                if prepare:
+                    args = (prepare(args[0]), *args[1:])
                 if (share := self.adjustments.batch_share) < 1:
                     if (size := batch_size((args, kwargs))) == 1:
                         raise UnsafeToReplay(
@@ -193,10 +200,12 @@ class Replayer:
         if self.adjustments.keeps_casts or (self.step.sharded and self.step.half):  # FSDP2 gathers 16-bit weights.
             stack.enter_context(StrictOperations())
 
-    def _tensor_for(self, variant: Variant, keys: dict[int, int], tensor: Tensor) -> Tensor:
+    def _tensor_for(self, variant: Variant, keys: dict[int, int], uncast: dict[int, Tensor], tensor: Tensor) -> Tensor:
         """The tensor itself, unless it is upcast, has a graph that the real step needs, or is an inference tensor."""
         if nn.parameter.is_lazy(tensor):
             raise UnsafeToReplay("lazy parameters were not yet initialised. Checks start once each has been used")
+        if id(tensor) in uncast:
+            return uncast[id(tensor)].to(tensor.device, torch.float32, copy=True)
         upcasts = bool(variant.dtype) and tensor.dtype in HALF_DTYPES
         leaf = replacement = tensor
         is_sharded = self.step.sharded and isinstance(tensor, nn.Parameter)
@@ -213,14 +222,16 @@ class Replayer:
         return replacement
 
     def _overrides(self, value: Any) -> Mapping[str, Any]:
-        if isinstance(value, (Optimizer, LRScheduler)):  # All losses of a step are compared at the same weights.
+        # All losses of a step are compared at the same weights.
+        if isinstance(value, (Optimizer, LRScheduler)) and self.step.compares != "update":
             return {"step": no_op_step, "zero_grad": no_op}
         if isinstance(value, getattr(torch.jit, "ScriptModule", ())):
             refuse("uses a TorchScript module, whose state cannot be isolated", "Use the module without scripting it")
         if isinstance(value, nn.RNNBase) and self.step.device.type == "cuda":
             return {"dropout": 0.0}  # cuDNN draws its masks from a hidden state, which cannot be put back.
-        if self.step.compares == "logs" and isinstance(value, nn.Module) and is_metric(value):
-            return {**empty_metric_state(value), "distributed_available_fn": bool}  # Each rank judges its own batch.
+        if self.step.compares in ("logs", "metrics") and isinstance(value, nn.Module) and is_metric(value):
+            state = empty_metric_state(value) if self.step.compares == "logs" else UNCACHED_METRIC
+            return {**state, "distributed_available_fn": bool}  # Each rank judges its own samples.
         return self.step.overrides(value)
 
     def _metrics(self) -> dict[str, Any]:

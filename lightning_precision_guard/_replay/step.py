@@ -22,9 +22,9 @@ class Step:
     number: int = 0
     stream: str = ""
     """Tells apart the steps of one stage whose values cannot be compared, such as those of two loaders."""
-    compares: Literal["loss", "logs", "result", "outputs"] = "result"
+    compares: Literal["loss", "logs", "result", "outputs", "metrics", "update"] = "result"
     """The loss and gradient; a returned loss and logged values; whatever is returned, with a gradient where one can
-    be had; or whatever is returned, with none."""
+    be had; whatever is returned, with none; what the torchmetrics objects compute as they are; or a returned update."""
     needs_grad: bool = True
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     """The precision that the framework puts around the call."""
@@ -50,3 +50,17 @@ class Step:
     """Whether the others are worth a long wait."""
     cannot_replay: str | None = None
     """Why the step cannot be made again, if the adapter knows of a reason."""
+    prepare: Callable[[Any], Any] | None = None
+    """The hooks that make the batch from the first argument. They run outside ``context``."""
+    uncast: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """By name, each tensor that the framework has cast to 16 bits, and its original, which the reference gets."""
+    rebuilds: Sequence[nn.Module] = ()
+    """The modules whose cached tensors ``overrides`` has the replays make anew. A pin would not reach the real ones."""
+    plainer: "Step | None" = None
+    """What is checked instead if this cannot be replayed."""
+    writes: Sequence[Tensor] = ()
+    """Saved before a replay starts, as a fused kernel may write them unseen."""
+    inputs: Sequence[Tensor] | None = None
+    """Those of ``writes`` that the tests for noise perturb, if not the weights."""
+    title: str | None = None
+    """For work beside the steps, its name in ``report.unchecked``. A check of it is skipped without a warning."""

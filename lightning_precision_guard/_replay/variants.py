@@ -29,12 +29,21 @@ class Variant:
     weight_noise_bits: int | None = None
     """Move the weights as much as rounding them to this many mantissa bits would."""
     noise_seed: int = 0
+    keeps_cast: str | None = None
+    """The name of one tensor that a strict replay gets as the framework has cast it."""
 
-    def alteration(self, modules: Sequence[nn.Module]) -> Alteration | None:
+    def alteration(self, modules: Sequence[nn.Module], inputs: Sequence[Tensor] | None) -> Alteration | None:
+        """``inputs``, which must have been saved, are perturbed in place."""
         if self.dtype == torch.float64:
             return Alteration(torch.float64)
         if self.weight_noise_bits:
-            return Alteration(operand=_WeightNoise(modules, self.weight_noise_bits, self.noise_seed))
+            noise = _WeightNoise(
+                _weights_of(modules) if inputs is None else inputs, self.weight_noise_bits, self.noise_seed
+            )
+            if inputs is None:
+                return Alteration(operand=noise)
+            for tensor in inputs:  # The step writes them, and has to read what it wrote.
+                tensor.copy_(noise(tensor))
         return None
 
 
@@ -47,17 +56,17 @@ def _is_plain_float32(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float32 and tensor.layout == torch.strided and not tensor.is_nested
 
 
+def _weights_of(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """A frozen parameter other than a layer's weight is a constant, whose rounding may be the very fault."""
+    named = (pair for module in modules for pair in module.named_parameters())
+    return [weight for name, weight in named if weight.requires_grad or "weight" in name.split(".")[-1]]
+
+
 class _WeightNoise:
     """Gives each weight with noise. Rounding would leave alone the weights that came from a 16-bit checkpoint."""
 
-    def __init__(self, modules: Sequence[nn.Module], bits: int, seed: int) -> None:
-        # A frozen parameter other than a layer's weight is a constant, whose rounding may be the very fault.
-        named = (pair for module in modules for pair in module.named_parameters())
-        self._noisy: dict[int, Tensor | None] = {
-            storage_key(weight): None
-            for name, weight in named
-            if weight.requires_grad or "weight" in name.split(".")[-1]
-        }
+    def __init__(self, weights: Sequence[Tensor], bits: int, seed: int) -> None:
+        self._noisy: dict[int, Tensor | None] = dict.fromkeys(map(storage_key, weights))
         self._reach, self._seed = 0.75 * 2.0 ** -(bits + 1), seed
         self._generators: dict[torch.device, torch.Generator] = {}
 

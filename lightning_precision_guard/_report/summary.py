@@ -71,6 +71,18 @@ def verdict(report: Report) -> str:
     return f"No divergence in {count(total, 'check')} of {' and '.join(formats)} against FP32."
 
 
+def closing_line(report: Report, checks: Mapping[str, int], time_share: float) -> str:
+    """What a run has covered. ``checks`` counts its own by stage, of which the report may keep only a part."""
+    found = "the run differed from FP32" if report.diverged else "no divergence" if checks else "nothing was compared"
+    parts = [f"done, {found}"]
+    if checks:
+        stages = ", ".join(f"{amount} {stage}" for stage, amount in checks.items())
+        parts.append(f"{count(sum(checks.values()), 'check')} ({stages}) took {percent(time_share)} of the time")
+    if report.unchecked:
+        parts.append(f"unchecked: {'; '.join(report.unchecked)}")
+    return "; ".join(parts) + "."
+
+
 def tone(report: Report) -> str:
     """One of "bad", "unsure" and "good"."""
     if report.diverged:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from types import MethodType
 from typing import Any
 
 import torch
@@ -156,6 +157,10 @@ def run_eagerly_where(is_eager: Callable[[], bool]) -> Callable[[], None]:
     return lambda: setattr(stance, "stance", default)
 
 
+UNCACHED_METRIC = {"_computed": None}
+"""The attributes with which a torchmetrics object computes anew."""
+
+
 def empty_metric_state(metric: Any) -> dict[str, Any]:
     """The attributes of a torchmetrics object after ``reset``, whose own code may change what others share."""
     states: dict[str, Any] = {
@@ -199,3 +204,17 @@ def has_compiled_code() -> bool:
     """Whether dynamo has compiled anything since its last reset, told without its slow import."""
     frames = sys.modules.get("torch._dynamo.convert_frame")
     return frames is not None and bool(frames.output_codes.seen)
+
+
+def unhooked_step(optimizer: Any) -> Callable[..., Any]:
+    """An optimizer's own ``step``, without the hooks of torch, a scheduler or the user."""
+    step = type(optimizer).step
+    return MethodType(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
+
+
+def turns_gradients_off(function: Any) -> bool:
+    """Whether its outermost decorator is ``no_grad`` or ``inference_mode``."""
+    if getattr(getattr(function, "__code__", None), "co_name", None) != "decorate_context":
+        return False
+    contexts = (getattr(cell.cell_contents, "__self__", None) for cell in function.__closure__)
+    return any(type(one) is torch.no_grad or (type(one) is torch.inference_mode and one.mode) for one in contexts)

@@ -8,12 +8,15 @@ import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torchmetrics import MeanSquaredError
+from torchmetrics.clustering import DaviesBouldinScore
 
 from lightning_precision_guard import in_shadow, strict_fp32
 from lightning_precision_guard._utils import distributed
 from tests.distributed.stage import Model, fit, fragile_on_rank_1, loop, off_and_on, rank
 from tests.fabric.loops import fragile_loss, healthy_loss, tf32_allowed
 from tests.helpers import FragileModule, batch, variance_by_moments
+from tests.trainer.test_half_state import Gain
+from tests.trainer.test_whole_run import Centring
 
 SCENES = {}
 
@@ -114,6 +117,27 @@ SCENES["trainer-synchronising"] = off_and_on(
         trainer={"precision": "bf16-mixed", "log_every_n_steps": 1, "accumulate_grad_batches": 2},
         **options,
     )
+)
+
+
+class WholeRun(Model):
+    """Its optimizer has a fault, and its metric has a matmul."""
+
+    def __init__(self):
+        super().__init__()
+        self.score = DaviesBouldinScore()
+
+    def validation_step(self, batch, batch_idx):
+        self.score.update(torch.cat(batch), torch.arange(32) % 28)
+        self.log("val_score", self.score)
+
+    def configure_optimizers(self):
+        return Centring(self.parameters(), 1, 3001.0)
+
+
+SCENES["trainer-whole_run"] = off_and_on(lambda **options: fit(WholeRun(), validate=True, **options))
+SCENES["trainer-half_weights"] = lambda: fit(
+    Gain(), emulate=False, trainer={"precision": "bf16-true", "max_epochs": 33}
 )
 
 

@@ -92,12 +92,25 @@ def test_a_cure_is_the_same_on_every_rank(ranks, road, reaction):
         assert not any(check.suspicious for check in run.report.checks[1:])
 
 
+def test_the_optimizer_and_an_epochs_metrics_are_checked_by_all_ranks(ranks):
+    first, second = ranks("trainer-whole_run")
+    assert ["the optimizer's update" in told for told in first.told + second.told] == [True]
+    assert (first.is_unchanged, second.is_unchanged, first.report.checks) == (True, True, second.report.checks)
+    assert steps(first, "validate") == [3, 3]
+
+
+def test_lost_updates_are_told_once_and_known_on_every_rank(ranks):
+    first, second = ranks("trainer-half_weights")
+    assert ["round away" in told for told in first.told + second.told] == [True]
+    assert second.report.diverged
+
+
 @both
 def test_a_line_is_pinned_on_every_rank(ranks, road):
     first, second = ranks(f"{road}-line_pin")
     assert first.report.sites == second.report.sites
     assert [site.source.partition(" =")[0] for site in first.report.sites] == ["mean"]
-    assert (first.tf32, first.bits) == (True, second.bits)
+    assert (first.tf32, second.tf32) == (True, True)
     assert not first.report.checks[-1].suspicious
 
 

@@ -156,13 +156,14 @@ def test_watch_logs_both_curves():
         assert logger.values(name) == [getattr(check, name) for check in guard.report.checks]
 
 
-def test_a_healthy_run_prints_one_line(caplog, monkeypatch):
+def test_a_healthy_run_prints_a_start_line_and_a_closing_line(caplog, monkeypatch):
     for name in ("lightning", "lightning.pytorch"):
         monkeypatch.setattr(logging.getLogger(name), "propagate", True)
     with caplog.at_level(logging.INFO):
         run()
-    (line,) = {message for message in caplog.messages if "PrecisionGuard" in message}
+    line, closing = dict.fromkeys(message for message in caplog.messages if "PrecisionGuard" in message)
     assert line.endswith("shadow on")
+    assert "done, no divergence; 3 checks (3 train)" in closing
 
 
 def test_a_disabled_guard_gives_only_the_precision():

@@ -98,9 +98,10 @@ def test_trainer_is_left_unpatched():
     assert "forward_context" not in vars(trainer.precision_plugin)
 
 
-def test_healthy_run_prints_one_line(lines):
+def test_healthy_run_prints_a_start_line_and_a_closing_line(lines):
     assert fit(Healthy(), PrecisionGuard(emulate=True), validate=True, num_sanity_val_steps=1) == []
-    (line,) = lines()
+    line, closing = lines()
+    assert "done, no divergence; 4 checks (3 train, 1 validate)" in closing
     for part in ("policy 'tf32'", f"was '{_flags.read().policy}'", "cpu", "TF32 measured", "emulated", "shadow on"):
         assert part in line
 
@@ -216,5 +217,5 @@ def test_costly_checks_are_told_once_in_a_long_run(lines):
     guard = PrecisionGuard(emulate=True, check_every_n_steps=1)
     with mock.patch("lightning_precision_guard._monitor.cost._LONG_RUN_STEPS", 5):
         fit(Healthy(), guard, max_steps=12)
-    assert ["check_every_n_steps" in line for line in lines()] == [False, True]
+    assert ["check_every_n_steps" in line for line in lines()] == [False, True, False]
     assert 0.05 < guard.report.time_share < 1

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,10 @@ def name_of(function: Any) -> str:
     return f"{name}:{code.co_firstlineno}" if code and name.endswith("<lambda>") else name
 
 
+def stage_of_call() -> str:
+    return "train" if torch.is_grad_enabled() else "validate"
+
+
 def _is_recorded() -> bool:
     """Whether one of torch's tools is watching, and would take a replay for part of the call."""
     if is_tracing() or is_transformed():
@@ -60,10 +65,11 @@ class CallChecker:
 
     def make(self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool) -> Any:
         """Run a watched function, after its check. If it fails, find out whether precision is the cause."""
-        describe = self.check_if_due(function, args, kwargs, is_strict)
+        describe, run = self.check_if_due(function, args, kwargs, is_strict), self._monitor.run
         try:
             _thread.in_watched_call, _thread.describe = True, describe
-            result = call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
+            with run.flags_for(stage_of_call()) if run and not strict_state.strict_now() else nullcontext():
+                result = call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
             self.watch_loss(result)
         except Exception as failure:
             self._explain(failure)
@@ -84,6 +90,16 @@ class CallChecker:
             self._monitor.settle()
 
     @torch.compiler.disable
+    def before_update(self, optimizer: Any, has_gradients: bool) -> None:
+        self.settle()
+        if (beside := self._monitor.beside) and has_gradients and not _is_recorded():
+            precision, optimizers = self.fabric.strategy.precision, {optimizer, *self.registry.optimizers}
+            describe = partial(
+                common.describe_step, self.fabric, precision, self._monitor.run, (), number=self.counter.step
+            )
+            beside.before_update(optimizer, optimizers, getattr(precision, "scaler", None), self.counter.step, describe)
+
+    @torch.compiler.disable
     def _explain(self, failure: Exception) -> None:
         if _thread.describe and self._monitor.run:
             self._monitor.on_error(failure, _thread.describe())
@@ -94,7 +110,7 @@ class CallChecker:
     ) -> Callable[[], Step] | None:
         """Returns what describes the call, if calls like it are watched. ``module_name`` is for a set-up module."""
         monitor, run, counter, trains = self._monitor, self._monitor.run, self.counter, torch.is_grad_enabled()
-        stage = "train" if trains else "validate"
+        stage = stage_of_call()
         stream = f"{stage} {module_name or name_of(function)}"
         if run is None or current_backward_id() != -1:  # A checkpoint recomputes it.
             return None
@@ -109,7 +125,8 @@ class CallChecker:
         half = autocast_dtype()
         if is_strict or strict_state.strict_now() or not monitor.watches(stage):
             return None
-        is_first = is_first if trains else counter.starts_evaluation(stream, run.options.check_every_n_steps)
+        if not trains:
+            is_first = counter.is_evaluation_due(stream, run.options.check_every_n_steps, monitor.is_validation_due)
 
         def describe() -> Step:
             precision, optimizers = self.fabric and self.fabric.strategy.precision, list(self.registry.optimizers)
@@ -121,7 +138,7 @@ class CallChecker:
             # The loop is the user's own, and may make any call on one rank only. Validation often is.
             step.barrier = counter.name_of_call(stream)
             step.expects_all_ranks = bool(step.sharded) or (trains and any(part.training for part in step.modules))
-            return step
+            return common.with_uncast(step, monitor.casts) if monitor.takes_whole_steps else step
 
         monitor.before_step(stage, stream, counter.step, is_first, describe)
         return describe

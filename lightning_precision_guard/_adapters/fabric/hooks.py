@@ -16,7 +16,7 @@ from ..._utils.patching import patch
 
 _PRECISION_METHODS = (
     *("convert_module", "module_init_context", "forward_context", "convert_input"),
-    *("pre_backward", "post_backward", "optimizer_step"),
+    *("pre_backward", "backward", "post_backward", "optimizer_step"),
 )
 
 

@@ -61,7 +61,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
     Args:
         policy: As for :class:`PrecisionGuard`, as are all the keyword options.
         precision: Any value of Fabric's ``precision`` argument.
-        strict_stages: "train" means calls with gradients, and any other stage those without.
+        strict_stages: "train" means calls with gradients, and "validate", "test" or "predict" those without.
     """
 
     __module__ = "lightning_precision_guard"  # The name that pickles and configs get.

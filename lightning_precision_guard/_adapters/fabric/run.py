@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from ..._replay.stubs import no_op_step
 from ..._strict import strict_state
 from ..._strict.region import call_strictly, strict_fp32
 from ..._utils.distributed import RankGroup
+from ..._utils.patching import wrap
+from ..._utils.torch_private import turns_gradients_off
 from .. import common, lightning_private
 from . import hooks
-from .calls import CallChecker, name_of
+from .calls import CallChecker, name_of, stage_of_call
 from .registry import SetupRegistry
 from .step_counter import StepCounter
 
@@ -40,12 +42,13 @@ class FabricRun:
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
         self.precision: Any = None
+        self._switches_flags = monitor.options.switches_flags
         self.watched: list[Callable[..., Any]] = []
         self._calls = CallChecker(monitor)
         self._epoch: int | None = None
         self._hooks = ExitStack()
         self._keeps_hooks = self._is_mixed = self._is_closed = self._knows_modules = self._missed_a_call = False
-        self._has_seen_a_call, self._steps_taken = False, 0
+        self._has_seen_a_call, self._casts_weights, self._steps_taken = False, False, 0
         self._unmatched: str | None = None
 
     @property
@@ -79,6 +82,7 @@ class FabricRun:
             self._calls.counter, self._epoch = StepCounter(), None
         self._calls.fabric, self.precision, self._keeps_hooks = fabric, precision, for_good
         self._is_mixed = "mixed" in precision.precision
+        self._casts_weights = self.monitor.options.shadow and precision.precision.endswith("16-true")
         if self.monitor.run:  # A watched function was called before the guard met its Fabric.
             self.monitor.close(completed=False)
         self.open(begin=False)
@@ -107,6 +111,16 @@ class FabricRun:
         context.near = self.watched
         self._knows_modules = False
         self.monitor.begin(context, "train", self._epoch or 0, self._calls.counter.step, complete=False)
+        if self.fabric is not None:
+            lightning_private.on_marked_method(self.fabric, self.monitor.open(), self._watch_method)
+
+    def _watch_method(self, wrapper: Any, name: str) -> None:
+        if self.monitor.run and self._owns(wrapper) and lightning_private.calls_directly(wrapper):
+            self._calls.registry.add_wrapper(wrapper)
+            wrap(self.monitor.open(), wrapper, name, self._call_method)
+
+    def _call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.call_watched(method, args, kwargs)
 
     def close(self, completed: bool) -> None:
         run, self._is_closed = self.monitor.run, True
@@ -150,7 +164,7 @@ class FabricRun:
             self._knows_modules = False
 
     def convert_module(self, stock: Callable[..., nn.Module], module: nn.Module) -> nn.Module:
-        module = stock(module)
+        module = self.monitor.casts.convert(stock, module) if self._casts_weights else stock(module)
         if self._knows_modules:
             self._calls.registry.drop_unused()
         self._calls.registry.add_module(module)
@@ -175,6 +189,22 @@ class FabricRun:
         self._calls.watch_loss(loss)  # A watched function may go on to step the optimizer itself.
         return stock(loss, module)
 
+    def _flags_for(self, stage: str) -> AbstractContextManager[None]:
+        """Compiled code cannot switch the flags, and a replay has its own."""
+        if not self._switches_flags or torch.compiler.is_compiling() or in_shadow() or self.monitor.run is None:
+            return nullcontext()
+        return self.monitor.run.flags_for(stage)
+
+    def _flags_for_call(self) -> AbstractContextManager[None]:
+        """A call inside a strict region or another call keeps the flags that it finds."""
+        if not self._switches_flags or torch.compiler.is_compiling() or strict_state.strict_now():
+            return nullcontext()
+        return nullcontext() if self._calls.in_watched_call else self._flags_for(stage_of_call())
+
+    def backward(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._flags_for("train"):
+            return stock(*args, **kwargs)
+
     def post_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
         if not self._calls.counter.follows_optimizer:  # The guard will not be shown the optimizer's step.
             self._calls.settle()
@@ -183,8 +213,9 @@ class FabricRun:
     def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, **kwargs: Any) -> Any:
         if in_shadow():
             return no_op_step(**kwargs)
-        self._calls.settle()
-        result = stock(optimizer, **kwargs)
+        self._calls.before_update(optimizer, has_gradients=kwargs.get("closure") is None)
+        with self._flags_for("optimizer"):
+            result = stock(optimizer, **kwargs)
         self._after_step(optimizer)
         return result
 
@@ -199,7 +230,7 @@ class FabricRun:
                 run.context.warn_once("epoch", _NO_EPOCH)
             self._steps_taken += 1
             is_blind = not self._has_seen_a_call and self._steps_taken > 1  # One step may only warm the optimizer up.
-            if is_blind and (run.options.strict_stages or (run.is_reduced and not run.why_no_shadow())):
+            if is_blind and (run.options.strict_steps or (run.is_reduced and not run.why_no_shadow())):
                 run.context.warn_once("unseen", _UNSEEN)
 
     def forward_context(self, stock: Callable[[], Any]) -> AbstractContextManager[Any]:
@@ -207,7 +238,9 @@ class FabricRun:
             self.monitor.open()
         is_strict = self._is_strict_call()
         context = hooks.context_for(stock, self._is_mixed, is_strict)
-        return _strictly(context) if is_strict and not strict_state.strict_now() else context
+        if is_strict and not strict_state.strict_now():
+            return _both(context, strict_fp32())
+        return _both(context, self._flags_for_call()) if self._switches_flags else context
 
     def convert_input(self, stock: Callable[[Any], Any], data: Any) -> Any:
         """The first thing that a set-up module calls, with its arguments still uncast."""
@@ -233,6 +266,9 @@ class FabricRun:
     def call_watched(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_closed or not self.monitor.options.enabled:
             return function(*args, **kwargs)
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and turns_gradients_off(function):
+            with torch.no_grad():  # The grad mode tells training from scoring.
+                return self.call_watched(function, args, kwargs)
         is_strict, self._has_seen_a_call = self._is_strict_call(), True
         if torch.compiler.is_compiling():
             self._missed_a_call = True
@@ -242,7 +278,7 @@ class FabricRun:
         return call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
 
     def _is_strict_call(self) -> bool:
-        stages = self.monitor.options.strict_stages
+        stages = self.monitor.options.strict_steps
         if not stages or self._is_closed:
             return False
         return "train" in stages if torch.is_grad_enabled() else any(stage != "train" for stage in stages)
@@ -278,6 +314,6 @@ class FabricRun:
 
 
 @contextmanager
-def _strictly(context: AbstractContextManager[Any]) -> Iterator[None]:
-    with context, strict_fp32():
+def _both(outer: AbstractContextManager[Any], inner: AbstractContextManager[Any]) -> Iterator[None]:
+    with outer, inner:
         yield

@@ -1,9 +1,10 @@
 """Steps and validations, worked out from the calls of a loop that is the user's own."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..._monitor.scheduler import is_scheduled
+from ..._monitor.schedule import is_scheduled
 
 
 @dataclass
@@ -34,14 +35,16 @@ class StepCounter:
         self._last_call[stream] = self.step
         return True
 
-    def starts_evaluation(self, stream: str, every: int | str) -> bool:
-        """Whether a call without gradients opens a validation.
+    def is_evaluation_due(self, stream: str, every: int | str, is_validation_due: Callable[[str, int], bool]) -> bool:
+        """Whether a call without gradients opens a validation that is checked.
 
         One that comes in every step, as a teacher's does, follows the training schedule instead.
         """
         last, self._last_call[stream] = self._last_call.get(stream), self.step
         self._calls_in_step[stream] = self._calls_in_step[stream] + 1 if last == self.step else 0
-        return last is None or self.step > last + 1 or (self.step > last and is_scheduled(self.step, every))
+        if last is None or self.step > last + 1:
+            return is_validation_due(stream, self.step)
+        return self.step > last and is_scheduled(self.step, every)
 
     def name_of_call(self, stream: str) -> str:
         """The same on all ranks that make the same call."""

@@ -29,8 +29,10 @@ class PrecisionGuard(Callback, _StandaloneCallback):
     """Sets the float32 precision policy, keeps marked code in strict FP32, and warns when a run differs from FP32.
 
     Args:
-        policy: "tf32" (or "high"), "fp32" (or "highest"), "medium", "inherit", or a Policy with matmul and conv apart.
-        strict_stages: Stages to run in strict FP32, of "train", "validate", "test" and "predict".
+        policy: "tf32" (or "high"), "tf32-train" (FP32 outside the training step), "fp32" (or "highest"), "medium",
+            "inherit", or a Policy with matmul and conv apart.
+        strict_stages: Stages to run in strict FP32, of "train", "validate", "test", "predict", "transfer",
+            "optimizer" and "epoch_end".
         strict_modules: Names or globs of submodules to run in strict FP32, torchmetrics objects included.
         strict_functions: Dotted paths of functions and methods to run in strict FP32.
         schedule: The policy from a given epoch on, such as {0: "tf32", 90: "fp32"}.
@@ -40,7 +42,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         grad_tolerance: The same for the gradient. The default is 0.1 for TF32 and 0.3 for 16-bit types.
         metric_tolerance: The same for values logged in validation and test steps. The default is 0.05. It also takes
             "off", or a mapping from names or globs, such as {"val_ece": "off", "val_*": 0.02}.
-        on_divergence: "warn", "raise", "fallback" (all strict from there on) or "pin" (only the culprits).
+        on_divergence: "warn", "raise", "fallback" (all strict from there on) or "pin" (only the lines at fault).
         emulate: Whether to make this device behave like a GPU that has TF32.
         enabled: With False the guard does nothing.
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
@@ -138,14 +140,17 @@ class PrecisionGuard(Callback, _StandaloneCallback):
             self._run.expect(batch_idx)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._run and not pl_module.automatic_optimization:  # Such a step returns only after its weights changed.
+        if self._run and self._run.is_manual:  # Such a step returns only after its weights changed.
             self._run.watch_loss(loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        self._monitor.settle()
+        if self._run:
+            self._run.before_update(optimizer)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._monitor.settle()
+
+    on_predict_end = on_test_end
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run:
@@ -169,10 +174,10 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         if self._run:
             self._run.expect(batch_idx, dataloader_idx)
 
-    on_test_batch_start = on_validation_batch_start
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         if self._run:
-            self._run.in_flight = None
+            self._run.after_batch()
 
-    on_validation_batch_end = on_test_batch_end = on_train_batch_end
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end

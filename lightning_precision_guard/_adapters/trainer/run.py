@@ -3,21 +3,26 @@
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from ..._monitor.monitor import Monitor
+from ..._monitor.run import PrecisionRun
+from ..._replay.current import in_shadow
 from ..._replay.step import Step
 from ..._strict import strict_state
 from ..._strict.region import is_marked
 from ..._utils.patching import wrap
 from .. import common, lightning_private
+from .batches import RawBatches
+from .unchecked import unchecked_hooks
 
 STATE_KEY = "PrecisionGuard"
 _METHODS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
-_CONTEXTS = {"train": "train_step_context", "validate": "val_step_context", "test": "test_step_context"}
+_PREFIXES = {"train": "train", "validate": "val", "test": "test", "predict": "predict"}
 _READS_ITERATOR = "takes its batches from dataloader_iter, which a replay would use up. Have it take the batch"
 
 
@@ -27,12 +32,19 @@ class TrainerRun:
     def __init__(self, monitor: Monitor, trainer: Any, module: Any, main_stage: str) -> None:
         self._monitor, self._trainer, self._module, self.main_stage = monitor, trainer, module, main_stage
         self._batch_index = self._loader_index = 0
-        self._expected = False
-        self._last_training_step = -1
+        self._expected = self._knows_epoch = self.is_manual = False
+        self._last_training_step, self._stage, self._was_checked = -1, main_stage, False
+        self._batches: RawBatches | None = None
+        # Kept here, as each of the Trainer's properties would cost every step some Python calls.
+        self._number, self._optimizers, self._scaler = 0, list[Any](), None
+        self._started: set[str] = set()
+        """The loaders that have given a batch in this loop."""
         self.in_flight: Callable[[], Step] | None = None
         """Describes the real step, until its batch ends."""
         self._undo = monitor.open()
         lightning_private.on_any_exception(trainer, self._undo, self._abort)
+        if monitor.options.shadow and str(trainer.precision).endswith("16-true"):
+            wrap(self._undo, trainer.precision_plugin, "convert_module", monitor.casts.convert)
         if main_stage != "train":
             load = partial(monitor.load_state_dict, keep_report=True)
             lightning_private.on_saved_state(trainer, self._undo, STATE_KEY, load)
@@ -44,6 +56,9 @@ class TrainerRun:
         run, step = self._monitor.run, lightning_private.logging_step(self._trainer)
         assert run is not None
         run.enter_stage(stage, step)
+        self._stage, self._started, self.is_manual = stage, set(), not self._module.automatic_optimization
+        self._optimizers = self._trainer.optimizers
+        self._scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         if stage == "train" and run.context.mirror:  # The sanity check has emptied `callback_metrics`.
             run.context.mirror(run.context.latest)
 
@@ -54,12 +69,84 @@ class TrainerRun:
         context.mirror = self._mirror
         # A marked step makes its whole stage strict, which also covers the metrics' `compute` at its end.
         marked = [stage for stage, name in _METHODS.items() if is_marked(getattr(self._module, name))]
-        strict_stages = tuple(dict.fromkeys((*monitor.options.strict_stages, *marked)))
+        strict_stages = tuple(dict.fromkeys((*monitor.options.strict_steps, *marked)))
         monitor.begin(context, self.main_stage, trainer.current_epoch, self._step_number, strict_stages)
         if strict_stages or monitor.options.on_divergence in ("pin", "fallback") or monitor.saved.fell_back:
             wrap(self._undo, plugin, "forward_context", _forward_context)
-        for stage in _CONTEXTS:
+        if monitor.options.switches_flags:
+            self._switch_flags()
+        for stage in _METHODS:
             wrap(self._undo, trainer.strategy, _METHODS[stage], partial(self._step, stage))
+        if run := monitor.run:
+            self._watch_beside_steps(run)
+
+    def _watch_beside_steps(self, run: PrecisionRun) -> None:
+        trainer, casts_batches = self._trainer, run.context.casts_weights
+        if not (run.options.shadow and self._monitor.beside):
+            return
+        self._monitor.beside.callbacks = trainer.callbacks
+        lightning_private.before_metrics_compute(trainer, self._undo, self._before_epoch_end)
+        for hook in unchecked_hooks(self._module, run):
+            run.saved.add_unchecked(hook)
+        batches = RawBatches(self._module, trainer.datamodule, self._wants_raw_batch)
+        if casts_batches or batches.has_hook:
+            self._batches = batches
+            wrap(self._undo, trainer.strategy, "batch_to_device", batches.batch_to_device)
+        if casts_batches:
+            wrap(self._undo, trainer.precision_plugin, "convert_input", batches.convert_input)
+
+    def _wants_raw_batch(self, loader_index: int | None) -> bool:
+        run, stream = self._monitor.run, f"{self._stage} {loader_index}"
+        if not (run and self._monitor.watches(self._stage)) or self._trainer.sanity_checking or in_shadow():
+            return False
+        if not (run.context.casts_weights or (run.is_fast("transfer") and run.is_fast(self._stage))):
+            return False
+        if self._stage == "train":
+            stream, is_first = "train", self._step_number != self._last_training_step
+        elif loader_index is None:  # The next batch is of the same loader as the last, unless that was its last.
+            stream = f"{self._stage} {self._loader_index}"
+            is_first = not (self._started and self._has_next_batch(self._stage))
+        else:
+            is_first = stream not in self._started
+        self._started.add(stream)
+        return self._monitor.wants_raw_batch(self._stage, stream, self._step_number, is_first)
+
+    def before_update(self, optimizer: Any) -> None:
+        self._monitor.settle()
+        if beside := self._monitor.beside:
+            beside.before_update(optimizer, self._optimizers, self._scaler, self._number, self._describe_work)
+
+    def after_batch(self) -> None:
+        self.in_flight, run, beside = None, self._monitor.run, self._monitor.beside
+        if run and beside and run.half:
+            beside.after_batch(self._stage, self._batch_index)
+
+    def _before_epoch_end(self) -> None:
+        was_checked, self._was_checked = self._was_checked, False
+        if (beside := self._monitor.beside) and not self._trainer.sanity_checking:
+            beside.before_epoch_end(self._stage, self._step_number, was_checked, self._describe_work)
+
+    def _describe_work(self, stage: str, **fields: Any) -> Step:
+        trainer, number = self._trainer, self._step_number
+        return common.describe_step(
+            trainer, trainer.precision_plugin, self._monitor.run, (), stage, number=number, **fields
+        )
+
+    def _describe_with_hooks(self, describe: Callable[[], Step]) -> Step:
+        step, uncast = self._batches.with_hooks(describe()) if self._batches else (describe(), {})
+        return common.with_uncast(step, self._monitor.casts, uncast) if self._monitor.takes_whole_steps else step
+
+    def _switch_flags(self) -> None:
+        """The optimizer calls the step through its closure, and a manual step calls the optimizer. So these nest."""
+        strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
+        parts = [(strategy, name, stage) for stage, name in _METHODS.items()]
+        parts += [(plugin, "backward", "train"), (plugin, "optimizer_step", "optimizer")]
+        for owner, name, stage in (*parts, (strategy, "batch_to_device", "transfer")):
+            wrap(self._undo, owner, name, partial(self._with_flags, stage))
+
+    def _with_flags(self, stage: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._monitor.run.flags_for(stage) if self._monitor.run and not in_shadow() else nullcontext():
+            return method(*args, **kwargs)
 
     @property
     def _step_number(self) -> int:
@@ -74,6 +161,7 @@ class TrainerRun:
     def follow_epoch(self) -> None:
         if run := self._monitor.run:
             run.set_epoch(self._trainer.current_epoch, self._step_number)
+            self._knows_epoch = True
 
     def expect(self, batch_index: int, loader_index: int = 0) -> None:
         """The Tuner calls no batch hook, so its steps pass unwatched, as do L-BFGS's further calls."""
@@ -83,21 +171,33 @@ class TrainerRun:
         """Stands for the strategy's step: after all batch hooks, and outside Lightning's autocast."""
         monitor = self._monitor
         if self._expected and (run := monitor.run):
-            self._expected, number, trains = False, self._step_number, stage == "train"
+            self._expected, trains = False, stage == "train"
+            self._number = number = lightning_private.logging_step(self._trainer)
             run.watch_flags(number)
-            if trains and run.epoch != self._trainer.current_epoch:  # A resume may skip the epoch's start.
+            if trains and not self._knows_epoch:  # A resume may skip the epoch's start.
                 self.follow_epoch()
             if monitor.watches(stage):
                 stream = stage if trains else f"{stage} {self._loader_index}"
                 describe = partial(self._describe, stage, stream, args, kwargs)
-                is_first = number != self._last_training_step if trains else self._batch_index == 0
-                self._last_training_step = number if trains else self._last_training_step
-                if trains or not self._trainer.sanity_checking:
-                    monitor.before_step(stage, stream, number, is_first, describe)
+                whole = partial(self._describe_with_hooks, describe)
+                if trains:
+                    monitor.before_step(stage, stream, number, number != self._last_training_step, whole)
+                    self._last_training_step = number
+                elif not self._trainer.sanity_checking:
+                    is_first = self._batch_index == 0 and monitor.is_validation_due(stream, number, self._is_ending())
+                    monitor.before_step(stage, stream, number, is_first, whole)
+                    self._was_checked |= is_first
                 self.in_flight = describe
         result = real_step(*args, **kwargs)
-        self.watch_loss(result)
+        if self.in_flight:
+            monitor.after_step(result, self.in_flight)
         return result
+
+    def _is_ending(self) -> bool:
+        """Whether the fit is known to take no further step."""
+        trainer = self._trainer
+        is_last_epoch = 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch + 1
+        return 0 <= trainer.max_steps <= trainer.global_step or (is_last_epoch and trainer.is_last_batch)
 
     def watch_loss(self, result: Any) -> None:
         if self.in_flight:
@@ -122,8 +222,8 @@ class TrainerRun:
             kwargs=kwargs,
             number=self._step_number,
             stream=stream,
-            compares="loss" if trains else "logs",
-            context=getattr(plugin, _CONTEXTS[stage]),
+            compares="loss" if trains else "outputs" if stage == "predict" else "logs",
+            context=getattr(plugin, f"{_PREFIXES[stage]}_step_context"),
             has_next=trains or self._has_next_batch(stage),
             is_final=self.main_stage != "train",
             barrier=None if trains else f"{stream}/{self._step_number}/{self._batch_index}",  # A rank may have none.
@@ -131,7 +231,7 @@ class TrainerRun:
         )
 
     def _has_next_batch(self, stage: str) -> bool:
-        counts = self._trainer.num_val_batches if stage == "validate" else self._trainer.num_test_batches
+        counts = getattr(self._trainer, f"num_{_PREFIXES[stage]}_batches")
         count = counts[self._loader_index] if isinstance(counts, list) else counts
         # Of unknown length, it may end on one rank first, which would leave the others waiting in a check.
         return self._trainer.world_size == 1 if math.isinf(count) else self._batch_index + 1 < count

@@ -1,0 +1,164 @@
+"""Notices 16-bit weights and moving averages that stand still because their updates round away."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._check.formats import format_name
+from .._check.message import mixed_precision
+from .._flags.autocast import HALF_DTYPES
+from .._replay.variants import entries
+from .._utils.torch_private import version
+from .._utils.wording import listed
+from .sampling import sample, spacing
+
+WINDOWS = (32, 128, 256, 500, 1000, 2000, 5000)
+"""The steps of a run at which the weights are compared with those at the step before in this list."""
+AVERAGES_AFTER = 8
+"""So many steps after each, the averages are. Over longer they jump whenever their weight is far enough away."""
+LOOKS = frozenset((*WINDOWS, *(count + AVERAGES_AFTER for count in WINDOWS)))
+
+_STUCK = 0.9  # Healthy runs leave up to 56% of a tensor unmoved in a window, and harmed ones 95% or more.
+_SPACINGS = 8  # Noise lets a weight drift a fifth of the most that it could, and Kahan summation may hold one back.
+_STUCK_AVERAGE, _MOST_SPACINGS = 0.95, 24  # Stochastic rounding moves an eighth of these, at a decay of 0.999.
+_FEWEST_WEIGHTS, _FEWEST_AVERAGES, _MOST_NAMED, _MOST_ITEMS = 8, 32, 4, 4096
+
+
+class _Snapshot(NamedTuple):
+    """A sample of one tensor."""
+
+    values: Tensor
+    pull: Tensor
+    """In spacings: for a weight the size of one update, and for an average the distance from its weight."""
+    writes: int
+
+    @staticmethod
+    def of(tensor: Tensor, pull: Tensor) -> "_Snapshot":
+        values = sample(tensor)
+        return _Snapshot(values, pull / spacing(values, tensor.dtype), version(tensor))
+
+
+class LostUpdates:
+    """Compares samples of the 16-bit tensors at both ends of a few windows."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, _Snapshot] = {}
+        self._averages: dict[str, _Snapshot] = {}
+
+    def look(self, tensors: Mapping[str, Tensor], optimizers: Iterable[Any], count: int, step: int) -> str | None:
+        """Call it before the update, after ``count`` earlier ones. Returns the warning, if there is one."""
+        groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+        owners = {id(weight): (optimizer, group) for optimizer, group in groups for weight in group["params"]}
+        trained = {name: tensor for name, tensor in tensors.items() if id(tensor) in owners and tensor.requires_grad}
+        halves = {name: t for name, t in tensors.items() if t.dtype in HALF_DTYPES and t.layout == torch.strided}
+        lags = _lags({name: t for name, t in halves.items() if name not in trained and "running_" not in name}, trained)
+        earlier, self._averages = self._averages, _snapshots(halves, lags)
+        if count not in WINDOWS:
+            return _describe(_stuck_averages(earlier, self._averages), halves, AVERAGES_AFTER, step, are_weights=False)
+        sizes = {name: _update_size(tensor, *owners[id(tensor)]) for name, tensor in halves.items() if name in trained}
+        earlier, self._weights = self._weights, _snapshots(halves, sizes)
+        length = count - WINDOWS[WINDOWS.index(count) - 1]
+        return _describe(_stuck_weights(earlier, self._weights, length), halves, length, step, are_weights=True)
+
+
+def _snapshots(tensors: Mapping[str, Tensor], pulls: Mapping[str, Tensor | None]) -> dict[str, _Snapshot]:
+    return {name: _Snapshot.of(tensors[name], pull) for name, pull in pulls.items() if pull is not None}
+
+
+def _pairs(
+    earlier: Mapping[str, _Snapshot], later: Mapping[str, _Snapshot]
+) -> Iterator[tuple[str, _Snapshot, _Snapshot]]:
+    for name, now in later.items():
+        if name in earlier and earlier[name].values.shape == now.values.shape:
+            yield name, earlier[name], now
+
+
+def _stuck_weights(earlier: Mapping[str, _Snapshot], later: Mapping[str, _Snapshot], length: int) -> dict[str, Tensor]:
+    """For each stuck tensor, which of the elements that should have moved have not."""
+    found = {
+        # A zero rounds no update away. A mask holds it.
+        name: (then.values == now.values)[(torch.minimum(then.pull, now.pull) * length > _SPACINGS) & (now.values != 0)]
+        for name, then, now in _pairs(earlier, later)
+    }
+    return {
+        name: same for name, same in found.items() if len(same) >= _FEWEST_WEIGHTS and same.float().mean() >= _STUCK
+    }
+
+
+def _stuck_averages(earlier: Mapping[str, _Snapshot], later: Mapping[str, _Snapshot]) -> dict[str, Tensor]:
+    """The same. A frozen teacher lags too, but is not written."""
+    found = {}
+    for name, then, now in _pairs(earlier, later):
+        lags = torch.stack([then.pull, now.pull])
+        is_written = now.writes - then.writes >= AVERAGES_AFTER / 2 or not torch.equal(then.values, now.values)
+        if is_written and (lagging := ((lags > _SPACINGS) & (lags < _MOST_SPACINGS)).all(0)).any():
+            found[name] = (then.values == now.values)[lagging].cpu()
+    same = torch.cat([torch.zeros(0), *found.values()])
+    return found if len(same) >= _FEWEST_AVERAGES and same.mean() >= _STUCK_AVERAGE else {}
+
+
+def named_tensors(owners: Mapping[str, object]) -> dict[str, Tensor]:
+    """The tensors of modules and callbacks that are given by their prefixes, each under its first name."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for prefix, owner in owners.items():
+        for name, tensor in _tensors_in(owner, prefix):
+            found.setdefault(id(tensor), (name.lstrip("."), tensor))
+    return dict(found.values())
+
+
+def _tensors_in(owner: object, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(owner, nn.Module):
+        yield from (*owner.named_parameters(prefix), *owner.named_buffers(prefix))
+    for name, value in vars(owner).items():
+        if isinstance(value, nn.Module) and not isinstance(owner, nn.Module):
+            yield from _tensors_in(value, f"{prefix}.{name}")
+        elif isinstance(value, (dict, list)) and len(value) <= _MOST_ITEMS:
+            yield from ((f"{prefix}.{name}[{key!r}]", item) for key, item in entries(value) if isinstance(item, Tensor))
+
+
+def _update_size(weight: Tensor, optimizer: Any, group: Mapping[str, Any]) -> Tensor | None:
+    """Adam and its kin move a weight by about the learning rate, whatever its gradient."""
+    if weight.grad is None or weight.grad.layout != torch.strided or not group.get("lr"):
+        return None
+    gradient = sample(weight.grad).abs()
+    is_plain = isinstance(optimizer, torch.optim.SGD)
+    return float(group["lr"]) * (gradient / (1 - min(group["momentum"], 0.99)) if is_plain else gradient > 1e-7)
+
+
+def _lags(averages: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+    """The distance of each from the nearest trained weight of its shape, if that is near."""
+    twins, lags = dict[torch.Size, Tensor](), dict[str, Tensor | None]()
+    for name, average in averages.items():
+        if average.shape not in twins and (alike := [t for t in trained.values() if t.shape == average.shape]):
+            twins[average.shape] = torch.stack([sample(weight).to(alike[0].device) for weight in alike])
+        if average.shape in twins:
+            values = sample(average)
+            distances = (twins[average.shape].to(values.device) - values).abs()
+            lag = distances[distances.sum(1).argmin()]
+            lags[name] = lag if lag.sum() < values.abs().sum() else None
+    return lags
+
+
+def _describe(
+    stuck: Mapping[str, Tensor], tensors: Mapping[str, Tensor], length: int, step: int, are_weights: bool
+) -> str | None:
+    if not (names := list(stuck)):
+        return None
+    share = torch.cat([same.cpu() for same in stuck.values()]).float().mean()
+    format, more = format_name(tensors[names[0]].dtype, emulated=False), len(names) - _MOST_NAMED
+    shown = listed([*names[:_MOST_NAMED], *[f"{more} more"] * (more > 0)])
+    if are_weights:
+        fix = f"use precision={mixed_precision(format)} with float32 weights, or an optimizer with Kahan summation"
+        effect = "training is harmed, as these weights do not learn."
+    else:
+        with_weights = any(tensor.requires_grad for tensor in tensors.values())
+        fix = "keep the moving average in float32" + f", as precision={mixed_precision(format)} does" * with_weights
+        effect = "the average no longer follows the trained weights."
+    return (
+        f"PrecisionGuard: training under {format} differs from FP32 at step {step}.\n"
+        f"  {share:.0%} of the elements that should move stood still for {length} steps\n"
+        f"  cause: the updates of {shown} round away, as they are under half the spacing of {format}.\n"
+        f"  fix: {fix}\n  effect: {effect}"
+    )

@@ -1,0 +1,107 @@
+"""Checks an optimizer's own work, where that has matmuls."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._locate.scopes import WorkCount
+from .._replay.step import Step
+from .._utils.torch_private import tree_leaves, unhooked_step
+from .sampling import sample
+from .scheduler import CheckScheduler
+
+_LOOK_AHEAD, _LOOK_AGAIN_AT = 64, (128, 1024, 8192)  # A preconditioner may start after a warm-up.
+_UPDATES = 2  # The second shows what the first has left in the state, such as a new preconditioner.
+# An error feeds back through the state, and can grow from a tenth of its tolerance to NaN between two checks.
+_NEAR, _WATCH_AFTER, _MOST_WATCHES = 0.1, 8, 16
+
+
+class UpdateChecks:
+    """The checks of one optimizer. They wait for the steps on which it does most work, such as every tenth."""
+
+    def __init__(self, optimizer: Any, scheduler: CheckScheduler) -> None:
+        self._scheduler, self._stream = scheduler, f"optimizer {type(optimizer).__name__}"
+        # Of torch's own, only Muon has matmuls, and it makes them in bf16 by design.
+        self.is_needed = not str(getattr(getattr(type(optimizer), "step", None), "__module__", "")).startswith("torch.")
+        self._count, self._last_number, self._is_waiting = -1, -1, False
+        self._watch_at, self._watches, self._has_matmuls = -1, 0, False
+        self._phase: tuple[int, int] | None = None
+
+    def before_update(self, optimizer: Any, number: int, describe: Callable[..., Step]) -> None:
+        if number == self._last_number:  # It may call its closure several times.
+            return
+        self._count, self._last_number = self._count + 1, number
+        if not self._has_matmuls and self._count not in (0, *_LOOK_AGAIN_AT):
+            return
+        self._phase = self._phase if self._has_matmuls else None
+        self._is_waiting |= self._count == self._watch_at
+        self._is_waiting |= self._phase is None or self._scheduler.is_due("optimizer", self._stream, number, True)
+        if not self._is_waiting or (self._phase and self._count % self._phase[1] != self._phase[0]):
+            return
+        step = _describe(optimizer, self._stream, describe)
+        if self._phase is None:
+            self._look_ahead(step)
+        else:
+            self._is_waiting, before = False, self._scheduler.latest
+            self._scheduler.check(step)
+            check = self._scheduler.latest
+            is_near = check and check is not before and (check.grad_error or 0) > _NEAR * (check.grad_tolerance or 1)
+            if is_near and self._watches < _MOST_WATCHES:
+                self._watch_at, self._watches = self._count + _WATCH_AFTER, self._watches + 1
+
+    def _look_ahead(self, step: Step) -> None:
+        work = _WorkByUpdate()
+        counted = replace(step, args=(step.args[0], _LOOK_AHEAD, work.note))
+        self._has_matmuls = self._scheduler.has_float32_matmuls(counted, work, self._scheduler.ranks)
+        amounts = [later - earlier for earlier, later in pairwise(work.totals)]
+        heavy = [index for index, amount in enumerate(amounts, 1) if amount > min(amounts)]
+        period = heavy[-1] - heavy[-2] if len(heavy) > 1 else max(heavy, default=1)
+        own = (self._count + max(heavy, default=0)) % period, period
+        self._phase = self._scheduler.ranks.all_gather("phase", own)[0]
+
+
+class _WorkByUpdate(WorkCount):
+    """Also keeps the count after each update."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.totals: list[int] = []
+
+    def note(self) -> None:
+        self.totals.append(self.fast)
+
+
+def _describe(optimizer: Any, stream: str, describe: Callable[..., Step]) -> Step:
+    weights = _weights_of(optimizer)
+    gradients = [weight.grad for weight in weights if weight.grad is not None and not weight.grad.is_sparse]
+    state = [leaf for leaf in tree_leaves(list(optimizer.state.values())) if isinstance(leaf, Tensor)]
+    step = describe("optimizer", function=_update, args=(optimizer, _UPDATES), kwargs={}, stream=stream)
+    title, writes = f"the update of {type(optimizer).__name__}", [*weights, *gradients, *state]
+    own: dict[str, Any] = {
+        "half": None,
+        "scale_loss": None,
+        "inputs": [*gradients, *(t for t in state if t.dim() and t.layout == torch.strided)],
+    }
+    return replace(step, compares="update", title=title, writes=writes, **own)
+
+
+def _weights_of(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+
+
+def _update(optimizer: Any, count: int, after_each: Callable[[], None] = lambda: None) -> Tensor | None:
+    """A sample of what ``count`` updates with the present gradients do to the weights."""
+    weights = _weights_of(optimizer)
+    before = [sample(weight) for weight in weights]
+    step = unhooked_step(optimizer)
+    closure = {"closure": lambda: torch.zeros(())} if "closure" in inspect.signature(step).parameters else {}
+    for _ in range(count):
+        step(**closure)
+        after_each()
+    moves = [(sample(weight) - old).cpu() for weight, old in zip(weights, before, strict=True)]
+    return torch.cat(moves) if moves else None
