@@ -40,7 +40,7 @@ def complaints(monkeypatch):
     def listening(forward):
         def call(*args):
             with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
+                warnings.simplefilter("always", append=True)  # A trial of the search has a filter of its own.
                 result = forward(*args)
             heard.extend(str(warning.message) for warning in caught)
             return result
