@@ -39,8 +39,13 @@ def complaints(monkeypatch):
 
     def listening(forward):
         def call(*args):
+            if any(
+                action == "ignore" and text and text.match("RNN module weights")
+                for action, text, *_ in warnings.filters
+            ):
+                return forward(*args)  # A trial of the search, whose complaint no user sees.
             with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always", append=True)  # A trial of the search has a filter of its own.
+                warnings.simplefilter("always")
                 result = forward(*args)
             heard.extend(str(warning.message) for warning in caught)
             return result
