@@ -10,7 +10,7 @@ from .._locate.scopes import WorkCount
 from .._options import Options
 from .._records import Check
 from .._replay.replayer import Adjustments, Hooks, Replayer
-from .._replay.step import Step
+from .._replay.step import UPDATING_STAGES, Step
 from .._replay.variants import AS_TRAINED, Variant
 from .._utils.distributed import RankGroup
 from .divergence import Divergence, locate
@@ -85,7 +85,7 @@ def run_check(
     is_confirmed = math.isinf(excess) if confirms == "infinite" else excess > 0
     if confirms == "repeated" and readings:
         history.note(differences, readings)
-        trains, is_last = step.stage in ("train", "optimizer"), step.is_final and not step.has_next
+        trains, is_last = step.stage in UPDATING_STAGES, step.is_final and not step.has_next
         is_confirmed = any(history.confirms(name, reading, trains, is_last) for name, reading in readings.items())
         wants_more = any(history.wants_more(name, reading, differences[name]) for name, reading in readings.items())
 

@@ -3,11 +3,11 @@
 import inspect
 import linecache
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .._records import Culprit
 from .._replay.widening import half_among
 from .._strict import functions, strict_state
 from .._strict.region import runs_later
+from .._strict.rewrite import codes_in
 from .._utils.torch_private import current_backward_id
 from .._utils.user_code import Function, find_functions, is_installed
 from .pins import display_name
@@ -132,7 +133,7 @@ class Profile:
         """The scopes of the step, those with the least work first, and so each before the scopes around it."""
         sizes, roots = self.sizes(), [entry, *self._roots, *self.stacks.globals.values()]
         own = _live_functions({key[0] if is_line(key) else key for key in sizes}, roots)
-        self.functions = {inner: f for f in own.values() for inner in _defined_in(f.__code__)} | own
+        self.functions = {Function.of(inner): f for f in own.values() for inner in codes_in(f.__code__)} | own
         for stack in self.operations:
             for key, outer in pairwise(stack):
                 if isinstance(key, str) and (lines := lines_of(stack[stack.index(outer) :])):
@@ -195,12 +196,6 @@ def _live_functions(ran: set[Key], roots: list[Any]) -> dict[Function, FunctionT
 
 def _is_markable(function: FunctionType, work: int) -> bool:
     return not runs_later(function) and (work > 0 or function.__code__.co_filename not in TORCH_FUNCTIONS)
-
-
-def _defined_in(code: CodeType) -> Iterator[Function]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from (Function.of(constant), *_defined_in(constant))
 
 
 def _is_forward() -> bool:

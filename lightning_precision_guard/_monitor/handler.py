@@ -9,7 +9,7 @@ from .._check.divergence import Divergence
 from .._check.failure_file import save_failure
 from .._check.message import describe
 from .._records import Event
-from .._replay.step import Step
+from .._replay.step import UPDATING_STAGES, Step
 from .._utils.distributed import RankGroup
 from .._utils.errors import PrecisionDivergenceError, PrecisionDivergenceWarning, describe_error
 from .._utils.wording import listed
@@ -31,11 +31,7 @@ class DivergenceHandler:
     def wants_divergences(self, stage: str) -> bool:
         """Whether one would be news, or be acted on. It differs between ranks after a check that only some made."""
         reacts = self._run.options.on_divergence != "warn" and not self._why_no_fix
-        return (
-            reacts
-            or not self._run.saved.report.diverged
-            or (stage in ("train", "optimizer") and self._told_only_of_logs)
-        )
+        return reacts or not self._run.saved.report.diverged or (stage in UPDATING_STAGES and self._told_only_of_logs)
 
     def react(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
         """Record the divergence and fix it if asked to. Returns what is left to announce."""
@@ -51,7 +47,7 @@ class DivergenceHandler:
         is_first, had_pins = was_announced or not report.diverged, bool(run.saved.pins)
         follows_logs, self._told_only_of_logs = (
             self._told_only_of_logs,
-            is_first and step.stage not in ("train", "optimizer"),
+            is_first and step.stage not in UPDATING_STAGES,
         )
         report.diverged = True
         self._record(divergence, adds=had_pins or follows_logs)

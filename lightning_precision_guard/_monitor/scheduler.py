@@ -15,7 +15,7 @@ from .._locate.scopes import WorkCount
 from .._records import Check
 from .._replay.replayer import Adjustments
 from .._replay.signals import signals_deferred
-from .._replay.step import Step
+from .._replay.step import UPDATING_STAGES, Step
 from .._report.summary import closing_line
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import PrecisionDivergenceError, describe_error, is_out_of_memory, log
@@ -45,7 +45,7 @@ class CheckScheduler:
         self._validations = ValidationSchedule(run.options.check_every_n_steps)
         self._training_streams: set[str] = set()
         self._streams_in_doubt: set[str] = set()
-        self._has_tried = self._has_checked = self._has_skipped = self._has_told_of_gap = False
+        self._has_tried = self._has_skipped = self._has_told_of_gap = False
         self._diagnoses, self._counts = 0, Counter[str]()
         self._diagnosed: BaseException | None = None
         # A short test after a fit must not replace the fit's figure.
@@ -61,7 +61,7 @@ class CheckScheduler:
     def is_due(self, stage: str, stream: str, number: int, is_first: bool) -> bool:
         """The answer is the same on every rank."""
         every, follows_up = self._run.options.check_every_n_steps, self._follow_ups.get(stream, 0) > 0
-        if stage not in ("train", "optimizer"):
+        if stage not in UPDATING_STAGES:
             return is_first or follows_up
         # A run that resumes from an unchecked one, or leaves FP32 by its schedule, should not wait 500 steps.
         is_overdue = every == "auto" and not (self._has_tried or self._saved.judges)
@@ -144,7 +144,7 @@ class CheckScheduler:
             self.skip(f"the {step.stage} step returned and logged nothing to compare", quietly=True)
             self._saved.add_unchecked(f"the {step.stage} step, which gives nothing to compare")
             return None
-        if not (step.is_reduced or self._has_checked):
+        if not (step.is_reduced or self.latest):
             self._context.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
         self._record(result.check)
         if step.stage == "train" and not step.title:
@@ -154,7 +154,7 @@ class CheckScheduler:
             if any(wishes):
                 self._streams_in_doubt.add(step.stream)
         if result.wants_follow_up and any(wishes):
-            self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage in ("train", "optimizer") else 1
+            self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage in UPDATING_STAGES else 1
         return result.divergence or next(filter(None, unshared_ones), None)
 
     def _compare_scoring(self, step: Step, ranks: RankGroup) -> None:
@@ -210,7 +210,6 @@ class CheckScheduler:
             )
 
     def _record(self, check: Check) -> None:
-        self._has_checked = True
         self._saved.add_check(check)
         self._counts[check.stage] += 1
         self.latest = check
@@ -221,7 +220,7 @@ class CheckScheduler:
         message = self._handler.react(divergence, step, ranks) if divergence else None
         if divergence and ranks.is_distributed == self._context.ranks.is_distributed:
             self._follow_ups.clear()  # Never on one rank alone, as the others would come to the checks that it drops.
-            if self._run.options.on_divergence == "pin" and step.stage in ("train", "optimizer"):
+            if self._run.options.on_divergence == "pin" and step.stage in UPDATING_STAGES:
                 self._streams_in_doubt.add(step.stream)  # The pins were chosen on one batch.
         if check or divergence:
             self._run.log(step.number, **(_readings(check) if check else {}))
@@ -266,7 +265,7 @@ class CheckScheduler:
         self._note_cost()
         self._handler.save_report()
         self._publish()
-        if completed and self._has_skipped and not self._has_checked and self._run.main_stage != "predict":
+        if completed and self._has_skipped and not self.latest and self._run.main_stage != "predict":
             reasons = "; ".join(self._saved.report.skipped[:3])
             text = f"no check could be made, so this run was never compared with FP32: {reasons}."
             self._context.warn_once("unchecked", text)

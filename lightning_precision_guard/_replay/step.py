@@ -8,6 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+UPDATING_STAGES = ("train", "optimizer")
+"""Those whose errors reach the weights, and which come at every step."""
+
 
 @dataclass
 class Step:

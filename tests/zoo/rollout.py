@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.zoo.parts import loaders
+from tests.zoo.rollout_validated import motion
 
 SOURCE = "https://github.com/tier4/Diffusion-Planner/pull/295"
 FORMAT = "tf32"
@@ -17,12 +18,6 @@ SHOWS_IN = "prediction"
 VAL_METRIC = "rollout_error"
 HIGHER_IS_BETTER = False
 STAGE = "predict"
-
-
-def _motion(state, steps):
-    angle = steps * torch.tensor([0.02, 0.03, 0.05])
-    x, v = state.chunk(2, -1)
-    return torch.cat([x * angle.cos() + v * angle.sin(), v * angle.cos() - x * angle.sin()], -1)
 
 
 class Model(L.LightningModule):
@@ -49,10 +44,10 @@ class Model(L.LightningModule):
 
 def score(predictions):
     start, end = torch.cat(predictions, 1)
-    return F.l1_loss(end, _motion(start, 1000))
+    return F.l1_loss(end, motion(start, 1000))
 
 
 def build(seed: int = 0) -> tuple[L.LightningModule, DataLoader, DataLoader]:
     torch.manual_seed(seed)
     state = torch.randn(32768, 6)
-    return Model(), *loaders((state, _motion(state, 1) + 3e-3 * torch.randn_like(state)), 128, 128, seed)
+    return Model(), *loaders((state, motion(state, 1) + 3e-3 * torch.randn_like(state)), 128, 128, seed)

@@ -20,7 +20,7 @@ VAL_METRIC = "val_rollout_error"
 HIGHER_IS_BETTER = False
 
 
-def _motion(state, steps):
+def motion(state, steps):
     angle = steps * torch.tensor([0.02, 0.03, 0.05], device=state.device)
     x, v = state.chunk(2, -1)
     return torch.cat([x * angle.cos() + v * angle.sin(), v * angle.cos() - x * angle.sin()], -1)
@@ -38,7 +38,7 @@ class Model(L.LightningModule):
         state = batch[0]
         for _ in range(1000):
             state = self.advance(state)
-        self.log("val_rollout_error", F.l1_loss(state, _motion(batch[0], 1000)))
+        self.log("val_rollout_error", F.l1_loss(state, motion(batch[0], 1000)))
 
     def configure_optimizers(self):
         opt = torch.optim.SGD(self.parameters(), lr=1.0)
@@ -48,4 +48,4 @@ class Model(L.LightningModule):
 def build(seed: int = 0) -> tuple[L.LightningModule, DataLoader, DataLoader]:
     torch.manual_seed(seed)
     state = torch.randn(32768, 6)
-    return Model(), *loaders((state, _motion(state, 1) + 3e-3 * torch.randn_like(state)), 128, 128, seed)
+    return Model(), *loaders((state, motion(state, 1) + 3e-3 * torch.randn_like(state)), 128, 128, seed)
