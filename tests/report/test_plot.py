@@ -1,5 +1,7 @@
 import io
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import matplotlib
 import pytest
@@ -56,3 +58,13 @@ def test_threads_that_draw_at_once_leave_the_settings_as_they_were(report):
     with ThreadPoolExecutor(3) as pool:
         assert len(set(pool.map(as_png, [report] * 3))) == 1
     assert dict(dict.items(matplotlib.rcParams)) == before
+
+
+def test_the_plot_shows_no_folder_of_the_machine(located):
+    folder = Path.cwd()
+    located.sites = [replace(site, file=str(folder / "model.py")) for site in located.sites]
+    located.culprits = [replace(culprit, file=str(folder / "model.py")) for culprit in located.culprits]
+    text = "".join(item.get_text().strip() for item in as_figure(located).texts)
+    assert "At fault: model.py:80" in text
+    assert "Culprit: training_step (model.py:20)" in text
+    assert folder.name not in text
