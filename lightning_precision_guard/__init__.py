@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from ._flags.override import precision_policy
     from ._flags.probe import precision_state
     from ._policy import Policy
-    from ._records import Check, Culprit, Limit, PrecisionState, Report, Site
+    from ._records import Check, Culprit, Limit, Pin, PrecisionState, Report, Site
     from ._replay.current import in_shadow
     from ._strict.region import strict_fp32
+    from ._tools.apply_pins import apply_pins
     from ._tools.audit import assert_precision_safe, audit, replay_failure
     from ._tools.compare import compare_policies
     from ._utils.errors import PrecisionDivergenceError, PrecisionDivergenceWarning, PrecisionGuardWarning
@@ -25,6 +26,7 @@ __all__ = [
     "Check",
     "Culprit",
     "Limit",
+    "Pin",
     "Policy",
     "PrecisionDivergenceError",
     "PrecisionDivergenceWarning",
@@ -34,6 +36,7 @@ __all__ = [
     "PrecisionState",
     "Report",
     "Site",
+    "apply_pins",
     "assert_precision_safe",
     "audit",
     "compare_policies",
@@ -54,9 +57,10 @@ _HOMES = {
     "._flags.override": ["precision_policy"],
     "._policy": ["Policy"],
     "._flags.probe": ["precision_state"],
-    "._records": ["Check", "Culprit", "Limit", "PrecisionState", "Report", "Site"],
+    "._records": ["Check", "Culprit", "Limit", "Pin", "PrecisionState", "Report", "Site"],
     "._replay.current": ["in_shadow"],
     "._strict.region": ["strict_fp32"],
+    "._tools.apply_pins": ["apply_pins"],
     "._tools.audit": ["assert_precision_safe", "audit", "replay_failure"],
     "._tools.compare": ["compare_policies"],
 }

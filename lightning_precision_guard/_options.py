@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
 from ._policy import TF32, Policy, as_policy
+from ._records import Pin
+from ._report.pin_sources import read_pins
 from ._utils.choices import choose
 
 StepStage = Literal["train", "validate", "test", "predict"]
@@ -34,6 +36,7 @@ class Options:
     emulate: bool = False
     enabled: bool = True
     save_failure: bool = False
+    pins: tuple[Pin, ...] = ()
 
     @classmethod
     def parse(cls, arguments: Mapping[str, Any]) -> "Options":
@@ -48,6 +51,11 @@ class Options:
     def strict_steps(self) -> tuple[str, ...]:
         """The strict stages that have a step. The others are the work around the steps."""
         return tuple(stage for stage in self.strict_stages if stage in get_args(StepStage))
+
+    @property
+    def cures(self) -> bool:
+        """Whether a divergence changes the precision of the run."""
+        return self.on_divergence in ("pin", "fallback")
 
     @property
     def switches_flags(self) -> bool:
@@ -152,6 +160,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "policy": lambda option, value: as_policy(value),
     "strict_stages": _stages,
     **dict.fromkeys(("strict_modules", "strict_functions"), _names),
+    "pins": lambda option, value: () if value is None else tuple(read_pins(value)),
     "schedule": _schedule,
     "check_every_n_steps": _interval,
     "on_divergence": lambda option, value: choose(option, value, get_args(Reaction)),

@@ -1,8 +1,11 @@
 """What the guard finds, as plain data."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from ._utils.user_code import short_path
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Culprit:
     file: str
     line: int
     kind: str = "function"
-    """"function" or "module"."""
+    """"function" or "module". A pin's scope may also be the whole "model"."""
     target: str | None = None
     """Its entry for ``strict_functions`` or ``strict_modules``. None for a function that no dotted path reaches."""
     source: str = ""
@@ -122,10 +125,22 @@ class Pin:
     """Whether 16-bit casts, factories and autocast inside it are undone too, which ``strict_fp32`` does not do."""
     narrows: bool = False
     """Whether the statement's results go back to 16 bits, for code that cannot take float32."""
+    model: str | None = None
+    """The class of the model that it is for, in the report of a program that runs several."""
 
     @property
     def name(self) -> str:
         return f"{os.path.basename(self.scope.file)}:{self.line}" if self.statement else self.scope.name
+
+
+WHOLE_MODEL = Pin(Culprit("the whole model", "", 0, "model"))
+"""Stands for a fallback that nothing narrower could replace."""
+
+
+def portable(pins: Iterable[Pin]) -> list[Pin]:
+    """Each pin once, without the folders of this machine."""
+    scopes = ((pin, replace(pin.scope, file=short_path(pin.scope.file), source="")) for pin in pins)
+    return list(dict.fromkeys(replace(pin, scope=scope) for pin, scope in scopes))
 
 
 @dataclass(frozen=True)
@@ -159,9 +174,12 @@ class Report:
     """The lines at fault. ``culprits`` has the scopes around them."""
     fast_share: float | None = None
     """The share of the matmul and convolution work that stays in reduced precision once the fix is in."""
+    pins: list[Pin] = field(default_factory=list)
+    """The fix, for :func:`apply_pins` and the option ``pins``: what was pinned, or what a replay has shown to cure."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Report()) | state)  # A pickle may be older than some of the fields.
+        # A pickle may be older than some of the fields. The fix was then to mark the culprits whole.
+        vars(self).update(vars(Report(pins=portable(map(Pin, state["culprits"])))) | state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as JSON (``.json``), one self-contained page (``.html``) or a plot (``.png``)."""

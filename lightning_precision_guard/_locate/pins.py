@@ -1,9 +1,10 @@
 """Puts pins in force, given only their records, which is all that another rank or a resumed run has."""
 
+import inspect
 import ntpath
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from types import CodeType, FunctionType
 from typing import Any
@@ -45,6 +46,19 @@ def _occurrences(wanted: list[str], statements: list[Statement]) -> list[list[St
     return [run for run in runs if run and [statement.spelling for statement in run] == wanted]
 
 
+def describe_lost(pins: Iterable[Pin]) -> str:
+    """Name the pins that match nothing."""
+
+    def describe(pin: Pin) -> str:
+        scope, file = pin.scope, ntpath.basename(pin.scope.file)
+        if scope.kind == "module":
+            return f"The model has no submodule {scope.name!r}."
+        what = f"line `{pin.statement}` of {scope.name} ({pin.name})" if pin.statement else f"function {scope.name}"
+        return f"The {what} is gone or has changed, or {file} is not imported."
+
+    return " ".join(map(describe, pins))
+
+
 class Pinner:
     """Finds functions, and the submodules of the models in ``roots``, by name, and marks them.
 
@@ -53,7 +67,7 @@ class Pinner:
     """
 
     def __init__(self, roots: Sequence[nn.Module], near: Iterable[object] = (), for_replays: bool = False) -> None:
-        self._for_replays = for_replays
+        self._roots, self._for_replays = roots, for_replays
         self._modules = [named_modules(root) for root in roots]
         self._near = [*(module for root in roots for module in root.modules()), *near]
         self._functions: dict[Culprit, list[Any]] = {}
@@ -72,11 +86,20 @@ class Pinner:
     def resolve(self, path: str) -> Callable[..., Any]:
         return functions.resolve(path, self._near)
 
+    def own_among(self, pins: Iterable[Pin]) -> list[Pin]:
+        """Leave out those that are for another of a program's models."""
+        classes = {None, *(cls.__qualname__ for root in self._roots for cls in type(root).__mro__)}
+        return [replace(pin, model=None) for pin in pins if pin.model in classes]
+
     def pin(self, pin: Pin, undo: ExitStack) -> bool:
         """Keep the pin in force until ``undo`` closes. False if its scope or its statement no longer exists."""
         scope, strength = pin.scope, Strength.STRICT
         if pin.overrides_casts:
             strength = Strength.NARROWS if pin.narrows else Strength.OVERRIDES_CASTS
+        if scope.kind == "model":
+            for root in self._roots:
+                mark_module(root, undo, strength)
+            return True
         if scope.kind == "module":
             return self.mark_modules(scope.name, undo, strength)
         if scope not in self._functions:
@@ -89,8 +112,7 @@ class Pinner:
         return any(results)
 
     def _find(self, scope: Culprit) -> list[Any]:
-        with suppress(ValueError):
-            return [self.resolve(scope.target or "")]
+        """A file may be imported under another name than in training, and its code may have moved to another file."""
         name = ntpath.basename(scope.file)  # It splits the paths of any system.
 
         def is_home(file: object) -> bool:
@@ -99,12 +121,25 @@ class Pinner:
         def holds_it(function: FunctionType) -> bool:
             return is_home(lines.original_code(function).co_filename) and bool(_definitions(function, scope))
 
+        by_path = _loaded_function(scope)
+        if by_path and is_home(lines.original_code(inspect.unwrap(by_path)).co_filename):
+            return [by_path]
         namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
         homes = [namespace for namespace in namespaces if is_home(namespace.get("__file__"))]
         found = list(dict.fromkeys(map(functions.owner_of, find_functions([*self._near, *homes], holds_it))))
         # Names need not be unique, so those that are still in the recorded place come first.
-        found = [f for f in found if lines.original_code(f).co_filename == scope.file] or found
-        return [f for f in found if any(code.co_firstlineno == scope.line for code in _definitions(f, scope))] or found
+        found = [f for f in found if lines.original_code(f).co_filename.endswith(scope.file)] or found
+        found = [f for f in found if any(code.co_firstlineno == scope.line for code in _definitions(f, scope))] or found
+        return found or [by_path] * bool(by_path)
+
+
+def _loaded_function(scope: Culprit) -> Any:
+    """The function at the scope's dotted path, or None. A pin may come from a file, so nothing is imported for it."""
+    found = sys.modules.get((scope.target or "").removesuffix(f".{scope.name}"))
+    for name in scope.name.split("."):
+        found = inspect.getattr_static(found, name, None)
+    found = found.__func__ if isinstance(found, (staticmethod, classmethod)) else found
+    return found if callable(found) and isinstance(inspect.unwrap(found), FunctionType) else None
 
 
 def _codes(found: Iterable[Any]) -> list[Any]:

@@ -1,10 +1,11 @@
 """What a guard remembers, in a checkpoint and between runs."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from .._check.verdict import ErrorHistory, upgrade_history
-from .._records import Check, Culprit, Event, Pin, Report
+from .._records import Check, Culprit, Event, Pin, Report, portable
 from .._report.plain import from_plain, parse, to_plain
 
 VERSION = 2
@@ -28,6 +29,17 @@ class GuardState:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The pickles of release 0.1 hold this object, with the culprits themselves for pins."""
         vars(self).update(state, pins=[Pin(pin) if isinstance(pin, Culprit) else pin for pin in state["pins"]])
+
+    def new_among(self, pins: Iterable[Pin]) -> list[Pin]:
+        """Those that are not in force."""
+        return [pin for pin in pins if portable([pin])[0] not in portable(self.pins)]
+
+    def add_pins(self, pins: Iterable[Pin]) -> None:
+        self.pins += self.new_among(pins)
+        self.add_to_fix(self.pins)
+
+    def add_to_fix(self, pins: Iterable[Pin]) -> None:
+        self.report.pins = portable([*self.report.pins, *pins])
 
     def add_check(self, check: Check) -> None:
         checks = self.report.checks

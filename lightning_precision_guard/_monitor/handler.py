@@ -8,8 +8,9 @@ from contextlib import suppress
 from .._check.divergence import Divergence
 from .._check.failure_file import save_failure
 from .._check.message import describe
-from .._records import Event
+from .._records import WHOLE_MODEL, Event
 from .._replay.step import UPDATING_STAGES, Step
+from .._report.files import REPORT_FILE
 from .._utils.distributed import RankGroup
 from .._utils.errors import PrecisionDivergenceError, PrecisionDivergenceWarning, describe_error
 from .._utils.wording import listed
@@ -44,7 +45,7 @@ class DivergenceHandler:
             return self._react_alone(divergence, message)
         was_announced = any(unshared is not None for unshared in ranks.all_gather("unshared", self.unshared and True))
         self.unshared = None
-        is_first, had_pins = was_announced or not report.diverged, bool(run.saved.pins)
+        is_first, had_pins = was_announced or not report.diverged, report.diverged and bool(run.saved.pins)
         follows_logs, self._told_only_of_logs = (
             self._told_only_of_logs,
             is_first and step.stage not in UPDATING_STAGES,
@@ -70,13 +71,14 @@ class DivergenceHandler:
 
     def tell_of_loss(self, message: str, step: int, ranks: RankGroup) -> None:
         """For what 16-bit state loses over many steps. No replay shows that, and no pin helps."""
-        if self._run.options.on_divergence in ("pin", "fallback"):
+        if self._run.options.cures:
             message += "\n  action: none. Neither a pin nor a fallback changes the type of a stored tensor."
         self._tell(message, step, ranks)
 
     def tell_of_gap(self, message: str, step: int, ranks: RankGroup) -> None:
         """For weights that score otherwise in FP32 than in the format that they were trained in."""
-        if self._run.options.on_divergence in ("pin", "fallback"):
+        if self._run.options.cures:
+            self._run.saved.add_to_fix([WHOLE_MODEL])
             self._run.fall_back(step)
             message += "\n  action: falling back: everything runs in FP32 from here on."
         self._tell(message, step, ranks)
@@ -107,6 +109,7 @@ class DivergenceHandler:
         report, search = self._run.saved.report, divergence.search
         report.culprits = list(dict.fromkeys((*report.culprits * adds, *search.culprits)))
         report.sites = list({(site.file, site.line): site for site in (*report.sites * adds, *search.sites)}.values())
+        self._run.saved.add_to_fix(search.fix.pins if search.fix else [])
         if search.fix or not adds:
             report.fast_share = search.fix.fast_share if search.fix else None
 
@@ -123,12 +126,12 @@ class DivergenceHandler:
 
     def _fix(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
         run, search = self._run, divergence.search
-        if run.options.on_divergence not in ("pin", "fallback"):
+        if not run.options.cures:
             return None
         for judge in run.saved.judges.values():
             judge.votes.clear()
         pins = search.fix.pins if search.fix and divergence.can_be_pinned else []
-        is_new = not set(pins) <= set(run.saved.pins) and len(run.saved.pins) < _MOST_PINS
+        is_new = run.saved.new_among(pins) and len(run.saved.pins) < _MOST_PINS
         can_fall_back = not divergence.half_weights and (search.whole_step or not search.needs_override)
         if is_new and (run.options.on_divergence == "pin" or not can_fall_back):
             run.pin(pins)
@@ -142,6 +145,7 @@ class DivergenceHandler:
             return None
         if search.whole_step:  # The pins cover other steps that share the code.
             run.pin([*search.whole_step.pins, *pins])
+        run.saved.add_to_fix([] if is_new else [WHOLE_MODEL])
         run.fall_back(step.number)
         run.saved.report.fast_share = 0.0
         why = "pinning does not help, so " if run.options.on_divergence == "pin" else ""
@@ -165,7 +169,7 @@ class DivergenceHandler:
         prefix = ranks.all_gather("folder", prefix)[0]
         if prefix is None or context.ranks.rank != 0:
             return prefix, ""
-        self._report_path = f"{prefix}precision_report.json"
+        self._report_path = prefix + REPORT_FILE
         return prefix, _attempt("report", self._report_path, self._run.saved.report.save)
 
     def _save_files(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str:

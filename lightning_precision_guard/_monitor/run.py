@@ -8,10 +8,10 @@ from .. import _flags
 from .._check.formats import half_weight_type
 from .._flags import environment
 from .._flags.probe import precision_state
-from .._locate.pins import Pinner
+from .._locate.pins import Pinner, describe_lost
 from .._options import Options
 from .._policy import FP32, Policy
-from .._records import Event, Pin, PrecisionState
+from .._records import Event, Pin, PrecisionState, portable
 from .._replay.current import in_shadow
 from .._report.summary import describe_measurement
 from .._strict import strict_state
@@ -96,8 +96,13 @@ class PrecisionRun:
         for path in options.strict_functions:
             with nullcontext() if complete else suppress(ValueError):
                 mark_function(pinner.resolve(path), self._marks)
-        for pin in [pin for pin in self.saved.pins if not pinner.pin(pin, self._marks) and complete]:
-            context.warn_once(f"pin {pin}", _describe_lost(pin))
+        given = pinner.own_among(options.pins)
+        self.saved.add_pins(given)
+        lost = [pin for pin in self.saved.pins if not pinner.pin(pin, self._marks) and complete]
+        if lost_of_given := [pin for pin in portable(lost) if pin in portable(given)]:
+            raise ValueError(f"pins: {describe_lost(lost_of_given)}")
+        for pin in lost:
+            context.warn_once(f"pin {pin}", f"a pin of the checkpoint is left out. {describe_lost([pin])}")
         self.half = context.half
         if context.casts_weights:
             strict_state.run.half_weights = self.half
@@ -151,7 +156,7 @@ class PrecisionRun:
         pinner = Pinner(self.context.modules, self.context.near)
         for pin in pins:
             pinner.pin(pin, self._marks)
-        self.saved.pins += [pin for pin in pins if pin not in self.saved.pins]
+        self.saved.add_pins(pins)
 
     def fall_back(self, step: int) -> None:
         self.saved.fell_back = True
@@ -214,7 +219,7 @@ class PrecisionRun:
             "diverged": saved.report.diverged,
             **readings,
         }
-        if self.options.on_divergence in ("pin", "fallback") or saved.pins or saved.fell_back:
+        if self.options.cures or saved.pins or saved.fell_back:
             values.update(pinned=len({pin.scope for pin in saved.pins}), fallback=saved.fell_back)
         self.context.log({name: float(value) for name, value in values.items() if value is not None}, step)
 
@@ -247,12 +252,3 @@ class PrecisionRun:
         if was_off and self._asked.matmul != "inherit" and self.context.tf32_advice:
             parts.insert(-1, f"ignore {self.context.tf32_advice}, as the policy sets it")
         return "; ".join(parts)
-
-
-def _describe_lost(pin: Pin) -> str:
-    if not pin.statement:
-        return f"the model has no {pin.name}, which the checkpoint had pinned to FP32."
-    return (
-        f"the line `{pin.statement}` of {pin.scope.name}, which the checkpoint had pinned to FP32, is gone or has "
-        "changed. What stands there now is not pinned."
-    )

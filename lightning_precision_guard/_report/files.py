@@ -8,6 +8,8 @@ from .._records import Report
 from .._utils.io import read_bytes, write_atomically
 from .plain import from_plain, to_plain
 
+REPORT_FILE = "precision_report.json"
+
 
 def save(report: Report, path: str | os.PathLike[str]) -> None:
     """Write the report in the format that the suffix names."""

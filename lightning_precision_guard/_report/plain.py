@@ -8,7 +8,7 @@ from reprlib import repr as brief
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from .._records import Report
+from .._records import Pin, Report, portable
 
 FORMAT = "lightning-precision-guard-report"
 VERSION = 2
@@ -43,6 +43,8 @@ def from_plain(data: object) -> Report:
         report: Report = parse(data, Report, "")
     except ValueError as error:
         raise ValueError(f"the report is damaged: {error}") from None
+    if "pins" not in data:  # Its fix was to mark the culprits whole.
+        report.pins = portable(map(Pin, report.culprits))
     if report.state is not None:
         for name in ("matmul", "conv", "rnn"):
             if name not in report.state.flags:

@@ -22,7 +22,7 @@ from .._flags.override import overriding
 from .._flags.probe import has_tf32, precision_state
 from .._options import Options
 from .._policy import TF32, Policy, as_policy
-from .._records import Report
+from .._records import Report, portable
 from .._replay.rng import RandomState
 from .._replay.signals import signals_deferred
 from .._replay.step import Step
@@ -171,5 +171,6 @@ def _audit(step: Step, policy: Policy, options: Options) -> Report:
         search = result.divergence.search
         report.diverged, report.culprits, report.sites = True, search.culprits, search.sites
         report.fast_share = search.fix.fast_share if search.fix else None
+        report.pins = portable(search.fix.pins if search.fix else ())
         report.message = describe(result.divergence, options, subject=name)
     return report

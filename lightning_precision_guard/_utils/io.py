@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 
 def is_url(path: str | os.PathLike[str]) -> bool:
@@ -23,6 +23,11 @@ def is_folder(path: str | os.PathLike[str]) -> bool:
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     with _located(path) as (remote, name):
         return remote.cat_file(name) if remote else Path(name).read_bytes()
+
+
+def open_binary(path: str | os.PathLike[str]) -> IO[bytes]:
+    with _located(path) as (remote, name):
+        return remote.open(name, "rb") if remote else open(name, "rb")
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:

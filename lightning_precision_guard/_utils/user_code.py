@@ -70,10 +70,10 @@ def is_plumbing(file: str) -> bool:
 
 
 def short_path(file: str) -> str:
-    """A library's file from its package on, and any other by its name alone."""
+    """A library's file from its package on, and any other by its name alone. A second call changes nothing."""
     if is_installed(file):
         return file.rpartition(f"-packages{os.sep}")[2]
-    return file if file.startswith("<") else os.path.basename(file)
+    return os.path.basename(file) if os.path.isabs(file) or file.startswith(".") else file
 
 
 def place_among(lines: Iterable[tuple[FrameType, int]]) -> str | None:

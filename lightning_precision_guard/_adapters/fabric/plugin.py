@@ -4,6 +4,7 @@ import copyreg
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -84,6 +85,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,
+        pins: str | os.PathLike | Report | None = None,
     ) -> None:
         self._run = FabricRun(Monitor(Options.parse(locals())))
         word = choose("precision", str(precision), (*_PRECISIONS, *_OLD_WORDS))

@@ -1,5 +1,6 @@
 """``PrecisionGuard``, the Trainer's callback."""
 
+import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -46,6 +47,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         emulate: Whether to make this device behave like a GPU that has TF32.
         enabled: With False the guard does nothing.
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
+        pins: A report, a report file or a checkpoint, whose pins are in force from the start.
     """
 
     __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
@@ -67,6 +69,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,
+        pins: str | os.PathLike | Report | None = None,
     ) -> None:
         self._monitor = Monitor(Options.parse(locals()))
         self._run: TrainerRun | None = None

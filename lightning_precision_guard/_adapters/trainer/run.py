@@ -71,7 +71,7 @@ class TrainerRun:
         marked = [stage for stage, name in _METHODS.items() if is_marked(getattr(self._module, name))]
         strict_stages = tuple(dict.fromkeys((*monitor.options.strict_steps, *marked)))
         monitor.begin(context, self.main_stage, trainer.current_epoch, self._step_number, strict_stages)
-        if strict_stages or monitor.options.on_divergence in ("pin", "fallback") or monitor.saved.fell_back:
+        if strict_stages or monitor.options.cures or monitor.saved.fell_back:
             wrap(self._undo, plugin, "forward_context", _forward_context)
         if monitor.options.switches_flags:
             self._switch_flags()

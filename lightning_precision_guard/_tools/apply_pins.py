@@ -1,0 +1,71 @@
+"""Keeps the pins of a run in force in plain PyTorch."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from reprlib import repr as brief
+from typing import Any
+
+from torch import nn
+
+from .._adapters.lightning_private import is_fabric_module, original_of
+from .._locate.pins import Pinner, describe_lost
+from .._records import Pin, Report
+from .._report.pin_sources import read_pins
+from .._utils.choices import quoted
+
+
+class PinHandle:
+    """What :func:`apply_pins` returns. Its ``pins`` are in force until :meth:`remove`, or the end of its block."""
+
+    def __init__(self, pins: list[Pin], undo: ExitStack) -> None:
+        self.pins, self._undo = pins, undo
+
+    def remove(self) -> None:
+        """Take the pins out. A second call does nothing."""
+        self._undo.close()
+
+    def __enter__(self) -> "PinHandle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def apply_pins(
+    model: nn.Module | Sequence[nn.Module], source: Report | str | os.PathLike[str] | Sequence[Pin]
+) -> PinHandle:
+    """Keep the lines, functions and submodules that a guard found at fault in FP32. It needs no Trainer and no guard.
+
+    Use it in a ``with`` block, or call ``remove()`` on what it returns. A pinned line or function is pinned for all
+    of its callers in the process.
+
+    Args:
+        model: The module that was trained, or a list of those that Fabric set up.
+        source: A :class:`Report`, the path of a report file or a checkpoint, or some of ``report.pins``. Reading a
+            file runs no code from it.
+
+    Raises:
+        ValueError: If a pin matches nothing, in which case none is applied.
+    """
+    models = list(model) if isinstance(model, (list, tuple)) else [model]
+    if not all(isinstance(one, nn.Module) for one in models):
+        raise TypeError(f"apply_pins takes a torch.nn.Module or a list of them, not {brief(model)}.")
+    pinner, stored = Pinner([_unwrapped(one) for one in models]), read_pins(source)
+    pins = pinner.own_among(stored)
+    if stored and not pins:
+        classes = quoted(dict.fromkeys(str(pin.model) for pin in stored))
+        raise ValueError(f"apply_pins: the pins are for {classes}, and the model is of another class.")
+    with ExitStack() as undo:
+        if lost := [pin for pin in pins if not pinner.pin(pin, undo)]:
+            raise ValueError(f"apply_pins: {describe_lost(lost)} No pin was applied.")
+        return PinHandle(pins, undo.pop_all())
+
+
+def _unwrapped(model: Any) -> nn.Module:
+    """A pin names a submodule as the user's own model does."""
+    if is_fabric_module(type(model)):
+        return _unwrapped(original_of(model))
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return _unwrapped(model.module)
+    return getattr(model, "_orig_mod", model)
