@@ -1,3 +1,4 @@
+import inspect
 import re
 import runpy
 import sys
@@ -7,16 +8,45 @@ import pytest
 import torch
 
 import lightning_precision_guard
+from lightning_precision_guard import cli
 from tests.conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+_ENTRY_POINT = """each_entry_point_sets_the_policy_and_logs_it each_entry_point_warns_unmarked_and_is_silent_marked
+    each_entry_point_sets_the_policy_and_logs_it each_entry_point_warns_unmarked_and_is_silent_marked
+    each_entry_point_pins_the_culprit"""
+# For each row of docs/support.md that says yes, the test behind each of its cells.
+SUPPORT = {
+    "Trainer": """policy_holds_during_each_entry_point_only marked_training_has_the_bits_of_fp32 values_can_be_read_back
+        fault_warns_once_and_health_never cure_is_announced_once_and_undone_at_the_end""",
+    "Fabric": """the_policy_holds_from_setup_until_restore a_strict_option_gives_fp32s_bits watch_logs_both_curves
+        a_fault_in_the_loss_needs_watch a_cure_is_announced_once_logged_and_undone""",
+    "LightningCLI": _ENTRY_POINT,
+    "`pytorch_lightning`": _ENTRY_POINT,
+    "`lightning_fabric`": _ENTRY_POINT,
+    "`torch.compile`": """the_policy_holds_in_a_compiled_model a_region_holds_and_the_code_around_it_stays_compiled
+        each_entry_point_sets_the_policy_and_logs_it checks_compile_nothing_and_the_run_stays_compiled
+        pin_cures_a_compiled_model_and_falls_back_in_one_graph""",
+    "DDP, script": """only_rank_0_logs strict_functions_hold_on_every_rank only_rank_0_logs
+        every_step_is_checked_and_training_is_bit_identical a_cure_is_the_same_on_every_rank""",
+    "DDP, spawn and fork": """the_policy_is_set_in_the_children_and_logged
+        a_pinned_run_has_the_bits_of_a_marked_one_without_the_shadow the_policy_is_set_in_the_children_and_logged
+        the_parent_has_the_report the_parent_has_the_report""",
+    "FSDP2": """the_policy_is_set_and_logged a_strict_region_ends_the_fault the_policy_is_set_and_logged
+        the_loss_is_shadowed_and_training_is_bit_identical a_fault_on_one_rank_is_located""",
+}
+
+
+def read(name):
+    return (ROOT / name).read_text(encoding="utf-8")
 
 
 def samples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(samples, PAGES)], ids=lambda page: page.name)
 def test_samples_run(page, monkeypatch):
     """The samples hold their own assertions."""
     script = Path("sample.py").resolve()
@@ -33,7 +63,31 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("name", lightning_precision_guard.__all__)
-def test_public_name_exists_and_is_documented(name):
-    assert getattr(lightning_precision_guard, name).__doc__
-    assert f"`{name}" in (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("page", PAGES[1:], ids=lambda page: page.name)
+def test_the_readme_leads_to_each_page(page):
+    assert f"](docs/{page.name})" in read("README.md")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(module, name) for module in (lightning_precision_guard, cli) for name in module.__all__]
+)
+def test_public_name_exists_and_is_documented(module, name):
+    assert getattr(module, name).__doc__
+    assert f"::: {module.__name__}.{name}" in read("docs/api.md").splitlines()
+
+
+@pytest.mark.parametrize("option", inspect.signature(lightning_precision_guard.PrecisionGuard).parameters)
+def test_each_option_has_a_row(option):
+    assert f"\n| `{option}` |" in read("docs/configuration.md")
+
+
+def test_each_yes_of_the_support_page_has_a_test():
+    table = re.search(r"^\| \| Policy.*?\n\n", read("docs/support.md"), re.DOTALL | re.MULTILINE)[0]
+    rows = [[cell.strip(" ¹²³") for cell in line.split("|")[1:-1]] for line in table.strip().splitlines()[2:]]
+    assert {cell for _, *cells in rows for cell in cells} == {"yes", "no", "untested"}
+    claims = {name: cells.count("yes") for name, *cells in rows if "yes" in cells}
+    assert claims == {name: len(tests.split()) for name, tests in SUPPORT.items()}
+
+    source = "".join(map(read, (ROOT / "tests").rglob("test_*.py")))
+    defined = " ".join(re.findall(r"def (test_\w+)", source))
+    assert [test for tests in SUPPORT.values() for test in tests.split() if test not in defined] == []
