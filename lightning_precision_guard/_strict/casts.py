@@ -13,9 +13,9 @@ from torch import Tensor
 
 from .._flags.autocast import HALF_DTYPES, autocast_devices, switch_autocast
 from .._utils.torch_private import tree_leaves
-from . import strict_state, upcast
+from . import export, exported_block, strict_state, upcast
 from .operations import STARTS_BACKWARD, StrictOperations
-from .region import NEEDS_GRAPH_BREAK, Region, call_strictly, is_packed, never_compiled, strict_fp32
+from .region import NEEDS_GRAPH_BREAK, Region, call_strictly, is_packed, never_compiled, recorded_without_autocast, strict_fp32
 
 _METHODS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS = frozenset(("to", "type", "type_as", *_METHODS))
@@ -131,6 +131,18 @@ class CastOverride(StrictOperations):
             self.__enter__()
 
 
+class _RecordedCastOverride(CastOverride):
+    """The same while ``torch.export`` records the operations."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        with recorded_without_autocast(autocast_devices() if upcast.computes(func, args) else []):
+            return super().__torch_function__(func, types, args, kwargs)
+
+
 def _is_rebuilding() -> bool:
     """Unpickling makes an empty tensor, and then points it at the saved bytes."""
     frame: FrameType | None = sys._getframe(1)
@@ -150,11 +162,12 @@ _open = _OpenRegions()
 
 
 class OverridingCasts:
-    """A ``with`` block that is strict and overrides casts."""
+    """The block of :func:`overriding_casts` outside an export by dynamo."""
 
     @never_compiled
     def __enter__(self) -> None:
-        _open.regions.append(Region(None if CastOverride.active() else CastOverride()))
+        kind = _RecordedCastOverride if export.is_recording() else CastOverride
+        _open.regions.append(Region(None if CastOverride.active() else kind()))
 
     @never_compiled
     def __exit__(self, *exception: object) -> None:
@@ -170,23 +183,38 @@ class OverridingCasts:
         return f"<{NEEDS_GRAPH_BREAK}>"
 
 
-@never_compiled
+def overriding_casts() -> Any:
+    """A ``with`` block that is strict and overrides casts."""
+    return exported_block.ExportedBlock(without_half_dtypes) if export.notice() else OverridingCasts()
+
+
 def narrowed(value: Any) -> Any:
-    """Fit a result of the innermost ``OverridingCasts`` block for 16-bit code, unless an outer one overrides that."""
+    """Fit a result of the innermost ``overriding_casts`` block for 16-bit code, unless an outer one overrides that."""
+    return exported_block.narrowed(value) if export.notice() else _narrowed(value)
+
+
+@never_compiled
+def _narrowed(value: Any) -> Any:
     mode = _open.regions[-1].mode
     return mode.narrow(value) if isinstance(mode, CastOverride) else value
 
 
 def evaluate(expression: Callable[[], Any], overrides_casts: bool, narrows: bool) -> Any:
     """The value of a pinned statement in compiled code."""
+    if export.notice():
+        return _evaluate_in_block(expression, overrides_casts, narrows)
     if strict_state.run.stage_is_strict and not overrides_casts:
         return expression()
-    return _evaluate_in_block(expression, overrides_casts, narrows)
+    return _evaluate_uncompiled(expression, overrides_casts, narrows)
 
 
 @never_compiled
+def _evaluate_uncompiled(expression: Callable[[], Any], overrides_casts: bool, narrows: bool) -> Any:
+    return _evaluate_in_block(expression, overrides_casts, narrows)
+
+
 def _evaluate_in_block(expression: Callable[[], Any], overrides_casts: bool, narrows: bool) -> Any:
-    with OverridingCasts() if overrides_casts else strict_fp32():
+    with overriding_casts() if overrides_casts else strict_fp32():
         value = expression()
         return narrowed(value) if narrows else value
 
@@ -194,6 +222,8 @@ def _evaluate_in_block(expression: Callable[[], Any], overrides_casts: bool, nar
 def call_at(strength: Strength, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if strength == Strength.STRICT:
         return call_strictly(function, args, kwargs)
+    if export.notice():
+        return _evaluate_in_block(lambda: call_strictly(function, args, kwargs), True, strength == Strength.NARROWS)
     return _call_overriding(function, args, kwargs, strength == Strength.NARROWS)
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from .._utils.choices import quoted
-from . import strict_state
+from . import scripting, strict_state
 from .casts import Strength, call_at
 from .modules import is_metric_class, mark_module
 from .operations import StrictOperations
@@ -122,6 +122,17 @@ def mark_function(function: Any, undo: ExitStack, strength: Strength = Strength.
         if function not in _marks:
             _marks[function] = _Mark(function)
         _marks[function].add(strength, undo)
+        undo.enter_context(scripting.watching)
+
+
+def is_pinned(function: FunctionType) -> bool:
+    return function in _marks
+
+
+def lift_marks(undo: ExitStack) -> None:
+    """Give every function its own code and names back, until ``undo`` closes."""
+    for mark in list(_marks.values()):
+        mark.lift(undo)
 
 
 class _Mark:
@@ -131,10 +142,17 @@ class _Mark:
         self._function, self._undo = function, ExitStack()
         self._asked: list[Strength] = []
         self._strength = Strength.STRICT
-        if isinstance(function, FunctionType):
-            intercept(function, self._call, self._undo)
+        self._apply()
+
+    def _apply(self) -> None:
+        if isinstance(self._function, FunctionType):
+            intercept(self._function, self._call, self._undo)
         else:
-            _rebind_everywhere(function, self._call, self._undo)
+            _rebind_everywhere(self._function, self._call, self._undo)
+
+    def lift(self, undo: ExitStack) -> None:
+        self._undo.close()
+        undo.callback(self._apply)
 
     def add(self, strength: Strength, undo: ExitStack) -> None:
         self._asked.append(strength)

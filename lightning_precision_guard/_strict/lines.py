@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+from . import scripting
 from .casts import Strength
 from .functions import body_of, owner_of
 from .rewrite import Place, Source, codes_in, counterpart
@@ -38,6 +39,10 @@ def source_of(function: FunctionType) -> Source | None:
     return _marked[function][0] if function in _marked else Source.of(original_code(function))
 
 
+def pinned_lines(function: FunctionType) -> list[int]:
+    return sorted({line for (line, _), _ in +_marked[function][1]}) if function in _marked else []
+
+
 def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit], undo: ExitStack) -> None:
     """Make statements strict until ``undo`` closes. They may be those of a function that this one defines."""
     function, added = owner_of(function), Counter(edits)
@@ -51,6 +56,7 @@ def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit
 
     counts.update(added)
     undo.callback(take_back)
+    undo.enter_context(scripting.watching)
     _install(function, source, frozenset(+counts))
 
 

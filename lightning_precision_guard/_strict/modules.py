@@ -1,18 +1,21 @@
 """Marks submodules as strict, by name or glob."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import partial
 from types import FunctionType
 from typing import Any
 
 from torch import nn
 
 from .._utils.choices import quoted
-from .._utils.patching import assign, patch
+from .._utils.torch_private import has_script_stub, script_name
 from .._utils.user_code import FRAMEWORKS
+from . import scripting
 from .casts import Strength, call_at
 from .region import runs_later
 
@@ -24,11 +27,32 @@ _FUSED_BY_PARENT = (nn.Linear, nn.LayerNorm, nn.MultiheadAttention)
 class _StrictMethod:
     """Stands for one method on one instance. Unlike a closure, it follows the module into a pickle or a deep copy."""
 
-    strength = Strength.STRICT
+    strength: Strength | None = Strength.STRICT
+    """None once its marks have ended, for the case that somebody else's wrapper still calls it."""
+    asked: Counter[Strength] | None = None
 
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = module, name
+    def __init__(self, module: nn.Module, name: str, strength: Strength | None = None) -> None:
+        self.module, self.name, self.strength = module, name, strength
         self.own = vars(module).get(name)
+
+    def add(self, strength: Strength, undo: ExitStack) -> None:
+        """Of several marks, the strongest counts. One that came with a copy of the module never ends."""
+        self.asked = (self.asked or Counter(filter(None, [self.strength]))) + Counter([strength])
+        self.strength = max(self.asked)
+        undo.callback(self._remove, strength)
+
+    def _remove(self, strength: Strength) -> None:
+        self.asked = Counter(self.asked) - Counter([strength])
+        self.strength = max(self.asked, default=None)
+        if self.asked:
+            return
+        if self.name == "forward":
+            _remove_helpers(self.module)
+        if (attributes := vars(self.module)).get(self.name) is self:
+            if self.own is None:
+                del attributes[self.name]
+            else:
+                attributes[self.name] = self.own
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -37,6 +61,8 @@ class _StrictMethod:
         return inspect.getattr_static(type(self.module), self.name).__get__(self.module, type(self.module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.strength is None:
+            return self.__wrapped__(*args, **kwargs)
         if self.own is not None:
             return call_at(self.strength, self.own, args, kwargs)
         return call_at(self.strength, getattr(type(self.module), self.name), (self.module, *args), kwargs)
@@ -45,7 +71,16 @@ class _StrictMethod:
         """Code that inspects ``forward`` finds what it would on the method."""
         if name in ("__name__", "__qualname__", "__code__", "__defaults__"):
             return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
+        if not scripting.is_asking() or has_script_stub(self):
+            raise AttributeError(name)
+        if name == "__globals__":
+            scripting.tell()
+        return script_name(self.__wrapped__) if name == "_jit_override_qualname" else getattr(self.__wrapped__, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript compiles only real methods. Anyone else who took it for one would call past the mark."""
+        return type(self.__wrapped__) if scripting.is_asking() else type(self)
 
 
 class _MetricState:
@@ -57,9 +92,9 @@ class _MetricState:
     def __call__(self) -> dict[str, Any]:
         state = type(self.metric).__getstate__(self.metric)
         for name in ("update", "compute"):
-            state[name] = method = _StrictMethod(self.metric, name)
+            strength = getattr(vars(self.metric).get(name), "strength", Strength.STRICT)
+            state[name] = method = _StrictMethod(self.metric, name, strength)
             method.own = None  # The copy makes its own wrapper.
-            method.strength = getattr(vars(self.metric).get(name), "strength", method.strength)
         return state
 
 
@@ -97,22 +132,44 @@ def check_patterns(patterns: Iterable[str], modules: Mapping[str, nn.Module]) ->
 
 
 def mark_module(module: nn.Module, undo: ExitStack, strength: Strength = Strength.STRICT) -> None:
-    """Make every way into the module strict: its methods, and its submodules, which others may call directly."""
+    """Make every way into the module strict: its methods, and its submodules, which others may call directly.
+
+    The mark lasts until ``undo`` closes. Several marks on one module may end in any order.
+    """
     for member in module.modules():
         for name in _entry_points(member, all_methods=member is module):
             if not isinstance(vars(member).get(name), _StrictMethod):
                 getattr(member, name)  # A ScriptModule puts its method on the instance at the first access.
-                patch(undo, member, name, _StrictMethod(member, name))
-            if strength > (method := vars(member)[name]).strength:
-                assign(undo, method, "strength", strength)
-        if is_metric(member) and "__getstate__" not in vars(member):
-            patch(undo, member, "__getstate__", _MetricState(member))
+                vars(member)[name] = _StrictMethod(member, name)
+            vars(member)[name].add(strength, undo)
+        if is_metric(member):
+            vars(member).setdefault("__getstate__", _MetricState(member))
     if isinstance(module, _FUSED_BY_PARENT) and _keep_unfused not in module._forward_pre_hooks.values():
-        undo.callback(module.register_forward_pre_hook(_keep_unfused).remove)
+        module.register_forward_pre_hook(_keep_unfused)
+        vars(module._forward_pre_hooks)["values"] = partial(_hooks_in, module._forward_pre_hooks)
+
+
+def _remove_helpers(module: nn.Module) -> None:
+    """Take off what stays on a module for as long as its ``forward`` is marked."""
+    if isinstance(vars(module).get("__getstate__"), _MetricState):
+        del vars(module)["__getstate__"]
+    hooks = module._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if hook is _keep_unfused]:
+        del hooks[key]
+        vars(hooks).pop("values", None)
+
+
+def is_marked_module(module: nn.Module) -> bool:
+    return type(method := vars(module).get("forward")) is _StrictMethod and method.strength is not None
 
 
 def _keep_unfused(module: nn.Module, args: Any) -> None:
     """TransformerEncoderLayer runs one fused kernel in place of its submodules, unless one of them has a hook."""
+
+
+def _hooks_in(hooks: dict[int, Any]) -> list[Any]:
+    """TorchScript would compile ``_keep_unfused``, and wants each hook typed like the module's ``forward``."""
+    return [hook for _, hook in hooks.items() if hook is not _keep_unfused or not scripting.is_asking()]
 
 
 def _entry_points(module: nn.Module, all_methods: bool) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from .._flags.autocast import HALF_DTYPES
@@ -48,6 +49,8 @@ class StrictOperations(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_dynamo_compiling():  # An export has it trace the branches of `torch.cond`, with the modes around them.
+            return func(*args, **kwargs)
         if next_sequence_number() != self._next:
             self._missed_nodes = True
         if func in STARTS_BACKWARD:

@@ -19,7 +19,7 @@ from .._policy import FP32, INHERIT
 from .._utils.errors import PrecisionGuardWarning
 from .._utils.force_eager import force_eager
 from .._utils.torch_private import saved_tensor_hooks, tree_leaves
-from . import backward, strict_state, upcast
+from . import backward, export, exported_block, scripting, strict_state, upcast
 from .operations import StrictOperations
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -46,10 +46,18 @@ def never_compiled(function: _F) -> _F:
     return disable(function)
 
 
+def recorded_without_autocast(devices: list[str]) -> ExitStack:
+    """An exported graph records ``torch.autocast``, and not the switch behind it."""
+    stack = ExitStack()
+    for device in devices:
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
+
+
 class Region:
     """One entry into strict FP32, open until :meth:`close`. Inside another it gets no mode, and uses that one's."""
 
-    __slots__ = ("autocast", "hold", "hooks", "mode")
+    __slots__ = ("autocast", "hold", "hooks", "mode", "outer")
 
     def __init__(self, mode: StrictOperations | None) -> None:
         self.mode = mode
@@ -57,7 +65,11 @@ class Region:
         self.hooks = backward.shield_outer_checkpoint(is_outermost, type(mode) if mode else None)
         self.autocast = autocast_devices()
         # Compiled code would hide its operations, and builds its backward under the flags of a later time.
-        force_eager.__enter__()
+        # An export runs it eagerly anyway, apart from `torch.cond` and its like, which need the compiler.
+        self.outer: Any = force_eager
+        if export.is_recording():
+            self.outer, self.autocast = recorded_without_autocast(self.autocast), []
+        self.outer.__enter__()
         self.hold = FlagOverride(FP32)
         switch_autocast(self.autocast, False)
         strict_state.thread.regions += 1
@@ -77,7 +89,7 @@ class Region:
             strict_state.thread.regions -= 1
             switch_autocast(self.autocast, True)
             self.hold.release()
-            force_eager.__exit__()
+            self.outer.__exit__(None, None, None)
 
 
 def _tell_half_weights(site: object) -> None:
@@ -89,6 +101,8 @@ def _tell_half_weights(site: object) -> None:
 
 
 def call_strictly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if export.notice():
+        return exported_block.call(function, args, kwargs, _has_half_module(function, args))
     if torch.compiler.is_compiling() and strict_state.run.stage_is_strict:
         return function(*args, **kwargs)
     return _call_in_region(function, args, kwargs)
@@ -170,11 +184,13 @@ class _Strict(AbstractContextManager[None]):
 
     @never_compiled
     def __enter__(self) -> None:
+        export.notice()
         mode = None
         if StrictOperations.active() is None:
             is_held = strict_state.run.holds_fp32 and not autocast_devices() and _flags.all_strict()
             # Under 16-bit weights, float32 results could not be narrowed again for the layers after the block.
-            mode = _BlockOperations(upcasts=not strict_state.half_weights(), hooks_nodes=not is_held)
+            kind = StrictOperations if export.is_recording() else _BlockOperations
+            mode = kind(upcasts=not strict_state.half_weights(), hooks_nodes=not is_held)
         _blocks.regions.append(Region(mode))
 
     @never_compiled
@@ -208,7 +224,14 @@ def strict_fp32(function: Any = None, /) -> Any:
     """
     if function is not None:
         return _decorate(function)
-    return nullcontext() if torch.compiler.is_compiling() and strict_state.run.stage_is_strict else _Strict()
+    if not torch.compiler.is_compiling():
+        return _Strict()
+    if export.notice():
+        return exported_block.ExportedBlock()
+    return nullcontext() if strict_state.run.stage_is_strict else _Strict()
+
+
+vars(strict_fp32)["__prepare_scriptable__"] = functools.partial(scripting.instead, scripting.strict_block)
 
 
 def _decorate(function: Any) -> Any:
@@ -226,12 +249,14 @@ def wrap_strictly(function: Callable[..., Any], call: Callable[..., Any]) -> Cal
     """A marked function that runs ``call(function, args, kwargs)``."""
     check_markable(function)
 
-    @functools.wraps(function)
-    def strict_function(*args: Any, **kwargs: Any) -> Any:
-        return call(function, args, kwargs)
+    _call_, _function_ = call, function  # In TorchScript, these names hide the user's globals.
 
-    setattr(strict_function, _TAG, True)
-    return strict_function
+    def strict_function(*args: Any, **kwargs: Any) -> Any:
+        return _call_(_function_, args, kwargs)
+
+    marked = functools.update_wrapper(scripting.scriptable(strict_function, function), function)
+    setattr(marked, _TAG, True)
+    return marked
 
 
 def check_markable(function: object) -> None:

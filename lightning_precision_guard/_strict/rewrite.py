@@ -258,7 +258,7 @@ class _Rewriter(ast.NodeTransformer):
         return nodes
 
     def _block(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        module, name = (region, "strict_fp32") if self._strength == Strength.STRICT else (casts, "OverridingCasts")
+        module, name = (region, "strict_fp32") if self._strength == Strength.STRICT else (casts, "overriding_casts")
         nodes = self._parse(f"from {module.__name__} import {name} as {_HELPER}\nwith {_HELPER}(): del {_HELPER}")
         nodes[-1].body += body
         return nodes

@@ -25,6 +25,7 @@ _VIEWS = frozenset(
     broadcast_to contiguous permute transpose swapaxes swapdims t movedim moveaxis narrow select split split_with_sizes
     tensor_split chunk unbind unfold diagonal""".split()  # noqa: SIM905
 )
+NO_ARITHMETIC = _PASS_THROUGH | _VIEWS
 # These write their running statistics without counting it as a write.
 _UPDATES_STATISTICS = frozenset(("batch_norm", "instance_norm"))
 

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from types import MethodType
+from traceback import walk_stack
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ TENSOR_HOOKS = {name: vars(_C.TensorBase)[name] for name in ("_backward_hooks", 
 GLOBAL_HOOKS = [
     hooks for name, hooks in vars(torch.nn.modules.module).items() if name.startswith("_global_") and "hooks" in name
 ]
+SCRIPT_READERS = ("torch.jit.", "torch._jit_internal", "torch._sources")
+"""The modules in which TorchScript looks at Python objects."""
 
 
 def sequence_number(node: Any) -> int:
@@ -82,6 +85,18 @@ def demands_full_graph(compiler: Any) -> bool:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collectives_started() -> int:
+    """How many the default group has been given. Always 0 for a backend that does not count."""
+    try:
+        return torch.distributed.distributed_c10d._get_default_group()._get_sequence_number_for_group()
+    except (RuntimeError, ValueError):
+        return 0
+
+
+BEFORE_DDP_FORWARD = torch.nn.parallel.DistributedDataParallel, "_pre_forward"
+"""The method in which DDP broadcasts the buffers."""
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -218,3 +233,44 @@ def turns_gradients_off(function: Any) -> bool:
         return False
     contexts = (getattr(cell.cell_contents, "__self__", None) for cell in function.__closure__)
     return any(type(one) is torch.no_grad or (type(one) is torch.inference_mode and one.mode) for one in contexts)
+
+
+def script_starts() -> list[tuple[Any, str]]:
+    """The functions under which ``jit.script`` and ``jit.trace`` read source, if this torch has them."""
+    slots = ((sys.modules.get("torch.jit._script"), "_script_impl"), (sys.modules.get("torch.jit._trace"), "make_module"))
+    return [(owner, name) for owner, name in slots if hasattr(owner, name)]
+
+
+def script_scope(function: Any) -> dict[str, Any]:
+    """The names that TorchScript lets a function's source use."""
+    return torch._jit_internal.get_closure(function) if hasattr(function, "__globals__") else {}
+
+
+def script_name(function: Any) -> str:
+    """The name under which TorchScript keeps a method's overloads."""
+    return torch._jit_internal._qualified_name(function)
+
+
+def is_script_entry(method: object) -> bool:
+    """Whether it has ``@torch.jit.export``."""
+    return type(method) is FunctionType and str(vars(method).get("_torchscript_modifier")).startswith("export")
+
+
+def has_script_stub(method: object) -> bool:
+    """Whether the running ``jit.trace`` has listed it already. ``dir(module)`` repeats a name that is on the instance."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    listing = next((frame for frame in frames if frame.f_code.co_name == "make_stubs_from_exported_methods"), None)
+    return listing is not None and any(stub.original_method is method for stub in listing.f_locals["stubs"])
+
+
+def scripted_from(function: object) -> Callable[..., Any] | None:
+    """The Python function behind a ``ScriptFunction``."""
+    return getattr(function, "_torchdynamo_inline", None)
+
+
+def forget_scripted(value: object) -> None:
+    """Have TorchScript compile a function or a model anew the next time."""
+    if isinstance(value, FunctionType):
+        vars(value)["__disable_jit_function_caching__"] = True
+    for module in value.modules() if isinstance(value, torch.nn.Module) else ():
+        torch.jit._recursive.concrete_type_store.type_store.pop(type(module), None)

@@ -1,0 +1,99 @@
+"""Names the marks that a model's code leads to, without running it."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from .._utils.torch_private import is_script_entry
+from .._utils.user_code import is_plumbing
+from . import functions, lines
+from .modules import is_marked_module, plain_name
+from .region import is_marked, strict_fp32
+from .rewrite import codes_in
+
+
+def marks_in(root: object) -> list[str]:
+    """The marked submodules of a model, and the marks in what each ``forward`` names, at any depth."""
+    found: list[str] = []
+    pending: list[tuple[Any, Any]] = [(root, None)]
+    seen: dict[tuple[int, type], object] = {}
+    for value, owner in pending:
+        if (key := (id(value), type(owner))) in seen:
+            continue
+        seen[key] = value
+        if issubclass(type(value), nn.Module):
+            if value is root or not isinstance(owner, nn.Module):
+                found += _marked_modules(value, "")
+                pending += [(method, module) for module in value.modules() for method in _entries(module)]
+        elif type(value) is MethodType:
+            pending.append((value.__func__, value.__self__))
+        elif type(value) in (staticmethod, classmethod, partial, property):
+            pending += [(getattr(value, name, None), owner) for name in ("__func__", "func", "fget")]
+        elif type(value) is FunctionType:
+            used = list(_used_by(value, owner))
+            found += _marks_on(value, any(item is strict_fp32 for item, _ in used))
+            pending += [(vars(value).get("__wrapped__"), owner), *used]
+        elif callable(value):
+            pending.append((inspect.getattr_static(value, "__call__", None), value))
+    return list(dict.fromkeys(found))
+
+
+def _marked_modules(module: nn.Module, path: str) -> Iterator[str]:
+    if is_marked_module(module):
+        yield plain_name(path) or type(module).__name__
+    else:
+        for name, child in module.named_children():
+            yield from _marked_modules(child, f"{path}.{name}" if path else name)
+
+
+def _entries(module: nn.Module) -> list[object]:
+    exported = [method for cls in type(module).__mro__ for method in vars(cls).values() if is_script_entry(method)]
+    return [inspect.getattr_static(type(module), "forward"), vars(module).get("forward"), *exported]
+
+
+def _marks_on(function: FunctionType, has_block: bool) -> Iterator[str]:
+    name = function.__qualname__.rpartition("<locals>.")[2].replace("_VariableFunctionsClass", "torch")
+    if is_marked(function) or functions.is_pinned(function):
+        yield name
+    if has_block:
+        yield f"a block in {name}"
+    yield from (f"line {line} of {name}" for line in lines.pinned_lines(function))
+
+
+def _used_by(function: FunctionType, owner: object) -> Iterator[tuple[object, object]]:
+    """What the names in a function may stand for, each with the object that has it as an attribute."""
+    code = lines.original_code(function)
+    if is_plumbing(code.co_filename):
+        return
+    names = dict.fromkeys(name for inner in codes_in(code) for name in inner.co_names)
+    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    if "strict_fp32" in names:  # It may be imported in the function.
+        values.append(strict_fp32)
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):
+            values.append(cell.cell_contents)
+    yield from ((value, None) for value in values)
+    holders = [owner, *values]
+    seen = set(map(id, holders))
+    for holder in holders:
+        children = vars(holder)["_modules"] if issubclass(type(holder), nn.Module) else {}
+        # A method of the class comes too, as it may be behind a mark on the instance, or reached by `super()`.
+        for scope in (*map(vars, type(holder).__mro__), children, _attributes(holder)):
+            for value in (scope[name] for name in names if name in scope):
+                yield value, holder
+                if id(value) not in seen:
+                    seen.add(id(value))
+                    holders.append(value)
+
+
+def _attributes(value: object) -> Any:
+    """Those that can be read without running any of the object's code."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
