@@ -1,32 +1,27 @@
-"""Is TF32 worth it? Trains under each policy from the same seeds."""
+"""Which precision is worth it? Trains under each policy from the same seeds."""
 
-import copy
 import inspect
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch import Trainer, seed_everything
-from rich.console import Console
-from rich.progress import Progress
+from lightning.pytorch import Trainer
 
-from ..._flags.probe import precision_state
-from ..._policy import FP32, Policy, as_policy
+from ..._policy import FP32, Policy
 from ..._utils.choices import choose, quoted
 from ..._utils.errors import PrecisionGuardWarning
 from ..import_path import importing_from
 from ..quiet import quietly, without_trace
 from .advice import conclude
+from .candidates import read_candidates
 from .config import from_config
-from .results import Comparison, Run
+from .results import Comparison
+from .series import Series
 from .sources import BadSource, Job, from_factory, load
-from .trial import Trial
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -52,9 +47,12 @@ def compare_policies(
         source: A LightningCLI config's path, or a factory or its name (``"file.py:build"``). A factory returns a fresh
             LightningModule, ``(module, datamodule)`` or ``(module, train loader, validation loader)``. It is called
             after seeding, and with ``seed=`` if it has that parameter.
-        policies: The policies to try. "fp32" is the baseline, and always runs.
+        policies: The policies to try, among which may be "bf16-mixed" and "16-mixed". "fp32" is the baseline, and
+            always runs. A name that ends in "+pins" runs with the pins that the guard finds, and one that ends in
+            "+nopins" without. "bf16-mixed", "16-mixed" and "tf32-train" alone stand for both.
         seeds: How many seeds, or which.
-        emulate: Whether to emulate TF32. The default does so where the device has none.
+        emulate: Whether to emulate TF32. The default does so where the device has none, unless the others
+            beside FP32 are all 16-bit.
         tolerance: The relative change in a metric that does not matter.
         higher_is_better: By metric, where its name does not tell.
         progress: Whether to show a progress bar on standard error.
@@ -63,14 +61,15 @@ def compare_policies(
         data_class: Likewise the LightningDataModule.
         cli_class: The LightningCLI subclass that the config was written for, if it adds or links arguments.
         trainer_options: For the Trainer, such as ``max_steps`` (300 if nothing else ends the run). Of a
-            :class:`PrecisionGuard` among the callbacks, the strict options are kept.
+            :class:`PrecisionGuard` among the callbacks, the strict options and the pins are kept.
 
     Returns:
-        The runs, a summary of each policy and a recommendation. A run that failed is among the runs, with its error.
+        The runs, a summary of each policy, and a recommendation with its config. A run that failed is among the runs,
+        with its error.
     """
-    if isinstance(policies, str | Policy):
-        policies = [policies]
-    chosen = list(dict.fromkeys([FP32, *map(as_policy, policies)]))
+    chosen = read_candidates(policies)
+    if emulate is None and len(chosen) > 1 and all(candidate.policy == FP32 for candidate in chosen):
+        emulate = False  # Nothing asks for TF32, and the emulator would spoil the times.
     seed_list = _seeds(seeds)
     if not 0 <= tolerance < 1:
         raise ValueError(f"tolerance={tolerance!r} is not valid. Give a share, such as 0.01 for 1%.")
@@ -80,16 +79,21 @@ def compare_policies(
         options.update(trainer_options)
         for name in options:
             choose("a Trainer option", name, inspect.signature(Trainer).parameters)
-        runs, trial = _run_all(build, options, chosen, seed_list, emulate, progress)
-        device = precision_state(trial.device).device_name if trial else "No device"
+        series = Series(build, options, emulate, progress)
+        runs = series.run(chosen, seed_list)
 
     logged = {name for run in runs for name in run.metrics_fp32}
     if logged and (unknown := set(higher_is_better or ()) - logged):
         message = f"A direction was given for {quoted(sorted(unknown))}, but the metrics are {quoted(sorted(logged))}."
         warnings.warn(message, PrecisionGuardWarning, stacklevel=2)
-    emulated = trial.emulated if trial else bool(emulate)
     return conclude(
-        runs, device=device, emulated=emulated, tolerance=tolerance, higher_is_better=higher_is_better or {}
+        runs,
+        device=series.device,
+        emulated=series.emulated,
+        tolerance=tolerance,
+        higher_is_better=higher_is_better or {},
+        notes=series.notes,
+        recipes=series.recipes,
     )
 
 
@@ -134,39 +138,3 @@ def _value(text: str) -> Any:
         with suppress(ValueError, yaml.YAMLError):
             return read(text)
     return text
-
-
-def _run_all(
-    build: Callable[[int], Job],
-    options: dict[str, Any],
-    policies: list[Policy],
-    seeds: list[int],
-    emulate: bool | None,
-    show: bool,
-) -> tuple[list[Run], Trial | None]:
-    runs: list[Run] = []
-    trial = None
-    # Redrawn from the training loop and between steps, since a thread of its own would disturb the timing.
-    with Progress(console=Console(stderr=True), auto_refresh=False, disable=not show, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=len(policies) * len(seeds))
-
-        def advance(done: int, share: float) -> None:
-            completed = done + int(50 * share) / 50
-            bar.update(task, completed=completed, refresh=completed != bar.tasks[0].completed)
-
-        for seed in seeds:  # Policies take turns, so that a machine that warms up or gets busy slows all alike.
-            for policy in policies:
-                bar.update(task, description=f"{policy}, seed {seed}", completed=len(runs), refresh=True)
-                try:
-                    with without_trace(), tempfile.TemporaryDirectory() as folder:
-                        seed_everything(seed, workers=True)
-                        job = build(seed)
-                        job.trainer.update(copy.deepcopy(options))  # Callbacks keep state.
-                        trial = Trial(job, policy, seed, emulate, folder)
-                        runs.append(trial.run(partial(advance, len(runs))))
-                except BadSource:
-                    raise
-                except Exception as error:
-                    runs.append(Run(str(policy), seed, error=" ".join(f"{type(error).__name__}: {error}".split())))
-        bar.update(task, description=f"{len(runs)} runs", completed=len(runs))
-    return runs, trial

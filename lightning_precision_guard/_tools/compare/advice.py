@@ -1,11 +1,13 @@
 """From the runs to a summary of each policy and a recommendation."""
 
+import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
 from . import noise
+from .recipe import EVALUATION, Recipe
 from .results import Comparison, Run, Score, Summary
 
 BASELINE = "fp32"
@@ -14,7 +16,14 @@ _WORTHWHILE_SPEEDUP = 1.03
 
 
 def conclude(
-    runs: list[Run], *, device: str, emulated: bool, tolerance: float, higher_is_better: Mapping[str, bool]
+    runs: list[Run],
+    *,
+    device: str,
+    emulated: bool,
+    tolerance: float,
+    higher_is_better: Mapping[str, bool],
+    notes: Sequence[str] = (),
+    recipes: Mapping[str, Recipe] | None = None,
 ) -> Comparison:
     finished: dict[str, dict[int, Run]] = {run.policy: {} for run in runs}
     for run in runs:
@@ -53,7 +62,16 @@ def conclude(
     advice += _on_scoring(summaries.values())
     if names and not seeds_matter:
         advice += " Every seed gave FP32 the same result, so the noise is unknown: does the model fix its own seed?"
-    return Comparison(runs, summaries, recommended, advice, device, emulated)
+    recipe = _with_scoring(recipes[recommended], summaries[recommended]) if recipes and recommended else None
+    return Comparison(runs, summaries, recommended, advice, device, emulated, tuple(notes), recipe)
+
+
+def _with_scoring(recipe: Recipe, summary: Summary) -> Recipe:
+    """The models were judged in FP32, so where that changes a score they have to be used in FP32."""
+    if not any(score.scoring_differs for score in summary.scores.values()):
+        return recipe
+    stages = list(dict.fromkeys([*recipe.strict.get("strict_stages", ()), *EVALUATION]))
+    return replace(recipe, strict={**recipe.strict, "strict_stages": stages})
 
 
 def _time(runs: Iterable[Run]) -> float | None:
@@ -87,6 +105,8 @@ def _recommend(summaries: dict[str, Summary], policies: list[str], metrics: int)
         for other in worthwhile[1:]:  # A later policy has to earn its place by more than timing noise.
             if other.speedup and best.speedup and other.speedup >= _WORTHWHILE_SPEEDUP * best.speedup:
                 best = other
+        if untimed := [other.policy for other in worthwhile if other is not best and not other.speedup]:
+            grounds.insert(0, f"As good, and perhaps faster: {', '.join(untimed)}.")
         return best.policy, " ".join([_in_favour_of(best), *grounds])
     grounds += [f"{summary.policy} does no harm, but is not faster here." for summary in safe]
     if unclear:
@@ -115,5 +135,5 @@ def _on_scoring(summaries: Iterable[Summary]) -> str:
         return ""
     return (
         f" Some metrics change with the precision of evaluation ({'; '.join(differing)}), so evaluate those in "
-        'FP32: strict_stages=["validate", "test", "predict"].'
+        f"FP32: strict_stages={json.dumps(EVALUATION)}."
     )

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import yaml
 
+from .recipe import GUARD_CLASS
 from .sources import BadSource, Job, lightning_package
 
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")
@@ -16,7 +17,6 @@ _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 _UNUSED_KEYS = (*_SUBCOMMANDS, "subcommand", "seed_everything", "ckpt_path", "weights_only", "verbose")
 # Dropped unread: building a logger may create folders or a remote run, and these may name what is not installed.
 _UNUSED_TRAINER_KEYS = ("logger", "profiler", "strategy")
-_GUARD = "lightning_precision_guard.PrecisionGuard"
 
 
 def from_config(
@@ -28,7 +28,7 @@ def from_config(
             'Reading a LightningCLI config needs jsonargparse. In a clone of the project: pip install ".[cli]"',
             name="jsonargparse",
         )
-    config = _read(path)
+    config, has_guard_key = _read(path)
     classes: dict[str, Any] = {}
     for key, given, argument in (("model", model_class, "model_class"), ("data", data_class, "datamodule_class")):
         section = config.get(key)
@@ -51,18 +51,21 @@ def from_config(
 
     def build(seed: int) -> Job:
         cli = read(build=True)
-        return Job(cli.model, datamodule=cli.datamodule, trainer=cli.trainer)
+        has_key = has_guard_key or "precision_guard" in cli.parser.callback_keys
+        return Job(cli.model, datamodule=cli.datamodule, trainer=cli.trainer, has_guard_key=has_key)
 
     read(build=False)
     return build
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> tuple[dict[str, Any], bool]:
+    """The config for a stock CLI, and whether it had a ``precision_guard:`` key."""
     config = _load(path)
     if isinstance(config.get("fit"), dict):
         config = config["fit"]
     elif others := [name for name in _SUBCOMMANDS if name in config and "model" not in config]:
         raise BadSource(f"{path} configures {others[0]!r} only. A comparison trains, so it needs the config of 'fit'.")
+    has_guard_key = "precision_guard" in config
     config = {key: value for key, value in config.items() if key not in _UNUSED_KEYS and value is not None}
     for key, value in config.items():
         if isinstance(value, str) and value.endswith((".yaml", ".yml")):
@@ -73,9 +76,9 @@ def _read(path: Path) -> dict[str, Any]:
     trainer = {key: value for key, value in config.get("trainer", {}).items() if key not in _UNUSED_TRAINER_KEYS}
     if guard := config.pop("precision_guard", None):
         callbacks = trainer.get("callbacks") or []
-        entry = guard if "class_path" in guard else {"class_path": _GUARD, "init_args": guard}
+        entry = guard if "class_path" in guard else {"class_path": GUARD_CLASS, "init_args": guard}
         trainer["callbacks"] = [*(callbacks if isinstance(callbacks, list) else [callbacks]), entry]
-    return {**config, "trainer": trainer}
+    return {**config, "trainer": trainer}, has_guard_key
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..._utils.io import write_atomically
+from .recipe import Recipe
 
 _HEADINGS = ("policy", "ms/step", "speed-up", "metric", "scored in FP32", "scored as trained", "against FP32")
 _CSV_COLUMNS = (
@@ -91,6 +92,27 @@ class Comparison:
     """The recommendation and its grounds, in words."""
     device: str
     emulated: bool
+    notes: tuple[str, ...] = ()
+    """What each search for pins found, and what became of the Trainer's own precision."""
+    _recipe: Recipe | None = None
+
+    @property
+    def config(self) -> str | None:
+        """The recommendation as YAML for a LightningCLI, or None if there is no recommendation."""
+        return self._recipe.as_yaml() if self._recipe else None
+
+    @property
+    def python(self) -> str | None:
+        """The same as a line of Python."""
+        return self._recipe.as_python() if self._recipe else None
+
+    def save_pins(self, path: str | os.PathLike[str] = ".") -> str | None:
+        """Write the recommendation's pins, if it has any, and return the file that ``config`` and ``python`` now name.
+
+        Args:
+            path: A ``.json`` file, or a folder, in which no file is overwritten.
+        """
+        return self._recipe.save_pins(path) if self._recipe else None
 
     def to_csv(self) -> str:
         page = io.StringIO()
@@ -118,7 +140,8 @@ class Comparison:
     def to_markdown(self) -> str:
         rows = [_HEADINGS, ["---"] * len(_HEADINGS), *_rows(self)]
         table = "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
-        return "\n\n".join([_caption(self), table, *_failures(self), self.advice]) + "\n"
+        code = [f"```yaml\n{self.config}```", f"```python\n{self.python}\n```"] if self._recipe else []
+        return "\n\n".join([_caption(self), table, *_failures(self), *self.notes, self.advice, *code]) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the table as CSV (``.csv``) or Markdown (``.md``)."""
@@ -126,7 +149,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         page = io.StringIO()
-        Console(file=page, width=120, force_terminal=False, force_jupyter=False).print(as_rich(self))
+        Console(file=page, width=120, force_terminal=False, force_jupyter=False).print(as_rich(self), crop=False)
         return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
     _repr_markdown_ = to_markdown
@@ -139,7 +162,18 @@ def as_rich(comparison: Comparison) -> Group:
     for *cells, verdict in _rows(comparison):
         table.add_row(*map(Text, cells), Text(verdict, _STYLES.get(verdict, "")))  # Text: names are not markup.
     failures = [Text(line, "red") for line in _failures(comparison)]
-    return Group(Text(_caption(comparison)), table, *failures, Text(comparison.advice, "bold"))
+    words = [*map(Text, comparison.notes), Text(comparison.advice, "bold")]
+    code = [Text(block, no_wrap=True, overflow="ignore") for block in _to_paste(comparison)]
+    return Group(Text(_caption(comparison)), table, *failures, *words, *code)
+
+
+def conclusion(comparison: Comparison) -> str:
+    """What follows the table, for a format that has no room for it."""
+    return "\n".join([*comparison.notes, comparison.advice, *_to_paste(comparison)])
+
+
+def _to_paste(comparison: Comparison) -> list[str]:
+    return [f"\n{comparison.config}\n# Or in Python: {comparison.python}"] if comparison.config else []
 
 
 def renderer_for(path: str | os.PathLike[str]) -> Callable[[Comparison], str]:

@@ -25,6 +25,8 @@ class Job:
     val_loaders: Any = None
     datamodule: Any = None
     trainer: dict[str, Any] = field(default_factory=dict)
+    has_guard_key: bool = False
+    """Whether its CLI takes the guard under ``precision_guard:``."""
 
 
 def from_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[[int], Job]:

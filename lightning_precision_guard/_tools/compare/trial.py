@@ -1,7 +1,9 @@
-"""One run: train under a policy, time the steps, and score the model twice."""
+"""One training: timed and scored twice, or under the shadow, to find pins."""
 
 import importlib
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from statistics import median
 from typing import Any
 
@@ -11,14 +13,19 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 from ..._adapters.trainer.callback import PrecisionGuard
 from ..._flags.probe import has_tf32
-from ..._policy import Policy
+from ..._policy import FP32, Policy
+from ..._records import WHOLE_MODEL, Report, portable
+from ..._utils.errors import PrecisionGuardWarning
 from ..quiet import clock
+from .candidates import Candidate
+from .recipe import Recipe
 from .results import Run
 from .sources import Job, lightning_package, uncompiled
 
 DEFAULT_STEPS = 300
 _WARM_UP_STEPS = 10
 _STRICT_OPTIONS = ("strict_stages", "strict_modules", "strict_functions")
+_SHADOW_OPTIONS = ("check_every_n_steps", "loss_tolerance", "grad_tolerance", "metric_tolerance")
 # Several processes would each start the comparison anew, and the rest would print or write.
 _FIXED = {
     "strategy": "auto",
@@ -36,19 +43,24 @@ _FIXED = {
 class Trial:
     """The training of one job. ``device`` and ``emulated`` are known from construction, also if training fails."""
 
-    def __init__(self, job: Job, policy: Policy, seed: int, emulate: bool | None, folder: str) -> None:
-        self.job, self.policy, self.seed = job, policy, seed
+    def __init__(self, job: Job, candidate: Candidate, seed: int, emulate: bool | None, folder: str) -> None:
+        self.job, self.candidate, self.seed = job, candidate, seed
         module = uncompiled(job.module)
         package: Any = importlib.import_module(str(lightning_package(type(module), "LightningModule")))
+        self.package = package
 
         # The module's own callbacks would replace ours, so they pass through the same sieve as the Trainer's.
         callbacks = [*_as_list(job.trainer.get("callbacks")), *_as_list(module.configure_callbacks())]
         module.configure_callbacks = list
-        guards = [callback for callback in callbacks if isinstance(callback, PrecisionGuard)]
+        guards = [callback._monitor.options for callback in callbacks if isinstance(callback, PrecisionGuard)]
         self.strict: dict[str, Any] = {
-            name: [entry for guard in guards for entry in getattr(guard._monitor.options, name)]
+            name: list(dict.fromkeys(entry for guard in guards for entry in getattr(guard, name)))
             for name in _STRICT_OPTIONS
         }
+        self.shadow = {name: getattr(guard, name) for guard in guards[-1:] for name in _SHADOW_OPTIONS}
+        # A pin of the whole model would make every row FP32.
+        own_pins = portable(pin for guard in guards for pin in guard.pins if pin.scope != WHOLE_MODEL.scope)
+        self.own_pins = Report(pins=own_pins) if own_pins else None
         unwanted = (package.callbacks.Checkpoint, package.callbacks.ProgressBar, package.callbacks.ModelSummary)
         callbacks = [callback for callback in callbacks if not isinstance(callback, (PrecisionGuard, *unwanted))]
 
@@ -56,23 +68,76 @@ class Trial:
         ends = any(options.get(name) not in (None, -1) for name in ("max_steps", "max_epochs", "max_time"))
         if not ends and not any(isinstance(callback, package.callbacks.EarlyStopping) for callback in callbacks):
             options["max_steps"] = DEFAULT_STEPS
-        self.trainer = package.Trainer(**{**options, "logger": _NoLogger(folder), "default_root_dir": folder})
+        self.trainer = self._build_trainer({**options, "logger": _NoLogger(folder), "default_root_dir": folder})
         self.device: torch.device = self.trainer.strategy.root_device
         self.emulated = not has_tf32(self.device) if emulate is None else emulate
 
-    def run(self, on_progress: Callable[[float], None]) -> Run:
-        job, stopwatch = self.job, _Stopwatch(on_progress)
+    def _build_trainer(self, options: dict[str, Any]) -> Any:
+        package, precision, plugins = self.package, self.candidate.precision, _as_list(options.get("plugins"))
+        others = [plugin for plugin in plugins if not isinstance(plugin, package.plugins.Precision)]
+        own_plugin = next((plugin for plugin in plugins if plugin not in others), None)
+        self.has_own_plugin, self.needs_cpu_plugin = own_plugin is not None, False
+        self.own_precision = str(own_plugin.precision if own_plugin else options.get("precision") or "32-true")
+        if precision is None:
+            return package.Trainer(**options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*AMP with fp16 is not supported on CPU")
+            trainer = package.Trainer(**{**options, "precision": precision, "plugins": others or None})
+        if precision == "16-mixed" and trainer.precision != precision:  # On a CPU, Lightning takes bfloat16 instead.
+            trainer.strategy.precision_plugin = package.plugins.MixedPrecision(precision, "cpu")
+            self.needs_cpu_plugin = True
+        return trainer
+
+    def recipe(self, pins: Report | None) -> Recipe:
+        keeps_plugin = self.has_own_plugin and self.candidate.precision is None
+        precision = None if keeps_plugin else self.trainer.precision
+        recipe = Recipe(self.candidate.policy, precision, self.strict, pins or self.own_pins)
+        recipe.has_guard_key = self.job.has_guard_key
+        if self.has_own_plugin and not keeps_plugin:
+            recipe.remarks.append("Remove your own precision plugin.")
+        if self.needs_cpu_plugin and self.emulated:  # Then the advice is for a GPU.
+            recipe.remarks.append("For a GPU. On a CPU, Lightning turns 16-mixed into bf16-mixed.")
+        elif self.needs_cpu_plugin:
+            recipe.cpu_plugin = f"{self.package.__name__}.plugins.MixedPrecision"
+            recipe.remarks.append("For a CPU. On a GPU, write precision: 16-mixed and no plugin.")
+        return recipe
+
+    def run(self, pins: Report | None, on_progress: Callable[[float], None]) -> Run:
+        policy, stopwatch = self.candidate.policy, _Stopwatch(on_progress)
+        options = {**self.strict, "pins": pins or self.own_pins}
+        self._guard(policy, shadow=False, **options)
+        self._fit(stopwatch)
+        self._guard(policy, shadow=False, **options)
+        as_trained = self._score()
+        return Run(str(self.candidate), self.seed, stopwatch.seconds_per_step(), as_trained, self._score_in_fp32())
+
+    def search(self, on_progress: Callable[[float], None]) -> Report:
+        """Train and validate under ``on_divergence="pin"``, and return the report."""
+        options = {**self.strict, **self.shadow, "pins": self.own_pins}
+        guard = self._guard(self.candidate.policy, on_divergence="pin", **options)
+
+        def after_step(share: float) -> None:
+            on_progress(share)
+            self.trainer.should_stop |= fell_back(guard.report)
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PrecisionGuardWarning)  # The notes tell what it found.
+            self._fit(_Stopwatch(after_step))
+            if not fell_back(guard.report):
+                self._score()  # A short fit may end before its first validation.
+        return guard.report
+
+    def _guard(self, policy: Policy, **options: Any) -> PrecisionGuard:
+        guard = PrecisionGuard(policy, emulate=self.emulated, **options)
+        others = [callback for callback in self.trainer.callbacks if not isinstance(callback, PrecisionGuard)]
+        self.trainer.callbacks = [guard, *others]
+        return guard
+
+    def _fit(self, stopwatch: Callback) -> None:
+        job = self.job
         self._reseed()
-        self._guard(self.policy, self.strict)
         self.trainer.callbacks.append(stopwatch)
         self.trainer.fit(job.module, job.train_loaders, job.val_loaders, job.datamodule)
-        as_trained = self._score(self.policy, self.strict)
-        in_fp32 = self._score(Policy("fp32", "fp32"), {"strict_stages": ["validate"]})
-        return Run(str(self.policy), self.seed, stopwatch.seconds_per_step(), as_trained, in_fp32)
-
-    def _guard(self, policy: Policy, strict: dict[str, Any]) -> None:
-        others = [callback for callback in self.trainer.callbacks if not isinstance(callback, PrecisionGuard)]
-        self.trainer.callbacks = [PrecisionGuard(policy, shadow=False, emulate=self.emulated, **strict), *others]
 
     def _reseed(self) -> None:
         """Also after the factory, which may have fixed a seed of its own and so hidden the noise."""
@@ -81,15 +146,29 @@ class Trial:
             if isinstance(generator := getattr(loader, "generator", None), torch.Generator):
                 generator.manual_seed(self.seed)
 
-    def _score(self, policy: Policy, strict: dict[str, Any]) -> dict[str, float]:
+    def _score_in_fp32(self) -> dict[str, float]:
+        self._guard(FP32, shadow=False, strict_stages=["validate"])
+        strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
+        if str(plugin.precision).endswith("16-true"):
+            strategy.precision_plugin = self.package.plugins.Precision()
+            self.job.module.float()
+            with suppress(RuntimeError):  # The model insists on 16 bits. The guard then warns of its weights.
+                return self._score()
+            strategy.precision_plugin = plugin
+        return self._score()
+
+    def _score(self) -> dict[str, float]:
         if not self.trainer.enable_validation:
             return {}
         self._reseed()
-        self._guard(policy, strict)
         job = self.job
         results = self.trainer.validate(job.module, job.val_loaders, datamodule=job.datamodule, verbose=False)
         logged = {name: value for result in results for name, value in result.items()}
         return {name: float(value) for name, value in logged.items() if not name.startswith("precision/")}
+
+
+def fell_back(report: Report) -> bool:
+    return any(event.kind == "fallback" for event in report.events)
 
 
 class _Stopwatch(Callback):
