@@ -6,6 +6,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any
 
 from torch import nn
@@ -93,7 +94,6 @@ def is_fabric_module(cls: type) -> bool:
 
 def on_marked_method(fabric: Any, undo: ExitStack, note: Callable[[nn.Module, str], None]) -> None:
     """On one device, a method that is marked as a forward method still bypasses the precision plugin."""
-    home = next(sys.modules[cls.__module__] for cls in type(fabric).__mro__[::-1] if cls.__name__ == "Fabric")
 
     def noting(original: Callable[..., None]) -> Callable[..., None]:
         def mark_forward_method(wrapper: nn.Module, method: Any) -> None:
@@ -102,7 +102,21 @@ def on_marked_method(fabric: Any, undo: ExitStack, note: Callable[[nn.Module, st
 
         return mark_forward_method
 
-    undo.callback(replace_all([(home._FabricModule, "mark_forward_method", noting)]))
+    undo.callback(replace_all([(_wrapper_class(fabric), "mark_forward_method", noting)]))
+
+
+def around_module_calls(fabric: Any, undo: ExitStack, call: Callable[..., Any]) -> None:
+    """Route each call of a set-up module through ``call(forward, wrapper, *args, **kwargs)``."""
+
+    def routed(original: Callable[..., Any]) -> Callable[..., Any]:
+        return wraps(original)(lambda wrapper, /, *args, **kwargs: call(original, wrapper, *args, **kwargs))
+
+    undo.callback(replace_all([(_wrapper_class(fabric), "forward", routed)]))
+
+
+def _wrapper_class(fabric: Any) -> type:
+    home = next(sys.modules[cls.__module__] for cls in type(fabric).__mro__[::-1] if cls.__name__ == "Fabric")
+    return home._FabricModule
 
 
 def models_set_up(fabric: Any) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._locate.culprits import CulpritSearch, SearchResult
-from .._records import Check, Culprit
+from .._records import Check, Culprit, Pin
 from .._replay.recording import GRADIENT
 from .._utils.errors import describe_error
 from .._utils.user_code import origin_of
@@ -41,8 +41,9 @@ class Divergence:
     is_epoch_end: bool
 
     @property
-    def can_be_pinned(self) -> bool:
-        return self.search.fix is not None and not (self.search.in_full_graph or self.rebuilds)
+    def pins(self) -> list[Pin]:
+        """Those that would cure the running job."""
+        return self.search.fix.pins if self.search.fix and not (self.search.in_full_graph or self.rebuilds) else []
 
     @property
     def harms_training(self) -> bool:

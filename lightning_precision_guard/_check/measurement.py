@@ -17,7 +17,7 @@ from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant
 from .._strict.modules import plain_name
 from .._utils.distributed import Aborted, RankGroup
-from .._utils.errors import NotFinite, is_out_of_memory
+from .._utils.errors import NotFinite, UnsafeToReplay, is_out_of_memory
 from .._utils.torch_private import local_shard
 from .distance import compare, gradient_sizes
 from .formats import format_name
@@ -43,7 +43,8 @@ class Measurement:
     """Measures a step's errors.
 
     Args:
-        failure: What the real step raised. A replay that raises the same counts as an infinite error.
+        failure: What the real step raised. A replay that raises the same counts as an infinite error. For a
+            run that cures, so does whatever the step raises twice as trained and not in FP32.
     """
 
     def __init__(
@@ -58,6 +59,8 @@ class Measurement:
         self.step, self.ranks, self.history, self._options, self.failure = step, ranks, history, options, failure
         self.replayer = Replayer(step, ranks, copy.copy(adjustments) or Adjustments())
         self._refusals, self.defeats_scaler = 0, False
+        self._raised: Exception | None = None
+        self._foresees_failure = False
         self.differences: dict[str, Difference] = {}
         self.scales: dict[str, float] = {}
         self.readings: dict[str, Reading] = {}
@@ -113,6 +116,9 @@ class Measurement:
         if aborted.out_of_memory:
             adjustments.batch_share /= 2
             return adjustments.batch_share >= _SMALLEST_BATCH_SHARE
+        if self._options.cures and not self._foresees_failure and self.ranks.any("raises", self._is_new_failure):
+            self.failure, self._foresees_failure = self.failure or self._raised, True
+            return True
         if not (self.ranks.any("refusers", self.replayer.refusers is not None) and self.lowers_precision()):
             return False
         if self._keep_a_kernel_half():
@@ -122,6 +128,10 @@ class Measurement:
         adjustments.keeps_casts, adjustments.half_kernels, self._refusals = True, [], 1
         self.replayer.kept_half.clear()
         return True
+
+    @property
+    def _is_new_failure(self) -> bool:
+        return not (self.failure or self._raised is None or isinstance(self._raised, (Aborted, UnsafeToReplay, Warning)))
 
     def _keep_a_kernel_half(self) -> bool:
         """Whether to try again after a reference that raised, perhaps in a kernel that has no float32."""
@@ -144,8 +154,10 @@ class Measurement:
         return adjustments.keeps_casts or not self.ranks.any("needs casts", needs_casts)
 
     def _measure(self) -> None:
-        self._reference, self._weights = None, {}
-        differences = self._differences(AS_TRAINED, finds_weights=True)
+        self._reference, self._weights, self._raised = None, {}, None
+        differences = self._differences(AS_TRAINED, is_first=True)
+        if self._foresees_failure and self._raised is None:
+            self.failure = None
         gradient = differences.get(GRADIENT)
         if self.step.scale_loss and self.ranks.any("overflow", gradient and math.isinf(gradient.distance)):
             differences = self._without_scaler(differences)
@@ -183,15 +195,16 @@ class Measurement:
         return self._reference
 
     def _differences(
-        self, variant: Variant, hooks: Hooks = NO_HOOKS, finds_weights: bool = False
+        self, variant: Variant, hooks: Hooks = NO_HOOKS, is_first: bool = False
     ) -> dict[str, Difference]:
         reference = self.reference()
         try:
             outcome = self.replayer.run(variant, reference, hooks)
-            if finds_weights and outcome.sizes:
+            if is_first and outcome.sizes:
                 self._find_lost_gradients(gradient_sizes(outcome, reference))
             return compare(outcome, reference, self._weights)
         except Exception as error:
+            self._raised = error if is_first else self._raised
             if variant.dtype or type(error) is not type(self.failure) or is_out_of_memory(error):
                 raise
         values = compare(reference, reference)

@@ -97,6 +97,8 @@ class BesideSteps:
 
     def before_epoch_end(self, stage: str, number: int, was_checked: bool, describe: Callable[..., Step]) -> None:
         """Call it while the metrics still hold the epoch's state."""
+        if self._run.options.cures and self._run.context.ranks.is_distributed:
+            self._share_cures(stage, number, describe)
         sums = self._sums.pop(stage, None) if self._sums else None
         if stage == "train":
             was_checked = self._scheduler.is_validation_due("train metrics", number, is_last=False)
@@ -109,6 +111,12 @@ class BesideSteps:
             self._sums = None
         if checks_metrics:
             self._check_metrics(stage, ranks, describe)
+
+    def _share_cures(self, stage: str, number: int, describe: Callable[..., Step]) -> None:
+        """The checkpoint that follows has to hold a pin that only one rank has needed."""
+        if (ranks := self._ranks_at(f"cures of {stage}/{number}")).is_distributed:
+            step = describe(stage, function=_nothing, args=(), kwargs={}, title="the end of an epoch")
+            self._scheduler.share_divergence(step, ranks)
 
     def _has_metrics_to_check(self, stage: str) -> bool:
         modules = (module for root in self._run.context.modules for module in root.modules())

@@ -4,11 +4,12 @@ import re
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from .._check.divergence import Divergence
 from .._check.failure_file import save_failure
 from .._check.message import describe
-from .._records import WHOLE_MODEL, Event
+from .._records import WHOLE_MODEL, Event, Pin
 from .._replay.step import UPDATING_STAGES, Step
 from .._report.files import REPORT_FILE
 from .._utils.distributed import RankGroup
@@ -19,6 +20,14 @@ from .run import PrecisionRun
 _MOST_PINS = 24
 
 
+class FailedStep(NamedTuple):
+    """A real step that raised."""
+
+    error: BaseException
+    obstacle: str | None
+    """Why it cannot be taken again. None if it can."""
+
+
 class DivergenceHandler:
     """Applies ``on_divergence``, saves the files, and warns or raises."""
 
@@ -26,6 +35,11 @@ class DivergenceHandler:
         self._run = run
         self.unshared: Divergence | None = None
         """Found by this rank alone. The others learn of it at the next check that all ranks make."""
+        self.fixes = 0
+        """How many have been put in force."""
+        self.awaits_fallback = False
+        """Whether this rank's steps that raise are to be taken again in FP32, until the others learn why."""
+        self._unshared_pins: list[Pin] = []
         self._report_path: str | None = None
         self._why_no_fix, self._told_only_of_logs = "", False
 
@@ -34,17 +48,21 @@ class DivergenceHandler:
         reacts = self._run.options.on_divergence != "warn" and not self._why_no_fix
         return reacts or not self._run.saved.report.diverged or (stage in UPDATING_STAGES and self._told_only_of_logs)
 
-    def react(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
+    def react(self, divergence: Divergence, step: Step, ranks: RankGroup, failure: FailedStep | None) -> str | None:
         """Record the divergence and fix it if asked to. Returns what is left to announce."""
         run, report = self._run, self._run.saved.report
         several_ranks = run.context.ranks.world_size > 1
         trained = [check for check in report.checks if check.stage == "train"]
         agrees = bool(trained) and trained[-1].grad_error is not None and not trained[-1].suspicious
         message = describe(divergence, run.options, several_ranks=several_ranks, training_agrees=agrees)
+        ends_run = failure is not None and failure.obstacle is not None
+        if failure and failure.obstacle and run.options.cures:
+            message += f"\n  action: none. The step cannot be taken again, as {failure.obstacle}."
         if run.context.ranks.is_distributed and not ranks.is_distributed:
-            return self._react_alone(divergence, message)
-        was_announced = any(unshared is not None for unshared in ranks.all_gather("unshared", self.unshared and True))
-        self.unshared = None
+            return self._react_alone(divergence, message, failure)
+        unshared = ranks.all_gather("unshared", self.unshared and self._unshared_pins)
+        was_announced = any(pins is not None for pins in unshared)
+        self.unshared, self._unshared_pins, self.awaits_fallback = None, [], False
         is_first, had_pins = was_announced or not report.diverged, report.diverged and bool(run.saved.pins)
         follows_logs, self._told_only_of_logs = (
             self._told_only_of_logs,
@@ -52,7 +70,12 @@ class DivergenceHandler:
         )
         report.diverged = True
         self._record(divergence, adds=had_pins or follows_logs)
-        fix = None if divergence.failure else self._fix(divergence, step, ranks)
+        fix = None if ends_run else self._fix(divergence, step, ranks)
+        self.fixes += bool(fix)
+        if was_announced and run.options.on_divergence == "pin":
+            run.pin(run.saved.new_among(pin for pins in unshared for pin in pins or ()))
+        if fix and failure:
+            fix += " The step is taken again."
         if self._why_no_fix and not fix:
             message += f"\n  action: none. No pin helps. {self._why_no_fix}, so the run cannot fall back to FP32."
         if had_pins and fix:
@@ -90,19 +113,20 @@ class DivergenceHandler:
         run.log(step)
         self.announce(message + self._save_report_file(ranks)[1], ranks, may_raise=True)
 
-    def may_have_caused(self, failure: BaseException) -> bool:
-        """Whether the real step raised for its types after a fix, which is then told. A trial takes only one path."""
+    def fix_to_blame(self, failure: BaseException) -> str | None:
+        """The fix in force, if the real step raised for its types. A trial of a fix takes only one path."""
         saved = self._run.saved
         if not ((saved.pins or saved.fell_back) and re.search("BFloat16|Half|float16", str(failure))):
-            return False
-        fix = "the fallback" if saved.fell_back else f"the pin of {listed([pin.name for pin in saved.pins])}"
+            return None
+        return "the fallback" if saved.fell_back else f"the pin of {listed([pin.name for pin in saved.pins])}"
+
+    def tell_of_types(self, failure: BaseException, fix: str) -> None:
         with suppress(Warning):  # Nothing may replace the user's exception.
             self._run.context.warn_once(
                 "types",
                 f"the step raised {describe_error(failure).rstrip('.')}. The cause may be {fix}, which gives "
                 "float32 where there were 16 bits. Cast the operands of the failing line to one type.",
             )
-        return True
 
     def _record(self, divergence: Divergence, adds: bool) -> None:
         """With ``adds``, what is pinned stays in the report."""
@@ -113,16 +137,29 @@ class DivergenceHandler:
         if search.fix or not adds:
             report.fast_share = search.fix.fast_share if search.fix else None
 
-    def _react_alone(self, divergence: Divergence, message: str) -> str | None:
+    def _react_alone(self, divergence: Divergence, message: str, failure: FailedStep | None) -> str | None:
         """The run may end before the next check of all ranks, so this rank's report tells of it at once."""
         run, report = self._run, self._run.saved.report
         is_new, self.unshared = self.unshared is None, divergence
-        if run.options.on_divergence != "warn" and not divergence.failure:
+        if failure and failure.obstacle is None:
+            message += f"\n  action: {self._fix_alone(divergence)} The others follow at the next check of all ranks."
+        elif run.options.on_divergence != "warn" and not failure:
             message += "\n  action: it waits for the next check that all ranks make together."
         if not report.diverged:
             report.diverged, report.message = True, message
             self._record(divergence, adds=False)
-        return message if divergence.failure or (is_new and run.context.ranks.claim_once("warn")) else None
+        ends_run = failure is not None and failure.obstacle is not None
+        return message if ends_run or (is_new and run.context.ranks.claim_once("warn")) else None
+
+    def _fix_alone(self, divergence: Divergence) -> str:
+        """The saved state decides which collectives a rank makes, so it has to stay the same on all."""
+        self.fixes, pins = self.fixes + 1, divergence.pins
+        if not pins or set(pins) <= set(self._unshared_pins):
+            self.awaits_fallback = True
+            return "this rank takes the step again in FP32."
+        self._unshared_pins += pins
+        self._run.pin_unsaved(pins)
+        return f"this rank has pinned {listed([pin.name for pin in pins])} to FP32, and takes the step again."
 
     def _fix(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
         run, search = self._run, divergence.search
@@ -130,7 +167,7 @@ class DivergenceHandler:
             return None
         for judge in run.saved.judges.values():
             judge.votes.clear()
-        pins = search.fix.pins if search.fix and divergence.can_be_pinned else []
+        pins = divergence.pins
         is_new = run.saved.new_among(pins) and len(run.saved.pins) < _MOST_PINS
         can_fall_back = not divergence.half_weights and (search.whole_step or not search.needs_override)
         if is_new and (run.options.on_divergence == "pin" or not can_fall_back):

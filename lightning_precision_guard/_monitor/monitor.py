@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import Any, TypeVar
 
 from .._options import Options
 from .._records import Report
@@ -14,10 +14,14 @@ from .beside_steps import BesideSteps
 from .cast_record import CastRecord
 from .context import RunContext
 from .guard_state import GuardState
+from .handler import FailedStep
 from .policy_manager import PolicyManager
+from .retake import Retakes
 from .run import PrecisionRun
 from .scheduler import CheckScheduler
 from .spawn import SpawnStateFile
+
+_T = TypeVar("_T")
 
 
 class Monitor:
@@ -33,6 +37,7 @@ class Monitor:
         self.run: PrecisionRun | None = None
         self._scheduler: CheckScheduler | None = None
         self.beside: BesideSteps | None = None
+        self._retakes: Retakes | None = None
         self.casts = CastRecord()
 
     def to_plain(self) -> dict[str, Any]:
@@ -95,6 +100,7 @@ class Monitor:
         self.run = PrecisionRun(self.options, self._saved, self._manager, context, stage, strict_stages)
         self._scheduler = CheckScheduler(self.run, self._publish)
         self.beside = BesideSteps(self.run, self._scheduler)
+        self._retakes = Retakes(self.run, self._scheduler) if self.options.cures else None
         self.run.start(epoch, step, complete)
         self._publish()
 
@@ -132,17 +138,26 @@ class Monitor:
     def after_step(self, result: Any, describe: Callable[[], Step]) -> None:
         """Explain the loss in ``result`` if it is not finite. On CUDA that waits for the next, or :meth:`settle`."""
         if self._scheduler and (failed := self._scheduler.finite.watch(loss_in(result), describe)):
-            self._scheduler.diagnose(failed())
+            self._scheduler.diagnose_loss(failed())
 
     def settle(self) -> None:
         """Wait for the last loss. Call it before the weights change, when backward keeps the device busy."""
         if self._scheduler and self._scheduler.finite.in_transit and (failed := self._scheduler.finite.settle()):
-            self._scheduler.diagnose(failed())
+            self._scheduler.diagnose_loss(failed())
+
+    def take(self, attempt: Callable[[], _T], describe: Callable[[], Step] | None) -> _T:
+        """Make the real step. If it raises because of precision, a run that cures does so and makes it again."""
+        return self._retakes.take(attempt, describe) if self._retakes and describe else attempt()
+
+    def note_update(self) -> None:
+        """Call it before each backward pass and each optimizer's step. A step that has made one is not retaken."""
+        if self._retakes:
+            self._retakes.updates += 1
 
     def on_error(self, failure: BaseException, step: Step) -> None:
-        """Say whether precision is why the real step raised."""
-        if self._scheduler:
-            self._scheduler.diagnose(step, failure)
+        """Say whether precision is why the real step raised, when it is too late to take it again."""
+        if self._scheduler and self._scheduler.may_explain(step, failure):
+            self._scheduler.diagnose_failure(step, FailedStep(failure, "it failed after its forward pass"))
 
     def skip(self, reason: str, quietly: bool = False) -> None:
         if self._scheduler:
@@ -156,7 +171,7 @@ class Monitor:
             if self._scheduler:
                 self._scheduler.finish(completed)
         finally:
-            self._manager = self.run = self._scheduler = self.beside = None
+            self._manager = self.run = self._scheduler = self.beside = self._retakes = None
             self.casts = CastRecord()
 
     def _publish(self) -> None:

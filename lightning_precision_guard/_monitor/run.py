@@ -153,10 +153,13 @@ class PrecisionRun:
         )
 
     def pin(self, pins: list[Pin]) -> None:
+        self.pin_unsaved(pins)
+        self.saved.add_pins(pins)
+
+    def pin_unsaved(self, pins: list[Pin]) -> None:
         pinner = Pinner(self.context.modules, self.context.near)
         for pin in pins:
             pinner.pin(pin, self._marks)
-        self.saved.add_pins(pins)
 
     def fall_back(self, step: int) -> None:
         self.saved.fell_back = True

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -21,7 +22,7 @@ from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import PrecisionDivergenceError, describe_error, is_out_of_memory, log
 from .cost import Cost, giving_memory_back
 from .finite import FiniteWatch
-from .handler import DivergenceHandler
+from .handler import DivergenceHandler, FailedStep
 from .run import PrecisionRun
 from .schedule import ValidationSchedule, is_scheduled
 
@@ -35,7 +36,7 @@ class CheckScheduler:
 
     def __init__(self, run: PrecisionRun, publish: Callable[[], None]) -> None:
         self._run, self._context, self._saved, self._publish = run, run.context, run.saved, publish
-        self._handler, self._cost = DivergenceHandler(run), Cost()
+        self.handler, self._cost = DivergenceHandler(run), Cost()
         self.finite: FiniteWatch[Callable[[], Step]] = FiniteWatch()
         self._adjustments: dict[str, Adjustments] = {}
         self._follow_ups: dict[str, int] = {}
@@ -95,7 +96,7 @@ class CheckScheduler:
         except Exception as error:
             log.debug("A check failed.", exc_info=error)
             return self.skip(f"the guard raised {describe_error(error)}. Its debug log has the traceback")
-        return self._conclude(step, ranks, divergence, may_raise=True)
+        return self._conclude(step, ranks, divergence)
 
     def doubt_training(self) -> None:
         """Have the next training step checked. Call it on every rank."""
@@ -120,7 +121,7 @@ class CheckScheduler:
         try:
             message = next(filter(None, ranks.all_gather("loss", message)), None)
             if message:
-                self._handler.tell_of_loss(message, step, ranks)
+                self.handler.tell_of_loss(message, step, ranks)
         except Aborted:
             return False
         finally:
@@ -128,8 +129,8 @@ class CheckScheduler:
         return bool(message)
 
     def _check(self, step: Step, ranks: RankGroup) -> Divergence | None:
-        unshared = self._handler.unshared if ranks.is_distributed else None
-        own = self._handler.wants_divergences(step.stage), f"policy '{_flags.read().policy}'", unshared
+        unshared = self.handler.unshared if ranks.is_distributed else None
+        own = self.handler.wants_divergences(step.stage), f"policy '{_flags.read().policy}'", unshared
         wishes, policies, unshared_ones = zip(*ranks.all_gather("check", own), strict=True)
         self._run.compare_ranks(list(policies))
         with self._cost.timing(step), self._run.flags_for(step.stage):
@@ -175,7 +176,7 @@ class CheckScheduler:
             return
         self._has_told_of_gap = is_real
         if is_real:
-            self._handler.tell_of_gap(describe_gap(result.check), step.number, ranks)
+            self.handler.tell_of_gap(describe_gap(result.check), step.number, ranks)
         elif result.check.suspicious and not result.is_confirmed:
             self._streams_in_doubt.add(step.stream)
             self.doubt_training()
@@ -214,10 +215,12 @@ class CheckScheduler:
         self._counts[check.stage] += 1
         self.latest = check
 
-    def _conclude(self, step: Step, ranks: RankGroup, divergence: Divergence | None, may_raise: bool) -> None:
+    def _conclude(
+        self, step: Step, ranks: RankGroup, divergence: Divergence | None, failure: FailedStep | None = None
+    ) -> None:
         checks = self._saved.report.checks
         check = checks[-1] if checks and (checks[-1].step, checks[-1].stage) == (step.number, step.stage) else None
-        message = self._handler.react(divergence, step, ranks) if divergence else None
+        message = self.handler.react(divergence, step, ranks, failure) if divergence else None
         if divergence and ranks.is_distributed == self._context.ranks.is_distributed:
             self._follow_ups.clear()  # Never on one rank alone, as the others would come to the checks that it drops.
             if self._run.options.on_divergence == "pin" and step.stage in UPDATING_STAGES:
@@ -226,36 +229,52 @@ class CheckScheduler:
             self._run.log(step.number, **(_readings(check) if check else {}))
         self._publish()
         if message:
-            self._handler.announce(message, ranks, may_raise)
+            self.handler.announce(message, ranks, may_raise=failure is None)
+
+    def may_explain(self, step: Step, failure: BaseException) -> bool:
+        """Whether an exception of the real step is worth a replay."""
+        is_ours = isinstance(failure, (PrecisionDivergenceError, Warning))
+        if failure is self._diagnosed or is_ours or not isinstance(failure, Exception) or is_out_of_memory(failure):
+            return False
+        return self._can_replay_alone(step)
+
+    def _can_replay_alone(self, step: Step) -> bool:
+        return not (self._context.cannot_replay or step.cannot_replay or step.sharded)
+
+    def diagnose_loss(self, step: Step) -> None:
+        """Find out whether precision is why the real step's loss was not finite."""
+        is_news = not self.handler.unshared and self.handler.wants_divergences(step.stage)
+        if is_news and self._diagnoses < _MOST_DIAGNOSES and self._can_replay_alone(step):
+            self._diagnoses += 1
+            self._diagnose(step, self._context.ranks.local(), None)
+
+    def diagnose_failure(self, step: Step, failure: FailedStep, ranks: RankGroup | None = None) -> None:
+        """Find out whether precision is why the real step raised. This rank does it alone, unless given ``ranks``."""
+        self._diagnosed = failure.error
+        fixes, suspect = self.handler.fixes, self.handler.fix_to_blame(failure.error)
+        if not (suspect and failure.obstacle is not None):
+            self._diagnose(step, ranks or self._context.ranks.local(), failure)
+        if suspect and self.handler.fixes == fixes:
+            self.handler.tell_of_types(failure.error, suspect)
 
     @signals_deferred()
-    def diagnose(self, step: Step, failure: BaseException | None = None) -> None:
-        """The real step raised ``failure``, or else its loss was not finite. Find out whether precision is why."""
-        if failure is not None:
-            is_ours = isinstance(failure, (PrecisionDivergenceError, Warning))
-            if failure is self._diagnosed or is_ours or not isinstance(failure, Exception) or is_out_of_memory(failure):
-                return
-            self._diagnosed = failure
-            if self._handler.may_have_caused(failure):
-                return
-        elif (
-            self._diagnoses >= _MOST_DIAGNOSES
-            or self._handler.unshared
-            or not self._handler.wants_divergences(step.stage)
-        ):
-            return
-        if self._context.cannot_replay or step.cannot_replay or step.sharded:
-            return
-        self._diagnoses, ranks = self._diagnoses + 1, self._context.ranks.local()
+    def _diagnose(self, step: Step, ranks: RankGroup, failure: FailedStep | None) -> None:
         try:
             with self._run.flags_for(step.stage):
-                divergence = self._bound_check(step, ranks)(confirms="infinite", failure=failure).divergence
+                check = self._bound_check(step, ranks)
+                divergence = check(confirms="infinite", failure=failure.error if failure else None).divergence
         except Exception as error:  # The step fails in FP32 too, or cannot be replayed. There is nothing to add.
             log.debug("A failed step could not be explained.", exc_info=error)
             return
         if divergence:
             self._record(divergence.check)
-            self._conclude(step, ranks, divergence, may_raise=failure is None)
+            self._conclude(step, ranks, divergence, failure)
+
+    def share_divergence(self, step: Step, ranks: RankGroup) -> None:
+        """Have all ranks react to what one of them has found alone. Call it on every rank."""
+        with suppress(Aborted):
+            if divergence := next(filter(None, ranks.all_gather("share", self.handler.unshared)), None):
+                self._conclude(step, ranks, divergence)
 
     def _note_cost(self) -> None:
         if self._reports_cost:
@@ -263,7 +282,7 @@ class CheckScheduler:
 
     def finish(self, completed: bool) -> None:
         self._note_cost()
-        self._handler.save_report()
+        self.handler.save_report()
         self._publish()
         if completed and self._has_skipped and not self.latest and self._run.main_stage != "predict":
             reasons = "; ".join(self._saved.report.skipped[:3])

@@ -24,6 +24,7 @@ class _Thread(threading.local):
     """The call that this thread is in, or last made."""
 
     in_watched_call = False
+    module: Any = None
     describe: Callable[[], Step] | None = None
 
 
@@ -66,10 +67,14 @@ class CallChecker:
     def make(self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool) -> Any:
         """Run a watched function, after its check. If it fails, find out whether precision is the cause."""
         describe, run = self.check_if_due(function, args, kwargs, is_strict), self._monitor.run
+
+        def attempt() -> Any:
+            with run.flags_for(stage_of_call()) if run and not strict_state.strict_now() else nullcontext():
+                return call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
+
         try:
             _thread.in_watched_call, _thread.describe = True, describe
-            with run.flags_for(stage_of_call()) if run and not strict_state.strict_now() else nullcontext():
-                result = call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
+            result = self._monitor.take(attempt, describe)
             self.watch_loss(result)
         except Exception as failure:
             self._explain(failure)
@@ -77,6 +82,17 @@ class CallChecker:
         finally:
             _thread.in_watched_call, _thread.describe = False, None
         return result
+
+    def call_module(self, wrapper: Any, attempt: Callable[[], Any], describe: Callable[[], Step] | None) -> Any:
+        """Run a set-up module whose call has had its check."""
+        outer, _thread.module = _thread.module, wrapper
+        try:
+            return self._monitor.take(attempt, describe)
+        finally:
+            _thread.module = outer
+
+    def is_calling(self, wrapper: Any) -> bool:
+        return _thread.module is wrapper
 
     @torch.compiler.disable
     def watch_loss(self, result: Any) -> None:

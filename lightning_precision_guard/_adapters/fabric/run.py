@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from ..._monitor.context import RunContext
 from ..._monitor.monitor import Monitor
 from ..._replay.current import in_shadow
+from ..._replay.step import Step
 from ..._replay.stubs import no_op_step
 from ..._strict import strict_state
 from ..._strict.region import call_strictly, strict_fp32
@@ -113,6 +115,15 @@ class FabricRun:
         self.monitor.begin(context, "train", self._epoch or 0, self._calls.counter.step, complete=False)
         if self.fabric is not None:
             lightning_private.on_marked_method(self.fabric, self.monitor.open(), self._watch_method)
+            if self.monitor.options.cures:
+                lightning_private.around_module_calls(self.fabric, self.monitor.open(), self._call_module)
+
+    def _call_module(self, forward: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """No method of the precision plugin spans the call, as one must that is to make it again."""
+        if torch.compiler.is_compiling() or in_shadow() or self._calls.in_watched_call or not self._owns(wrapper):
+            return forward(wrapper, *args, **kwargs)
+        describe = self._before_module_call(wrapper, args, kwargs)
+        return self._calls.call_module(wrapper, partial(forward, wrapper, *args, **kwargs), describe)
 
     def _watch_method(self, wrapper: Any, name: str) -> None:
         if self.monitor.run and self._owns(wrapper) and lightning_private.calls_directly(wrapper):
@@ -186,6 +197,7 @@ class FabricRun:
         return stock(optimizer)
 
     def pre_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
+        self.monitor.note_update()
         self._calls.watch_loss(loss)  # A watched function may go on to step the optimizer itself.
         return stock(loss, module)
 
@@ -216,6 +228,7 @@ class FabricRun:
         self._calls.before_update(optimizer, has_gradients=kwargs.get("closure") is None)
         with self._flags_for("optimizer"):
             result = stock(optimizer, **kwargs)
+        self.monitor.note_update()
         self._after_step(optimizer)
         return result
 
@@ -250,18 +263,19 @@ class FabricRun:
         elif not (self._is_closed or in_shadow()):
             # No hook is shown the wrapper, and one on the module would come after the cast and inside autocast.
             wrapper = sys._getframe(2).f_locals.get("self")
-            if lightning_private.is_fabric_module(type(wrapper)):
+            if lightning_private.is_fabric_module(type(wrapper)) and not self._calls.is_calling(wrapper):
                 self._before_module_call(wrapper, *data)
         return hooks.inputs_for(stock, data, self._is_mixed, self._is_strict_call())
 
     @torch.compiler.disable
-    def _before_module_call(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_module_call(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Step] | None:
         if self._calls.registry.add_wrapper(wrapper):
             self._knows_modules = False
         self._discover_modules()
-        if not self._calls.in_watched_call:
-            name = self._calls.registry.name_of(wrapper)
-            self._calls.check_if_due(wrapper.forward, args, kwargs, self._is_strict_call(), name)
+        if self._calls.in_watched_call:
+            return None
+        name = self._calls.registry.name_of(wrapper)
+        return self._calls.check_if_due(wrapper.forward, args, kwargs, self._is_strict_call(), name)
 
     def call_watched(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_closed or not self.monitor.options.enabled:

@@ -144,7 +144,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._run and self._run.is_manual:  # Such a step returns only after its weights changed.
-            self._run.watch_loss(loss)
+            self._run.before_manual_backward(loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if self._run:

@@ -35,6 +35,7 @@ class TrainerRun:
         self._expected = self._knows_epoch = self.is_manual = False
         self._last_training_step, self._stage, self._was_checked = -1, main_stage, False
         self._batches: RawBatches | None = None
+        self._cures = monitor.options.cures
         # Kept here, as each of the Trainer's properties would cost every step some Python calls.
         self._number, self._optimizers, self._scaler = 0, list[Any](), None
         self._started: set[str] = set()
@@ -113,6 +114,8 @@ class TrainerRun:
 
     def before_update(self, optimizer: Any) -> None:
         self._monitor.settle()
+        if self._cures:
+            self._monitor.note_update()
         if beside := self._monitor.beside:
             beside.before_update(optimizer, self._optimizers, self._scaler, self._number, self._describe_work)
 
@@ -188,7 +191,10 @@ class TrainerRun:
                     monitor.before_step(stage, stream, number, is_first, whole)
                     self._was_checked |= is_first
                 self.in_flight = describe
-        result = real_step(*args, **kwargs)
+        if self._cures and not in_shadow():
+            result = monitor.take(partial(real_step, *args, **kwargs), self.in_flight)
+        else:
+            result = real_step(*args, **kwargs)
         if self.in_flight:
             monitor.after_step(result, self.in_flight)
         return result
@@ -199,9 +205,10 @@ class TrainerRun:
         is_last_epoch = 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch + 1
         return 0 <= trainer.max_steps <= trainer.global_step or (is_last_epoch and trainer.is_last_batch)
 
-    def watch_loss(self, result: Any) -> None:
+    def before_manual_backward(self, loss: Any) -> None:
+        self._monitor.note_update()
         if self.in_flight:
-            self._monitor.after_step(result, self.in_flight)
+            self._monitor.after_step(loss, self.in_flight)
 
     def _abort(self, failure: BaseException | None) -> None:
         try:
@@ -238,4 +245,4 @@ class TrainerRun:
 
 
 def _forward_context(stock: Callable[[], Any]) -> Any:
-    return common.without_autocast(stock()) if strict_state.run.stage_is_strict else stock()
+    return common.without_autocast(stock()) if strict_state.strict_now() else stock()

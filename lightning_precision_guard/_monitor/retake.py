@@ -1,0 +1,101 @@
+"""Takes a step again that raised because of precision, once the cure is in force."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+import torch
+
+from .._replay.rng import RandomState
+from .._replay.step import Step
+from .._strict.region import call_strictly
+from .._utils.errors import log
+from .._utils.patching import assign, replace_all
+from .._utils.torch_private import BEFORE_DDP_FORWARD, collectives_started
+from .handler import FailedStep
+from .run import PrecisionRun
+from .scheduler import CheckScheduler
+
+_T = TypeVar("_T")
+_HAS_UPDATED = "it had already begun a backward pass or an optimizer's step, which must not happen twice"
+_HAS_COMMUNICATED = "it had already communicated with the other ranks, which have gone on"
+
+
+class Retakes:
+    """Makes the real steps of a run that cures its divergences."""
+
+    def __init__(self, run: PrecisionRun, scheduler: CheckScheduler) -> None:
+        self._run, self._scheduler = run, scheduler
+        self._traffic = _Traffic(run.manager.undo) if run.context.ranks.is_distributed else None
+        self.updates = 0
+        """Counts the backward passes and the optimizers' steps."""
+
+    def take(self, attempt: Callable[[], _T], describe: Callable[[], Step]) -> _T:
+        """Call ``attempt``, and once more if it raises and a cure is found. Otherwise its first exception stands."""
+        device, updates, traffic = self._run.context.device, self.updates, self._traffic
+        random = RandomState.capture(device)
+        collectives, forwards = (traffic.own_collectives, traffic.forwards.copy()) if traffic else (0, Counter[int]())
+        try:
+            return attempt()
+        except Exception as error:
+            failure = error
+        random_after = RandomState.capture(device)
+        random.restore()  # With other draws it might not fail again.
+        has_communicated = bool(traffic and traffic.own_collectives != collectives)
+        if self._cure(failure, describe(), self.updates != updates, has_communicated):
+            traceback.clear_frames(failure.__traceback__)  # They hold the activations.
+            with ExitStack() as undo:
+                if traffic:
+                    assign(undo, traffic, "repeats", traffic.forwards - forwards)
+                try:
+                    return call_strictly(attempt, (), {}) if self._scheduler.handler.awaits_fallback else attempt()
+                except Exception as error:
+                    log.debug("The step raised again.", exc_info=error)
+            with suppress(Warning):  # Nothing may replace the user's exception.
+                self._run.context.warn_once("retake", "the step raised again with the fix in force.")
+        random_after.restore()
+        raise failure
+
+    def _cure(self, failure: Exception, step: Step, has_updated: bool, has_communicated: bool) -> bool:
+        """Whether to take the step again. Ranks that have failed at the same place decide together."""
+        if not self._scheduler.may_explain(step, failure):
+            return False
+        ranks, handler = self._run.context.ranks, self._scheduler.handler
+        place = f"failure/{step.stream}/{step.number}/{has_updated}/{collectives_started()}" if self._traffic else ""
+        is_joint = ranks.try_barrier(place)
+        obstacle = _HAS_UPDATED if has_updated else _HAS_COMMUNICATED if has_communicated and not is_joint else None
+        if handler.awaits_fallback and not (is_joint or obstacle):
+            return True
+        fixes = handler.fixes
+        self._scheduler.diagnose_failure(step, FailedStep(failure, obstacle), ranks if is_joint else None)
+        return handler.fixes > fixes
+
+
+class _Traffic:
+    """Tells the collectives of a step from those that DDP makes before it, and keeps DDP from repeating its own."""
+
+    def __init__(self, undo: ExitStack) -> None:
+        self.forwards, self.repeats = Counter[int](), Counter[int]()
+        """For each DDP module, the forward passes that it has begun, and those of them that a retake begins again."""
+        self._by_ddp = 0
+        undo.callback(replace_all([(*BEFORE_DDP_FORWARD, self._counting)]))
+
+    @property
+    def own_collectives(self) -> int:
+        return collectives_started() - self._by_ddp
+
+    def _counting(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @torch.compiler.disable
+        def before_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self.repeats[id(ddp)] > 0:
+                self.repeats[id(ddp)] -= 1
+                ddp.require_forward_param_sync = False
+            self.forwards[id(ddp)] += 1
+            before = collectives_started()
+            result = original(ddp, *args, **kwargs)
+            self._by_ddp += collectives_started() - before
+            return result
+
+        return before_forward
