@@ -135,19 +135,26 @@ def _selftest(args: argparse.Namespace) -> int:
 def _add_compare(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "compare",
-        help="is TF32 worth it? train under each policy and compare speed and metrics",
-        description="Train under each policy from the same seeds, and print one table. The exit code is 1 if a run "
-        "failed.",
+        help="which precision is worth it? train in FP32, TF32 or 16 bits, and compare speed and metrics",
+        description="Train under each policy from the same seeds, print one table, and recommend the fastest that is "
+        "as good as FP32, as a config to paste. The exit code is 1 if a run failed.",
         epilog="Other options go to the config (--model.lr=0.01) or to the factory's arguments (--folder=data). "
         "--trainer.NAME=VALUE works for both.",
         allow_abbrev=False,  # --model and --data are the user's, and must not be read as --model-class.
     )
     add = parser.add_argument
     add("source", help="a LightningCLI config (config.yaml), or a factory (file.py:function, package.module:function)")
-    add("--policies", nargs="+", default=["fp32", "tf32", "medium"], metavar="NAME", help="default: fp32 tf32 medium")
+    add(
+        "--policies",
+        nargs="+",
+        default=["fp32", "tf32", "medium"],
+        metavar="NAME",
+        help="of fp32, tf32, medium, tf32-train, bf16-mixed and 16-mixed. The last three run with and without the pins "
+        "that the guard finds; NAME+pins or NAME+nopins runs one way (default: fp32 tf32 medium)",
+    )
     add("--seeds", type=int, default=3, metavar="N", help="runs per policy (default: 3)")
     add("--max-steps", type=int, metavar="N", help="length of each run (default: the config's, or else 300)")
-    add("--emulate", action=argparse.BooleanOptionalAction, help="default: only where the device has no TF32")
+    add("--emulate", action=argparse.BooleanOptionalAction, help="default: for TF32, where the device has none")
     add("--tolerance", type=float, default=0.01, help="relative change that does not matter (default: 0.01)")
     add("--maximize", action="append", default=[], metavar="METRIC", help="higher is better (default: by its name)")
     add("--minimize", action="append", default=[], metavar="METRIC", help="lower is better (default: by its name)")
@@ -156,18 +163,19 @@ def _add_compare(subparsers: Any) -> None:
     add("--cli-class", metavar="FILE.py:CLASS", help="your LightningCLI subclass, if it adds or links arguments")
     add("--format", type=str.lower, choices=["table", "csv", "markdown"], default="table", help="default: table")
     add("--output", type=Path, metavar="FILE", help="also save the table, as .csv or .md")
+    add(
+        "--save-pins",
+        type=Path,
+        metavar="FILE.json",
+        help="where the recommended pins go (default: precision_pins.json, beside --output or in the working folder)",
+    )
     parser.set_defaults(run=_compare, takes_extra=True)
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from rich.console import Console
+    from .compare import compare_policies, output
 
-    from .compare import compare_policies, results
-
-    if args.output:  # Told now, and not after hours of training.
-        results.renderer_for(args.output)
-        if not args.output.parent.is_dir():
-            raise FileNotFoundError(f"There is no folder {str(args.output.parent)!r} for {args.output.name}.")
+    output.check_targets(args.output, args.save_pins)
     length = {} if args.max_steps is None else {"max_steps": args.max_steps}
     if length and args.max_steps < 1:
         raise ValueError(f"--max-steps={args.max_steps} is not valid. Give 1 or more.")
@@ -184,17 +192,7 @@ def _compare(args: argparse.Namespace) -> int:
         cli_class=args.cli_class,
         **length,
     )
-    if args.format == "csv":
-        print(comparison.to_csv(), end="")
-        print(comparison.advice, file=sys.stderr)
-    elif args.format == "markdown":
-        print(comparison.to_markdown(), end="")
-    elif sys.stdout.isatty():
-        Console().print(results.as_rich(comparison))
-    else:
-        print(comparison)
-    if args.output:
-        comparison.save(args.output)
+    output.deliver(comparison, args.format, args.output, args.save_pins)
     return int(any(run.error for run in comparison.runs))
 
 
