@@ -14,8 +14,17 @@ from torch import Tensor
 from .._flags.autocast import HALF_DTYPES, autocast_devices, switch_autocast
 from .._utils.torch_private import tree_leaves
 from . import export, exported_block, strict_state, upcast
+from .exported_block import operation_name
 from .operations import STARTS_BACKWARD, StrictOperations
-from .region import NEEDS_GRAPH_BREAK, Region, call_strictly, is_packed, never_compiled, recorded_without_autocast, strict_fp32
+from .region import (
+    NEEDS_GRAPH_BREAK,
+    Region,
+    call_strictly,
+    is_packed,
+    never_compiled,
+    recorded_without_autocast,
+    strict_fp32,
+)
 
 _METHODS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS = frozenset(("to", "type", "type_as", *_METHODS))
@@ -34,15 +43,11 @@ class Strength(IntEnum):
     NARROWS = 3
 
 
-def _name(func: object) -> str:
-    return getattr(func, "__name__", "").partition(".")[0]
-
-
 def without_half_dtypes(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], torch.dtype | None]:
     """The same call asking for float32 wherever it names a 16-bit type, and the type that it named, if any."""
-    name, named = _name(func), None
+    name, named = operation_name(func), None
     if name in _METHODS:
         return Tensor.float, args, kwargs, _METHODS[name]
     if name in _READS_BYTES:
@@ -90,7 +95,7 @@ class CastOverride(StrictOperations):
             return func(*args, **kwargs)
         self._cast = named or self._cast
         result = self._call_with_wide_default(wide_func, types, wide_args, wide_kwargs)
-        is_cast = _name(func) in _CASTS and (named or upcast.has_half((args[1:], kwargs)))
+        is_cast = operation_name(func) in _CASTS and (named or upcast.has_half((args[1:], kwargs)))
         if is_cast and args and result is args[0]:  # The caller counts on a copy, and may write to it.
             self.track(result := result.clone())
         return result

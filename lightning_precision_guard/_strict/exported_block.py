@@ -20,9 +20,17 @@ def _precision_guard_autocast() -> str:
 
 
 @torch.compiler.assume_constant_result
-def _precision_guard_computes(func: Callable[..., Any]) -> bool:
-    """Whether an operation should get copies. Dynamo cannot read the name of a built-in."""
-    name = getattr(func, "__name__", "").partition(".")[0]
+def _precision_guard_name(func: object) -> str:
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
+operation_name = _precision_guard_name
+"""The name of an operation, without its overload. Dynamo cannot trace the reading of a built-in's."""
+
+
+def _computes(func: Callable[..., Any]) -> bool:
+    """Whether an operation should get copies."""
+    name = operation_name(func)
     return not (name in _WRITES or name in upcast.NO_ARITHMETIC or (name.endswith("_") and not name.endswith("__")))
 
 
@@ -34,8 +42,13 @@ def _precision_guard_has_half() -> bool:
     return upcast.has_half([*given, *weights], depth=4)
 
 
+def _widen(tensor: Tensor) -> Tensor:
+    # The graph would assert the type that `float()` gets, and the exporter works that out with autocast off.
+    return tensor.type_as(tensor.new_empty(0, dtype=torch.float32)) if tensor.dtype in HALF_DTYPES else tensor
+
+
 def _widened(values: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor, values)
+    return tree_map_only(Tensor, _widen, values)
 
 
 class _Widening(TorchFunctionMode):
@@ -51,7 +64,7 @@ class _Widening(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, device = kwargs or {}, self.device
-        if not self.is_on or "out" in kwargs or not _precision_guard_computes(func):
+        if not self.is_on or "out" in kwargs or not _computes(func):
             return func(*args, **kwargs)
         for value in tree_leaves((args, kwargs)):
             if isinstance(value, Tensor) and value.dtype in HALF_DTYPES:

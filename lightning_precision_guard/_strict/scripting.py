@@ -38,7 +38,9 @@ def _source_behind(function: Callable[..., Any]) -> Callable[..., Any]:
     """The ``__prepare_scriptable__`` of a mark on a callable that has no Python code."""
     if source := scripted_from(function):
         return instead(source)
-    raise TypeError(f"TorchScript cannot compile strict_fp32({function!r}). Call it under `with strict_fp32():` instead.")
+    raise TypeError(
+        f"TorchScript cannot compile strict_fp32({function!r}). Call it under `with strict_fp32():` instead."
+    )
 
 
 class _Scope(dict[str, Any]):

@@ -237,7 +237,10 @@ def turns_gradients_off(function: Any) -> bool:
 
 def script_starts() -> list[tuple[Any, str]]:
     """The functions under which ``jit.script`` and ``jit.trace`` read source, if this torch has them."""
-    slots = ((sys.modules.get("torch.jit._script"), "_script_impl"), (sys.modules.get("torch.jit._trace"), "make_module"))
+    slots = (
+        (sys.modules.get("torch.jit._script"), "_script_impl"),
+        (sys.modules.get("torch.jit._trace"), "make_module"),
+    )
     return [(owner, name) for owner, name in slots if hasattr(owner, name)]
 
 

@@ -238,7 +238,11 @@ class Many(Plain):
 @ways()
 def test_one_warning_names_all_marks_at_the_callers_line(way):
     pins = [line(project), whole(Plain.mix), Pin(Culprit("parts.4", "", 0, "module"), overrides_casts=True)]
-    with apply_pins(model := Many().eval(), pins), pinned(model, torch.mm), pytest.warns(PrecisionGuardWarning) as caught:
+    with (
+        apply_pins(model := Many().eval(), pins),
+        pinned(model, torch.mm),
+        pytest.warns(PrecisionGuardWarning) as caught,
+    ):
         artifact = WAYS[way](model)
     torch.testing.assert_close(artifact(X), model(X))
     (warning,) = [one for one in caught if one.category is PrecisionGuardWarning]
@@ -331,7 +335,11 @@ def test_a_block_widens_16_bit_weights(way):
     model, x = Block().bfloat16(), X.bfloat16()
     with guard_warnings():
         expected = model(x)
-        artifact = torch.jit.trace(model, x) if way == "trace" else torch.export.export(model, (x,), strict=way == "strict").module()
+        artifact = (
+            torch.jit.trace(model, x)
+            if way == "trace"
+            else torch.export.export(model, (x,), strict=way == "strict").module()
+        )
     assert expected.dtype == torch.float32
     assert_same(artifact(x), expected)
 
