@@ -1,15 +1,24 @@
 """One case for each private name of torch and Lightning, so that a failure says which one an upgrade broke."""
 
+import ast
+import inspect
 import operator
+import re
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import lightning as L
 import pytest
 import torch
 import torch.distributed.fsdp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torchmetrics import MeanMetric
 
-from lightning_precision_guard._utils import torch_private
-from tests.helpers import Healthy, make_trainer
+from lightning_precision_guard._adapters import lightning_private
+from lightning_precision_guard._utils import dispatcher, torch_private
+from tests.helpers import Healthy, make_trainer, needs_torchscript
 
 TORCH = """_C._get_float32_matmul_precision _C._set_float32_matmul_precision _C._get_cudnn_allow_tf32
 _C._set_cudnn_allow_tf32 _C._set_cublas_allow_tf32 _C._is_any_autocast_enabled _C._autograd._get_sequence_nr
@@ -23,16 +32,32 @@ _C._are_functorch_transforms_active utils._python_dispatch._get_current_dispatch
 _C._autograd._unsafe_set_version_counter _C._InferenceMode _C._DisableFuncTorch _C._disabled_torch_dispatch_impl
 _C._set_default_dtype _dynamo.eval_frame.DynamoStance.stance serialization._open_zipfile_writer Tensor._backward_hooks
 Tensor._post_accumulate_grad_hooks autograd._engine_run_backward autograd._is_checkpoint_valid
-nn.RNNBase._update_flat_weights"""
+nn.RNNBase._update_flat_weights nn.RNNBase.check_input.__code__ nn.Module._call_impl autograd.forward_ad._current_level
+_C.DisableTorchFunction _C._to_dlpack _C._autograd._enable_profiler _C._autograd._saved_tensors_hooks_is_enabled
+_C._autograd._saved_tensors_hooks_disable _C._autograd._saved_tensors_hooks_enable _C.TensorBase Tensor._cdata
+_ops.OpOverload _ops.OpOverloadPacket utils._pytree.tree_leaves autograd.function.BackwardCFunction
+distributed.distributed_c10d._get_default_group distributed.ProcessGroup._get_sequence_number_for_group
+nn.parallel.DistributedDataParallel._pre_forward nn.modules.module._global_forward_hooks
+_C._dispatch_keyset_full_after _C._should_allow_numbers_as_tensors _C._dispatch_has_kernel _C._dispatch_keys
+_C._dispatch_has_kernel_for_dispatch_key _C._dispatch_tls_local_include_set _C._dispatch_tls_local_exclude_set
+_C._parse_dispatch_key ops.aten.mm.default._defined_in_python ops.aten.mm.default._op_dk library.Library._destroy
+_subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor ops.aten._safe_softmax
+ops.aten._softmax_backward_data _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._RestorePythonTLSSnapshot"""
+TORCHSCRIPT = """_C._is_tracing _jit_internal.get_closure _jit_internal._qualified_name _sources.parse_def
+jit._script._script_impl jit._trace.make_module jit._recursive.concrete_type_store.type_store"""
+SHARDED_STATE = "_training_state.IDLE _state_ctx.iter_forward_root _mp_policy.param_dtype _modules_to_run_forward"
+SHARDED_GROUP = """_training_state _post_forward_indices _register_state_dict_hooks wait_for_unshard
+comm_ctx.post_forward_order"""
 TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
 fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end
 _logger_connector.epoch_end_reached"""
 FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input
 _connector._check_and_init_precision _models_setup"""
-FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook"
+FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook mark_forward_method"
 
 OWNERS = {
     "torch": (lambda: torch, TORCH),
+    "Module": (nn.Module, "_modules _parameters _buffers _forward_hooks _forward_pre_hooks"),
     "Metric": (MeanMetric, "_defaults _update_count _computed _forward_cache _is_synced"),
     "Trainer": (make_trainer, TRAINER),
     "Fabric": (lambda: L.Fabric(accelerator="cpu"), FABRIC),
@@ -40,19 +65,66 @@ OWNERS = {
 }
 
 
-@pytest.mark.parametrize(("owner", "name"), [(owner, name) for owner in OWNERS for name in OWNERS[owner][1].split()])
-def test_name_exists(owner, name):
+@pytest.fixture
+def group():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
+def sharded(group):
+    """An FSDP2 module after its first forward pass."""
+    module = torch.distributed.fsdp.fully_shard(nn.Sequential(nn.Linear(2, 2)), mesh=init_device_mesh("cpu", (1,)))
+    module(torch.ones(2, 2))
+    return module
+
+
+def assert_has(holder, name):
     path, _, last = name.rpartition(".")
-    holder = OWNERS[owner][0]()
     assert hasattr(operator.attrgetter(path)(holder) if path else holder, last)
 
 
+@pytest.mark.parametrize(("owner", "name"), [(owner, name) for owner in OWNERS for name in OWNERS[owner][1].split()])
+def test_name_exists(owner, name):
+    assert_has(OWNERS[owner][0](), name)
+
+
+@needs_torchscript
+@pytest.mark.parametrize("name", TORCHSCRIPT.split())
+def test_name_of_torchscript_exists(name):
+    assert_has(torch, name)
+
+
+@pytest.mark.parametrize("name", SHARDED_STATE.split())
+def test_name_of_a_sharded_module_exists(name, sharded):
+    assert_has(sharded._get_fsdp_state(), name)
+
+
+@pytest.mark.parametrize("name", SHARDED_GROUP.split())
+def test_name_of_a_sharded_group_exists(name, sharded):
+    state = sharded._get_fsdp_state()
+    (parameters,) = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    assert_has(parameters, name)
+
+
+@pytest.mark.parametrize("module", [torch_private, dispatcher, lightning_private], ids=lambda module: module.__name__)
+def test_each_private_name_has_a_case(module):
+    nodes = list(ast.walk(ast.parse(inspect.getsource(module))))
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self"}
+    used |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    listed = set(re.findall(r"\w+", Path(__file__).read_text(encoding="utf-8")))
+    assert {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*[^\W_]", name)} - listed == set()
+
+
 def test_node_numbers_follow_the_counter():
+    """By ``Node._sequence_nr``."""
     first = torch_private.next_sequence_number()
     assert torch_private.sequence_number(torch.ones(1, requires_grad=True).exp().grad_fn) == first
 
 
 def test_saved_tensor_hooks_can_be_seen():
+    """By ``_top_saved_tensors_default_hooks``, where torch has it."""
     assert torch_private.saved_tensor_hooks() is None
     with torch.autograd.graph.save_on_cpu():
         assert torch_private.saved_tensor_hooks() is not None
@@ -60,5 +132,110 @@ def test_saved_tensor_hooks_can_be_seen():
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_dynamo_tells_of_fullgraph(fullgraph):
+    """Older releases tell it by ``_torchdynamo_orig_callable`` and its ``_one_graph``."""
     compiled = torch.compile(torch.nn.Linear(1, 1), backend="eager", fullgraph=fullgraph)
     assert torch_private.demands_full_graph(compiled.dynamo_ctx) == fullgraph
+
+
+def test_dynamo_inlines_what_torchdynamo_inline_names():
+    def wrapper(x):
+        return x
+
+    wrapper._torchdynamo_inline = lambda x: x + 1
+    assert torch.compile(lambda x: wrapper(x), backend="eager", fullgraph=True)(torch.zeros(())) == 1
+
+
+def test_a_backward_node_knows_its_function():
+    class Same(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: x.clone())
+
+    assert Same.apply(torch.ones(1, requires_grad=True)).grad_fn._forward_cls is Same
+
+
+def test_an_optimizer_says_that_its_step_is_hooked():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    optimizer.register_step_pre_hook(lambda *args: pytest.fail("a hook ran"))
+    torch_private.unhooked_step(optimizer)()
+
+
+@pytest.mark.parametrize("decorator", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_decorate_context_shows_its_context(decorator):
+    assert torch_private.turns_gradients_off(decorator()(lambda: None)) == (decorator is not torch.enable_grad)
+
+
+def test_the_default_group_counts_its_collectives(group):
+    before = torch_private.collectives_started()
+    torch.distributed.all_reduce(torch.ones(1))
+    assert torch_private.collectives_started() == before + 1
+
+
+def test_ddp_broadcasts_its_buffers_in_pre_forward(group):
+    ddp, before_forward = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2)), torch_private.BEFORE_DDP_FORWARD
+    for is_due in (True, False):
+        ddp.require_forward_param_sync, before = is_due, torch_private.collectives_started()
+        getattr(*before_forward)(ddp, torch.ones(2, 2))
+        assert (torch_private.collectives_started() > before) == is_due
+
+
+def test_a_sharded_weight_holds_a_local_tensor(sharded):
+    sharded.reshard()
+    assert type(sharded[0].weight._local_tensor) is torch.Tensor
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+class TestTorchScript:
+    @staticmethod
+    def function():
+        def same(x):
+            return x
+
+        return same
+
+    def test_a_scripted_function_knows_its_source(self):
+        assert torch_private.scripted_from(torch.jit.script(same := self.function())) is same
+
+    def test_an_exported_method_has_a_modifier(self):
+        """By ``_torchscript_modifier``."""
+        assert torch_private.is_script_entry(torch.jit.export(self.function()))
+        assert not torch_private.is_script_entry(torch.jit.ignore(self.function()))
+
+    def test_a_function_can_be_kept_out_of_the_cache(self):
+        torch_private.forget_scripted(same := self.function())
+        assert torch.jit.script(same) is not torch.jit.script(same)
+
+    def test_a_name_can_be_overridden(self):
+        (same := self.function())._jit_override_qualname = "other"
+        assert torch_private.script_name(same) == "other"
+
+    def test_script_impl_counts_frames(self):
+        assert "_frames_up" in inspect.signature(torch.jit._script._script_impl).parameters
+
+    def test_trace_lists_stubs(self):
+        assert "stubs" in torch.jit._recursive.make_stubs_from_exported_methods.__code__.co_varnames
+        assert "original_method" in torch.jit._recursive.ScriptMethodStub._fields
+
+
+def test_fabric_routes_each_call_through_forward_of_its_module_class():
+    fabric, calls = L.Fabric(accelerator="cpu"), []
+    wrapper = fabric.setup(nn.Linear(1, 1))
+    with ExitStack() as undo:
+        lightning_private.around_module_calls(fabric, undo, lambda forward, *args: calls.append(args))
+        wrapper(1)
+    assert calls == [(wrapper, 1)]
+    assert lightning_private.is_fabric_module(type(wrapper))
+
+
+def test_validate_callbacks_list_reads_the_state_keys():
+    class Keyed(L.Callback):
+        @property
+        def state_key(self):
+            readers.append(sys._getframe(1).f_code.co_name)
+            return "key"
+
+        def state_dict(self):
+            return {"a": 1}
+
+    readers = []
+    make_trainer(Keyed())
+    assert "_validate_callbacks_list" in readers
