@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -20,6 +21,7 @@ from lightning_precision_guard._tools.compare.advice import conclude
 from lightning_precision_guard._tools.compare.candidates import read_candidates
 from lightning_precision_guard._tools.compare.recipe import Recipe
 from lightning_precision_guard._tools.compare.results import Run
+from lightning_precision_guard._tools.main import main
 from lightning_precision_guard.cli import PrecisionGuardCLI
 
 PROJECT = """
@@ -100,6 +102,12 @@ def under_cli(*configs, cls=LightningCLI):
     return cls(args=[*words, "--seed_everything=0"], run=False, save_config_callback=None)
 
 
+def from_python(code, **options):
+    """The Trainer that the code builds in an empty namespace, with ``options`` added as a user would add them."""
+    exec(code.replace("Trainer(", "Trainer(**options, "), names := {"options": options})
+    return names["trainer"]
+
+
 def score(trainer, model, data):
     trainer.fit(model, data)
     return trainer.validate(model, data, verbose=False)[0]["val_loss"]
@@ -122,7 +130,7 @@ def test_names_give_rows(names, rows):
     [
         ("fp16-mixed", "'fp16-mixed' is not valid.*'tf32-train'.*Did you mean '(bf)?16-mixed'"),
         ("bf16-true", "'bf16-true' is not valid.*'bf16-mixed', '16-mixed'"),
-        ("tf32+pin", r"'tf32\+pin'.*Did you mean '\+pins'"),
+        ("tf32+pin", r"'tf32\+pin'.*Did you mean 'tf32\+pins'"),
         ("fp32+pins", "takes no pins"),
     ],
 )
@@ -142,6 +150,8 @@ def test_the_pinned_row_wins_and_its_config_repeats_the_run(choice):
     assert "bf16-mixed+pins keeps choice.py:15 in FP32." in str(comparison)
     assert "this CPU's" in str(comparison)
     assert "save_pins" in comparison.config
+    assert "save_pins" in comparison.python
+    assert re.search(r"x as fast on this .*CPU\.", comparison.advice)
 
     Path("precision_pins.json").write_text("mine")
     assert comparison.save_pins() == comparison.save_pins(Path()) == "precision_pins_2.json"
@@ -155,10 +165,7 @@ def test_the_pinned_row_wins_and_its_config_repeats_the_run(choice):
     cli = under_cli(CONFIG, comparison.config)
     assert score(cli.trainer, cli.model, cli.datamodule) == expected != comparison.runs[0].metrics["val_loss"]
 
-    def short_trainer(**options):
-        return L.Trainer(**yaml.safe_load(CONFIG)["trainer"], **options)
-
-    trainer = eval(comparison.python, {"Trainer": short_trainer, "PrecisionGuard": PrecisionGuard})
+    trainer = from_python(comparison.python, **yaml.safe_load(CONFIG)["trainer"])
     L.seed_everything(0)
     assert score(trainer, choice.Net(FRAGILE), choice.Data()) == expected
 
@@ -279,8 +286,51 @@ def test_the_config_for_fp16_on_a_cpu_gives_fp16(choice):
     assert comparison.recommended == "16-mixed"
     assert yaml.safe_load(comparison.config)["precision_guard"] == {"policy": "fp32", "strict_modules": ["extra"]}
     cli = under_cli(text, comparison.config, cls=PrecisionGuardCLI)
-    assert cli.trainer.precision == "16-mixed"
+    assert cli.trainer.precision == from_python(comparison.python, accelerator="cpu").precision == "16-mixed"
     assert score(cli.trainer, cli.model, cli.datamodule) == comparison.runs[1].metrics["val_loss"]
+
+
+def test_tf32_train_keeps_the_trainers_precision_as_other_policies_do(choice):
+    comparison = compare(with_types(choice), choice, "tf32-train", precision="bf16-mixed")
+    assert [(run.policy, run.metrics["trained"]) for run in comparison.runs[:2]] == [("fp32", 7), ("tf32-train", 7)]
+
+
+def test_without_tf32_or_the_emulator_the_table_says_what_it_cannot_show(choice):
+    comparison = compare(choice.Net, choice, "tf32", emulate=False)
+    assert "say nothing about a GPU" in comparison.notes[0]
+    assert "says nothing about TF32" in comparison.notes[1]
+
+
+@pytest.mark.parametrize("own", ["false", "true", "{emulate: true, schedule: {1: medium}, on_divergence: raise}"])
+def test_the_pasted_guard_key_undoes_what_would_make_another_run(choice, own):
+    Path("config.yaml").write_text(text := f"{CONFIG}precision_guard: {own}")
+    comparison = compare_policies("config.yaml", "fp32", 1, **FAST)
+    options = under_cli(text, comparison.config, cls=PrecisionGuardCLI).trainer.callbacks[0]._monitor.options
+    assert (str(options.policy), options.enabled, options.emulate, options.schedule) == ("fp32", True, False, {})
+    assert (options.on_divergence == "raise") == ("raise" in own)
+
+
+@pytest.mark.parametrize(
+    ("words", "file"),
+    [
+        ([], "precision_pins.json"),
+        (["--format=csv", "--output=out/table.md"], "out/precision_pins.json"),
+        (["--format=markdown", "--save-pins=out/mine.json"], "out/mine.json"),
+    ],
+)
+def test_the_command_writes_the_pins_that_its_config_names(choice, capsys, words, file):
+    Path("config.yaml").write_text(CONFIG)
+    Path("out").mkdir()
+    assert main(["compare", "config.yaml", "--policies=bf16-mixed+pins", "--emulate", *words]) == 0
+    assert f"pins: {file}\n" in "".join(capsys.readouterr())
+    assert len(Report.load(file).pins) == 1
+    assert Path.cwd().name not in Path(file).read_text()
+
+
+@pytest.mark.parametrize(("file", "message"), [("pins.yaml", "'.json'"), ("absent/pins.json", "no folder 'absent'")])
+def test_a_bad_pins_file_is_refused_before_training(capsys, file, message):
+    assert main(["compare", "absent.py:build", f"--save-pins={file}"]) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_the_fastest_good_row_is_recommended_with_the_scoring_that_judged_it(choice):
@@ -299,10 +349,9 @@ def test_the_fastest_good_row_is_recommended_with_the_scoring_that_judged_it(cho
 
     Console(file=(narrow := io.StringIO()), width=40).print(results.as_rich(comparison), crop=False)
     for text in (narrow.getvalue(), str(comparison), comparison.to_markdown(), results.conclusion(comparison)):
-        assert comparison.config in text
+        assert comparison.config.rstrip() in text
         assert comparison.python in text
-    from_python = eval(comparison.python, {"Trainer": dict, "PrecisionGuard": PrecisionGuard, "Policy": Policy})
-    for callbacks in (under_cli(CONFIG, comparison.config).trainer.callbacks, from_python["callbacks"]):
-        options = callbacks[0]._monitor.options
+    for trainer in (under_cli(CONFIG, comparison.config).trainer, from_python(comparison.python)):
+        options = trainer.callbacks[0]._monitor.options
         assert (options.policy, options.strict_modules) == (recipe.policy, tuple(names))
         assert options.strict_stages == ("optimizer", "validate", "test", "predict")

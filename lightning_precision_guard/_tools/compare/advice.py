@@ -8,7 +8,7 @@ from statistics import median
 
 from . import noise
 from .recipe import EVALUATION, Recipe
-from .results import Comparison, Run, Score, Summary
+from .results import Comparison, Run, Score, Summary, attach_recipe
 
 BASELINE = "fp32"
 _FALSE_ALARM_RATE = 0.05
@@ -58,12 +58,14 @@ def conclude(
             if summary.seconds_per_step:
                 summaries[policy] = replace(summary, speedup=reference / summary.seconds_per_step)
 
-    recommended, advice = _recommend(summaries, list(finished), len(names))
+    recommended, advice = _recommend(summaries, list(finished), len(names), device)
     advice += _on_scoring(summaries.values())
     if names and not seeds_matter:
         advice += " Every seed gave FP32 the same result, so the noise is unknown: does the model fix its own seed?"
-    recipe = _with_scoring(recipes[recommended], summaries[recommended]) if recipes and recommended else None
-    return Comparison(runs, summaries, recommended, advice, device, emulated, tuple(notes), recipe)
+    comparison = Comparison(runs, summaries, recommended, advice, device, emulated, tuple(notes))
+    if recipes and recommended:
+        attach_recipe(comparison, _with_scoring(recipes[recommended], summaries[recommended]))
+    return comparison
 
 
 def _with_scoring(recipe: Recipe, summary: Summary) -> Recipe:
@@ -79,7 +81,7 @@ def _time(runs: Iterable[Run]) -> float | None:
     return median(times) if times else None
 
 
-def _recommend(summaries: dict[str, Summary], policies: list[str], metrics: int) -> tuple[str | None, str]:
+def _recommend(summaries: dict[str, Summary], policies: list[str], metrics: int, device: str) -> tuple[str | None, str]:
     if BASELINE not in summaries:
         return None, "No recommendation: no FP32 run finished, so there is nothing to compare with."
     if not metrics:
@@ -107,7 +109,7 @@ def _recommend(summaries: dict[str, Summary], policies: list[str], metrics: int)
                 best = other
         if untimed := [other.policy for other in worthwhile if other is not best and not other.speedup]:
             grounds.insert(0, f"As good, and perhaps faster: {', '.join(untimed)}.")
-        return best.policy, " ".join([_in_favour_of(best), *grounds])
+        return best.policy, " ".join([_in_favour_of(best, device), *grounds])
     grounds += [f"{summary.policy} does no harm, but is not faster here." for summary in safe]
     if unclear:
         doubts = "; ".join(f"{summary.policy}: {_named(summary, 'cannot tell')}" for summary in unclear)
@@ -120,8 +122,10 @@ def _named(summary: Summary, verdict: str) -> str:
     return ", ".join(name for name, score in summary.scores.items() if score.verdict == verdict)
 
 
-def _in_favour_of(best: Summary) -> str:
-    speed = f"a step is {best.speedup:.2f}x as fast" if best.speedup else "its speed is yet to be measured on a GPU"
+def _in_favour_of(best: Summary, device: str) -> str:
+    speed = "its speed is yet to be measured on a GPU"
+    if best.speedup:
+        speed = f"a step is {best.speedup:.2f}x as fast on this {device}"
     return f"Recommended: {best.policy}. Its models are as good as FP32's, and {speed}."
 
 

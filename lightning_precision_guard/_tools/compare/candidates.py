@@ -34,7 +34,7 @@ class Candidate:
 
 def read_candidates(names: str | Policy | Iterable[str | Policy]) -> list[Candidate]:
     """The baseline, and then what ``names`` ask for, each once."""
-    found, sets_precision = [Candidate(FP32)], False
+    found = [Candidate(FP32)]
     for name in [names] if isinstance(names, str | Policy) else names:
         if not isinstance(name, str):
             found.append(Candidate(as_policy(name)))
@@ -44,13 +44,13 @@ def read_candidates(names: str | Policy | Iterable[str | Policy]) -> list[Candid
         # What autocast leaves in float32 stays exact, so that the row shows the 16-bit type alone.
         plain = Candidate(FP32, word) if word in _MIXED else Candidate(as_policy(word))
         if plus:
-            ways = [choose(f"The ending of {name!r}", plus + ending.strip(), ("+pins", "+nopins")) == "+pins"]
+            whole = choose("policy", f"{word}+{ending.strip()}", (f"{word}+pins", f"{word}+nopins"))
+            ways = [whole.endswith("+pins")]
         else:
             ways = [False, True] if word in _BOTH_WAYS else [False]
         if plain == found[0] and any(ways):
             raise ValueError(f"policy={name!r} is not valid. FP32 is the baseline, and takes no pins.")
         found += [replace(plain, pinned=pinned) for pinned in ways]
-        sets_precision |= word in _BOTH_WAYS or any(ways)
-    if sets_precision:  # Or the user's precision would hide in the baseline.
+    if any(candidate.is_mixed for candidate in found):  # Or the user's precision would hide in the baseline.
         found = [replace(candidate, precision=candidate.precision or _FLOAT32) for candidate in found]
     return list(dict.fromkeys(found))

@@ -68,7 +68,9 @@ def _read(path: Path) -> tuple[dict[str, Any], bool]:
     has_guard_key = "precision_guard" in config
     config = {key: value for key, value in config.items() if key not in _UNUSED_KEYS and value is not None}
     for key, value in config.items():
-        if isinstance(value, str) and value.endswith((".yaml", ".yml")):
+        if key == "precision_guard" and isinstance(value, bool):
+            config[key] = {"enabled": value}
+        elif isinstance(value, str) and value.endswith((".yaml", ".yml")):
             config[key] = _load(path.parent / value)
         elif key in ("trainer", "precision_guard") and not isinstance(value, dict):
             raise BadSource(f"{path}: {key!r} has to hold options by name, and not {value!r}.")

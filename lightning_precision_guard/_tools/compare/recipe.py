@@ -1,4 +1,4 @@
-"""How to repeat a run, as a LightningCLI config and as a line of Python."""
+"""How to repeat a run, as a LightningCLI config and as Python."""
 
 import itertools
 import json
@@ -30,37 +30,51 @@ class Recipe:
     pins: Report | None = None
     pins_file: str | None = None
     """Where the pins were saved."""
-    cpu_plugin: str | None = None
-    """The class that gave float16 on a CPU, where ``precision`` would not."""
+    package: str = "lightning.pytorch"
+    needs_cpu_plugin: bool = False
+    """Whether a plugin gave float16 on a CPU, where ``precision`` would not."""
     has_guard_key: bool = False
     """Whether the user's CLI takes the guard under ``precision_guard:``."""
+    resets: dict[str, Any] = field(default_factory=dict)
+    """Values that undo the options under that key with which the run would be another."""
     remarks: list[str] = field(default_factory=list)
 
     def as_yaml(self) -> str:
         named = self.policy in _NAMED.values()
         guard = {"policy": str(self.policy) if named else asdict(self.policy), **self._guard_options()}
         trainer: dict[str, Any] = {"precision": self.precision} if self.precision else {}
-        if self.cpu_plugin:
-            plugin = {"class_path": self.cpu_plugin, "init_args": {"precision": self.precision, "device": "cpu"}}
+        if self.needs_cpu_plugin:
+            arguments = {"precision": self.precision, "device": "cpu"}
+            plugin = {"class_path": f"{self.package}.plugins.MixedPrecision", "init_args": arguments}
             trainer = {"precision": None, "plugins": [plugin]}
-        remarks = list(self.remarks)
+        remarks = []
         if self.has_guard_key:
+            guard |= self.resets
             config = {"trainer": trainer, "precision_guard": guard} if trainer else {"precision_guard": guard}
         else:
             config = {"trainer": {**trainer, "callbacks": [{"class_path": GUARD_CLASS, "init_args": guard}]}}
             remarks.append("Keep your other callbacks in the list, and no second guard.")
-        if self.pins and not self.pins_file:
-            remarks.append("First write the pins file, with comparison.save_pins().")
         text = yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
-        return "".join(f"# {remark}\n" for remark in remarks) + text
+        return self._comments(*remarks) + text
 
     def as_python(self) -> str:
-        guard = [_literal(str(self.policy)) if self.policy in _NAMED.values() else repr(self.policy)]
+        named = self.policy in _NAMED.values()
+        guard = [_literal(str(self.policy)) if named else repr(self.policy)]
         guard += [f"{name}={_literal(value)}" for name, value in self._guard_options().items()]
         precision = f"precision={_literal(self.precision)}, " if self.precision else ""
-        if self.cpu_plugin:
+        lines = [f"from {self.package} import Trainer"]
+        if self.needs_cpu_plugin:
+            lines.append(f"from {self.package}.plugins import MixedPrecision")
             precision = f'plugins=[MixedPrecision({_literal(self.precision)}, "cpu")], '
-        return f"Trainer({precision}callbacks=[PrecisionGuard({', '.join(guard)})])"
+        lines.append(f"from lightning_precision_guard import {'' if named else 'Policy, '}PrecisionGuard")
+        lines.append(f"trainer = Trainer({precision}callbacks=[PrecisionGuard({', '.join(guard)})])")
+        return self._comments() + "".join(f"{line}\n" for line in lines)
+
+    def _comments(self, *more: str) -> str:
+        remarks = [*self.remarks, *more]
+        if self.pins and not self.pins_file:
+            remarks.append("First write the pins file, with comparison.save_pins().")
+        return "".join(f"# {remark}\n" for remark in remarks)
 
     def _guard_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {name: names for name, names in self.strict.items() if names}

@@ -85,16 +85,20 @@ class Comparison:
     """The result of :func:`compare_policies`. It prints as a table."""
 
     runs: list[Run]
+    """Every timed training, those that failed included."""
     summaries: dict[str, Summary]
+    """By the row's name, such as "tf32" or "bf16-mixed+pins"."""
     recommended: str | None
-    """A policy's name, or None where the seeds cannot tell."""
+    """A row's name, or None where the seeds cannot tell."""
     advice: str
     """The recommendation and its grounds, in words."""
     device: str
+    """The name of the device that ran the trainings."""
     emulated: bool
+    """Whether TF32 was emulated. The times then say nothing about a GPU."""
     notes: tuple[str, ...] = ()
-    """What each search for pins found, and what became of the Trainer's own precision."""
-    _recipe: Recipe | None = None
+    """What each search for pins found, what became of the Trainer's own precision, and what the device cannot show."""
+    _recipe: Recipe | None = field(default=None, init=False)
 
     @property
     def config(self) -> str | None:
@@ -103,7 +107,7 @@ class Comparison:
 
     @property
     def python(self) -> str | None:
-        """The same as a line of Python."""
+        """The recommendation as Python code that builds ``trainer``, or None if there is no recommendation."""
         return self._recipe.as_python() if self._recipe else None
 
     def save_pins(self, path: str | os.PathLike[str] = ".") -> str | None:
@@ -115,6 +119,7 @@ class Comparison:
         return self._recipe.save_pins(path) if self._recipe else None
 
     def to_csv(self) -> str:
+        """Return the table as CSV, with a line for each policy and metric, and one for each run that failed."""
         page = io.StringIO()
         writer = csv.DictWriter(page, _CSV_COLUMNS.split(","), lineterminator="\n")
         writer.writeheader()
@@ -138,9 +143,10 @@ class Comparison:
         return page.getvalue()
 
     def to_markdown(self) -> str:
+        """Return the table as Markdown, followed by the notes, the advice and the config to paste."""
         rows = [_HEADINGS, ["---"] * len(_HEADINGS), *_rows(self)]
         table = "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in row) + " |" for row in rows)
-        code = [f"```yaml\n{self.config}```", f"```python\n{self.python}\n```"] if self._recipe else []
+        code = [f"```yaml\n{self.config}```", f"```python\n{self.python}```"] if self._recipe else []
         return "\n\n".join([_caption(self), table, *_failures(self), *self.notes, self.advice, *code]) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -153,6 +159,11 @@ class Comparison:
         return "\n".join(line.rstrip() for line in page.getvalue().splitlines())
 
     _repr_markdown_ = to_markdown
+
+
+def attach_recipe(comparison: Comparison, recipe: Recipe) -> None:
+    """Set what ``config`` and ``python`` render. It is no argument of the class, whose signature is public."""
+    object.__setattr__(comparison, "_recipe", recipe)
 
 
 def as_rich(comparison: Comparison) -> Group:
@@ -173,7 +184,8 @@ def conclusion(comparison: Comparison) -> str:
 
 
 def _to_paste(comparison: Comparison) -> list[str]:
-    return [f"\n{comparison.config}\n# Or in Python: {comparison.python}"] if comparison.config else []
+    blocks = {"In Python": comparison.python, "In a LightningCLI config": comparison.config}
+    return [f"\n# {heading}:\n{code.rstrip()}" for heading, code in blocks.items() if code]
 
 
 def renderer_for(path: str | os.PathLike[str]) -> Callable[[Comparison], str]:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning.pytorch import seed_everything
 from rich.console import Console
 from rich.progress import Progress
 
-from ..._flags.probe import precision_state
+from ..._flags.probe import has_tf32, precision_state
+from ..._policy import FP32
 from ..._records import Report, portable
 from ..._utils.wording import listed, percent
 from ..quiet import without_trace
@@ -29,6 +31,7 @@ class Series:
     def __init__(self, build: Callable[[int], Job], options: dict[str, Any], emulate: bool | None, show: bool) -> None:
         self._build, self._options, self._emulate = build, options, emulate
         self.device, self.emulated = "No device", bool(emulate)
+        self._hardware: torch.device | None = None
         self.notes: list[str] = []
         self.recipes: dict[str, Recipe] = {}
         # Redrawn from the training loop and between steps, since a thread of its own would disturb the timing.
@@ -47,12 +50,12 @@ class Series:
             # Policies take turns, so that a machine that warms up or gets busy slows all alike.
             runs = [self._run(candidate, pins, seed) for seed in seeds for candidate, pins in rows.items()]
             bar.update(self._task, description=f"{len(runs)} runs", completed=self._done)
-        if self.device.endswith("CPU") and not self.emulated and any(candidate.is_mixed for candidate in rows):
-            self.notes.append("The times are this CPU's, and say nothing about a GPU.")
+        if self._hardware is not None and not self.emulated:
+            self.notes += _on_hardware(self._hardware, list(rows))
         return runs
 
     def _search(self, candidate: Candidate, seed: int) -> Report | None:
-        """The report of a run that pins cured. A note tells of any outcome."""
+        """The pins that cured a run, and nothing of this machine. A note tells of any outcome."""
         try:
             with self._trial(candidate, seed, f"{candidate.unpinned}, looking for pins") as trial:
                 report = trial.search(self._advance)
@@ -69,7 +72,7 @@ class Series:
         names = listed(list(dict.fromkeys(pin.name for pin in found)))
         share = "" if report.fast_share is None else f" {percent(report.fast_share)} of the matmul work stays reduced."
         self.notes.append(f"{candidate} keeps {names} in FP32.{share}")
-        return report
+        return Report(pins=portable(report.pins))
 
     def _run(self, candidate: Candidate, pins: Report | None, seed: int) -> Run:
         try:
@@ -93,6 +96,7 @@ class Series:
                 job.trainer.update(copy.deepcopy(self._options))  # Callbacks keep state.
                 trial = Trial(job, candidate, seed, self._emulate, folder)
                 self.device, self.emulated = precision_state(trial.device).device_name, trial.emulated
+                self._hardware = trial.device
                 yield trial
         finally:
             self._done += 1
@@ -111,6 +115,13 @@ def _why_no_pins(report: Report) -> str:
         reason = report.skipped[0].rstrip(".") if report.skipped else "nothing ran in reduced precision"
         return f"the guard checked no step ({reason})"
     return "the guard found nothing to pin"
+
+
+def _on_hardware(device: torch.device, rows: list[Candidate]) -> list[str]:
+    notes = ["The times are this CPU's, and say nothing about a GPU."] if device.type == "cpu" else []
+    if not has_tf32(device) and any(row.policy != FP32 for row in rows):
+        notes.append("This device has no TF32 and the emulator is off, so the table says nothing about TF32.")
+    return notes
 
 
 def _on_own_precision(trial: Trial) -> list[str]:

@@ -26,6 +26,7 @@ DEFAULT_STEPS = 300
 _WARM_UP_STEPS = 10
 _STRICT_OPTIONS = ("strict_stages", "strict_modules", "strict_functions")
 _SHADOW_OPTIONS = ("check_every_n_steps", "loss_tolerance", "grad_tolerance", "metric_tolerance")
+_NEUTRAL_OPTIONS = {"enabled": True, "emulate": False, "schedule": None}
 # Several processes would each start the comparison anew, and the rest would print or write.
 _FIXED = {
     "strategy": "auto",
@@ -58,6 +59,11 @@ class Trial:
             for name in _STRICT_OPTIONS
         }
         self.shadow = {name: getattr(guard, name) for guard in guards[-1:] for name in _SHADOW_OPTIONS}
+        self.resets = {
+            name: neutral
+            for name, neutral in _NEUTRAL_OPTIONS.items()
+            if any(bool(getattr(guard, name)) != bool(neutral) for guard in guards)
+        }
         # A pin of the whole model would make every row FP32.
         own_pins = portable(pin for guard in guards for pin in guard.pins if pin.scope != WHOLE_MODEL.scope)
         self.own_pins = Report(pins=own_pins) if own_pins else None
@@ -92,14 +98,14 @@ class Trial:
         keeps_plugin = self.has_own_plugin and self.candidate.precision is None
         precision = None if keeps_plugin else self.trainer.precision
         recipe = Recipe(self.candidate.policy, precision, self.strict, pins or self.own_pins)
-        recipe.has_guard_key = self.job.has_guard_key
+        recipe.package, recipe.has_guard_key, recipe.resets = self.package.__name__, self.job.has_guard_key, self.resets
         if self.has_own_plugin and not keeps_plugin:
             recipe.remarks.append("Remove your own precision plugin.")
         if self.needs_cpu_plugin and self.emulated:  # Then the advice is for a GPU.
             recipe.remarks.append("For a GPU. On a CPU, Lightning turns 16-mixed into bf16-mixed.")
         elif self.needs_cpu_plugin:
-            recipe.cpu_plugin = f"{self.package.__name__}.plugins.MixedPrecision"
-            recipe.remarks.append("For a CPU. On a GPU, write precision: 16-mixed and no plugin.")
+            recipe.needs_cpu_plugin = True
+            recipe.remarks.append("For a CPU. On a GPU, set the precision to 16-mixed and drop the plugin.")
         return recipe
 
     def run(self, pins: Report | None, on_progress: Callable[[float], None]) -> Run:
