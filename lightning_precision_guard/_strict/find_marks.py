@@ -16,6 +16,8 @@ from .modules import is_marked_module, plain_name
 from .region import is_marked, strict_fp32
 from .rewrite import codes_in
 
+_COMPUTES_IN_TORCH = ("torch.nn.modules.", "torch.nn.functional", "torch.functional")
+
 
 def marks_in(root: object) -> list[str]:
     """The marked submodules of a model, and the marks in what each ``forward`` names, at any depth."""
@@ -38,6 +40,10 @@ def marks_in(root: object) -> list[str]:
             used = list(_used_by(value, owner))
             found += _marks_on(value, any(item is strict_fp32 for item, _ in used))
             pending += [(vars(value).get("__wrapped__"), owner), *used]
+        elif type(value) in (list, tuple, dict):
+            pending += [(item, None) for item in (value.values() if type(value) is dict else value) if callable(item)]
+        elif issubclass(type(value), type):  # A custom autograd function, or a module that is made on the spot.
+            pending.append((inspect.getattr_static(value, "forward", None), value))
         elif callable(value):
             pending.append((inspect.getattr_static(value, "__call__", None), value))
     return list(dict.fromkeys(found))
@@ -68,7 +74,7 @@ def _marks_on(function: FunctionType, has_block: bool) -> Iterator[str]:
 def _used_by(function: FunctionType, owner: object) -> Iterator[tuple[object, object]]:
     """What the names in a function may stand for, each with the object that has it as an attribute."""
     code = lines.original_code(function)
-    if is_plumbing(code.co_filename):
+    if is_plumbing(code.co_filename) and not str(function.__module__).startswith(_COMPUTES_IN_TORCH):
         return
     names = dict.fromkeys(name for inner in codes_in(code) for name in inner.co_names)
     values = [function.__globals__[name] for name in names if name in function.__globals__]

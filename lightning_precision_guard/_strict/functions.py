@@ -169,7 +169,7 @@ class _Mark:
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
         is_torch = isinstance(function, FunctionType) and str(function.__module__).startswith("torch.")
-        is_eager_torch = is_torch and not torch.compiler.is_compiling()
+        is_eager_torch = is_torch and not torch.compiler.is_dynamo_compiling()
         if is_eager_torch and strict_state.thread.regions and not StrictOperations.active():
             return function(*args, **kwargs)
         return call_at(self._strength, function, args, kwargs)

@@ -146,6 +146,11 @@ class BuiltIn(Plain):
         return torch.mm(x, self.head.weight)
 
 
+class Distances(Plain):
+    def mix(self, x):
+        return torch.cdist(x, x + 1, compute_mode="use_mm_for_euclid_dist")
+
+
 def marked(model, name):
     strict_fp32(model.get_submodule(name))
     return model
@@ -178,6 +183,8 @@ KINDS = {
     "function_pin": (Calls, whole(project), "project"),
     "method_pin": (Plain, whole(Plain.mix), "Plain.mix"),
     "built_in": (BuiltIn, torch.mm, "torch.mm"),
+    "torch_function": (Distances, torch.cdist, "cdist"),
+    "in_torchs_layer": (Head, nn.functional.linear, "linear"),
     "line_pin": (Plain, line(Plain.mix), line_name(Plain.mix)),
 }
 KINDS |= {
@@ -254,6 +261,34 @@ def test_one_warning_names_all_marks_at_the_callers_line(way):
     assert warning.filename == __file__
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x @ x.T
+
+    @staticmethod
+    def backward(context, gradient):
+        return (gradient + gradient.T) @ context.saved_tensors[0]
+
+
+class Indirect(Plain):
+    def __init__(self):
+        super().__init__()
+        self.steps = {"all": marked_project}
+
+    def mix(self, x):
+        return Square.apply(self.steps["all"](x, self.head.weight))
+
+
+@ways("export", "strict")
+def test_marks_in_a_container_and_on_an_autograd_function_are_named(way):
+    with pinned(model := Indirect(), Square):
+        _, warning = export_once(way, model)
+    assert "marked_project" in warning
+    assert "Square.forward" in warning
+
+
 @ways("export", "strict")
 def test_a_second_export_from_the_same_line_warns_again(way):
     with warnings.catch_warnings(record=True) as caught:
@@ -310,6 +345,15 @@ def test_float32_under_autocast_is_kept(kind, way):
         artifact, expected = export_once(way, model)[0], model(X)
     assert [tensor.dtype for tensor in expected] == [torch.float32, torch.bfloat16]
     assert_same(artifact(X), expected)
+
+
+@ways("onnx", "old_onnx")
+def test_onnx_keeps_float32_under_autocast(way):
+    onnx, _ = pytest.importorskip("onnx"), pytest.importorskip("onnxscript")
+    with guard_warnings():
+        torch.onnx.export(UnderAutocast(Method()).eval(), (X,), "model.onnx", dynamo=way == "onnx", verbose=False)
+    types = [output.type.tensor_type.elem_type for output in onnx.load("model.onnx").graph.output]
+    assert types == [onnx.TensorProto.FLOAT, onnx.TensorProto.BFLOAT16]
 
 
 class Casts(Plain):
