@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _legacy  # noqa: F401
+from . import _legacy
 
 if TYPE_CHECKING:
     from ._adapters.fabric.plugin import PrecisionGuardPlugin
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ._utils.errors import PrecisionDivergenceError, PrecisionDivergenceWarning, PrecisionGuardWarning
 
 __version__ = "0.1.0"
+
+_legacy.add_moved_modules(__name__)
 
 __all__ = [
     "Check",

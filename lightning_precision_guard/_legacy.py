@@ -33,6 +33,9 @@ def _find(names: dict[str, str], name: str) -> Any:
     return getattr(import_module(f"{__package__}.{module}"), attribute)
 
 
-for _old, _names in _MOVED.items():
-    _module = sys.modules[f"{__package__}.{_old}"] = ModuleType(f"{__package__}.{_old}")
-    vars(_module)["__getattr__"] = partial(_find, _names)
+def add_moved_modules(package: str) -> None:
+    """Make the old modules that lay directly in a package importable."""
+    for old, names in _MOVED.items():
+        if (name := f"{__package__}.{old}").rpartition(".")[0] == package:
+            sys.modules[name] = ModuleType(name)
+            vars(sys.modules[name])["__getattr__"] = partial(_find, names)

@@ -138,6 +138,8 @@ def _interval(option: str, value: object) -> int | str:
 
 
 def _switch(option: str, value: object) -> bool:
+    if value in ("0", "1"):
+        return value == "1"
     return bool(value) if value in (True, False) else choose(option, value, ("true", "false")) == "true"
 
 

@@ -123,3 +123,13 @@ def fit(model, *callbacks, validate=False, ckpt_path=None, **options):
     with guard_warnings() as told:
         make_trainer(*callbacks, **options).fit(model, loader(), loader(2) if validate else None, ckpt_path=ckpt_path)
     return told
+
+
+def covariance(x):
+    return x.T @ x / len(x) - torch.outer(x.mean(0), x.mean(0))
+
+
+def factorised(x, shift):
+    """At a ``shift`` of 30, TF32 leaves the covariance indefinite, and this raises."""
+    noise = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
+    return torch.linalg.cholesky(covariance(shift + 0.1 * noise + 0.01 * x.mean(0))).square().sum()

@@ -4,6 +4,10 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
+from .._legacy import add_moved_modules
+
+add_moved_modules(__name__)
+
 
 def import_keeping_logger(name: str) -> ModuleType:
     """Import one of Lightning's packages. Each takes over the rank-zero logger, which the user may have silenced."""

@@ -4,7 +4,7 @@
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from typing import Any
@@ -66,12 +66,45 @@ def callback_metrics(trainer: Any) -> dict[str, Any]:
     return trainer._logger_connector._callback_metrics
 
 
+def trainer_being_built() -> Any:
+    """Lightning passes nothing to the factory of an entry point."""
+    connector = _caller(lambda value: type(value).__name__ == "_CallbackConnector")
+    return connector and connector.trainer
+
+
+def callback_class(trainer: Any) -> type:
+    """The one of the Trainer's own package."""
+    return sys.modules[type(trainer._callback_connector).__module__].Callback
+
+
+def spare_given_list(trainer: Any, added: Sequence[object]) -> None:
+    """Lightning appends an entry point's callbacks to the caller's own list, which a library may go on to save."""
+    undo = ExitStack()
+
+    def reorder(method: Callable[[list[Any]], list[Any]], given: list[Any]) -> list[Any]:
+        undo.close()
+        ordered = method(given)
+        given[:] = [callback for callback in given if not any(callback is one for one in added)]
+        return ordered
+
+    wrap(undo, trainer._callback_connector, "_reorder_callbacks", reorder)
+
+
+def fabric_being_built() -> Any:
+    """By then it has its strategy, and no loggers yet."""
+    return _caller(is_fabric)
+
+
 def fabric_calling(plugin: object) -> Any:
     """A precision plugin is given no reference to its Fabric, but is only ever called from one."""
+    return _caller(lambda value: is_fabric(value) and value._precision is plugin)
+
+
+def _caller(is_wanted: Callable[[Any], bool]) -> Any:
+    """The nearest ``self`` on the stack that is wanted, or None."""
     frame: Any = sys._getframe(1)
     while frame is not None:
-        caller = frame.f_locals.get("self")
-        if is_fabric(caller) and caller._precision is plugin:
+        if is_wanted(caller := frame.f_locals.get("self")):
             return caller
         frame = frame.f_back
     return None

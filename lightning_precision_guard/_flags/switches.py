@@ -167,6 +167,10 @@ def write(current: Snapshot, target: Snapshot) -> None:
         setter(*arguments)
 
 
+def restore(target: Snapshot) -> None:
+    write(snapshot(), target)
+
+
 @lru_cache(maxsize=256)
 def _writes(current: Snapshot, target: Snapshot) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:
     """The fewest writes between two states. Legacy setters go first, since they write leaves too."""

@@ -13,6 +13,7 @@ from .._check.formats import half_weight_type
 from .._flags.autocast import HALF_DTYPES
 from .._utils.distributed import RankGroup
 from .._utils.errors import PrecisionGuardWarning, describe_error
+from .launch import Launch
 
 
 @dataclass
@@ -38,6 +39,10 @@ class RunContext:
     """Why no step of this run can be replayed."""
     near: Sequence[object] = ()
     """Functions in use, beside the modules, by which a dotted path may be found."""
+    is_own_loop: bool = False
+    """Whether the loop is the user's own, which trains and scores in any order."""
+    launch: Launch | None = field(default_factory=Launch.current)
+    """Set under ``precision-guard run``."""
     latest: dict[str, float] = field(default_factory=dict)
     told: set[str] = field(default_factory=set)
 

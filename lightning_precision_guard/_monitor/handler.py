@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .._check.divergence import Divergence
 from .._check.failure_file import save_failure
 from .._check.message import describe
-from .._records import WHOLE_MODEL, Event, Pin
+from .._records import WHOLE_MODEL, Event, Pin, Site
 from .._replay.step import UPDATING_STAGES, Step
 from .._report.files import REPORT_FILE
 from .._utils.distributed import RankGroup
@@ -39,6 +39,9 @@ class DivergenceHandler:
         """How many have been put in force."""
         self.awaits_fallback = False
         """Whether this rank's steps that raise are to be taken again in FP32, until the others learn why."""
+        self.has_found = False
+        """Whether this run has diverged. The report may tell of an earlier one."""
+        self._stages_explained: set[str] = set()
         self._unshared_pins: list[Pin] = []
         self._report_path: str | None = None
         self._why_no_fix, self._told_only_of_logs = "", False
@@ -46,11 +49,15 @@ class DivergenceHandler:
     def wants_divergences(self, stage: str) -> bool:
         """Whether one would be news, or be acted on. It differs between ranks after a check that only some made."""
         reacts = self._run.options.on_divergence != "warn" and not self._why_no_fix
+        if self._run.context.launch and stage not in self._stages_explained:  # Its one fix has to cover all stages.
+            return True
         return reacts or not self._run.saved.report.diverged or (stage in UPDATING_STAGES and self._told_only_of_logs)
 
     def react(self, divergence: Divergence, step: Step, ranks: RankGroup, failure: FailedStep | None) -> str | None:
         """Record the divergence and fix it if asked to. Returns what is left to announce."""
         run, report = self._run, self._run.saved.report
+        self.has_found = True
+        self._stages_explained.add(step.stage)
         several_ranks = run.context.ranks.world_size > 1
         trained = [check for check in report.checks if check.stage == "train"]
         agrees = bool(trained) and trained[-1].grad_error is not None and not trained[-1].suspicious
@@ -68,8 +75,12 @@ class DivergenceHandler:
             self._told_only_of_logs,
             is_first and step.stage not in UPDATING_STAGES,
         )
+        only_adds = bool(run.context.launch) and not (is_first or failure) and run.options.on_divergence == "warn"
+        is_known = set(map(_place, divergence.search.sites)) <= set(map(_place, report.sites))
         report.diverged = True
-        self._record(divergence, adds=had_pins or follows_logs)
+        self._record(divergence, adds=had_pins or follows_logs or only_adds)
+        if only_adds and is_known and not follows_logs:
+            return None
         fix = None if ends_run else self._fix(divergence, step, ranks)
         self.fixes += bool(fix)
         if was_announced and run.options.on_divergence == "pin":
@@ -86,6 +97,8 @@ class DivergenceHandler:
             message += f"\n  action: {fix}" + f" {before} trained with the fault." * divergence.harms_training
         if is_first or fix or follows_logs:
             report.message = message
+        elif only_adds:
+            report.message += f"\n{message}"
         message += self._save_files(divergence, step, ranks)
         if was_announced and run.options.on_divergence != "raise":
             run.context.info(f"at step {step.number} the other ranks learned of the divergence. {fix or ''}".strip())
@@ -109,7 +122,7 @@ class DivergenceHandler:
     def _tell(self, message: str, step: int, ranks: RankGroup) -> None:
         run, report = self._run, self._run.saved.report
         report.message = f"{report.message}\n{message}" if report.diverged and report.message else message
-        report.diverged = True
+        report.diverged = self.has_found = True
         run.log(step)
         self.announce(message + self._save_report_file(ranks)[1], ranks, may_raise=True)
 
@@ -132,7 +145,7 @@ class DivergenceHandler:
         """With ``adds``, what is pinned stays in the report."""
         report, search = self._run.saved.report, divergence.search
         report.culprits = list(dict.fromkeys((*report.culprits * adds, *search.culprits)))
-        report.sites = list({(site.file, site.line): site for site in (*report.sites * adds, *search.sites)}.values())
+        report.sites = list({_place(site): site for site in (*report.sites * adds, *search.sites)}.values())
         self._run.saved.add_to_fix(search.fix.pins if search.fix else [])
         if search.fix or not adds:
             report.fast_share = search.fix.fast_share if search.fix else None
@@ -237,6 +250,10 @@ class DivergenceHandler:
                 if may_raise:
                     raise
                 context.print(message)
+
+
+def _place(site: Site) -> tuple[str, int]:
+    return site.file, site.line
 
 
 def _attempt(what: str, path: str, write: Callable[[str], None]) -> str:

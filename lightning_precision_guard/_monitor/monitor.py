@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from multiprocessing.context import get_spawning_popen
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .._options import Options
@@ -15,6 +16,7 @@ from .cast_record import CastRecord
 from .context import RunContext
 from .guard_state import GuardState
 from .handler import FailedStep
+from .launch import Launch, write_record
 from .policy_manager import PolicyManager
 from .retake import Retakes
 from .run import PrecisionRun
@@ -28,10 +30,14 @@ class Monitor:
     """Runs a guard: :meth:`open` sets the policy early, and :meth:`begin` follows once the model is whole.
 
     Outside a run, the methods for its steps do nothing.
+
+    Args:
+        is_added: Whether the guard came from outside the program, which knows nothing of it.
     """
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, is_added: bool = False) -> None:
+        self.options, self.is_added = options, is_added
+        self._record_file: Path | None = None
         self._saved, self._spawn_file, self._was_loaded = GuardState(), SpawnStateFile(), False
         self._manager: PolicyManager | None = None
         self.run: PrecisionRun | None = None
@@ -44,11 +50,11 @@ class Monitor:
         """All that outlasts a run, in built-in types."""
         plain = {"options": asdict(self.options), "state": self.state_dict(), "time_share": self.report.time_share}
         address = self._spawn_file.address if get_spawning_popen() else None  # Any other copy is a guard of its own.
-        return {**plain, "was_loaded": self._was_loaded, "spawn_file": address}
+        return {**plain, "was_loaded": self._was_loaded, "spawn_file": address, "is_added": self.is_added}
 
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "Monitor":
-        monitor = Monitor(Options.parse(plain["options"]))
+        monitor = Monitor(Options.parse(plain["options"]), plain.get("is_added", False))
         monitor._adopt(plain)
         monitor._was_loaded, monitor._spawn_file = plain["was_loaded"], SpawnStateFile(plain["spawn_file"])
         return monitor
@@ -76,9 +82,12 @@ class Monitor:
 
     def open(self) -> ExitStack:
         """Set the policy. Returns what is undone when the run ends, to which an adapter adds its own patches."""
-        options, strict_between_steps = self.options, "epoch_end" in self.options.strict_stages
-        self._manager = self._manager or PolicyManager(options.policy_at(0), options.emulate, strict_between_steps)
+        self._manager = self._manager or PolicyManager(self._options_of_run(), self.is_added)
         return self._manager.undo
+
+    def _options_of_run(self) -> Options:
+        launch = Launch.current()
+        return replace(self.options, emulate=True) if launch and launch.emulate else self.options
 
     def begin(
         self,
@@ -97,7 +106,8 @@ class Monitor:
         if starts_over and self.saved.report.events and not self._was_loaded:
             self._saved = GuardState()
         self._saved.model, self._was_loaded = model, False
-        self.run = PrecisionRun(self.options, self._saved, self._manager, context, stage, strict_stages)
+        self._record_file = context.launch.new_record_file() if context.launch else None
+        self.run = PrecisionRun(self._options_of_run(), self._saved, self._manager, context, stage, strict_stages)
         self._scheduler = CheckScheduler(self.run, self._publish)
         self.beside = BesideSteps(self.run, self._scheduler)
         self._retakes = Retakes(self.run, self._scheduler) if self.options.cures else None
@@ -177,6 +187,8 @@ class Monitor:
     def _publish(self) -> None:
         if self._spawn_file.in_child and self.run and self.run.context.ranks.rank == 0:
             self._spawn_file.send({"state": self._saved.to_state(), "time_share": self._saved.report.time_share})
+        if self._record_file and self._scheduler:
+            write_record(self._record_file, self._scheduler.record())
 
     def state_dict(self) -> dict[str, Any]:
         return self.saved.to_state()

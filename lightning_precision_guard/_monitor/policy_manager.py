@@ -6,7 +6,8 @@ from .. import _flags
 from .._emulator import emulate_tf32
 from .._flags.override import FlagOverride, drop_stale_graphs, overrides_lock, overriding
 from .._flags.watch import FlagWatch
-from .._policy import FP32, Policy
+from .._options import Options
+from .._policy import FP32, INHERIT, Policy
 from .._strict import strict_state
 from .._utils.patching import assign
 
@@ -15,11 +16,13 @@ class PolicyManager:
     """Holds the flags for a run, and notices when other code changes them.
 
     Args:
-        strict_between_steps: Whether the flags are FP32 wherever :meth:`applying` does not lift them.
+        is_added: Whether the program knows nothing of the guard. Under "inherit" the flags then stay the program's
+            own to change, and its changes outlast the run.
     """
 
-    def __init__(self, policy: Policy, emulate: bool, strict_between_steps: bool) -> None:
-        self._strict_between_steps = strict_between_steps
+    def __init__(self, options: Options, is_added: bool) -> None:
+        policy = options.policy_at(0)
+        self._strict_between_steps, self._is_added = "epoch_end" in options.strict_stages, is_added
         self.replaced = _flags.read().policy
         self.undo = ExitStack()
         """Takes what has to be undone when the run ends."""
@@ -27,9 +30,11 @@ class PolicyManager:
         self._overrides: list[FlagOverride] = []
         self._watch = FlagWatch()
         try:
-            if emulate:
+            last = self.undo.enter_context(ExitStack())
+            if options.emulate:
                 self.undo.enter_context(emulate_tf32("inherit"))
             self.undo.callback(self._release, 0)
+            self.undo.callback(self._keep_changes, last)
             assign(self.undo, strict_state.run, "stage_is_strict", False)
             assign(self.undo, strict_state.run, "holds_fp32", False)
             self.undo.callback(self._watch.stop)
@@ -38,6 +43,16 @@ class PolicyManager:
         except BaseException:
             self.undo.close()
             raise
+
+    @property
+    def follows_program(self) -> bool:
+        """Whether a change of the flags by other code is as it should be."""
+        return self._is_added and self.policy == INHERIT
+
+    def _keep_changes(self, last: ExitStack) -> None:
+        self._release(1)
+        if self.follows_program and self._overrides and self._overrides[0].is_innermost:
+            last.callback(_flags.restore, _flags.snapshot())
 
     def set_policy(self, policy: Policy) -> None:
         before = _flags.read()

@@ -146,6 +146,8 @@ class PrecisionRun:
             self._tell_of(change)
 
     def _tell_of(self, change: str) -> None:
+        if self.manager.follows_program:
+            return
         self.context.warn_once(
             "flags",
             f"{change} during the run, against policy '{self._asked}'. The guard leaves the flags as they now are, "

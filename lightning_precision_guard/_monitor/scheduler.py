@@ -23,6 +23,7 @@ from .._utils.errors import PrecisionDivergenceError, describe_error, is_out_of_
 from .cost import Cost, giving_memory_back
 from .finite import FiniteWatch
 from .handler import DivergenceHandler, FailedStep
+from .launch import RunRecord
 from .run import PrecisionRun
 from .schedule import ValidationSchedule, is_scheduled
 
@@ -48,6 +49,7 @@ class CheckScheduler:
         self._streams_in_doubt: set[str] = set()
         self._has_tried = self._has_skipped = self._has_told_of_gap = False
         self._diagnoses, self._counts = 0, Counter[str]()
+        self._earlier_events = len(run.saved.report.events)
         self._diagnosed: BaseException | None = None
         # A short test after a fit must not replace the fit's figure.
         self._reports_cost = run.main_stage == "train" or run.saved.report.time_share is None
@@ -280,6 +282,17 @@ class CheckScheduler:
         if self._reports_cost:
             self._saved.report.time_share = self._cost.share
 
+    def record(self) -> RunRecord:
+        """What this run has found, without what earlier ones left in the guard's report."""
+        report, run = self._saved.report, self._run
+        checks = report.checks[-self._counts.total() :] if self._counts else []
+        own = replace(report, checks=checks, events=report.events[self._earlier_events :])
+        if not self.handler.has_found:
+            own = replace(own, diverged=False, message="", culprits=[], sites=[], fast_share=None)
+        model = type(run.context.modules[0]).__qualname__ if run.context.modules else self._saved.model
+        kind = "loop" if run.context.is_own_loop else run.main_stage
+        return RunRecord(kind, self.ranks.rank, model, dict(self._counts), own)
+
     def finish(self, completed: bool) -> None:
         self._note_cost()
         self.handler.save_report()
@@ -288,7 +301,7 @@ class CheckScheduler:
             reasons = "; ".join(self._saved.report.skipped[:3])
             text = f"no check could be made, so this run was never compared with FP32: {reasons}."
             self._context.warn_once("unchecked", text)
-        if completed and self._run.options.shadow:
+        if completed and self._run.options.shadow and not self._context.launch:  # The command sums all runs up.
             self._context.info(closing_line(self._saved.report, self._counts, self._cost.share))
 
 

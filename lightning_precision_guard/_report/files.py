@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from .._records import Report
@@ -13,10 +14,13 @@ REPORT_FILE = "precision_report.json"
 
 def save(report: Report, path: str | os.PathLike[str]) -> None:
     """Write the report in the format that the suffix names."""
-    render = _RENDERERS.get(Path(path).suffix.lower())
-    if render is None:
-        raise ValueError(f"cannot tell a format from {os.fspath(path)!r}: end it in one of {', '.join(_RENDERERS)}")
-    write_atomically(path, render(report))
+    write_atomically(path, renderer_for(path)(report))
+
+
+def renderer_for(path: str | os.PathLike[str]) -> Callable[[Report], bytes]:
+    if render := _RENDERERS.get(Path(path).suffix.lower()):
+        return render
+    raise ValueError(f"cannot tell a format from {os.fspath(path)!r}: end it in one of {', '.join(_RENDERERS)}")
 
 
 def load(path: str | os.PathLike[str]) -> Report:

@@ -66,9 +66,48 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     parser.set_defaults(run=None, takes_extra=False)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for add in (_add_demo, _add_doctor, _add_selftest, _add_compare, _add_report):
+    for add in (_add_run, _add_demo, _add_doctor, _add_selftest, _add_compare, _add_report):
         add(subparsers)
     return parser
+
+
+def _add_run(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run a script with a guard on each Trainer and Fabric that it builds",
+        usage=f"{_PROGRAM} run [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Run a program unedited, with a guard on each Trainer and Fabric that it builds, and sum up what "
+        "they found. A guard that the program has itself wins. If the program fails, the exit code is its own.",
+        epilog="The variable PRECISION_GUARD takes all other options of the guard, such as loss_tolerance=0.05.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--policy", metavar="P", help="tf32, tf32-train, fp32, medium or inherit (default: inherit, as the program is)")
+    add("--emulate", action="store_const", const="true", help="make this device round like a GPU that has TF32")
+    add("--on-divergence", metavar="R", help="warn, raise, pin or fallback (default: warn)")
+    add("--max-steps", type=int, metavar="N", help="end each fit after N steps, and the program in a Fabric loop")
+    add("--check", action="store_true", help="exit with 1 if it diverged or nothing was checked")
+    add("--report", metavar="FILE", help="save the report here (default: precision_report.json, if it diverged)")
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script or a command, and then its own arguments")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    words = args.program[1:] if args.program[:1] == ["--"] else args.program
+    if not words:
+        raise ValueError(f"Name a script, as in `{_PROGRAM} run train.py`, or a module after -m.")
+    from .run import run_program
+
+    flags = {name: value for name in ("policy", "emulate", "on_divergence") if (value := vars(args)[name]) is not None}
+    return run_program(
+        words,
+        is_module=args.is_module,
+        flags=flags,
+        max_steps=args.max_steps,
+        check=args.check,
+        report_file=args.report,
+    )
 
 
 def _add_demo(subparsers: Any) -> None:
@@ -218,10 +257,10 @@ def _path_or_url(text: str) -> str:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from .._report.files import load, save
+    from .._report.files import REPORT_FILE, load, save
     from .._report.summary import verdict
 
-    source = _path_or_url(posixpath.join(args.file, "precision_report.json")) if is_folder(args.file) else args.file
+    source = _path_or_url(posixpath.join(args.file, REPORT_FILE)) if is_folder(args.file) else args.file
     report = load(source)
     target = args.output or args.out or f"{os.path.splitext(source)[0]}.html"
     if target == source or (all(map(os.path.exists, (source, target))) and os.path.samefile(source, target)):

@@ -14,7 +14,9 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from .. import precision_policy
+from .._monitor.launch import LAUNCH_VARIABLE
 from .._replay.rng import RandomState
+from .entry_points import VARIABLE
 
 _LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _CHATTER = ("does not have many workers", "smaller than the logging interval", "LeafSpec.* is deprecated")
@@ -74,6 +76,8 @@ def without_trace() -> Iterator[None]:
         )
         for name in _SET_BY_LIGHTNING:
             stack.callback(_put_variable, name, os.environ.get(name))
+        for name in (VARIABLE, LAUNCH_VARIABLE):  # A tool's Trainers have the guard that the tool gives them, or none.
+            stack.callback(_put_variable, name, os.environ.pop(name, None))
         yield
 
 

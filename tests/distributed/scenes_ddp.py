@@ -1,6 +1,7 @@
 """The scenes that test_ddp.py reads."""
 
 from functools import partial
+from itertools import product
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from lightning_precision_guard import in_shadow, strict_fp32
 from lightning_precision_guard._utils import distributed
 from tests.distributed.stage import Model, fit, fragile_on_rank_1, loop, off_and_on, rank
 from tests.fabric.loops import fragile_loss, healthy_loss, tf32_allowed
-from tests.helpers import FragileModule, batch, variance_by_moments
+from tests.helpers import FragileModule, batch, factorised, variance_by_moments
 from tests.trainer.test_half_state import Gain
 from tests.trainer.test_whole_run import Centring
 
@@ -322,3 +323,31 @@ def fabric_region():
             return strict_fp32(lambda: run.model.eval()(x))().equal(run.model.module(x))
 
     return loop(body=body, emulate=False, precision="bf16-mixed")
+
+
+def raising(ranks, talks):
+    """A loss that raises at its fourth step, for which no check is due, and at later ones."""
+    steps = []
+
+    def loss_of(model, x, y):
+        loss = contrastive(model, x, y) if talks else healthy_loss(model, x, y)
+        loss = loss + factorised(x, 30 * (rank() in ranks and len(steps) >= 3))
+        steps.append(None)
+        return loss
+
+    return loss_of
+
+
+def retaken(road, reaction, ranks, talks=False):
+    if road == "trainer":
+        model = Model(raising(ranks, talks))
+        result = fit(model, on_divergence=reaction, trainer={"max_steps": 10})
+        result.value = [parameter.detach() for parameter in model.parameters()]
+        return result
+    body = lambda run: run.train(10) or [parameter.detach() for parameter in run.model.parameters()]  # noqa: E731
+    return loop(raising(ranks, talks), body=body, on_divergence=reaction)
+
+
+for road, reaction in product(("trainer", "fabric"), ("pin", "fallback")):
+    SCENES[f"{road}-{reaction}-raises_on_one"] = partial(retaken, road, reaction, [1])
+    SCENES[f"{road}-{reaction}-raises_on_all"] = partial(retaken, road, reaction, [0, 1], talks=True)

@@ -232,3 +232,15 @@ def test_a_nan_on_one_rank_leaves_the_ranks_with_the_same_checks_to_come(ranks):
 def test_a_watched_function_may_suspend_the_gradient_sync(ranks):
     for run in ranks("fabric_unsynced_backward"):
         assert (len(run.report.checks), run.report.skipped) == (1, [])
+
+
+@both
+@pytest.mark.parametrize("reaction", ["pin", "fallback"])
+@pytest.mark.parametrize("where", ["one", "all"])
+def test_a_step_that_raises_is_taken_again_and_no_rank_waits(ranks, road, reaction, where):
+    first, second = ranks(f"{road}-{reaction}-raises_on_{where}")
+    assert all(a.equal(b) for a, b in zip(first.value, second.value, strict=True))
+    assert len(first.told + second.told) == 1
+    for run in (first, second):
+        assert names(run) == ["covariance"]
+        assert [event.kind for event in run.report.events] == ["start", reaction]

@@ -13,13 +13,13 @@ CHECKS = [Check(0, "train", 1.0, 1.0, 0.0)]
 def test_help_needs_no_torch():
     code = (
         "import sys; from lightning_precision_guard._tools.main import main\n"
-        "commands = [[], ['demo'], ['doctor'], ['selftest'], ['compare'], ['report']]\n"
+        "commands = [[], ['run'], ['demo'], ['doctor'], ['selftest'], ['compare'], ['report']]\n"
         "codes = [main([*words, '--help']) for words in commands]\n"
         "print(codes, 'torch' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert output.count("usage: precision-guard") == 6
-    assert output.splitlines()[-1] == "[0, 0, 0, 0, 0, 0] False"
+    assert output.count("usage: precision-guard") == 7
+    assert output.splitlines()[-1] == "[0, 0, 0, 0, 0, 0, 0] False"
 
 
 def test_the_package_runs_as_a_module():

@@ -18,6 +18,7 @@ from ..._utils.torch_private import current_backward_id, dispatch_modes, is_trac
 from .. import common
 from .registry import SetupRegistry
 from .step_counter import StepCounter
+from .step_limit import StepLimit
 
 
 class _Thread(threading.local):
@@ -59,6 +60,7 @@ class CallChecker:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor, self.registry, self.counter = monitor, SetupRegistry(), StepCounter()
         self.fabric: Any = None
+        self.limit = StepLimit()
 
     @property
     def in_watched_call(self) -> bool:
@@ -101,6 +103,11 @@ class CallChecker:
             self._monitor.after_step(result, _thread.describe)
 
     @torch.compiler.disable
+    def stop_at_limit(self) -> None:
+        if self.counter.step >= self.limit.last_step:
+            self.limit.end_program()
+
+    @torch.compiler.disable
     def settle(self) -> None:
         if not in_shadow():
             self._monitor.settle()
@@ -137,6 +144,7 @@ class CallChecker:
         is_first = trains and counter.note_training_call(stream)
         run.watch_flags(counter.step)
         if is_first:
+            self.stop_at_limit()
             run.note_training()
         half = autocast_dtype()
         if is_strict or strict_state.strict_now() or not monitor.watches(stage):

@@ -50,7 +50,7 @@ def install(strategy: Any, listener: object, undo: ExitStack) -> None:
         patch(undo, owner, name, Hook(listener, name, getattr(owner, name)))
 
 
-def listener_of(precision: Any) -> object:
+def listener_of(precision: Any) -> Any:
     hook = vars(precision).get("convert_input")
     return hook.listener if isinstance(hook, Hook) else None
 

@@ -50,6 +50,10 @@ class SetupRegistry:
             for wrapper in sorted(found, key=lambda item: list(dict(item.named_parameters()))):  # As on all ranks.
                 self.add_wrapper(wrapper)
 
+    def is_in_use(self) -> bool:
+        self.drop_unused()
+        return bool(self.modules)
+
     def drop_unused(self) -> None:
         """Let go of the models that the loop has let go of, as from one fold to the next."""
         in_use = [ref(module) for module in self.modules if self._wrappers.get(module, ref(module))() is not None]

@@ -73,21 +73,28 @@ class FabricRun:
 
     def bind(self, fabric: Any, for_good: bool) -> None:
         """With ``for_good``, the hooks outlast :meth:`close`, as a plugin that was given to Fabric should."""
-        precision = fabric.strategy.precision
-        if hooks.listener_of(precision) not in (None, self):
-            raise ValueError(TWO_GUARDS)
+        if (other := hooks.listener_of(fabric.strategy.precision)) not in (None, self):
+            if not other.monitor.is_added:
+                raise ValueError(TWO_GUARDS)
+            other._leave(completed=False)
         if fabric is self.fabric:
             return
         if self.fabric is not None:
-            self.close(completed=True)
-            self._hooks.close()
+            self._leave(completed=True)
             self._calls.counter, self._epoch = StepCounter(), None
-        self._calls.fabric, self.precision, self._keeps_hooks = fabric, precision, for_good
-        self._is_mixed = "mixed" in precision.precision
-        self._casts_weights = self.monitor.options.shadow and precision.precision.endswith("16-true")
+        self._take_fabric(fabric, for_good)
         if self.monitor.run:  # A watched function was called before the guard met its Fabric.
             self.monitor.close(completed=False)
         self.open(begin=False)
+
+    def _take_fabric(self, fabric: Any, for_good: bool) -> None:
+        self._calls.fabric, self.precision, self._keeps_hooks = fabric, fabric.strategy.precision, for_good
+        self._is_mixed = "mixed" in self.precision.precision
+        self._casts_weights = self.monitor.options.shadow and self.precision.precision.endswith("16-true")
+
+    def _leave(self, completed: bool) -> None:
+        self.close(completed)
+        self._hooks.close()
 
     def open(self, begin: bool, all_ranks_come: bool = True) -> None:
         if not self.monitor.options.enabled:
@@ -110,7 +117,8 @@ class FabricRun:
             return
         if not (all_ranks_come or context.ranks.try_barrier("start", patient=True)):
             context.ranks = context.ranks.local()
-        context.near = self.watched
+        context.near, context.is_own_loop = self.watched, True
+        self._calls.limit.start(context.launch, self._calls.counter.step)
         self._knows_modules = False
         self.monitor.begin(context, "train", self._epoch or 0, self._calls.counter.step, complete=False)
         if self.fabric is not None:
@@ -225,6 +233,7 @@ class FabricRun:
     def optimizer_step(self, stock: Callable[..., Any], optimizer: Any, **kwargs: Any) -> Any:
         if in_shadow():
             return no_op_step(**kwargs)
+        self._calls.stop_at_limit()
         self._calls.before_update(optimizer, has_gradients=kwargs.get("closure") is None)
         with self._flags_for("optimizer"):
             result = stock(optimizer, **kwargs)
@@ -268,7 +277,9 @@ class FabricRun:
         return hooks.inputs_for(stock, data, self._is_mixed, self._is_strict_call())
 
     @torch.compiler.disable
-    def _before_module_call(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Step] | None:
+    def _before_module_call(
+        self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[], Step] | None:
         if self._calls.registry.add_wrapper(wrapper):
             self._knows_modules = False
         self._discover_modules()

@@ -26,7 +26,11 @@ else:
     _StandaloneCallback = standalone_class("pytorch_lightning", "Callback")
 
 
-class PrecisionGuard(Callback, _StandaloneCallback):
+class AnyCallback(Callback, _StandaloneCallback):
+    """A callback for the Trainer of either package."""
+
+
+class PrecisionGuard(AnyCallback):
     """Sets the float32 precision policy, keeps marked code in strict FP32, and warns when a run differs from FP32.
 
     Args:
@@ -106,7 +110,7 @@ class PrecisionGuard(Callback, _StandaloneCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         guards = [other for other in trainer.callbacks if isinstance(other, PrecisionGuard)]  # type: ignore[attr-defined]
-        if (count := sum(guard._monitor.options.enabled for guard in guards)) > 1:
+        if (count := sum(guard._monitor.options.enabled and not guard._monitor.is_added for guard in guards)) > 1:
             raise ValueError(f"The Trainer has {count} PrecisionGuard callbacks. Keep one, with all the options.")
         self._close(completed=False)
         if self._monitor.options.enabled:

@@ -1,0 +1,26 @@
+"""``precision-guard run --max-steps`` for a loop that is the user's own, which only the program's end can stop."""
+
+import math
+import multiprocessing
+import os
+import signal
+
+from ..._monitor.launch import Launch
+
+
+class StepLimit:
+    """Counts from the step at which a run starts."""
+
+    def __init__(self) -> None:
+        self._launch: Launch | None = None
+        self.last_step = math.inf
+
+    def start(self, launch: Launch | None, step: int) -> None:
+        self._launch, self.last_step = launch, step + launch.max_steps if launch and launch.max_steps else math.inf
+
+    def end_program(self) -> None:
+        assert self._launch is not None
+        self._launch.stop_file.touch()
+        if (parent := multiprocessing.parent_process()) and parent.pid:  # It would wait for a result for ever.
+            os.kill(parent.pid, signal.SIGTERM)
+        raise SystemExit(0)

@@ -1,0 +1,97 @@
+"""The callbacks that ``PRECISION_GUARD`` and ``precision-guard run`` add to a Trainer."""
+
+from contextlib import ExitStack
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from ..._monitor.launch import Launch
+from ..._monitor.monitor import Monitor
+from ..._options import Options
+from ..._replay.current import in_shadow
+from ..._utils.patching import assign
+from .. import lightning_private
+from .callback import AnyCallback, PrecisionGuard
+
+
+def callbacks_to_add(options: Options) -> list[Any]:
+    """For the Trainer that is being built."""
+    if in_shadow():
+        return []
+    trainer, launch = lightning_private.trainer_being_built(), Launch.current()
+    given = trainer.callbacks if trainer else []
+    added: list[_Added] = []
+    if not any(isinstance(callback, PrecisionGuard) for callback in given):
+        added.append(AddedGuard(options))
+    if launch and launch.max_steps and not any(isinstance(callback, StepLimit) for callback in given):
+        added.append(StepLimit(launch.max_steps))
+    if trainer:
+        lightning_private.spare_given_list(trainer, added)
+        for callback in added:
+            callback.stock = lightning_private.callback_class(trainer)
+    return added
+
+
+class _Added(AnyCallback):
+    """A callback that the program knows nothing of. Where a library saves its Trainer, an idle one takes its place."""
+
+    stock: type = Callback
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return super().__reduce_ex__(protocol) if get_spawning_popen() else (self.stock, ())
+
+
+class AddedGuard(_Added, PrecisionGuard):
+    """Steps aside for a guard of the program's own, and leaves only a cure in checkpoints."""
+
+    def __init__(self, options: Options) -> None:
+        self._monitor, self._run = Monitor(options, is_added=True), None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "AddedGuard":
+        copy = AddedGuard(self._monitor.options)
+        copy.stock = self.stock
+        return copy
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """The program's own may have come since the Trainer was built, as from ``configure_callbacks``."""
+        if any(isinstance(other, PrecisionGuard) and other is not self for other in trainer.callbacks):
+            trainer.callbacks = [other for other in trainer.callbacks if other is not self]
+        else:
+            super().setup(trainer, pl_module, stage)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = self._monitor.saved
+        return super().state_dict() if saved.pins or saved.fell_back else {}
+
+
+class StepLimit(_Added):
+    """Ends each fit after some steps, in the way that early stopping does, so the program goes on."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self._start, self._undo = steps, (0, 0), ExitStack()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "StepLimit":
+        copy = StepLimit(self._steps)
+        copy.stock = self.stock
+        return copy
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._start = _progress(trainer)
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        taken = max(now - then for now, then in zip(_progress(trainer), self._start, strict=True))
+        if taken >= self._steps:
+            assign(self._undo, trainer, "should_stop", True)
+            assign(self._undo, trainer.fit_loop, "min_epochs", None)
+            assign(self._undo, trainer.fit_loop.epoch_loop, "min_steps", None)
+
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
+        self._undo.close()
+
+    on_exception = teardown
+
+
+def _progress(trainer: Any) -> tuple[int, int]:
+    """A module that steps no optimizer of Lightning's leaves ``global_step`` at 0."""
+    return trainer.global_step, lightning_private.logging_step(trainer)

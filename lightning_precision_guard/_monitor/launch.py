@@ -1,0 +1,65 @@
+"""What ``precision-guard run`` asks of every guard in the program that it starts, and what they report back."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .._records import Report
+from .._report.plain import from_plain, to_plain
+from .._utils.io import write_atomically
+
+LAUNCH_VARIABLE = "_PRECISION_GUARD_LAUNCH"
+
+
+@dataclass
+class RunRecord:
+    """What one fit, validation, test, prediction or Fabric loop found on one rank."""
+
+    kind: str
+    """Its main stage, or "loop"."""
+    rank: int
+    model: str | None
+    counts: dict[str, int] = field(default_factory=dict)
+    """Its checks by stage, of which the report may keep only a part."""
+    report: Report = field(default_factory=Report)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The command's settings. They reach every rank through the environment."""
+
+    folder: str
+    """Takes a file for each run."""
+    max_steps: int | None = None
+    emulate: bool = False
+
+    @staticmethod
+    def current() -> "Launch | None":
+        return Launch(**json.loads(text)) if (text := os.environ.get(LAUNCH_VARIABLE)) else None
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        return {LAUNCH_VARIABLE: json.dumps(asdict(self))}
+
+    @property
+    def stop_file(self) -> Path:
+        """It exists once a rank has ended the program at ``max_steps``."""
+        return Path(self.folder, "stopped")
+
+    def new_record_file(self) -> Path:
+        return Path(self.folder, f"{time.time_ns():020}-{os.getpid()}.json")
+
+    def records(self) -> list[RunRecord]:
+        """In the order in which the runs began."""
+        stored = (json.loads(path.read_bytes()) for path in sorted(Path(self.folder).glob("*.json")))
+        return [RunRecord(**{**plain, "report": from_plain(plain["report"])}) for plain in stored]
+
+
+def write_record(path: Path, record: RunRecord) -> None:
+    with suppress(OSError):
+        if path.parent.is_dir():  # A process may outlive the command, or run on another machine.
+            write_atomically(path, json.dumps({**vars(record), "report": to_plain(record.report)}).encode())

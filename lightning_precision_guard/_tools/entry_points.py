@@ -1,0 +1,31 @@
+"""What Lightning calls for each Trainer and Fabric that is built. Without the variable it imports nothing."""
+
+import os
+from typing import Any
+
+VARIABLE = "PRECISION_GUARD"
+
+
+def for_trainer() -> list[Any]:
+    if not (options := _options()):
+        return []
+    from .._adapters.trainer.added import callbacks_to_add
+
+    return callbacks_to_add(options)
+
+
+def for_fabric() -> list[Any]:
+    """Fabric calls no hook of a callback that the guard could use, so the guard joins its precision plugin."""
+    if options := _options():
+        from .._adapters.fabric.added import add_guard
+
+        add_guard(options)
+    return []
+
+
+def _options() -> Any:
+    if (text := os.environ.get(VARIABLE, "")).strip().lower() in ("", "0", "false", "off", "no"):
+        return None
+    from .run.variable import options_in
+
+    return options if (options := options_in(text)).enabled else None

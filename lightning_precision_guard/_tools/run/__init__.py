@@ -1,0 +1,57 @@
+"""``precision-guard run``: starts a program with a guard on each Trainer and Fabric, and sums up what they found."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+
+from ..._monitor.launch import Launch
+from ..._options import Options
+from ..._report.files import REPORT_FILE, renderer_for
+from ..entry_points import VARIABLE
+from . import program, variable
+from .summary import describe, merge
+
+_USER_ERROR = 2
+
+
+def run_program(
+    words: Sequence[str],
+    *,
+    is_module: bool,
+    flags: Mapping[str, str],
+    max_steps: int | None,
+    check: bool,
+    report_file: str | None,
+) -> int:
+    """Returns the exit code. ``flags`` has options of the guard, which go before those in the variable."""
+    if max_steps is not None and max_steps < 1:
+        raise ValueError(f"--max-steps={max_steps} is not valid. Give 1 or more.")
+    if report_file:
+        renderer_for(report_file)
+    text = _variable_for(flags)
+    options, command = variable.options_in(text), program.command_for(words, is_module)
+    with tempfile.TemporaryDirectory(prefix="precision-guard-", ignore_cleanup_errors=True) as folder:
+        launch = Launch(folder, max_steps, options.emulate)
+        code = program.wait_for(command, {**os.environ, VARIABLE: text, **launch.environment})
+        records, was_stopped = launch.records(), launch.stop_file.exists()
+    code = 0 if was_stopped and code == program.TERMINATED else code
+    report, notes = merge(records), [f"failed: the program ended with exit code {code}"] * bool(code)
+    notes += [f"stopped: --max-steps ended the program after step {max_steps} of its Fabric loop"] * was_stopped
+    if path := report_file or (REPORT_FILE if report.diverged else None):
+        try:
+            report.save(path)
+        except OSError as error:
+            notes.append(f"report: could not be written ({error})")
+            path, code = None, code or _USER_ERROR * bool(report_file)
+    print(describe(records, report, options, path), *notes, sep="\n  ", file=sys.stderr)
+    return code or int(check and (report.diverged or not report.checks))
+
+
+def _variable_for(flags: Mapping[str, str]) -> str:
+    Options.parse(flags)
+    variable.options_in(text := os.environ.get(VARIABLE, ""))
+    given = variable.split(text) | {"enabled": "true"} | dict(flags)
+    if os.path.exists(given.get("pins", "")):  # The program may change its working folder.
+        given["pins"] = os.path.abspath(given["pins"])
+    return variable.join(given)

@@ -1,0 +1,116 @@
+"""One report and one summary for all the runs of a program."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+from ..._monitor.launch import RunRecord
+from ..._options import Options
+from ..._records import WHOLE_MODEL, Report, portable
+from ..._report import summary
+from ..._utils.user_code import is_installed, short_path
+from ..._utils.wording import listed
+from ..entry_points import VARIABLE
+
+_T = TypeVar("_T")
+_RUNS = {"train": "fit", "validate": "validation", "test": "test", "predict": "prediction", "loop": "Fabric loop"}
+
+
+def merge(records: list[RunRecord]) -> Report:
+    """Where several kinds of model ran, each pin names the one that it is for."""
+    counted = _counted(records)
+    reports, faulty = [record.report for record in counted], [r.report for r in records if r.report.diverged]
+    is_one_model = len({record.model for record in records} - {None}) <= 1
+    shares = [report.fast_share for report in faulty if report.fast_share is not None]
+    return Report(
+        diverged=bool(faulty),
+        checks=[check for report in reports for check in report.checks],
+        skipped=_each_once(report.skipped for report in reports),
+        culprits=_each_once(report.culprits for report in faulty),
+        message="\n".join(dict.fromkeys(filter(None, (report.message for report in faulty)))),
+        events=[event for report in reports for event in report.events],
+        state=reports[0].state if reports else None,
+        emulated=any(report.emulated for report in reports),
+        unchecked=_each_once(report.unchecked for report in reports),
+        sites=list({(site.file, site.line): site for report in faulty for site in report.sites}.values()),
+        fast_share=min(shares, default=None),
+        pins=portable(pin if is_one_model else replace(pin, model=r.model) for r in records for pin in r.report.pins),
+    )
+
+
+def _counted(records: list[RunRecord]) -> list[RunRecord]:
+    """Ranks make their checks together, so one speaks for all, unless another has found something alone."""
+    first = min((record.rank for record in records), default=0)
+    own = [record for record in records if record.rank == first]
+    return own if any(record.report.diverged for record in own) else own + [r for r in records if r.report.diverged]
+
+
+def _each_once(lists: Iterable[list[_T]]) -> list[_T]:
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def describe(records: list[RunRecord], report: Report, options: Options, path: str | None) -> str:
+    """The summary, for the ``report`` that :func:`merge` gave and that is saved at ``path``."""
+    pins_file = path if path and report.pins and path.lower().endswith(".json") else None
+    counted = _counted(records)
+    runs = Counter(record.kind for record in counted if record.rank == counted[0].rank)
+    checks = sum((Counter(record.counts) for record in counted), Counter[str]())
+    stages = ", ".join(f"{amount} {stage}" for stage, amount in checks.items())
+    lines = {
+        "runs": listed([summary.count(runs[kind], name) for kind, name in _RUNS.items() if runs[kind]] or ["none"]),
+        "checks": f"{checks.total()} ({stages})" if checks else f"none, as {_why_no_checks(records, report)}",
+        "skipped": "; ".join(report.skipped),
+        "unchecked": "; ".join(report.unchecked),
+        "not tried": _untried(report, options),
+        "cause": _cause(report),
+        "fix": _fix(records, report, options, pins_file),
+        "report": path,
+        "at inference": pins_file and f"apply_pins(model, {json.dumps(pins_file, ensure_ascii=False)})",
+    }
+    told = (f"{name}: {text}" for name, text in lines.items() if text)
+    return "\n  ".join([f"precision-guard: {summary.verdict(report)}", *told])
+
+
+def _why_no_checks(records: list[RunRecord], report: Report) -> str:
+    if not records:
+        return "no Trainer or Fabric ran with a guard"
+    if report.state and not (report.state.has_tf32 or report.emulated or report.skipped):
+        return "this device has no TF32. --policy tf32 --emulate shows what a GPU would do"
+    return "no step was replayed in reduced precision"
+
+
+def _untried(report: Report, options: Options) -> str:
+    """torch leaves matmuls in FP32 by default, so a clean result may say little about turning TF32 on."""
+    state = report.state
+    if options.policy.matmul == "inherit" and state and (state.has_tf32 or report.emulated) and not state.tf32_matmul:
+        return "TF32 in matmuls, which the program leaves off. --policy tf32 tries it"
+    return ""
+
+
+def _cause(report: Report) -> str:
+    places = (f"{summary.describe_site(site, short_path(site.file))}\n      {site.source}" for site in report.sites)
+    return "\n    and ".join(place.rstrip() for place in places)
+
+
+def _fix(records: list[RunRecord], report: Report, options: Options, pins_file: str | None) -> str:
+    """The marks for all that pins cure, and each warning's own advice for the rest."""
+    faulty = [record.report for record in records if record.report.diverged]
+    beyond_pins = [one for one in faulty if not one.pins or WHOLE_MODEL in one.pins]
+    parts = [*dict.fromkeys(fix for one in beyond_pins for fix in re.findall(r"^  fix: (.*)", one.message, re.M))]
+    if len(beyond_pins) < len(faulty):
+        by_pins = [f"set {VARIABLE}=pins={pins_file}"] if pins_file else []
+        parts.insert(0, "\n  or: ".join([*_marks(report, options), *by_pins] or ["pass --on-divergence pin"]))
+    return "\n  and: ".join(parts)
+
+
+def _marks(report: Report, options: Options) -> list[str]:
+    if not report.culprits or any(pin.overrides_casts for pin in report.pins):  # No mark undoes a cast.
+        return []
+    by_name = summary.suggested_fix(report.culprits, vars(options))
+    own_files = {short_path(site.file) for site in report.sites if not is_installed(site.file)}
+    if all(pin.statement and pin.scope.file in own_files for pin in report.pins):
+        return [f"put {listed([*dict.fromkeys(pin.name for pin in report.pins)])} under `with strict_fp32():`", by_name]
+    return [by_name]

@@ -1,0 +1,47 @@
+"""Reads and writes the value of ``PRECISION_GUARD``."""
+
+import re
+from dataclasses import fields
+from typing import Any
+
+import yaml
+
+from ..._options import Options
+from ..._utils.choices import choose
+from ..entry_points import VARIABLE
+
+_SWITCHES = {**dict.fromkeys(("1", "true", "on", "yes"), True), **dict.fromkeys(("", "0", "false", "off", "no"), False)}
+_NAMES = [field.name for field in fields(Options)]
+_NEXT_OPTION = re.compile(r",(?=\s*[\w-]+\s*=)")  # Any other comma belongs to a value.
+_EXAMPLE = "Set it to 1, or to options such as policy=tf32-train,on_divergence=pin."
+
+
+def options_in(text: str) -> Options:
+    """The options that a value of the variable stands for. Raises ValueError, which names the variable."""
+    try:
+        return Options.parse({"policy": "inherit"} | {name: _value(value) for name, value in split(text).items()})
+    except (ValueError, OSError, yaml.YAMLError) as error:
+        raise ValueError(f"The environment variable {VARIABLE}={text!r} is not valid: {error}") from None
+
+
+def split(text: str) -> dict[str, str]:
+    """The text of each option, by its name."""
+    if (word := text.strip().lower()) in _SWITCHES:
+        return {"enabled": str(_SWITCHES[word])}
+    given: dict[str, str] = {}
+    for item in _NEXT_OPTION.split(text.strip().rstrip(",")):
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise ValueError(f"it has no name=value. {_EXAMPLE}")
+        if (name := choose("option", name.replace("-", "_"), _NAMES)) in given:
+            raise ValueError(f"it gives {name} twice.")
+        given[name] = value.strip()
+    return given
+
+
+def join(given: dict[str, str]) -> str:
+    return ",".join(map("=".join, given.items()))
+
+
+def _value(text: str) -> Any:
+    return yaml.safe_load(text) if text.startswith(("{", "[")) and not re.match(r"\[[^\"']*\*", text) else text
