@@ -42,7 +42,8 @@ _C._dispatch_keyset_full_after _C._should_allow_numbers_as_tensors _C._dispatch_
 _C._dispatch_has_kernel_for_dispatch_key _C._dispatch_tls_local_include_set _C._dispatch_tls_local_exclude_set
 _C._parse_dispatch_key ops.aten.mm.default._defined_in_python ops.aten.mm.default._op_dk library.Library._destroy
 _subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor ops.aten._safe_softmax
-ops.aten._softmax_backward_data _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._RestorePythonTLSSnapshot"""
+ops.aten._softmax_backward_data _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._RestorePythonTLSSnapshot
+_dynamo.utils.getfile"""
 TORCHSCRIPT = """_C._is_tracing _jit_internal.get_closure _jit_internal._qualified_name _sources.parse_def
 jit._script._script_impl jit._trace.make_module jit._recursive.concrete_type_store.type_store"""
 SHARDED_STATE = "_training_state.IDLE _state_ctx.iter_forward_root _mp_policy.param_dtype _modules_to_run_forward"
@@ -50,7 +51,7 @@ SHARDED_GROUP = """_training_state _post_forward_indices _register_state_dict_ho
 comm_ctx.post_forward_order"""
 TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
 fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end
-_logger_connector.epoch_end_reached"""
+_logger_connector.epoch_end_reached _callback_connector.trainer _callback_connector._reorder_callbacks"""
 FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input
 _connector._check_and_init_precision _models_setup"""
 FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook mark_forward_method"
@@ -64,10 +65,14 @@ OWNERS = {
     "_FabricModule": (lambda: L.Fabric(accelerator="cpu").setup(Healthy()), FABRIC_MODULE),
 }
 
+_groups = []
+"""Kept alive, as freeing a gloo group right after its work can deadlock in torch 2.6."""
+
 
 @pytest.fixture
 def group():
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    _groups.append(torch.distributed.group.WORLD)
     yield
     torch.distributed.destroy_process_group()
 
@@ -75,6 +80,8 @@ def group():
 @pytest.fixture
 def sharded(group):
     """An FSDP2 module after its first forward pass."""
+    if torch.__version__ < "2.9":
+        pytest.skip("FSDP2 runs on a CPU only in newer torch")
     module = torch.distributed.fsdp.fully_shard(nn.Sequential(nn.Linear(2, 2)), mesh=init_device_mesh("cpu", (1,)))
     module(torch.ones(2, 2))
     return module
@@ -145,6 +152,19 @@ def test_dynamo_inlines_what_torchdynamo_inline_names():
     assert torch.compile(lambda x: wrapper(x), backend="eager", fullgraph=True)(torch.zeros(())) == 1
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.9", reason="only older releases need these")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.inline_inbuilt_nn_modules",
+        "symbolic_convert.InstructionTranslator.current_tx",
+        "output_graph.OutputGraph.add_cleanup_hook",
+    ],
+)
+def test_name_of_older_dynamo_exists(name):
+    assert_has(torch._dynamo, name)
+
+
 def test_a_backward_node_knows_its_function():
     class Same(torch.autograd.Function):
         forward = backward = staticmethod(lambda context, x: x.clone())
@@ -159,7 +179,7 @@ def test_an_optimizer_says_that_its_step_is_hooked():
 
 
 @pytest.mark.parametrize("decorator", [torch.no_grad, torch.inference_mode, torch.enable_grad])
-def test_decorate_context_shows_its_context(decorator):
+def test_a_gradient_decorator_shows_its_context(decorator):
     assert torch_private.turns_gradients_off(decorator()(lambda: None)) == (decorator is not torch.enable_grad)
 
 
@@ -224,6 +244,12 @@ def test_fabric_routes_each_call_through_forward_of_its_module_class():
         wrapper(1)
     assert calls == [(wrapper, 1)]
     assert lightning_private.is_fabric_module(type(wrapper))
+
+
+def test_the_callback_connector_has_its_name_and_the_callback_class():
+    trainer = make_trainer()
+    assert type(trainer._callback_connector).__name__ == "_CallbackConnector"
+    assert lightning_private.callback_class(trainer) is L.Callback
 
 
 def test_validate_callbacks_list_reads_the_state_keys():

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .._utils.errors import PrecisionGuardWarning
-from .._utils.torch_private import is_tracing
-from .._utils.user_code import place_among
+from .._utils.torch_private import is_tracing, keep_weights_as_attributes
+from .._utils.user_code import is_plumbing, place_among
 from .._utils.wording import listed
 
 _IN_TORCH = (
@@ -51,7 +51,7 @@ def tell() -> bool:
     frames = list(exporter_frames())
     # Exporters call each other and trace more than once. A note on the outermost call ends when that does.
     if frames and _TOLD not in (entry := frames[-1]).f_locals:
-        caller = entry.f_back or entry
+        caller = next((frame for frame, _ in walk_stack(entry) if not is_plumbing(frame.f_code.co_filename)), entry)
         # With no registry, Python does not take a second export from the same line for a repeat.
         place = caller.f_code.co_filename, caller.f_lineno, caller.f_globals.get("__name__", "")
         warnings.warn_explicit(_message(entry), PrecisionGuardWarning, *place)
@@ -76,7 +76,11 @@ def _message(entry: FrameType) -> str:
 @torch.compiler.assume_constant_result
 def _precision_guard_export() -> bool:
     """Dynamo runs this while it traces. Its own ``is_exporting`` is missing or always true in older releases."""
-    return tell()
+    if not tell():
+        return False
+    if "forward" in getattr(first_argument(list(exporter_frames())[-1]), "__dict__", ()):
+        keep_weights_as_attributes()
+    return True
 
 
 def notice() -> bool:

@@ -72,7 +72,9 @@ class _Widening(TorchFunctionMode):
         args, kwargs = _widened((args, kwargs))
         if self.rewrite is not None:
             func, args, kwargs, named = self.rewrite(func, args, kwargs)
-            self.cast, device = named or self.cast, _precision_guard_autocast()
+            if named:  # A branch of `torch.cond` may write to nothing outside it.
+                self.cast = named
+            device = _precision_guard_autocast()
         if not device:
             return func(*args, **kwargs)
         # Dynamo enters autocast only by a `with` statement, so the block cannot hold one open.

@@ -13,9 +13,9 @@ from typing import Any
 from torch import nn
 
 from .._utils.choices import quoted
-from .._utils.torch_private import has_script_stub, script_name
+from .._utils.torch_private import has_script_stub, is_asked_for_file, script_name
 from .._utils.user_code import FRAMEWORKS
-from . import scripting
+from . import export, scripting
 from .casts import Strength, call_at
 from .region import runs_later
 
@@ -69,7 +69,7 @@ class _StrictMethod:
 
     def __getattr__(self, name: str) -> Any:
         """Code that inspects ``forward`` finds what it would on the method."""
-        if name in ("__name__", "__qualname__", "__code__", "__defaults__"):
+        if name in ("__name__", "__qualname__", "__code__", "__defaults__") or is_asked_for_file():
             return getattr(self.__wrapped__, name)
         if not scripting.is_asking() or has_script_stub(self):
             raise AttributeError(name)
@@ -80,7 +80,8 @@ class _StrictMethod:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """TorchScript compiles only real methods. Anyone else who took it for one would call past the mark."""
-        return type(self.__wrapped__) if scripting.is_asking() else type(self)
+        is_exporting = is_asked_for_file() and any(export.exporter_frames())
+        return type(self.__wrapped__) if is_exporting or scripting.is_asking() else type(self)
 
 
 class _MetricState:

@@ -157,8 +157,12 @@ def is_packed(args: tuple[Any, ...]) -> bool:
 
 def _has_half_module(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
     modules = [item for item in (getattr(function, "__self__", None), *args) if isinstance(item, nn.Module)]
-    weights = [next(module.parameters(), None) for module in modules]
-    return any(weight is not None and weight.dtype in HALF_DTYPES for weight in weights)
+    for module in modules:
+        for weight in module.parameters():  # In torch 2.6, dynamo cannot trace `next` with a default.
+            if weight.dtype in HALF_DTYPES:
+                return True
+            break
+    return False
 
 
 class _BlockOperations(StrictOperations):

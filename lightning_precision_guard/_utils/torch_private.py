@@ -3,6 +3,7 @@
 ``tests/test_private_names.py`` says which one an upgrade broke.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -229,10 +230,32 @@ def unhooked_step(optimizer: Any) -> Callable[..., Any]:
 
 def turns_gradients_off(function: Any) -> bool:
     """Whether its outermost decorator is ``no_grad`` or ``inference_mode``."""
-    if getattr(getattr(function, "__code__", None), "co_name", None) != "decorate_context":
+    home = getattr(function, "__globals__", {}).get("__name__")  # Newer releases rename the wrapper's code.
+    if home != "torch.utils._contextlib" or inspect.isgeneratorfunction(function):
         return False
-    contexts = (getattr(cell.cell_contents, "__self__", None) for cell in function.__closure__)
+    contexts = (getattr(cell.cell_contents, "__self__", None) for cell in function.__closure__ or ())
     return any(type(one) is torch.no_grad or (type(one) is torch.inference_mode and one.mode) for one in contexts)
+
+
+def is_asked_for_file() -> bool:
+    """Whether dynamo is looking for a callable's file. torch 2.9 cannot export a ``forward`` that has none."""
+    for frame, _ in walk_stack(sys._getframe(2)):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(("inspect", "torch.package.")):  # torch.package wraps `inspect.getfile`.
+            return (module, frame.f_code.co_name) == ("torch._dynamo.utils", "getfile")
+    return False
+
+
+def keep_weights_as_attributes() -> None:
+    """For the rest of the frame that dynamo is tracing.
+
+    Old releases make graph inputs of the weights of a root whose ``forward`` is on the instance. Export refuses them.
+    """
+    config = torch._dynamo.config
+    if torch.__version__ < "2.9" and config.inline_inbuilt_nn_modules:
+        tracer = import_module("torch._dynamo.symbolic_convert").InstructionTranslator.current_tx()
+        tracer.output.add_cleanup_hook(lambda: setattr(config, "inline_inbuilt_nn_modules", True))
+        config.inline_inbuilt_nn_modules = False
 
 
 def script_starts() -> list[tuple[Any, str]]:
@@ -260,7 +283,7 @@ def is_script_entry(method: object) -> bool:
 
 
 def has_script_stub(method: object) -> bool:
-    """Whether the running ``jit.trace`` has listed it already. ``dir(module)`` repeats a name that is on the instance."""
+    """Whether the running ``jit.trace`` has listed it already. ``dir(module)`` repeats the names of the instance."""
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
     listing = next((frame for frame in frames if frame.f_code.co_name == "make_stubs_from_exported_methods"), None)
     return listing is not None and any(stub.original_method is method for stub in listing.f_locals["stubs"])

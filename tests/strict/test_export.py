@@ -306,6 +306,15 @@ def test_an_unmarked_model_is_quiet_beside_the_pins_of_another(way):
     assert not told
 
 
+def test_a_marked_root_keeps_its_state_and_dynamos_settings():
+    model = strict_fp32(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))).eval()
+    before = torch._dynamo.config.get_config_copy()
+    artifact, _ = export_once("strict", model)
+    assert_same(artifact(X), model(X))
+    assert set(artifact.state_dict()) >= {"0.weight", "1.running_mean"}
+    assert torch._dynamo.config.get_config_copy() == before
+
+
 def test_compile_is_no_export():
     model = Forward()
     export_once("strict", model)
@@ -481,7 +490,9 @@ def test_lightnings_own_methods_with_the_pins_of_a_report():
             return self.variance(self.net(x))
 
     fit(Model(), guard := PrecisionGuard(emulate=True, on_divergence="pin"))
-    with apply_pins(model := Model(), guard.report), guard_warnings() as told:
+    with apply_pins(model := Model(), guard.report), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         model.to_torchscript("script.pt")
         model.to_torchscript("trace.pt", method="trace", example_inputs=X)
-    assert ["Variance.forward" in str(warning) for warning in told] == [True, True]
+    told = [one for one in caught if one.category is PrecisionGuardWarning]
+    assert [("Variance.forward" in str(one.message), one.filename) for one in told] == [(True, __file__)] * 2
