@@ -152,7 +152,7 @@ def test_dynamo_inlines_what_torchdynamo_inline_names():
     assert torch.compile(lambda x: wrapper(x), backend="eager", fullgraph=True)(torch.zeros(())) == 1
 
 
-@pytest.mark.skipif(torch.__version__ >= "2.9", reason="only older releases need these")
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="only older releases need these")
 @pytest.mark.parametrize(
     "name",
     [

@@ -91,7 +91,8 @@ def default_store() -> Any:
 def collectives_started() -> int:
     """How many the default group has been given. Always 0 for a backend that does not count."""
     try:
-        return torch.distributed.distributed_c10d._get_default_group()._get_sequence_number_for_group()
+        group: Any = torch.distributed.distributed_c10d._get_default_group()
+        return group._get_sequence_number_for_group()
     except (RuntimeError, ValueError):
         return 0
 
@@ -252,7 +253,9 @@ def keep_weights_as_attributes() -> None:
     Old releases make graph inputs of the weights of a root whose ``forward`` is on the instance. Export refuses them.
     """
     config = torch._dynamo.config
-    if torch.__version__ < "2.9" and config.inline_inbuilt_nn_modules:
+    if torch.__version__ >= "2.13" or getattr(config, "install_free_tensors", False):
+        return
+    if config.inline_inbuilt_nn_modules:
         tracer = import_module("torch._dynamo.symbolic_convert").InstructionTranslator.current_tx()
         tracer.output.add_cleanup_hook(lambda: setattr(config, "inline_inbuilt_nn_modules", True))
         config.inline_inbuilt_nn_modules = False
