@@ -28,14 +28,17 @@ class PrecisionState:
 
     @property
     def tf32_matmul(self) -> bool:
+        """Whether the flags allow TF32 in matmuls."""
         return self.flags["matmul"] == "tf32"
 
     @property
     def tf32_conv(self) -> bool:
+        """Whether they allow it in cuDNN's convolutions or RNNs."""
         return "tf32" in (self.flags["conv"], self.flags["rnn"])
 
     @property
     def tf32_active(self) -> bool:
+        """Whether the probe saw any operation round."""
         return any(self.measured.values())
 
     def __str__(self) -> str:
@@ -74,7 +77,10 @@ class Check:
     batch_share: float = 1.0
     """Under 1 where memory sufficed for only a part of the batch."""
     limits: dict[str, Limit] = field(default_factory=dict, hash=False)
-    """For "loss", "gradient" and each of ``metric_errors``. A metric with one of those names has "logged " first."""
+    """The limit of "loss", of "gradient" and of each of ``metric_errors``.
+
+    A metric with one of the first two names has "logged " before it.
+    """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"limits": {}} | state)  # A pickle may be older than that field.
@@ -116,7 +122,7 @@ class Pin:
     scope: Culprit
     """What is pinned, or the function that holds the statement."""
     statement: str | None = None
-    """In a spelling that does not depend on layout or comments. None for the whole scope."""
+    """The statement's text, in a spelling that does not depend on layout or comments. None for the whole scope."""
     occurrence: int = 0
     """Which one it is among the function's statements of that spelling."""
     line: int = 0
@@ -157,10 +163,12 @@ class Report:
     """What a guard or an audit found."""
 
     diverged: bool = False
+    """Whether a difference from FP32 was confirmed."""
     checks: list[Check] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """The reasons for which checks were skipped, each once."""
     culprits: list[Culprit] = field(default_factory=list)
+    """The functions and submodules that have to run in FP32."""
     message: str = ""
     """The text of the divergence warning."""
     events: list[Event] = field(default_factory=list)

@@ -11,6 +11,7 @@ from .._utils.errors import describe_error
 from .._utils.user_code import origin_of
 from .formats import half_weight_type
 from .measurement import Measurement
+from .noise import gradient_noise_of_failure
 from .tolerances import is_gradient
 from .verdict import Difference, Reading, relative
 
@@ -62,6 +63,8 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
     step, readings, over_limit = measurement.step, measurement.readings, measurement.over_limit
     floors = {name: readings[name].limit.value if readings[name].limit.reason else 0.0 for name in over_limit}
     limits = {name: readings[name].limit.value for name in over_limit}
+    if (noise := gradient_noise_of_failure(measurement)) and GRADIENT in limits:
+        floors[GRADIENT], limits[GRADIENT] = noise, max(noise, limits[GRADIENT])
     goals = {name: _goal(readings[name].error, readings[name].tolerance.value, floors[name]) for name in over_limit}
     search = CulpritSearch(measurement, goals, limits, say).run(leads)
     return Divergence(

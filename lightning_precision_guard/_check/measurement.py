@@ -131,7 +131,9 @@ class Measurement:
 
     @property
     def _is_new_failure(self) -> bool:
-        return not (self.failure or self._raised is None or isinstance(self._raised, (Aborted, UnsafeToReplay, Warning)))
+        return not (
+            self.failure or self._raised is None or isinstance(self._raised, (Aborted, UnsafeToReplay, Warning))
+        )
 
     def _keep_a_kernel_half(self) -> bool:
         """Whether to try again after a reference that raised, perhaps in a kernel that has no float32."""
@@ -194,9 +196,7 @@ class Measurement:
             self._reference = self.replayer.run(STRICT)
         return self._reference
 
-    def _differences(
-        self, variant: Variant, hooks: Hooks = NO_HOOKS, is_first: bool = False
-    ) -> dict[str, Difference]:
+    def _differences(self, variant: Variant, hooks: Hooks = NO_HOOKS, is_first: bool = False) -> dict[str, Difference]:
         reference = self.reference()
         try:
             outcome = self.replayer.run(variant, reference, hooks)
@@ -208,7 +208,6 @@ class Measurement:
             if variant.dtype or type(error) is not type(self.failure) or is_out_of_memory(error):
                 raise
         values = compare(reference, reference)
-        values.pop(GRADIENT, None)
         nothing = {LOSS: Difference(math.inf, 1.0)}
         return {name: found._replace(distance=math.inf, value=math.nan) for name, found in values.items()} or nothing
 

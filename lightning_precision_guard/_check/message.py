@@ -176,7 +176,7 @@ def _whole(divergence: Divergence, subject: str | None) -> str:
 def _local_fix(divergence: Divergence, options: Options) -> str:
     """The edit that does what the pins do, and then the marks that need none. Each has its own measured result."""
     search = divergence.search
-    fix, marks = search.fix, search.marks
+    fix, marks = search.edit or search.fix, search.marks
     by_marks, _, in_config = suggested_fix(search.culprits, vars(options)).partition("\n")
     in_config = f"\n{in_config}" if in_config else ""
     if fix is None:

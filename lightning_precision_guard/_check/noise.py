@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from .._replay.gradients import fold
 from .._replay.recording import GRADIENT, LOSS
 from .._replay.replayer import NO_HOOKS, Hooks
 from .._replay.variants import AS_TRAINED, STRICT, Variant
+from .._utils.distributed import Aborted
 from .measurement import Measurement
 from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_zero, noise_of_sum, relative
 
@@ -122,6 +125,17 @@ class NoiseTests:
                     reading.ties = Ties(
                         decisions.flips.total(), sum(map(decisions.totals.__getitem__, flipped)), remaining
                     )
+
+
+def gradient_noise_of_failure(measurement: Measurement) -> float:
+    """How far from FP32's a cured gradient may be, for a step that raises and so has had no tests for noise."""
+    errors: dict[str, float] = {}
+    if measurement.ranks.any("failure", measurement.failure is not None and GRADIENT in measurement.readings):
+        with suppress(Aborted), measurement.ranks.sync_errors():
+            errors = measurement.errors_of(Variant(torch.float32, MANTISSA_BITS[measurement.half], 0))
+    if GRADIENT not in errors:
+        return 0.0
+    return replace(measurement.readings[GRADIENT], weight_noise=errors[GRADIENT]).noise_floor
 
 
 class _Sums:

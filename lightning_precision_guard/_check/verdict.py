@@ -56,7 +56,7 @@ class Difference(NamedTuple):
 
 
 class Tolerance(NamedTuple):
-    """The relative error that counts as a difference."""
+    """The relative error over which a check is suspicious."""
 
     value: float
     is_given: bool = False

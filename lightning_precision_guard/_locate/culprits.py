@@ -2,7 +2,7 @@
 
 import inspect
 import linecache
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -34,6 +34,8 @@ class SearchResult:
     """The name of the function that holds each site."""
     fix: Fix | None = None
     """The narrowest that cures."""
+    edit: Fix | None = None
+    """The same on the user's own lines, for a fault in a library. As a pin it would miss inference's calls."""
     marks: Fix | None = None
     """What ``strict_fp32`` on the culprits gives, if that cures."""
     whole_step: Fix | None = None
@@ -124,7 +126,9 @@ class CulpritSearch:
         search = ScopeSearch(scopes, profile, Bisection(lambda chosen: trials.are_under(self._goals, keys_of(chosen))))
         found = search.run()
         if lines := [] if search.spread or search.capped else self._find_lines(found):
-            found = self._enclosing(lines, found, scopes)
+            deeper = self._rounding_lines(lines)
+            found = self._enclosing(deeper or lines, [] if deeper else found, scopes) or found
+            lines = deeper or lines
         if not lines and any(map(self._is_whole_step, found)):  # To name it would tell nothing.
             return SearchResult(spread=search.spread or len(profile.operations) > 1, capped=search.capped)
         result = SearchResult(spread=search.spread, capped=search.capped)
@@ -135,7 +139,9 @@ class CulpritSearch:
         result.marks = (
             trials.fix([Pin(scope.culprit) for scope in found]) if found and not result.is_whole_step else None
         )
-        result.fix = self._first_fix(self._choices(lines, found, bool(result.marks)), result.has_cast)
+        own, at_fault = self._choices(lines, found, bool(result.marks))
+        result.edit = self._first_fix(own, result.has_cast)
+        result.fix = (self._first_fix(at_fault, result.has_cast) if at_fault != own else None) or result.edit
         if not result.fix and profile.work_in(keys_of(found)) > profile.work_in(lines) + self._same_work:
             result.fix = self._narrowing_later(lines)
         result.fix = result.fix or result.marks
@@ -184,6 +190,23 @@ class CulpritSearch:
         found = Bisection[Any](lambda chosen: self._trials.are_under(goals, chosen)).smallest_set(candidates)
         return [line for line in sizes if line in found and is_line(line)]
 
+    def _rounding_lines(self, lines: list[Line]) -> list[Line]:
+        """In place of a library's lines that pass a call on, those that round, if they cure at little more cost.
+
+        The library may reach them by other calls at the next step, and in inference.
+        """
+        profile, candidates = self._profile, list[Line]()
+        for line in lines:
+            rounding = [stack for stack in profile.stacks_in([line]) if stack in profile.rounders]
+            inner = [lines_of(stack)[0] for stack in rounding] if is_installed(line[0].file) else []
+            candidates += inner or [line]
+        candidates = sorted(dict.fromkeys(candidates), key=lambda line: profile.work_in([line]))
+        is_cheap = profile.work_in(candidates) <= profile.work_in(lines) + _SMALL_SCOPE * profile.total_work
+        if set(candidates) == set(lines) or not (is_cheap and self._trials.are_under(self._goals, candidates)):
+            return []
+        found = Bisection[Any](lambda chosen: self._trials.are_under(self._goals, chosen)).smallest_set(candidates)
+        return [line for line in profile.sizes() if line in found and is_line(line)]
+
     def _enclosing(self, lines: list[Line], found: list[Scope], scopes: list[Scope]) -> list[Scope]:
         """Those of the scopes found that hold any of the lines, and the smallest scope around each other line."""
         kept = [scope for scope in found if not self._lines_of([scope]).isdisjoint(lines)]
@@ -193,7 +216,7 @@ class CulpritSearch:
                     *(set(stack[stack.index(line) :]) for stack in self._profile.stacks_in([line]))
                 )
                 kept += [scope for scope in scopes if scope.keys <= around][:1]
-        return kept or found
+        return kept
 
     def _callers(self, keys: Sequence[Key] | frozenset[Key], only_users: bool = False) -> list[Line]:
         """The nearest lines at or around these keys."""
@@ -213,16 +236,19 @@ class CulpritSearch:
             result.autocast = function.file, opened[function]
         result.has_cast = bool(stacks) and not (result.autocast or None in opened)
 
-    def _choices(self, lines: list[Line], scopes: list[Scope], marks_cure: bool) -> Iterator[list[Pin]]:
-        """Pins of lines, the best first. The user's own lines are preferred, and a scope may be cheaper than any."""
+    def _choices(self, lines: list[Line], scopes: list[Scope], marks_cure: bool) -> list[list[Pin]]:
+        """Pins of the user's nearest lines, and of the lines themselves. Either is empty if a scope is cheaper."""
         # One of torch's layers has no line of its own. It is pinned whole, and so for its other callers too.
         layers = [scope for scope in scopes if scope.module is not None and scope.defined_by is None]
         lines, work = [line for line in lines if line not in self._lines_of(layers)], self._profile.work_in
         most = min(work(lines), work(keys_of(scopes))) + self._same_work
-        for chosen in dict.fromkeys((tuple(self._callers(lines, only_users=True)), tuple(lines))):
+        choices = []
+        for chosen in (self._callers(lines, only_users=True), lines):
             pins = [self._pin_of(line) for line in chosen]
-            if pins and all(pins) and (work(chosen) <= most or not marks_cure):
-                yield list(dict.fromkeys(filter(None, (*pins, *(Pin(layer.culprit) for layer in layers)))))
+            is_fit = pins and all(pins) and (work(chosen) <= most or not marks_cure)
+            whole = (Pin(layer.culprit) for layer in layers)
+            choices.append(list(dict.fromkeys(filter(None, (*pins, *whole)))) if is_fit else [])
+        return choices
 
     def _pin_of(self, line: Line) -> Pin | None:
         if (function := self._profile.functions.get(line[0])) is None:
@@ -231,13 +257,12 @@ class CulpritSearch:
         self._trials.pinner.know(culprit, function)
         return line_pin(culprit, function, line[1])
 
-    def _first_fix(self, choices: Iterator[list[Pin]], has_cast: bool) -> Fix | None:
-        """Tries each choice as ``strict_fp32`` would act, and then with the casts inside it undone."""
+    def _first_fix(self, pins: list[Pin], has_cast: bool) -> Fix | None:
+        """Tries the pins as ``strict_fp32`` would act, and then with the casts inside them undone."""
         strengths = [(False, False)] * (not has_cast) + [(True, False), (True, True)] * bool(self._replayer.half)
-        for pins in choices:
-            for overrides, narrows in strengths:
-                if fix := self._trials.fix([replace(pin, overrides_casts=overrides, narrows=narrows) for pin in pins]):
-                    return fix
+        for overrides, narrows in strengths if pins else ():
+            if fix := self._trials.fix([replace(pin, overrides_casts=overrides, narrows=narrows) for pin in pins]):
+                return fix
         return None
 
     def _narrowing_later(self, lines: list[Line]) -> Fix | None:
@@ -259,7 +284,7 @@ class CulpritSearch:
         """The first of these scopes and those around them that can really be pinned."""
         tried: list[Scope] = []
         while found and len(tried) <= _MOST_PARENTS and not any(map(self._is_whole_step, found)):
-            if fix := self._first_fix(iter([[Pin(scope.culprit) for scope in found]]), has_cast=not tried):
+            if fix := self._first_fix([Pin(scope.culprit) for scope in found], has_cast=not tried):
                 return found, fix
             tried += found
             found = [parent] if (parent := search.parent(found, but=tried)) else []

@@ -30,6 +30,7 @@ from .schedule import ValidationSchedule, is_scheduled
 _FOLLOW_UPS = 2
 _MOST_DIAGNOSES = 3
 _MOST_STREAMS = 64
+_CURE_ENDS = " The fix ends with the run. For inference, pass its report or a checkpoint to apply_pins."
 
 
 class CheckScheduler:
@@ -302,7 +303,10 @@ class CheckScheduler:
             text = f"no check could be made, so this run was never compared with FP32: {reasons}."
             self._context.warn_once("unchecked", text)
         if completed and self._run.options.shadow and not self._context.launch:  # The command sums all runs up.
-            self._context.info(closing_line(self._saved.report, self._counts, self._cost.share))
+            ends_cure = self.handler.fixes > 0 and self._run.main_stage == "train"
+            self._context.info(
+                closing_line(self._saved.report, self._counts, self._cost.share) + _CURE_ENDS * ends_cure
+            )
 
 
 def _readings(check: Check) -> dict[str, float | None]:

@@ -48,7 +48,8 @@ def in_shadow() -> bool:
     """Whether this code runs in one of the guard's replays.
 
     A replay undoes or discards what the step writes. Use this to leave out the few effects that it cannot, such as a
-    request to a server. What only the true branch writes to a global, a closure variable or a file is kept.
+    write to state in C code, or one that has the check skipped, such as a request to a server. What only the true
+    branch writes to a global, a closure variable or a file is kept.
     """
     return not torch.compiler.is_compiling() and thread.replaying
 

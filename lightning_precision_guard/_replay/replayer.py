@@ -37,6 +37,7 @@ from .operators import HalfUse, Observer, Selector
 from .recording import Recording, Value
 from .sandbox import Sandbox
 from .signals import deliver_ctrl_c
+from .snapshots import is_leaf
 from .step import Step
 from .stubs import no_op, no_op_step
 from .variants import STRICT, Variant, batch_size, leading_part
@@ -209,12 +210,12 @@ class Replayer:
         upcasts = bool(variant.dtype) and tensor.dtype in HALF_DTYPES
         leaf = replacement = tensor
         is_sharded = self.step.sharded and isinstance(tensor, nn.Parameter)
-        if (upcasts or not tensor.is_leaf or tensor.is_inference()) and not is_sharded:
+        if (upcasts or not is_leaf(tensor) or tensor.is_inference()) and not is_sharded:
             leaf = tensor.detach().to(torch.float32 if upcasts else tensor.dtype, copy=tensor.is_inference())
             leaf = nn.Parameter(leaf, False) if type(tensor) is nn.Parameter else leaf
             leaf = replacement = leaf if type(leaf) is type(tensor) else leaf.as_subclass(type(tensor))
             leaf.requires_grad = tensor.requires_grad
-            if not tensor.is_leaf and tensor.numel() <= _SMALL_TENSOR:  # Such as a running sum, which a leaf cannot be.
+            if not is_leaf(tensor) and tensor.numel() <= _SMALL_TENSOR:  # A running sum, say, cannot be a leaf.
                 with torch.enable_grad():
                     replacement = leaf.clone() if type(leaf) is Tensor else leaf
         if tensor.requires_grad:

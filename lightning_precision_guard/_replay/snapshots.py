@@ -212,23 +212,31 @@ class TensorValues(Snapshot):
             self.target.copy_(self.saved)
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    """torch refuses to say for a view that was made without gradients, once an optimizer has updated its base."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return True
+
+
 class TensorState(Snapshot):
     """All of a tensor but its elements: where its data lies, its gradient, its history and its count of writes."""
 
     def read(self) -> Any:
         tensor = self.target
         data = None if is_wrapper_subclass(type(tensor)) else tensor.data
-        return data, tensor.is_leaf, tensor.requires_grad, tensor.grad if tensor.is_leaf else None, version(tensor)
+        return data, is_leaf(tensor), tensor.requires_grad, tensor.grad if is_leaf(tensor) else None, version(tensor)
 
     def write(self) -> None:
         tensor, (data, was_leaf, requires_grad, gradient, writes) = self.target, self.saved
-        if was_leaf and not tensor.is_leaf and view_base(tensor) is None:
+        if was_leaf and not is_leaf(tensor) and view_base(tensor) is None:
             tensor.detach_()
         if data is not None and _geometry(tensor) != _geometry(data):
             tensor.data = data
-        if tensor.is_leaf and tensor.requires_grad != requires_grad:
+        if is_leaf(tensor) and tensor.requires_grad != requires_grad:
             tensor.requires_grad = requires_grad
-        if tensor.is_leaf and tensor.grad is not gradient:
+        if is_leaf(tensor) and tensor.grad is not gradient:
             tensor.grad = gradient
         if version(tensor) != writes:  # A real graph may have saved it, and would take it for overwritten.
             set_version(tensor, writes)

@@ -49,8 +49,8 @@ def audit(
     """Run ``fn(*args, **kwargs)`` under TF32 and in strict FP32, compare the two, and name any culprit.
 
     It uses real TF32 where the device has it and the emulator elsewhere. The gradient is compared too, if a weight or
-    an argument requires one. Neither the arguments nor any state are changed. If ``fn`` itself takes an argument with
-    one of the names below, bind it with :func:`functools.partial`.
+    an argument requires one. What the call writes is put back, as after any replay. If ``fn`` itself takes an argument
+    with one of the names below, bind it with :func:`functools.partial`.
 
     Args:
         fn: Any callable or module.

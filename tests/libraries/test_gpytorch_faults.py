@@ -7,7 +7,7 @@ from linear_operator.utils.errors import NotPSDError
 from lightning_precision_guard import apply_pins, emulate_tf32
 from tests.libraries.running import Script, run_guarded
 
-NARROW_CULPRITS = ("gp.kernel.base_kernel", "sq_dist", "to_dense")
+NARROW_CULPRITS = ("gp.kernel.base_kernel", "sq_dist")
 
 
 @pytest.fixture(params=["exact_gp", "sparse_gp"])

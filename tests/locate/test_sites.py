@@ -131,17 +131,33 @@ def test_with_16_bit_weights_no_fallback_is_claimed():
     assert (report.checks[-1].step, report.checks[-1].suspicious) == (7, False)
 
 
-def test_an_error_that_a_pin_may_have_caused_is_told():
-    class LaterPath(Healthy):
-        def loss(self, x, y):
-            residual = self(x) - y
-            mean = (residual + 30007) @ AVERAGE
-            if self.global_step > 2:
-                mean[torch.arange(2)] = self(x)[:2, :1]
-            return (residual + 30007 - mean).square().mean()
+class LaterPath(Healthy):
+    """From step 3 on it takes a path that refuses the float32 of its pinned line."""
+
+    def loss(self, x, y, is_late=True):
+        residual = self(x) - y
+        mean = (residual + 30007) @ AVERAGE
+        if self.global_step > 2 and is_late:
+            mean[torch.arange(2)] = self(x)[:2, :1]
+        return (residual + 30007 - mean).square().mean()
+
+
+def test_an_error_that_a_pin_has_caused_is_cured():
+    report, _ = train(LaterPath(), "bf16-mixed", on_divergence="pin")
+    assert [event.step for event in report.events if event.kind == "pin"] == [0, 3]
+
+
+def test_one_that_comes_too_late_for_a_cure_is_told():
+    class AfterBackward(LaterPath):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.loss(*batch, is_late=False))
+            self.loss(*batch)
+            self.optimizers().step()
 
     with guard_warnings() as told, pytest.raises(RuntimeError, match="dtypes match"):
-        make_trainer(PrecisionGuard(on_divergence="pin"), precision="bf16-mixed").fit(LaterPath(), loader())
+        make_trainer(PrecisionGuard(on_divergence="pin"), precision="bf16-mixed").fit(AfterBackward(), loader())
     assert "The cause may be the pin of test_sites.py:" in str(told[-1])
 
 

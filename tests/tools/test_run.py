@@ -60,7 +60,7 @@ trainer.predict(model, loader(4))
     assert summary.count("fix:") == 1
     assert "mean = shifted @ torch.full" in summary
     assert "return (shifted * shifted) @ average" in summary
-    assert err.count("PrecisionDivergenceWarning") == 2
+    assert err.count("differs from FP32 at step") == 2
     report = Report.load("precision_report.json")
     assert {pin.scope.name for pin in report.pins} == {"variance_by_moments", "Model.predict_step"}
 
@@ -116,7 +116,7 @@ class OnRank1(Healthy):
         return (FragileFunction if self.global_rank else Healthy).loss(self, x, y)
 
 if __name__ == "__main__":
-    make_trainer(strategy="{strategy}", devices=2, max_epochs=-1).fit(OnRank1(), loader(8))
+    make_trainer(strategy="{strategy}", devices=2, max_epochs=-1).fit(OnRank1(), DataLoader(loader(8).dataset, 16))
 """
     code, _, summary, _ = run(script, *PREFLIGHT, "--max-steps", "4", "--check")
     assert code == 1

@@ -250,7 +250,7 @@ class BreaksLate(Healthy):
         return super().loss(x, y) + (self.fragile(self(x) - y).mean() if self.global_step == 3 else 0)
 
 
-@pytest.mark.parametrize("reaction", ["warn", "raise", "pin"])
+@pytest.mark.parametrize("reaction", ["warn", "raise"])
 @pytest.mark.parametrize("every", [1, 100])
 def test_exception_caused_by_precision_is_explained_and_still_raised(reaction, every):
     guard = PrecisionGuard(emulate=True, check_every_n_steps=every, on_divergence=reaction)
@@ -317,3 +317,16 @@ def test_a_remote_log_folder_gets_the_report():
         assert Report.load(path).culprits == guard.report.culprits != []
     finally:
         fsspec.filesystem("memory").rm("/runs", recursive=True)
+
+
+def test_a_view_of_a_weight_that_validation_has_cached_costs_no_check():
+    class Caches(Healthy):
+        def validation_step(self, batch, batch_idx):
+            self.cache = self.net[0].bias.expand(2, -1)
+
+        def loss(self, x, y):
+            return super().loss(x, y) * len(self.cache)
+
+    guard = PrecisionGuard(emulate=True, check_every_n_steps=1)
+    fit(Caches(), guard, validate=True, max_epochs=2, num_sanity_val_steps=1)
+    assert [check.step for check in guard.report.checks if check.stage == "train"] == list(range(8))

@@ -167,7 +167,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         self.restore()
 
     def state_dict(self) -> dict[str, Any]:
-        """For ``fabric.save(path, {"guard": guard, ...})``. It includes the gradient scaler's state."""
+        """Return the report, the pins and the scaler's state, for ``fabric.save(path, {"guard": guard, ...})``."""
         stock = self._run.precision
         return {**self._run.state_dict(), "precision": stock.state_dict() if stock else self._precision_state}
 

@@ -43,7 +43,8 @@ class PrecisionGuard(AnyCallback):
         schedule: The policy from a given epoch on, such as {0: "tf32", 90: "fp32"}.
         shadow: Whether to replay steps in strict FP32 and compare them.
         check_every_n_steps: The interval between checks, or "auto" for steps 0, 1, 2, 4 ... 256 and then every 500.
-        loss_tolerance: The relative loss error that counts as a difference. The default is 0.1.
+        loss_tolerance: The relative loss error over which a check is suspicious. The default is 0.1, which harmless
+            rounding may raise.
         grad_tolerance: The same for the gradient. The default is 0.1 for TF32 and 0.3 for 16-bit types.
         metric_tolerance: The same for values logged in validation and test steps. The default is 0.05. It also takes
             "off", or a mapping from names or globs, such as {"val_ece": "off", "val_*": 0.02}.
