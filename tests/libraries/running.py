@@ -1,7 +1,8 @@
 """Runs the scripts, in this process or as a user would, and looks at what they leave behind.
 
 Each script is what a user of its library would write, and knows nothing of the guard. It has `train(**options)`, which
-also saves to the working folder, `load()` and `predict(model)`. Where the model is no module, `network(model)` gives one.
+also saves to the working folder, `load()` and `predict(model)`. Where the model is no module, `network(model)`
+gives one.
 """
 
 import importlib

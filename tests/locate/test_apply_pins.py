@@ -185,7 +185,8 @@ class Model(L.LightningModule):
 x = 100 + torch.rand(128, 3, generator=torch.Generator().manual_seed(0))
 if __name__ == "__main__":
     guard = PrecisionGuard(emulate=True, on_divergence="pin")
-    L.Trainer(max_epochs=1, accelerator="cpu", callbacks=[guard]).fit(Model(), torch.utils.data.DataLoader([x] * 4, None))
+    loader = torch.utils.data.DataLoader([x] * 4, None)
+    L.Trainer(max_epochs=1, accelerator="cpu", callbacks=[guard]).fit(Model(), loader)
     guard.report.save("pins.json")
 """
 SERVE = """
