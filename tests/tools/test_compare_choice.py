@@ -256,7 +256,9 @@ def with_types(choice):
 
 
 @pytest.mark.parametrize(
-    "own", [{}, {"precision": "bf16-true"}, {"plugins": MixedPrecision("bf16-mixed", "cpu")}], ids=str
+    "own",
+    [{}, {"precision": "bf16-true"}, {"plugins": MixedPrecision("bf16-mixed", "cpu")}],
+    ids=["plain", "precision", "plugin"],
 )
 @pytest.mark.filterwarnings("error:.*AMP with fp16")
 def test_each_row_trains_as_its_name_says(choice, own):
