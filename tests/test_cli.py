@@ -8,8 +8,9 @@ import pytest
 import pytorch_lightning.cli
 import yaml
 
-from lightning_precision_guard import Policy, PrecisionDivergenceWarning, PrecisionGuard, _flags
+from lightning_precision_guard import Policy, PrecisionDivergenceWarning, PrecisionGuard, Report, _flags
 from lightning_precision_guard._options import Options
+from lightning_precision_guard._records import WHOLE_MODEL
 from lightning_precision_guard.cli import PrecisionGuardCLI, add_precision_guard_arguments
 from tests.helpers import FragileModule, loader
 
@@ -28,6 +29,7 @@ on_divergence: pin
 emulate: true
 enabled: false
 save_failure: true
+pins: pins.json
 """
 QUIET = {
     "accelerator": "cpu",
@@ -42,6 +44,11 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:You defined a `validation_step`"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:(pytorch_)?lightning"),
 ]
+
+
+@pytest.fixture
+def pins_file():
+    Report(pins=[WHOLE_MODEL]).save("pins.json")
 
 
 class Model(FragileModule):
@@ -128,6 +135,7 @@ def test_the_standalone_trainer_takes_a_bare_guard_and_its_marks():
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.usefixtures("pins_file")
 def test_every_option_can_be_written_in_yaml_and_survives_print_config(form, capsys):
     expected, config = Options.parse(yaml.safe_load(EVERY_OPTION)), write_config(form, EVERY_OPTION)
     assert all(getattr(expected, option.name) != getattr(Options(), option.name) for option in fields(Options))
@@ -238,6 +246,7 @@ def test_the_key_and_the_list_together_are_refused_unless_the_key_is_off():
     assert launch("key", "fit", config, "--precision_guard.enabled=false", run=True).report.state.policy == "fp32"
 
 
+@pytest.mark.usefixtures("pins_file")
 def test_hydra_instantiates_it_from_its_own_containers():
     utils, omegaconf = pytest.importorskip("hydra.utils"), pytest.importorskip("omegaconf")
     config = omegaconf.OmegaConf.create(f"_target_: lightning_precision_guard.PrecisionGuard{EVERY_OPTION}")

@@ -89,8 +89,11 @@ def test_version_1_state_opens_whole():
 def test_version_2_state_opens_whole():
     guard = PrecisionGuard()
     guard.load_state_dict(stored(2))
-    assert guard.state_dict() == stored(2)
-    assert guard.state_dict()["pins"][0]["statement"]
+    new = guard.state_dict()
+    assert [pin.pop("model") for pin in new["pins"]] == [None]
+    assert [pin["scope"]["name"] for pin in new["report"].pop("pins")] == ["variance"]
+    assert new == stored(2)
+    assert new["pins"][0]["statement"]
 
 
 @pytest.mark.parametrize(("state", "words"), [({"version": 3}, "Upgrade"), ({"version": 1}, "damaged")])
