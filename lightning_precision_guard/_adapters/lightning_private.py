@@ -4,14 +4,14 @@
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
 from torch import nn
 
-from .._utils.patching import replace_all, wrap
+from .._utils.patching import assign, replace_all, wrap
 from .._utils.torch_private import demands_full_graph
 
 
@@ -88,6 +88,18 @@ def spare_given_list(trainer: Any, added: Sequence[object]) -> None:
         return ordered
 
     wrap(undo, trainer._callback_connector, "_reorder_callbacks", reorder)
+
+
+@contextmanager
+def keeping_row_count(logger: Any) -> Iterator[None]:
+    """CSVLogger numbers a row that has no step by counting its unsaved rows, so the guard's are saved apart."""
+    if not any(cls.__name__ == "CSVLogger" and "lightning" in cls.__module__ for cls in type(logger).__mro__):
+        yield
+        return
+    with ExitStack() as undo:
+        assign(undo, logger.experiment, "metrics", [])
+        yield
+        logger.experiment.save()
 
 
 def fabric_being_built() -> Any:

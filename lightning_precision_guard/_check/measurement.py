@@ -17,7 +17,7 @@ from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant
 from .._strict.modules import plain_name
 from .._utils.distributed import Aborted, RankGroup
-from .._utils.errors import NotFinite, UnsafeToReplay, is_out_of_memory
+from .._utils.errors import NotFinite, UnsafeToReplay, describe_error, is_out_of_memory, may_be_numerical
 from .._utils.torch_private import local_shard
 from .distance import compare, gradient_sizes
 from .formats import format_name
@@ -29,6 +29,7 @@ _SMALLEST_SCALE = 2**-14
 _MOST_METRICS = 32
 _MOST_REFUSALS, _MOST_CASTS = 8, 32
 _MOST_LOST_GRADIENTS = 4
+_FAILURE_REPEATS = 5
 _TOO_SMALL_TO_LEARN = 1e-10  # A gradient's norm at a hundredth of Adam's epsilon.
 
 
@@ -100,6 +101,7 @@ class Measurement:
                     self._agree_on_half()
                     if self.ranks.any("new casts", self._known_casts() != known):
                         self._measure()  # Replays that differ in their types are made in another way.
+                    self._repeat_failure()
                     return test_noise()
             except Aborted as aborted:
                 self._reference = None
@@ -107,6 +109,17 @@ class Measurement:
                     raise
             gc.collect()
             torch.cuda.empty_cache()
+
+    def _repeat_failure(self) -> None:
+        """An error that comes and goes could, by chance, spare one FP32 replay and hit the other."""
+        if not self.ranks.any("raised", self._raised is not None):
+            return
+        failures = 0
+        for _ in range(_FAILURE_REPEATS):
+            self._reference = None
+            failures += any(math.isinf(found.distance) for found in self._differences(AS_TRAINED).values())
+        if self._raised is not None and 2 * failures < _FAILURE_REPEATS:
+            raise UnsafeToReplay(f"the step raises {describe_error(self._raised)} only now and then")
 
     def _known_casts(self) -> object:
         return self.replayer.half, self.replayer.adjustments.half_use.has_literals
@@ -131,9 +144,7 @@ class Measurement:
 
     @property
     def _is_new_failure(self) -> bool:
-        return not (
-            self.failure or self._raised is None or isinstance(self._raised, (Aborted, UnsafeToReplay, Warning))
-        )
+        return not (self.failure or isinstance(self._raised, Aborted)) and may_be_numerical(self._raised)
 
     def _keep_a_kernel_half(self) -> bool:
         """Whether to try again after a reference that raised, perhaps in a kernel that has no float32."""

@@ -54,7 +54,7 @@ def describe_lost(pins: Iterable[Pin]) -> str:
         if scope.kind == "module":
             return f"The model has no submodule {scope.name!r}."
         what = f"line `{pin.statement}` of {scope.name} ({pin.name})" if pin.statement else f"function {scope.name}"
-        return f"The {what} is gone or has changed, or {file} is not imported."
+        return f"The {what} is gone or has changed, or {file} is not imported, or was edited after its import."
 
     return " ".join(map(describe, pins))
 
@@ -174,8 +174,11 @@ def _pin_in(function: Any, pin: Pin, strength: Strength, undo: ExitStack) -> boo
             inner = min(strength, Strength.OVERRIDES_CASTS)
             edits += [(statement.place, strength if statement.returns else inner) for statement in statements]
         else:
-            runs = _occurrences(spellings(pin.statement), statements)[pin.occurrence :][:1]
-            edits += [(statement.place, strength) for run in runs for statement in run]
+            runs = _occurrences(spellings(pin.statement), statements)
+            own = runs[pin.occurrence :][:1]
+            has_moved = own and own[0][0].place[0] - code.co_firstlineno != pin.line - pin.scope.line
+            # In an edited function, any statement of that spelling may be the one.
+            edits += [(statement.place, strength) for run in (runs if has_moved else own) for statement in run]
     if edits:
         lines.mark_statements(function, source, edits, undo)
     return bool(edits)

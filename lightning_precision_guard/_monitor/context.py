@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,8 @@ class RunContext:
     """What the framework has told the user to do about TF32, on a GPU where it was off."""
     mirror: Callable[[dict[str, float]], None] | None = None
     """Also gets every logged value."""
+    around_logging: Callable[[Any], AbstractContextManager[Any]] = nullcontext
+    """Is entered for each logger while the guard writes to it."""
     cannot_replay: str | None = None
     """Why no step of this run can be replayed."""
     near: Sequence[object] = ()
@@ -68,7 +71,8 @@ class RunContext:
             self.mirror(values)
         for logger in self.loggers() if self.ranks.rank == 0 else ():
             try:
-                logger.log_metrics(dict(values), step)
+                with self.around_logging(logger):
+                    logger.log_metrics(dict(values), step)
             except Exception as error:
                 self.warn_once("logger", f"{type(logger).__name__} refused the guard's values: {describe_error(error)}")
 

@@ -26,6 +26,10 @@ class RunRecord:
     counts: dict[str, int] = field(default_factory=dict)
     """Its checks by stage, of which the report may keep only a part."""
     report: Report = field(default_factory=Report)
+    is_added: bool = True
+    """False for a guard of the program's own."""
+    in_force: list[str] = field(default_factory=list)
+    """The names of its pins, or only that of the whole model after a fallback."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch import nn
+
+from .._locate.pins import Pinner
 from .._options import Options
 from .._records import Report
 from .._replay.recording import loss_in
@@ -19,7 +22,7 @@ from .handler import FailedStep
 from .launch import Launch, write_record
 from .policy_manager import PolicyManager
 from .retake import Retakes
-from .run import PrecisionRun
+from .run import PrecisionRun, mark_options
 from .scheduler import CheckScheduler
 from .spawn import SpawnStateFile
 
@@ -84,6 +87,13 @@ class Monitor:
         """Set the policy. Returns what is undone when the run ends, to which an adapter adds its own patches."""
         self._manager = self._manager or PolicyManager(self._options_of_run(), self.is_added)
         return self._manager.undo
+
+    def mark_early(self, model: nn.Module, undo: ExitStack) -> None:
+        """Apply those of the options' marks and pins that match already, for what runs before :meth:`begin`."""
+        pinner = Pinner([model])
+        mark_options(self.options, pinner, undo, complete=False)
+        for pin in pinner.own_among(self.options.pins):
+            pinner.pin(pin, undo)
 
     def _options_of_run(self) -> Options:
         launch = Launch.current()
@@ -155,9 +165,9 @@ class Monitor:
         if self._scheduler and self._scheduler.finite.in_transit and (failed := self._scheduler.finite.settle()):
             self._scheduler.diagnose_loss(failed())
 
-    def take(self, attempt: Callable[[], _T], describe: Callable[[], Step] | None) -> _T:
+    def take(self, attempt: Callable[[], _T], arguments: Any, describe: Callable[[], Step] | None) -> _T:
         """Make the real step. If it raises because of precision, a run that cures does so and makes it again."""
-        return self._retakes.take(attempt, describe) if self._retakes and describe else attempt()
+        return self._retakes.take(attempt, arguments, describe) if self._retakes and describe else attempt()
 
     def note_update(self) -> None:
         """Call it before each backward pass and each optimizer's step. A step that has made one is not retaken."""

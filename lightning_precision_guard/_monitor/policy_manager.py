@@ -22,7 +22,7 @@ class PolicyManager:
 
     def __init__(self, options: Options, is_added: bool) -> None:
         policy = options.policy_at(0)
-        self._strict_between_steps, self._is_added = "epoch_end" in options.strict_stages, is_added
+        self._strict_between_steps, self.is_added = "epoch_end" in options.strict_stages, is_added
         self.replaced = _flags.read().policy
         self.undo = ExitStack()
         """Takes what has to be undone when the run ends."""
@@ -47,7 +47,7 @@ class PolicyManager:
     @property
     def follows_program(self) -> bool:
         """Whether a change of the flags by other code is as it should be."""
-        return self._is_added and self.policy == INHERIT
+        return self.is_added and self.policy == INHERIT
 
     def _keep_changes(self, last: ExitStack) -> None:
         self._release(1)

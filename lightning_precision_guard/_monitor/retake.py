@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from .._replay.rng import RandomState
 from .._replay.step import Step
 from .._strict.region import call_strictly
 from .._utils.errors import log
@@ -17,9 +16,11 @@ from .._utils.torch_private import BEFORE_DDP_FORWARD, collectives_started
 from .handler import FailedStep
 from .run import PrecisionRun
 from .scheduler import CheckScheduler
+from .step_start import ModelParts, StepStart
 
 _T = TypeVar("_T")
 _HAS_UPDATED = "it had already begun a backward pass or an optimizer's step, which must not happen twice"
+_HAS_OVERWRITTEN = "it had already overwritten its batch"
 _HAS_COMMUNICATED = "it had already communicated with the other ranks, which have gone on"
 
 
@@ -31,20 +32,26 @@ class Retakes:
         self._traffic = _Traffic(run.manager.undo) if run.context.ranks.is_distributed else None
         self.updates = 0
         """Counts the backward passes and the optimizers' steps."""
+        self._parts, self._listed_at = ModelParts(()), scheduler.latest
+        self._writes_batches = False
 
-    def take(self, attempt: Callable[[], _T], describe: Callable[[], Step]) -> _T:
+    def take(self, attempt: Callable[[], _T], arguments: Any, describe: Callable[[], Step]) -> _T:
         """Call ``attempt``, and once more if it raises and a cure is found. Otherwise its first exception stands."""
-        device, updates, traffic = self._run.context.device, self.updates, self._traffic
-        random = RandomState.capture(device)
+        updates, traffic, start = self.updates, self._traffic, self._capture(arguments)
         collectives, forwards = (traffic.own_collectives, traffic.forwards.copy()) if traffic else (0, Counter[int]())
         try:
-            return attempt()
+            result = attempt()
         except Exception as error:
             failure = error
-        random_after = RandomState.capture(device)
-        random.restore()  # With other draws it might not fail again.
-        has_communicated = bool(traffic and traffic.own_collectives != collectives)
-        if self._cure(failure, describe(), self.updates != updates, has_communicated):
+        else:
+            self._writes_batches = self._writes_batches or bool(start.written)
+            return result
+        if not self._scheduler.may_explain(step := describe(), failure):
+            raise failure
+        obstacle = _HAS_UPDATED if self.updates != updates else _HAS_OVERWRITTEN if start.has_lost_arguments else None
+        end = self._capture(arguments)
+        start.restore()
+        if self._cure(failure, step, obstacle, bool(traffic and traffic.own_collectives != collectives)):
             traceback.clear_frames(failure.__traceback__)  # They hold the activations.
             with ExitStack() as undo:
                 if traffic:
@@ -55,17 +62,22 @@ class Retakes:
                     log.debug("The step raised again.", exc_info=error)
             with suppress(Warning):  # Nothing may replace the user's exception.
                 self._run.context.warn_once("retake", "the step raised again with the fix in force.")
-        random_after.restore()
+        end.restore()
         raise failure
 
-    def _cure(self, failure: Exception, step: Step, has_updated: bool, has_communicated: bool) -> bool:
+    def _capture(self, arguments: Any) -> StepStart:
+        context, latest = self._run.context, self._scheduler.latest
+        if self._parts.roots != context.modules or self._listed_at is not latest:  # A model may have grown.
+            self._parts, self._listed_at = ModelParts(context.modules), latest
+        return StepStart(context.device, self._parts, arguments, copies=self._writes_batches)
+
+    def _cure(self, failure: Exception, step: Step, obstacle: str | None, has_communicated: bool) -> bool:
         """Whether to take the step again. Ranks that have failed at the same place decide together."""
-        if not self._scheduler.may_explain(step, failure):
-            return False
         ranks, handler = self._run.context.ranks, self._scheduler.handler
-        place = f"failure/{step.stream}/{step.number}/{has_updated}/{collectives_started()}" if self._traffic else ""
+        place = f"failure/{step.stream}/{step.number}/{bool(obstacle)}/{collectives_started()}" if self._traffic else ""
         is_joint = ranks.try_barrier(place)
-        obstacle = _HAS_UPDATED if has_updated else _HAS_COMMUNICATED if has_communicated and not is_joint else None
+        if has_communicated and not is_joint:
+            obstacle = obstacle or _HAS_COMMUNICATED
         if handler.awaits_fallback and not (is_joint or obstacle):
             return True
         fixes = handler.fixes

@@ -25,6 +25,15 @@ from .guard_state import GuardState
 from .policy_manager import PolicyManager
 
 
+def mark_options(options: Options, pinner: Pinner, undo: ExitStack, complete: bool) -> None:
+    """Apply ``strict_modules`` and ``strict_functions``. Unless the model is ``complete``, a function may be absent."""
+    for pattern in options.strict_modules:
+        pinner.mark_modules(pattern, undo)
+    for path in options.strict_functions:
+        with nullcontext() if complete else suppress(ValueError):
+            mark_function(pinner.resolve(path), undo)
+
+
 class PrecisionRun:
     """Keeps the policy, the marks and the pins in force, and logs what the device really does.
 
@@ -91,18 +100,17 @@ class PrecisionRun:
         if complete:
             modules = {name: module for root in context.modules for name, module in named_modules(root).items()}
             check_patterns(options.strict_modules, modules)
-        for pattern in options.strict_modules:
-            pinner.mark_modules(pattern, self._marks)
-        for path in options.strict_functions:
-            with nullcontext() if complete else suppress(ValueError):
-                mark_function(pinner.resolve(path), self._marks)
+        mark_options(options, pinner, self._marks, complete)
         given = pinner.own_among(options.pins)
         self.saved.add_pins(given)
         lost = [pin for pin in self.saved.pins if not pinner.pin(pin, self._marks) and complete]
-        if lost_of_given := [pin for pin in portable(lost) if pin in portable(given)]:
-            raise ValueError(f"pins: {describe_lost(lost_of_given)}")
+        # An added guard gives the same pins to every model of the program, and only some have the submodule.
+        needed = portable(pin for pin in given if not (self.manager.is_added and pin.scope.kind == "module"))
+        if missing := [pin for pin in portable(lost) if pin in needed]:
+            raise ValueError(f"pins: {describe_lost(missing)}")
         for pin in lost:
-            context.warn_once(f"pin {pin}", f"a pin of the checkpoint is left out. {describe_lost([pin])}")
+            origin = "" if pin in given else " of the checkpoint"
+            context.warn_once(f"pin {pin}", f"a pin{origin} is left out. {describe_lost([pin])}")
         self.half = context.half
         if context.casts_weights:
             strict_state.run.half_weights = self.half

@@ -13,13 +13,13 @@ from .._check.formats import format_name
 from .._check.message import describe_gap
 from .._check.verdict import ErrorHistory
 from .._locate.scopes import WorkCount
-from .._records import Check
+from .._records import WHOLE_MODEL, Check
 from .._replay.replayer import Adjustments
 from .._replay.signals import signals_deferred
 from .._replay.step import UPDATING_STAGES, Step
 from .._report.summary import closing_line
 from .._utils.distributed import Aborted, RankGroup
-from .._utils.errors import PrecisionDivergenceError, describe_error, is_out_of_memory, log
+from .._utils.errors import PrecisionDivergenceError, describe_error, log, may_be_numerical
 from .cost import Cost, giving_memory_back
 from .finite import FiniteWatch
 from .handler import DivergenceHandler, FailedStep
@@ -236,10 +236,7 @@ class CheckScheduler:
 
     def may_explain(self, step: Step, failure: BaseException) -> bool:
         """Whether an exception of the real step is worth a replay."""
-        is_ours = isinstance(failure, (PrecisionDivergenceError, Warning))
-        if failure is self._diagnosed or is_ours or not isinstance(failure, Exception) or is_out_of_memory(failure):
-            return False
-        return self._can_replay_alone(step)
+        return failure is not self._diagnosed and may_be_numerical(failure) and self._can_replay_alone(step)
 
     def _can_replay_alone(self, step: Step) -> bool:
         return not (self._context.cannot_replay or step.cannot_replay or step.sharded)
@@ -292,7 +289,8 @@ class CheckScheduler:
             own = replace(own, diverged=False, message="", culprits=[], sites=[], fast_share=None)
         model = type(run.context.modules[0]).__qualname__ if run.context.modules else self._saved.model
         kind = "loop" if run.context.is_own_loop else run.main_stage
-        return RunRecord(kind, self.ranks.rank, model, dict(self._counts), own)
+        in_force = [pin.name for pin in ([WHOLE_MODEL] if self._saved.fell_back else self._saved.pins)]
+        return RunRecord(kind, self.ranks.rank, model, dict(self._counts), own, run.manager.is_added, in_force)
 
     def finish(self, completed: bool) -> None:
         self._note_cost()

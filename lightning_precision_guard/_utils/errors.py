@@ -59,3 +59,9 @@ def explain_failure(error: BaseException) -> str:
     else:
         remedy = "The logger 'lightning_precision_guard' shows the traceback at level DEBUG"
     return f"a replay raised {describe_error(error)}{f' at {place}' if place else ''}. {remedy}"
+
+
+def may_be_numerical(error: BaseException | None) -> bool:
+    """False for what rounding cannot cause: the guard's own errors, and those of memory, files and connections."""
+    others = (PrecisionDivergenceError, UnsafeToReplay, Warning, OSError)
+    return isinstance(error, Exception) and not (isinstance(error, others) or is_out_of_memory(error))

@@ -266,3 +266,17 @@ def test_a_second_guard_cannot_attach():
     fabric = make_fabric()
     with PrecisionGuardPlugin().attach(fabric), pytest.raises(ValueError, match="Keep one"):
         PrecisionGuardPlugin().attach(fabric)
+
+
+def test_csv_rows_without_a_step_keep_their_numbers():
+    logger = CSVLogger(".")
+    with PrecisionGuardPlugin(emulate=True) as guard:
+        fabric = make_fabric(guard, loggers=logger)
+        parts = set_up(fabric, network())
+        for step in range(5):
+            train(fabric, *parts, steps=1, first=step)
+            fabric.log("own", 1)
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["step"] for row in rows if row["own"]] == list("01234")
+    assert [row["step"] for row in rows if row["precision/metric_error"]] == list("0124")

@@ -12,6 +12,7 @@ from pathlib import Path
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.tuner import Tuner
 
 from lightning_precision_guard import (
     Culprit,
@@ -154,6 +155,24 @@ def test_a_guard_that_starts_with_pins_is_silent_and_hands_them_on():
     assert guard.report.pins == Report.load("pins.json").pins
     fit(marked, PrecisionGuard(emulate=True, on_divergence="pin"))
     assert all(map(torch.equal, pinned.parameters(), marked.parameters()))
+
+
+@pytest.mark.parametrize("option", ["pins", "strict_modules", "strict_functions"])
+def test_the_options_hold_in_the_first_hooks_and_under_the_tuner(option):
+    class Early(FragileModule):
+        lr = 1e-9
+
+        def measure(self, *args, **kwargs):
+            errors.append(abs(self.loss(*batch()).item() / exact - 1))
+
+        setup = on_fit_start = on_before_backward = measure
+
+    errors, exact = [], FragileModule().loss(*batch()).item()
+    values = {"strict_modules": "variance", "strict_functions": "tests.helpers.Variance.forward"}
+    guard = PrecisionGuard(emulate=True, **{option: values.get(option) or found_in(FragileModule)})
+    Tuner(make_trainer(guard)).lr_find(Early(), loader(), num_training=3, max_lr=1e-7, update_attr=False)
+    assert len(errors) > 2
+    assert max(errors) < 0.05
 
 
 def test_a_fallback_that_no_pin_replaces_keeps_the_whole_model_in_fp32():

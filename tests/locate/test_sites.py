@@ -266,7 +266,12 @@ def test_a_line_pin_outlasts_a_resume_and_edits_around_it(tmp_path, monkeypatch)
     assert (told, last.step, last.loss_error < 0.01) == ([], 7, True)
 
 
+def test_a_line_pin_is_not_lost_to_an_earlier_copy_of_its_line(tmp_path, monkeypatch):
+    told, last = resume_after_an_edit(tmp_path, monkeypatch, before=f"shifted = batch[0]\n        {LINE}")
+    assert (told, last.loss_error < 0.01) == ([], True)
+
+
 def test_a_pin_whose_line_is_gone_is_told(tmp_path, monkeypatch):
     (warning,), last = resume_after_an_edit(tmp_path, monkeypatch, line=LINE.replace("1 / 8", "0.125"))
-    assert f"the line `{LINE}` of Model.training_step" in str(warning)
+    assert f"The line `{LINE}` of Model.training_step" in str(warning)
     assert last.suspicious

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_precision_guard import Report, apply_pins, emulate_tf32
+from lightning_precision_guard import Culprit, Pin, Report, apply_pins, emulate_tf32
 from lightning_precision_guard._tools.main import main
 from tests.helpers import FragileFunction, batch
 
@@ -67,6 +67,7 @@ trainer.predict(model, loader(4))
     os.environ["PRECISION_GUARD"] = "pins=precision_report.json"
     code, _, summary, _ = run(TWO_FAULTS + script, *PREFLIGHT, "--max-steps", "6", "--check")
     assert code == 0, summary
+    assert "kept in FP32: helpers.py:" in summary
 
 
 def test_pins_are_told_apart_by_model_and_serve_another_process(run):
@@ -94,7 +95,42 @@ print(guard.report.state.policy, len(guard.report.checks))
     code, out, summary, _ = run(script, "--policy", "fp32", "--emulate", "--max-steps", "5", "--check")
     assert (code, out) == (0, "tf32 5\n")
     assert "No divergence in 5 checks" in summary
+    assert "not used: --policy, where the program has a guard of its own" in summary
     assert os.listdir() == ["train.py"]
+
+
+def test_the_pins_of_one_backbone_do_not_stop_another(run):
+    script = """
+class Model(Healthy):
+    def __init__(self, **parts):
+        super().__init__()
+        self.parts = torch.nn.ModuleDict(parts)
+
+for model in (Model(), Model(head=torch.nn.Linear(1, 1))):
+    make_trainer().fit(model, loader())
+"""
+    Report(pins=[Pin(Culprit("parts.head", "", 0, "module"))]).save("pins.json")
+    os.environ["PRECISION_GUARD"] = "pins=pins.json"
+    code, _, summary, err = run(script, *PREFLIGHT, "--check")
+    assert code == 0, summary
+    assert err.count("a pin is left out. The model has no submodule 'parts.head'") == 1
+
+
+def test_a_shortened_fit_is_validated_whatever_its_interval(run):
+    script = """
+best = L.pytorch.callbacks.ModelCheckpoint(monitor="val_loss")
+trainer = make_trainer(best, max_epochs=9, check_val_every_n_epoch=3, enable_checkpointing=True)
+trainer.fit(Healthy(), loader(), loader())
+print(bool(best.best_model_path), trainer.check_val_every_n_epoch)
+"""
+    assert run(script, "--max-steps", "2")[:2] == (0, "True 3\n")
+
+
+def test_a_program_that_fails_leaves_an_earlier_report(run):
+    Path("pins.json").write_text("earlier")
+    code, _, summary, _ = run("1 / 0", "--report", "pins.json", head="")
+    assert (code, Path("pins.json").read_text()) == (1, "earlier")
+    assert "pins.json is left as it was" in summary
 
 
 def test_check_fails_if_nothing_was_checked(run):

@@ -1,9 +1,13 @@
 """A step that raises because of precision is cured and taken again."""
 
+from collections import UserDict
+
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, in_shadow
+from lightning_precision_guard._replay.replayer import Replayer
 from tests.fabric.loops import make_fabric, network, set_up
 from tests.helpers import Healthy, batch, factorised, fit, guard_warnings, loader, make_trainer
 
@@ -151,6 +155,84 @@ def test_accumulated_gradients_are_kept(reaction):
     fit(plain, accumulate_grad_batches=4)
     assert fit(model, PrecisionGuard(emulate=True, on_divergence=reaction), accumulate_grad_batches=4)
     assert (model.gradient - plain.gradient).norm() < 0.02 * plain.gradient.norm()
+
+
+@curing
+def test_modes_that_the_failed_attempt_had_switched_are_put_back(reaction):
+    class Toggles(Manual):
+        def training_step(self, batch, batch_idx):
+            for optimizer in self.optimizers():
+                self.toggle_optimizer(optimizer)
+                was_training = self.training
+                extra = factorised(self.eval()(batch[0]), 30 * (batch_idx == 3))
+                self.train(was_training).manual_backward(Healthy.loss(self, *batch) + extra)
+                optimizer.step()
+                self.untoggle_optimizer(optimizer)
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(self.net[index].parameters(), lr=0.01) for index in (0, 2)]
+
+    report, _ = guarded(model := Toggles(steps_first=False), reaction)
+    assert report.events[-1].step == 3
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert all(module.training for module in model.modules())
+
+
+class Edits(Healthy):
+    """It takes its batch apart and doubles it in place, from step ``first`` on."""
+
+    def __init__(self, first=0):
+        super().__init__()
+        self.first, self.sums = first, {}
+
+    def training_step(self, batch, batch_idx):
+        x = batch.pop("x")
+        if batch_idx >= self.first:
+            x *= 2
+        self.sums[batch_idx] = x.sum().item()
+        return self(x).square().mean() + factorised(self(x), 30 * (batch_idx == 3))
+
+    predict_step = training_step
+
+
+def mappings(kind=dict):
+    return DataLoader(range(5), None, collate_fn=lambda seed: kind(x=batch(seed=seed)[0]))
+
+
+@pytest.mark.parametrize(("method", "kind"), [("fit", dict), ("fit", UserDict), ("predict", dict)])
+def test_the_step_is_taken_again_on_the_batch_as_it_came(method, kind):
+    plain, model = Edits(), Edits()
+    getattr(make_trainer(), method)(plain, mappings(kind))
+    with guard_warnings() as told:
+        getattr(make_trainer(PrecisionGuard(emulate=True, on_divergence="pin")), method)(model, mappings(kind))
+    assert "The step is taken again." in str(told[0])
+    assert model.sums == plain.sums
+
+
+def test_a_batch_that_cannot_be_put_back_is_not_trained_on():
+    with guard_warnings() as told, pytest.raises(torch.linalg.LinAlgError):
+        make_trainer(PrecisionGuard(emulate=True, on_divergence="pin")).fit(Edits(first=3), mappings())
+    assert "it had already overwritten its batch" in str(told[0])
+
+
+@pytest.mark.parametrize("reaction", ["warn", "pin"])
+@pytest.mark.parametrize("failing", [{2}, {2, 3}, {2, 4}], ids=str)
+def test_an_error_that_comes_and_goes_is_not_put_down_to_precision(reaction, failing, monkeypatch):
+    """The real step raises, and so do the replays with these numbers. The even ones are as trained."""
+    replays, run = [], Replayer.run
+    monkeypatch.setattr(Replayer, "run", lambda self, *args: replays.append(self.step.number) or run(self, *args))
+
+    class Flaky(Healthy):
+        def loss(self, x, y):
+            if self.global_step == 3 and replays.count(3) in {0, *failing}:
+                raise RuntimeError("flaky")
+            return super().loss(x, y)
+
+    guard = PrecisionGuard(emulate=True, on_divergence=reaction)
+    with guard_warnings() as told, pytest.raises(RuntimeError, match="flaky"):
+        make_trainer(guard).fit(Flaky(), loader())
+    assert replays.count(3) > 2
+    assert (told, guard.report.diverged) == ([], False)
 
 
 class Factorises(torch.nn.Module):

@@ -76,7 +76,7 @@ class CallChecker:
 
         try:
             _thread.in_watched_call, _thread.describe = True, describe
-            result = self._monitor.take(attempt, describe)
+            result = self._monitor.take(attempt, (args, kwargs), describe)
             self.watch_loss(result)
         except Exception as failure:
             self._explain(failure)
@@ -85,11 +85,13 @@ class CallChecker:
             _thread.in_watched_call, _thread.describe = False, None
         return result
 
-    def call_module(self, wrapper: Any, attempt: Callable[[], Any], describe: Callable[[], Step] | None) -> Any:
+    def call_module(
+        self, wrapper: Any, attempt: Callable[[], Any], arguments: Any, describe: Callable[[], Step] | None
+    ) -> Any:
         """Run a set-up module whose call has had its check."""
         outer, _thread.module = _thread.module, wrapper
         try:
-            return self._monitor.take(attempt, describe)
+            return self._monitor.take(attempt, arguments, describe)
         finally:
             _thread.module = outer
 

@@ -118,6 +118,7 @@ class FabricRun:
         if not (all_ranks_come or context.ranks.try_barrier("start", patient=True)):
             context.ranks = context.ranks.local()
         context.near, context.is_own_loop = self.watched, True
+        context.around_logging = lightning_private.keeping_row_count
         self._calls.limit.start(context.launch, self._calls.counter.step)
         self._knows_modules = False
         self.monitor.begin(context, "train", self._epoch or 0, self._calls.counter.step, complete=False)
@@ -131,7 +132,7 @@ class FabricRun:
         if torch.compiler.is_compiling() or in_shadow() or self._calls.in_watched_call or not self._owns(wrapper):
             return forward(wrapper, *args, **kwargs)
         describe = self._before_module_call(wrapper, args, kwargs)
-        return self._calls.call_module(wrapper, partial(forward, wrapper, *args, **kwargs), describe)
+        return self._calls.call_module(wrapper, partial(forward, wrapper, *args, **kwargs), (args, kwargs), describe)
 
     def _watch_method(self, wrapper: Any, name: str) -> None:
         if self.monitor.run and self._owns(wrapper) and lightning_private.calls_directly(wrapper):

@@ -83,6 +83,7 @@ class StepLimit(_Added):
         taken = max(now - then for now, then in zip(_progress(trainer), self._start, strict=True))
         if taken >= self._steps:
             assign(self._undo, trainer, "should_stop", True)
+            assign(self._undo, trainer, "check_val_every_n_epoch", trainer.check_val_every_n_epoch and 1)
             assign(self._undo, trainer.fit_loop, "min_epochs", None)
             assign(self._undo, trainer.fit_loop.epoch_loop, "min_steps", None)
 

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,8 @@ class TrainerRun:
         """Describes the real step, until its batch ends."""
         self._undo = monitor.open()
         lightning_private.on_any_exception(trainer, self._undo, self._abort)
+        self._early_marks = self._undo.enter_context(ExitStack())
+        monitor.mark_early(module, self._early_marks)  # For the first hooks and the Tuner, which have the policy too.
         if monitor.options.shadow and str(trainer.precision).endswith("16-true"):
             wrap(self._undo, trainer.precision_plugin, "convert_module", monitor.casts.convert)
         if main_stage != "train":
@@ -66,6 +68,7 @@ class TrainerRun:
     def _begin(self) -> None:
         """Runs when the first loop starts. By then the model is configured and the checkpoint is loaded."""
         trainer, monitor, plugin = self._trainer, self._monitor, self._trainer.precision_plugin
+        self._early_marks.close()
         context = common.context_for_owner(trainer, plugin, [self._module])
         context.mirror = self._mirror
         # A marked step makes its whole stage strict, which also covers the metrics' `compute` at its end.
@@ -192,7 +195,7 @@ class TrainerRun:
                     self._was_checked |= is_first
                 self.in_flight = describe
         if self._cures and not in_shadow():
-            result = monitor.take(partial(real_step, *args, **kwargs), self.in_flight)
+            result = monitor.take(partial(real_step, *args, **kwargs), args, self.in_flight)
         else:
             result = real_step(*args, **kwargs)
         if self.in_flight:

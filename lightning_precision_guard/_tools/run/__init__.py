@@ -5,9 +5,10 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 
-from ..._monitor.launch import Launch
+from ..._monitor.launch import Launch, RunRecord
 from ..._options import Options
 from ..._report.files import REPORT_FILE, renderer_for
+from ..._utils.wording import listed
 from ..entry_points import VARIABLE
 from . import program, variable
 from .summary import describe, merge
@@ -38,7 +39,12 @@ def run_program(
     code = 0 if was_stopped and code == program.TERMINATED else code
     report, notes = merge(records), [f"failed: the program ended with exit code {code}"] * bool(code)
     notes += [f"stopped: --max-steps ended the program after step {max_steps} of its Fabric loop"] * was_stopped
-    if path := report_file or (REPORT_FILE if report.diverged else None):
+    path = report_file or (REPORT_FILE if report.diverged else None)
+    if path and code and not report.diverged and os.path.exists(path):  # It may hold the pins of a whole run.
+        path, notes = None, [*notes, f"report: {path} is left as it was"]
+    if unused := _unused(flags, records):
+        notes.append(f"not used: {unused}, where the program has a guard of its own")
+    if path:
         try:
             report.save(path)
         except OSError as error:
@@ -46,6 +52,11 @@ def run_program(
             path, code = None, code or _USER_ERROR * bool(report_file)
     print(describe(records, report, options, path), *notes, sep="\n  ", file=sys.stderr)
     return code or int(check and (report.diverged or not report.checks))
+
+
+def _unused(flags: Mapping[str, str], records: list[RunRecord]) -> str:
+    given = [f"--{name.replace('_', '-')}" for name in flags if name != "emulate"]
+    return listed(given) if given and not all(record.is_added for record in records) else ""
 
 
 def _variable_for(flags: Mapping[str, str]) -> str:

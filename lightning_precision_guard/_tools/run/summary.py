@@ -62,6 +62,7 @@ def describe(records: list[RunRecord], report: Report, options: Options, path: s
     lines = {
         "runs": listed([summary.count(runs[kind], name) for kind, name in _RUNS.items() if runs[kind]] or ["none"]),
         "checks": f"{checks.total()} ({stages})" if checks else f"none, as {_why_no_checks(records, report)}",
+        "kept in FP32": ", ".join(_each_once(record.in_force for record in records)),
         "skipped": "; ".join(report.skipped),
         "unchecked": "; ".join(report.unchecked),
         "not tried": _untried(report, options),
@@ -77,6 +78,8 @@ def describe(records: list[RunRecord], report: Report, options: Options, path: s
 def _why_no_checks(records: list[RunRecord], report: Report) -> str:
     if not records:
         return "no Trainer or Fabric ran with a guard"
+    if all(WHOLE_MODEL.name in record.in_force for record in records):
+        return "everything ran in FP32"
     if report.state and not (report.state.has_tf32 or report.emulated or report.skipped):
         return "this device has no TF32. --policy tf32 --emulate shows what a GPU would do"
     return "no step was replayed in reduced precision"
