@@ -66,6 +66,9 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
     if (noise := gradient_noise_of_failure(measurement)) and GRADIENT in limits:
         floors[GRADIENT], limits[GRADIENT] = noise, max(noise, limits[GRADIENT])
     goals = {name: _goal(readings[name].error, readings[name].tolerance.value, floors[name]) for name in over_limit}
+    float64_errors = measurement.float64_errors()
+    # Any change upstream draws FP32's own error anew, and an innocent layer may then seem to help by luck.
+    goals = {name: max(goal, 2 * float64_errors.get(name, 0.0)) for name, goal in goals.items()}
     search = CulpritSearch(measurement, goals, limits, say).run(leads)
     return Divergence(
         check,
@@ -77,7 +80,7 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
         rebuilds=any(_may_hold(type(module), search) for module in step.rebuilds),
         is_epoch_end=step.compares == "metrics",
         defeats_scaler=measurement.defeats_scaler,
-        float64_errors=measurement.float64_errors(),
+        float64_errors=float64_errors,
         failure=describe_error(measurement.failure) if measurement.failure else None,
         entry=_entry(step.function),
         half_weights=bool(half_weight_type(step.modules) or step.uncast),

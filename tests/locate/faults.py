@@ -93,7 +93,7 @@ class InALibrary(Healthy):
 
 class IllConditioned(Healthy):
     def training_step(self, batch, batch_idx):
-        x = self(batch[0])[:, :1] + 1
+        x = self(batch[0])[:, :1] + 1.5
         design = torch.cat([x**0, x, x**2], 1)
         gram = design.T @ design  # at fault
         solution = torch.linalg.solve(gram, (design * batch[1][:, :1]).sum(0))  # magnifies

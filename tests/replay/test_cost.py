@@ -62,7 +62,7 @@ def test_memory_is_flat_over_1000_checks():
     assert guard.report.checks[-1].step == 999
     growth = counts[1] - counts[0]
     checks = growth["Check"]  # The history, which has its own bound.
-    growth -= Counter(Check=checks, Limit=2 * checks, dict=checks)
+    growth -= Counter(Check=checks, Limit=2 * checks, dict=2 * checks)  # Python 3.10 counts their attributes too.
     assert growth["Tensor"] + growth["Parameter"] == 0
     assert growth.total() < 200
 
