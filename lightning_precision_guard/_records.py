@@ -133,6 +133,8 @@ class Pin:
     """Whether the statement's results go back to 16 bits, for code that cannot take float32."""
     model: str | None = None
     """The class of the model that it is for, in the report of a program that runs several."""
+    occurrences: int = 0
+    """How many statements had that spelling, or 0 if that is not known. If it changes, all of them are pinned."""
 
     @property
     def name(self) -> str:

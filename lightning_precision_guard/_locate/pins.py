@@ -38,7 +38,8 @@ def line_pin(scope: Culprit, function: FunctionType, line: int) -> Pin | None:
     wanted = [statement.spelling for statement in held]
     # The record of a function that is marked now may tell where its trampoline is.
     scope = replace(scope, file=source.code.co_filename, line=source.code.co_firstlineno)
-    return Pin(scope, "\n".join(wanted), _occurrences(wanted, statements).index(held), held[0].place[0])
+    runs = _occurrences(wanted, statements)
+    return Pin(scope, "\n".join(wanted), runs.index(held), held[0].place[0], occurrences=len(runs))
 
 
 def _occurrences(wanted: list[str], statements: list[Statement]) -> list[list[Statement]]:
@@ -175,10 +176,9 @@ def _pin_in(function: Any, pin: Pin, strength: Strength, undo: ExitStack) -> boo
             edits += [(statement.place, strength if statement.returns else inner) for statement in statements]
         else:
             runs = _occurrences(spellings(pin.statement), statements)
-            own = runs[pin.occurrence :][:1]
-            has_moved = own and own[0][0].place[0] - code.co_firstlineno != pin.line - pin.scope.line
-            # In an edited function, any statement of that spelling may be the one.
-            edits += [(statement.place, strength) for run in (runs if has_moved else own) for statement in run]
+            if pin.occurrences in (0, len(runs)):  # Otherwise any of them may be the one.
+                runs = runs[pin.occurrence :][:1]
+            edits += [(statement.place, strength) for run in runs for statement in run]
     if edits:
         lines.mark_statements(function, source, edits, undo)
     return bool(edits)

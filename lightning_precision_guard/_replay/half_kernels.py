@@ -1,5 +1,6 @@
 """Keeps kernels that refuse float32, such as flash attention's, in 16 bits inside the FP32 reference."""
 
+import inspect
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -75,18 +76,30 @@ def candidates(error: BaseException, near: list[object]) -> list[HalfKernel]:
     Nothing inside an operator or an autograd function counts, as its backward needs the same types as its forward.
     """
     found: list[HalfKernel] = []
+    by_forward = _by_forward(torch.autograd.Function)  # From torch 2.16 on, `apply` has no frame.
     for frame, _ in walk_tb(error.__traceback__):
         code = frame.f_code
         if code.co_name == "__torch_dispatch__":
             break
-        if origin_of(code.co_filename) == "torch":
-            owner = frame.f_locals.get(code.co_varnames[0]) if code.co_name in ("__call__", "apply") else None
-            if is_operator(owner):
-                return [HalfKernel(owner, str(owner)), *found[:-1]]
-            if (cls := autograd_function_of(owner)) and "Checkpoint" not in cls.__name__:
-                return [HalfKernel(cls, cls.__name__), *found[:-1]]
-        elif origin_of(code.co_filename) in ("user", "library"):
+        is_call = origin_of(code.co_filename) == "torch" and code.co_name in ("__call__", "apply")
+        owner = frame.f_locals.get(code.co_varnames[0]) if is_call else by_forward.get(id(code))
+        if is_operator(owner):
+            return [HalfKernel(owner, str(owner)), *found[:-1]]
+        if (cls := autograd_function_of(owner)) and "Checkpoint" not in cls.__name__:
+            return [HalfKernel(cls, cls.__name__), *found[:-1]]
+        if origin_of(code.co_filename) in ("user", "library"):
             name = f"{code.co_name} ({short_path(code.co_filename)}:{code.co_firstlineno})"
             functions = list(find_functions([frame.f_globals, *near], lambda f: f.__code__ is code))  # noqa: B023
             found[:0] = [HalfKernel(function, name) for function in functions[:1]]
     return found[:-1]
+
+
+def _by_forward(base: type) -> dict[int, type]:
+    """The autograd functions below ``base``, by the id of the code of their own ``forward``."""
+    found: dict[int, type] = {}
+    subclasses: list[Any] = base.__subclasses__()
+    for cls in subclasses:
+        if code := getattr(inspect.unwrap(vars(cls).get("forward")), "__code__", None):  # type: ignore[arg-type]
+            found[id(code)] = cls
+        found |= _by_forward(cls)
+    return found

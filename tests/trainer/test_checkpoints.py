@@ -90,7 +90,7 @@ def test_version_2_state_opens_whole():
     guard = PrecisionGuard()
     guard.load_state_dict(stored(2))
     new = guard.state_dict()
-    assert [pin.pop("model") for pin in new["pins"]] == [None]
+    assert [(pin.pop("model"), pin.pop("occurrences")) for pin in new["pins"]] == [(None, 0)]
     assert [pin["scope"]["name"] for pin in new["report"].pop("pins")] == ["variance"]
     assert new == stored(2)
     assert new["pins"][0]["statement"]

@@ -147,7 +147,7 @@ def test_a_scaler_that_collapses_between_checks_is_explained_and_saved():
     class Collapsing(Healthy):
         def loss(self, x, y):
             sure = self(x) * 0 + (20 if self.global_step > 70 else 0)
-            never = (1 - sure.sigmoid().clamp(max=1 - 1e-6)).sqrt()
+            never = (1 - torch.where((p := sure.sigmoid()) > 1 - 1e-6, 1 - 1e-6, p)).sqrt()
             return super().loss(x, y) + never.mean()
 
     (warning,), report, scale = scaled(Collapsing(), on_divergence="pin")

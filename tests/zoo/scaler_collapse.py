@@ -1,5 +1,7 @@
 """A noisy-or term clamps probabilities just under 1, which in fp16 is 1. Once an easy label saturates, the
 loss stays finite but the gradient does not, so the scaler skips every step and halves its scale.
+
+The clamp is written out, as from torch 2.16 on `clamp` passes no gradient at its bound.
 """
 
 import lightning as L
@@ -20,7 +22,7 @@ HIGHER_IS_BETTER = False
 
 
 def any_of(logits):
-    none = torch.log1p(-logits.sigmoid().clamp(max=1 - 1e-6)).sum(1)
+    none = torch.log1p(-torch.where((p := logits.sigmoid()) > 1 - 1e-6, 1 - 1e-6, p)).sum(1)
     return 1 - none.exp()
 
 
