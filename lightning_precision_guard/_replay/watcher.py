@@ -1,8 +1,10 @@
 """Tells the journal what a replay really runs. Python's profile hook shows each call, on this thread alone."""
 
 import cProfile
+import gc
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -35,6 +37,18 @@ _GENERATORS = (torch.Generator, random.Random)
 _OnCall = Callable[["Watcher", FrameType], None]
 
 
+def _pausing_for_collections() -> Callable[[str, object], None]:
+    """A callback for the garbage collector, whose finalizers are no part of the step that it happens to interrupt."""
+    owner, was_isolating = threading.get_ident(), False
+
+    def on_collection(phase: str, info: object) -> None:
+        nonlocal was_isolating
+        if threading.get_ident() == owner:
+            was_isolating, thread.isolating = thread.isolating, was_isolating and phase == "stop"
+
+    return on_collection
+
+
 class Watcher:
     """The profile hook of one replay.
 
@@ -57,6 +71,7 @@ class Watcher:
         previous = sys.getprofile()
         if not (previous is None or callable(previous) or isinstance(previous, cProfile.Profile)):
             raise UnsafeToReplay("a profiler holds Python's profile hook, which a replay needs. Profile fewer steps")
+        gc.callbacks.append(on_collection := _pausing_for_collections())
         try:
             thread.isolating = True
             sys.setprofile(self._hook())
@@ -64,6 +79,7 @@ class Watcher:
         finally:
             thread.isolating = False
             sys.setprofile(previous if callable(previous) else None)
+            gc.callbacks.remove(on_collection)
             if isinstance(previous, cProfile.Profile):
                 previous.enable()
 

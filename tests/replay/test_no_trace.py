@@ -1,8 +1,11 @@
 """A run is bit-identical with the shadow on or off, and its checks are really made."""
 
+import gc
 import itertools
+import os
 import queue
 import sys
+import weakref
 from collections import defaultdict
 
 import lightning as L
@@ -12,8 +15,8 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from lightning_precision_guard import in_shadow
-from tests.helpers import loader, needs_torchscript
+from lightning_precision_guard import PrecisionGuard, in_shadow
+from tests.helpers import Healthy, fit, loader, needs_torchscript
 from tests.replay.harness import STEPS, Subject, run, run_without_trace
 from tests.replay.subjects import SUBJECTS, Manual, Metrics
 
@@ -306,3 +309,25 @@ def test_weights_keep_their_identity_and_address(name, options):
 
     assert_checked(run(BY_NAME[name], shadow=True, callbacks=lambda: [Watch()], **options).report)
     assert places == places[:1] * STEPS
+
+
+def test_finalizers_that_the_garbage_collector_runs_are_no_part_of_the_step(tmp_path):
+    class Collects(Healthy):
+        def forward(self, x):
+            gc.collect(0)
+            return super().forward(x)
+
+    class Litters(L.Callback):
+        def on_train_batch_start(self, *args):
+            cycle = L.Callback()
+            cycle.itself = cycle
+            (path := tmp_path / "litter").touch()
+            weakref.finalize(cycle, lambda path: unlink(path), path)
+
+    unlink, guard = os.unlink, PrecisionGuard(emulate=True, check_every_n_steps=1)
+    gc.disable()
+    try:
+        assert fit(Collects(), guard, Litters()) == []
+    finally:
+        gc.enable()
+    assert (guard.report.skipped, (tmp_path / "litter").exists()) == ([], False)
