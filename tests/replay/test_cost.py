@@ -52,7 +52,8 @@ def test_memory_is_flat_over_1000_checks():
 
     class Census(L.Callback):
         def on_train_batch_end(self, trainer, *args):
-            if trainer.global_step in (100, 1000):
+            # The first count is discarded: making a Counter fills a cache in every Mapping class that is loaded.
+            if trainer.global_step in (99, 100, 1000):
                 gc.collect()
                 counts.append(Counter(type(found).__name__ for found in gc.get_objects()))
 
@@ -60,7 +61,7 @@ def test_memory_is_flat_over_1000_checks():
     module.net = nn.Linear(8, 8)
     make_trainer(guard, Census(), precision="bf16-mixed").fit(module, loader(1000, 2))
     assert guard.report.checks[-1].step == 999
-    growth = counts[1] - counts[0]
+    growth = counts[2] - counts[1]
     checks = growth["Check"]  # The history, which has its own bound.
     growth -= Counter(Check=checks, Limit=2 * checks, dict=2 * checks)  # Python 3.10 counts their attributes too.
     assert growth["Tensor"] + growth["Parameter"] == 0
