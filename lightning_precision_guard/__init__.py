@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ._tools.compare import compare_policies
     from ._utils.errors import PrecisionDivergenceError, PrecisionDivergenceWarning, PrecisionGuardWarning
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _legacy.add_moved_modules(__name__)
 

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
-from ._policy import TF32, Policy, as_policy
+from ._policy import AUTO, Policy, as_policy, without_tf32
 from ._records import Pin
 from ._report.pin_sources import read_pins
 from ._utils.choices import choose
 
 StepStage = Literal["train", "validate", "test", "predict"]
 Stage = Literal[StepStage, "transfer", "optimizer", "epoch_end"]
-Reaction = Literal["warn", "raise", "fallback", "pin"]
+Reaction = Literal["auto", "warn", "raise", "fallback", "pin"]
 
 
 @dataclass(frozen=True)
 class Options:
     """The options of a guard, in one spelling each. ``PrecisionGuard`` says what they mean."""
 
-    policy: Policy = TF32
+    policy: Policy = AUTO
     strict_stages: tuple[Stage, ...] = ()
     strict_modules: tuple[str, ...] = ()
     strict_functions: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class Options:
     grad_tolerance: float | None = None
     metric_tolerance: float | dict[str, float] | None = None
     """Infinity stands for "off"."""
-    on_divergence: Reaction = "warn"
+    on_divergence: Reaction = "auto"
     emulate: bool = False
     enabled: bool = True
     save_failure: bool = False
@@ -53,15 +53,25 @@ class Options:
         return tuple(stage for stage in self.strict_stages if stage in get_args(StepStage))
 
     @property
-    def cures(self) -> bool:
-        """Whether a divergence changes the precision of the run."""
+    def policies(self) -> tuple[Policy, ...]:
+        """The policies of all epochs."""
+        return (self.policy, *self.schedule.values())
+
+    @property
+    def pins_or_falls_back(self) -> bool:
+        """Whether a divergence may change the step's code and types, and not only the flags."""
         return self.on_divergence in ("pin", "fallback")
+
+    @property
+    def cures(self) -> bool:
+        """Whether a divergence may change the precision of the run."""
+        turns_tf32_on = any(policy != without_tf32(policy) for policy in self.policies)
+        return self.pins_or_falls_back or (self.on_divergence == "auto" and self.shadow and turns_tf32_on)
 
     @property
     def switches_flags(self) -> bool:
         """Whether the flags differ between the parts of one batch, in any epoch."""
-        policies = (self.policy, *self.schedule.values())
-        return self.strict_steps != self.strict_stages or any(policy.train_only for policy in policies)
+        return self.strict_steps != self.strict_stages or any(policy.train_only for policy in self.policies)
 
     def tolerance_of(self, metric: str) -> float | None:
         """Return the user's tolerance for a logged name: infinity for "off", and None if the user gave none."""

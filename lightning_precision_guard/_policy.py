@@ -1,11 +1,13 @@
 """Precision policies, as plain data."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ._utils.choices import choose, quoted
 
+SWITCHES = ("matmul", "conv")
 _ALIASES = {"high": "tf32", "highest": "fp32", "ieee": "fp32"}
 
 
@@ -21,8 +23,9 @@ class Policy:
     """How float32 matmuls and convolutions may be computed.
 
     Args:
-        matmul: "tf32", "fp32", "medium" (TF32 on CUDA, bfloat16 on a CPU) or "inherit" (leave as it is).
-        conv: "tf32", "fp32" or "inherit". It covers cuDNN's RNNs too.
+        matmul: "tf32", "fp32", "medium" (TF32 on CUDA, bfloat16 on a CPU), "inherit" (leave as it is) or, for a
+            guard, "auto" (TF32 unless the program has itself turned it off).
+        conv: "tf32", "fp32", "inherit" or "auto". It covers cuDNN's RNNs too.
         train_only: Whether it holds only for the training step and its backward pass. All else then runs in FP32.
     """
 
@@ -31,16 +34,17 @@ class Policy:
     train_only: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "matmul", _word("matmul", self.matmul, ("tf32", "fp32", "medium", "inherit")))
-        object.__setattr__(self, "conv", _word("conv", self.conv, ("tf32", "fp32", "inherit")))
+        object.__setattr__(self, "matmul", _word("matmul", self.matmul, ("tf32", "fp32", "medium", "inherit", "auto")))
+        object.__setattr__(self, "conv", _word("conv", self.conv, ("tf32", "fp32", "inherit", "auto")))
         if not isinstance(self.train_only, bool):
             raise ValueError(f"train_only={self.train_only!r} is not valid. Pass True or False.")
 
     def __str__(self) -> str:
-        names = [name for name, policy in _NAMED.items() if policy == self]
+        names = [name for name, policy in _GUARD_POLICIES.items() if policy == self]
         return names[0] if names else f"matmul={self.matmul}, conv={self.conv}" + ", in training only" * self.train_only
 
 
+AUTO = Policy("auto", "auto", train_only=True)
 TF32 = Policy("tf32", "tf32")
 FP32 = Policy("fp32", "fp32")
 INHERIT = Policy("inherit", "inherit")
@@ -51,6 +55,24 @@ _NAMED = {
     "medium": Policy("medium", "tf32"),
     "inherit": INHERIT,
 }
+_GUARD_POLICIES = {"auto": AUTO, **_NAMED}
+
+
+def switches_set_to(policy: Policy, *words: str) -> list[str]:
+    """Return those of "matmul" and "conv" for which the policy has one of the words."""
+    return [switch for switch in SWITCHES if getattr(policy, switch) in words]
+
+
+def resolve_auto(policy: Policy, turned_off: Collection[str]) -> Policy:
+    """Replace each "auto" by "fp32" where the program has turned that switch off, and by "tf32" elsewhere."""
+    words: dict[str, Any] = {name: "fp32" if name in turned_off else "tf32" for name in switches_set_to(policy, "auto")}
+    return replace(policy, **words)
+
+
+def without_tf32(policy: Policy) -> Policy:
+    """Turn off each switch that the policy turns on. A switch that it inherits stays the program's."""
+    words: dict[str, Any] = dict.fromkeys(switches_set_to(policy, "tf32", "medium", "auto"), "fp32")
+    return replace(policy, **words)
 
 
 def as_policy(value: object) -> Policy:
@@ -64,14 +86,15 @@ def as_policy(value: object) -> Policy:
     if re.fullmatch(r"(bf|fp)?(16|64)(-true|-mixed)?|32-true", str(value).lower()):
         raise ValueError(
             f"policy={value!r} is a value for the Trainer's or Fabric's precision=, which stays yours to set. "
-            f"The policy is about float32 alone: choose from {quoted(_NAMED)}."
+            f"The policy is about float32 alone: choose from {quoted(_GUARD_POLICIES)}."
         )
-    return _NAMED[_word("policy", value, tuple(_NAMED))]
+    return _GUARD_POLICIES[_word("policy", value, tuple(_GUARD_POLICIES))]
 
 
 def as_block_policy(value: object) -> Policy:
     """The policy for a ``with`` block, which does not know a training step from other code."""
-    if (policy := as_policy(value)).train_only:
+    policy = as_policy(value)
+    if policy.train_only or switches_set_to(policy, "auto"):
         raise ValueError(
             f"policy={value!r} needs a PrecisionGuard or a PrecisionGuardPlugin. Here, choose from "
             f"{quoted(name for name, named in _NAMED.items() if not named.train_only)}."

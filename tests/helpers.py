@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_precision_guard import PrecisionGuardWarning
+from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, PrecisionGuardWarning
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
@@ -92,6 +92,16 @@ def loader(batches=4, batch_size=16):
     return DataLoader(TensorDataset(*batch(batches * batch_size)), batch_size=batch_size, generator=torch.Generator())
 
 
+def tf32_guard(policy="tf32", *, on_divergence="warn", **options):
+    """A guard that allows TF32 in every stage and leaves it on, so that a test sees each fault for the whole run."""
+    return PrecisionGuard(policy, on_divergence=on_divergence, **options)
+
+
+def tf32_plugin(policy="tf32", precision="32-true", *, on_divergence="warn", **options):
+    """The same for Fabric."""
+    return PrecisionGuardPlugin(policy, precision, on_divergence=on_divergence, **options)
+
+
 def make_trainer(*callbacks, **options):
     defaults = {
         "accelerator": "cpu",
@@ -133,3 +143,10 @@ def factorised(x, shift):
     """At a ``shift`` of 30, TF32 leaves the covariance indefinite, and this raises."""
     noise = torch.randn(64, 8, generator=torch.Generator().manual_seed(0))
     return torch.linalg.cholesky(covariance(shift + 0.1 * noise + 0.01 * x.mean(0))).square().sum()
+
+
+def nan_if_rounded(x, is_fragile=True):
+    """Zeros that depend on ``x``. If ``is_fragile``, any rounding of a matmul's operand makes them NaN."""
+    level = x.new_full((len(x), 64), 1 + 2**-12 * bool(is_fragile), dtype=torch.float32)
+    mean = level @ torch.full((64, 64), 1 / 64, device=x.device)
+    return 0 * (2**-14 - (mean - level).abs().mean(1, keepdim=True) + 0 * x).sqrt()

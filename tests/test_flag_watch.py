@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 import torch
 
-from lightning_precision_guard import Policy, _flags, precision_policy
+from lightning_precision_guard import _flags, precision_policy
 from lightning_precision_guard._flags import switches
 from lightning_precision_guard._flags.watch import FlagWatch
 
@@ -91,7 +91,7 @@ def test_watches_may_overlap_in_any_order_and_leave_torch_as_it_was(first_to_sto
 
 def test_dynamos_own_restoring_is_not_blamed_on_the_user(watch):
     def backend(graph, inputs):
-        switches.write(_flags.snapshot(), switches.under(_flags.snapshot(), Policy("tf32")))
+        switches.write(_flags.snapshot(), switches.under(_flags.snapshot(), "tf32", "inherit"))
         return graph
 
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))

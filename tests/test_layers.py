@@ -53,7 +53,7 @@ def test_few_private_modules_lie_loose():
 def test_adapters_describe_a_step_and_leave_the_check_to_the_monitor():
     used = {".".join(name.split(".")[:2]) for part, name in imports(within=True) if part == "_adapters"}
     core = {name for name in used if name.startswith(("_replay", "_check", "_locate"))}
-    assert core == {"_replay.step", "_replay.stubs", "_replay.current"}
+    assert core == {"_replay.step", "_replay.stubs", "_replay.current", "_replay.recording"}
 
 
 def test_only_the_switch_knows_the_emulator():

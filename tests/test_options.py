@@ -44,7 +44,7 @@ def test_a_comma_inside_a_glob_does_not_split_it():
 @pytest.mark.parametrize(
     ("option", "value", "message"),
     [
-        ("policy", "tf23", "policy='tf23' is not valid. Choose from 'tf32', 'fp32', .*Did you mean 'tf32'"),
+        ("policy", "tf23", "policy='tf23' is not valid. Choose from 'auto', 'tf32', 'fp32', .*Did you mean 'tf32'"),
         ("policy", None, "policy=None is not valid"),
         ("policy", True, "policy=True is not valid"),
         ("policy", "bf16-mixed", "is a value for the Trainer's or Fabric's precision="),
@@ -69,7 +69,7 @@ def test_a_comma_inside_a_glob_does_not_split_it():
             for value in (0, True, None, "of", {"b": 0.1})
         ),
         ("metric_tolerance", {True: 0.1}, "key True.*names or globs"),
-        ("on_divergence", "error", "Choose from 'warn', 'raise', 'fallback', 'pin'"),
+        ("on_divergence", "error", "Choose from 'auto', 'warn', 'raise', 'fallback', 'pin'"),
         ("emulate", "maybe", "Choose from 'true', 'false'"),
     ],
 )

@@ -2,21 +2,24 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import torch
 
+from .._flags.override import overriding
 from .._locate.scopes import WorkCount
 from .._options import Options
+from .._policy import Policy
 from .._records import Check
 from .._replay.replayer import Adjustments, Hooks, Replayer
 from .._replay.step import UPDATING_STAGES, Step
 from .._replay.variants import AS_TRAINED, Variant
-from .._utils.distributed import RankGroup
+from .._utils.distributed import Aborted, RankGroup
 from .divergence import Divergence, locate
 from .measurement import Measurement
 from .noise import MANTISSA_BITS, NoiseTests
-from .verdict import ErrorHistory
+from .verdict import ErrorHistory, is_cured
 
 
 class CheckResult(NamedTuple):
@@ -56,6 +59,7 @@ def run_check(
     adjustments: Adjustments | None = None,
     failure: BaseException | None = None,
     locates: bool = True,
+    other_flags: Policy | None = None,
     progress: Callable[[str], None] = lambda text: None,
 ) -> CheckResult:
     """Replay a step, compare it with FP32, agree on a verdict, and find the cause. Call it on every rank.
@@ -72,6 +76,7 @@ def run_check(
         adjustments: What earlier replays of such steps needed.
         failure: What the real step raised.
         locates: False where a divergence is no news.
+        other_flags: Flags to try on a divergence. If they cure it, it is located in any case.
         progress: Is told of a long search.
     """
     history = history or ErrorHistory()
@@ -94,9 +99,14 @@ def run_check(
     leader, worst = max(enumerate(results), key=lambda pair: pair[1][:3])
 
     divergence = None
-    if worst.is_confirmed and locates:
-        leads = not ranks.is_distributed or leader == ranks.rank
+    leads = not ranks.is_distributed or leader == ranks.rank
+    flags_cure = False
+    if worst.is_confirmed and other_flags:
+        cures_here = _is_cured_by(other_flags, measurement)
+        flags_cure = ranks.any("flags cure", cures_here and own.is_confirmed)
+    if worst.is_confirmed and (locates or flags_cure):
         divergence = locate(measurement, worst.check, leads, progress)
+        divergence.is_cured_by_flags = flags_cure
         divergence = ranks.all_gather("divergence", divergence if leads else None)[leader]
     return CheckResult(
         check=worst.check if worst.has_reading else None,
@@ -106,6 +116,14 @@ def run_check(
         adjustments=measurement.replayer.adjustments,
         is_confirmed=worst.is_confirmed,
     )
+
+
+def _is_cured_by(flags: Policy, measurement: Measurement) -> bool:
+    """Replay the step as trained, but under other flags. Returns whether that removes an error that is too large."""
+    errors: dict[str, float] = {}
+    with suppress(Aborted), measurement.ranks.sync_errors(), overriding(flags):
+        errors = measurement.errors_of(AS_TRAINED)
+    return any(is_cured(measurement.readings[name], errors.get(name, math.inf)) for name in measurement.over_limit)
 
 
 def count_work(step: Step, ranks: RankGroup, work: WorkCount) -> bool:

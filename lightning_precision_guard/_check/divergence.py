@@ -40,6 +40,8 @@ class Divergence:
     """Whether the fault is in a cached tensor, which the real run has already made."""
     defeats_scaler: bool
     is_epoch_end: bool
+    is_cured_by_flags: bool = False
+    """Whether a replay without the TF32 that the guard's policy allows was free of the difference."""
 
     @property
     def pins(self) -> list[Pin]:

@@ -40,6 +40,7 @@ BATCHES, VOTES = 5, 3  # Flips err both ways from batch to batch, and a fault er
 DECISIVE_OVER_NOISE = 3  # Times a raised limit, which the first updates of a healthy SOAP pass by a little.
 DECISIVE = 10  # Times the tolerance. A run so far off should not take another step.
 DECISIVE_AT_THE_END = 2  # For `validate` or `test` of one batch, where nothing can follow.
+CURED, CURED_IN_PART = 2, 10  # Times smaller. Other flags move an error from 16 bits a little, by chance.
 MOST_NAMES = 256
 
 
@@ -152,6 +153,12 @@ class Reading:
             return (self.direction or 1) if may_be_flips and not self.tolerance.is_given else 1
         has_many_flips = self.has_flips and self.ties is not None and self.ties.flips > FEW_FLIPS
         return self.direction if has_many_flips else 0
+
+
+def is_cured(reading: Reading, remaining: float) -> bool:
+    """Return whether a change has brought an error well under its limit, or has removed nearly all of it."""
+    factor = CURED if remaining <= reading.limit.value else CURED_IN_PART
+    return math.isfinite(remaining) and factor * remaining <= reading.error
 
 
 def is_few(flips: int, choices: int) -> bool:

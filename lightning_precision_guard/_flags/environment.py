@@ -24,7 +24,7 @@ def conflicts(environment: dict[str, str], asked: Policy, tf32_matmul: bool) -> 
     """One sentence for each variable that defeats the policy or strict mode, or switched TF32 on unasked."""
     found = []
     override = environment.get("NVIDIA_TF32_OVERRIDE", "").strip()
-    if override == "0" and {asked.matmul, asked.conv} & {"tf32", "medium"}:
+    if override == "0" and {asked.matmul, asked.conv} & {"tf32", "medium", "auto"}:
         found.append(
             f"NVIDIA_TF32_OVERRIDE=0 turns TF32 off in NVIDIA's libraries, so policy '{asked}' gains no speed. "
             "Unset it to use TF32."

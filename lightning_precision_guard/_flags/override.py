@@ -4,28 +4,44 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import takewhile
+from operator import attrgetter
+from typing import Literal
 
 import torch
 
-from .._policy import Policy, as_block_policy
+from .._policy import SWITCHES, Policy, as_block_policy, switches_set_to
 from .._utils.torch_private import has_compiled_code
 from . import switches
 
 overrides_lock = threading.RLock()
 _overrides: list["FlagOverride"] = []
+_SPAN = attrgetter("span")
 
 
 class FlagOverride:
-    """Applies a policy from construction until :meth:`release`."""
+    """Applies a policy from construction until :meth:`release`.
 
-    __slots__ = ("applied", "found")
+    Args:
+        policy: The policy, with no "auto" in it.
+        span: "run" for a guard's policy, "part" for what the guard holds during a part of its run, and "block" for any
+            other hold. A part does not turn on a switch that a block inside the run keeps off, as in
+            ``with strict_fp32(): fabric.backward(loss)``.
+    """
 
-    def __init__(self, policy: Policy) -> None:
+    __slots__ = ("applied", "found", "policy", "span")
+
+    def __init__(self, policy: Policy, span: Literal["block", "run", "part"] = "block") -> None:
         with overrides_lock:
             self.found = switches.snapshot()
-            self.applied = switches.under(self.found, policy)
+            if span == "part" and "block" in takewhile("run".__ne__, map(_SPAN, reversed(_overrides))):
+                policy = _limited_by_open_blocks(policy)
+            self.policy = policy
+            self.span = span
+            self.applied = switches.under(self.found, policy.matmul, policy.conv)
             _overrides.append(self)
-            switches.write(self.found, self.applied)
+            for setter, arguments in switches.writes_between(self.found, self.applied):
+                setter(*arguments)
 
     @property
     def is_innermost(self) -> bool:
@@ -41,16 +57,26 @@ class FlagOverride:
                 return
             current = self.applied if untouched and not switches.overdue else switches.snapshot()
             if _overrides[-1] is self:
-                switches.write(current, self.found)
+                for setter, arguments in switches.writes_between(current, self.found):
+                    setter(*arguments)
             else:
                 # A later hold is still in force, and takes over the duty to restore.
                 _overrides[_overrides.index(self) + 1].found = self.found
             _overrides.remove(self)
 
 
+def _limited_by_open_blocks(policy: Policy) -> Policy:
+    """Turn off each switch that is kept off by a block which was entered during the guard's run."""
+    inside_run = takewhile(lambda hold: hold.span != "run", reversed(_overrides))
+    blocks = [hold for hold in inside_run if hold.span == "block"]
+    kept_off = {switch for block in blocks for switch in switches_set_to(block.policy, "fp32")}
+    matmul, conv = ("fp32" if switch in kept_off else getattr(policy, switch) for switch in SWITCHES)
+    return Policy(matmul, conv)
+
+
 @contextmanager
-def overriding(policy: Policy) -> Iterator[None]:
-    hold = FlagOverride(policy)
+def overriding(policy: Policy, span: Literal["block", "part"] = "block") -> Iterator[None]:
+    hold = FlagOverride(policy, span)
     try:
         yield
     finally:
@@ -74,21 +100,21 @@ _places_that_recompiled: set[tuple[str, int]] = set()
 
 @contextmanager
 def _applying(policy: Policy, place: tuple[str, int]) -> Iterator[None]:
-    before = switches.read()
+    before = switches.read().policy
     with overriding(policy):
         # Once for each place, as a block in a loop finds its own graphs from then on.
-        if place not in _places_that_recompiled and drop_stale_graphs(before):
+        if place not in _places_that_recompiled and drop_stale_graphs(before, switches.read().policy):
             _places_that_recompiled.add(place)
         yield
 
 
-def drop_stale_graphs(before: switches.Flags) -> bool:
+def drop_stale_graphs(before: Policy, now: Policy) -> bool:
     """Have compiled code compile anew if cuDNN's flag alone has turned strict. Returns whether it has to.
 
     Dynamo guards on the matmul flag only, so CUDA graphs and Triton templates would keep their TF32 convolutions.
     """
-    now = switches.read()
-    is_stale = now.matmul == before.matmul and (before.policy.conv, now.policy.conv) == ("tf32", "fp32")
+    keeps_matmul = (before.matmul == "fp32") == (now.matmul == "fp32")
+    is_stale = keeps_matmul and (before.conv, now.conv) == ("tf32", "fp32")
     if is_stale := is_stale and has_compiled_code():
         torch.compiler.reset()
     return is_stale

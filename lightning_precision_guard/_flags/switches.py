@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._policy import Policy
+from .._policy import SWITCHES, Policy
 
 _C: Any = torch._C
 HAS_TREE = hasattr(_C, "_get_fp32_precision_getter")
@@ -46,6 +46,10 @@ class Snapshot(NamedTuple):
     word: str
     cudnn: bool
     tree: tuple[str, ...]
+
+
+# Each step takes snapshots, and a cache finds one faster than Python builds it.
+_known_snapshot = lru_cache(maxsize=256)(Snapshot)
 
 
 class Flags(NamedTuple):
@@ -99,13 +103,40 @@ def allows_tf32(operation: str) -> bool:
     return _get_word() != "highest" if operation == "matmul" else _get_cudnn()
 
 
+def turned_off() -> set[str]:
+    """Return those of "matmul" and "conv" for which somebody has turned TF32 off.
+
+    torch starts with TF32 on for cuDNN, so there any other value is a choice. For matmuls it starts with "none", and a
+    choice reads "ieee". Before torch 2.9 both read "highest", so a choice about matmuls cannot be seen.
+    """
+    matmul, conv, rnn = fingerprint()[:3]
+    found = set()
+    if HAS_TREE and matmul not in ("none", "tf32"):
+        found.add("matmul")
+    if (conv, rnn) != ("tf32", "tf32"):
+        found.add("conv")
+    return found
+
+
+def meaning_of_write(setter_name: str, arguments: tuple[Any, ...]) -> dict[str, bool]:
+    """Return, for each of "matmul" and "conv" that a call of one of torch's setters writes, whether it turns it off."""
+    written: tuple[str, ...] = ()
+    if setter_name in ("_set_float32_matmul_precision", "_set_cublas_allow_tf32"):
+        written = ("matmul",)
+    elif setter_name == "_set_cudnn_allow_tf32":
+        written = ("conv",)
+    elif setter_name == "_set_fp32_precision_setter" and arguments[0] in ("generic", "cuda"):
+        written = {"all": SWITCHES, "matmul": ("matmul",)}.get(arguments[1], ("conv",))
+    return dict.fromkeys(written, arguments[-1] in (False, "highest", "ieee"))
+
+
 def snapshot() -> Snapshot:
     if overdue:
         _end_overdue()
     tree = tuple(starmap(_get, _NODES))
     if not HAS_TREE or tree[:3] == ("none", "none", "none"):
         try:
-            return Snapshot(_get_word(), _get_cudnn(), tree)
+            return _known_snapshot(_get_word(), _get_cudnn(), tree)
         except RuntimeError:
             pass
     return _snapshot_by_experiment()
@@ -142,14 +173,14 @@ def _snapshot_by_experiment() -> Snapshot:
 
 
 @lru_cache(maxsize=256)
-def under(start: Snapshot, policy: Policy) -> Snapshot:
-    """What ``start`` becomes under ``policy``, with the legacy fields and the tree in agreement."""
+def under(start: Snapshot, matmul: str, conv: str) -> Snapshot:
+    """Return what ``start`` becomes under a policy's two words, with the legacy fields and the tree in agreement."""
     word, cudnn, tree = start.word, start.cudnn, dict(zip(_NODES, start.tree, strict=True))
-    if policy.matmul != "inherit":
-        word = _WORDS[policy.matmul]
+    if matmul != "inherit":
+        word = _WORDS[matmul]
         tree[_CUDA_MATMUL], tree[_CPU_MATMUL] = _LEAVES_OF_WORD[word]
-    if policy.conv != "inherit":
-        cudnn = policy.conv == "tf32"
+    if conv != "inherit":
+        cudnn = conv == "tf32"
         tree[_CUDA_CONV] = tree[_CUDA_RNN] = "tf32" if cudnn else "ieee"
         tree[_CPU_CONV] = tree[_CPU_RNN] = "ieee"
         # Inductor's convolution templates read the parent and not the leaf.
@@ -163,7 +194,7 @@ def _first_set(own: str, inherited: str) -> str:
 
 
 def write(current: Snapshot, target: Snapshot) -> None:
-    for setter, arguments in _writes(current, target):
+    for setter, arguments in writes_between(current, target):
         setter(*arguments)
 
 
@@ -172,7 +203,7 @@ def restore(target: Snapshot) -> None:
 
 
 @lru_cache(maxsize=256)
-def _writes(current: Snapshot, target: Snapshot) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:
+def writes_between(current: Snapshot, target: Snapshot) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:
     """The fewest writes between two states. Legacy setters go first, since they write leaves too."""
     writes: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
     tree = dict(zip(_NODES, current.tree, strict=True))

@@ -29,10 +29,18 @@ class Write(NamedTuple):
 
 
 class FlagWatch:
-    """Records, between :meth:`start` and :meth:`stop`, the writes that change a flag, on any thread."""
+    """Records, between :meth:`start` and :meth:`stop`, the writes that change a flag, on any thread.
 
-    def __init__(self) -> None:
+    Args:
+        on_choice: Is told of each write that is meant to last, also if the flag had that value already. It gets what
+            :func:`switches.meaning_of_write` returns.
+    """
+
+    def __init__(self, on_choice: Callable[[dict[str, bool]], None] = lambda choice: None) -> None:
         self.writes: deque[Write] = deque(maxlen=_HISTORY)
+        self.on_choice = on_choice
+        self.calls = 0
+        """How often a setter was called, by anyone but this package."""
 
     @property
     def last(self) -> str | None:
@@ -61,14 +69,30 @@ def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
         before = switches.fingerprint()
         result = setter(*args, **kwargs)
         after = switches.fingerprint()
-        if after != before and (frame := _author(sys._getframe(1))):
+        for watch in list(_watches):
+            watch.calls += 1
+        if frame := _author(sys._getframe(1)):
+            is_lasting = not _is_for_a_block(sys._getframe(1), frame)
             for watch in list(_watches):
-                watch.writes.append(Write(frame.f_code.co_filename, frame.f_lineno, before, after))
+                if after != before:
+                    watch.writes.append(Write(frame.f_code.co_filename, frame.f_lineno, before, after))
+                if is_lasting:
+                    watch.on_choice(switches.meaning_of_write(setter.__name__, args))
         return result
 
     # Dynamo lists torch's functions once, at its first use. Without this it would list the wrapper for good.
     wrapper._torchdynamo_inline = setter  # type: ignore[attr-defined]
     return wrapper
+
+
+def _is_for_a_block(frame: FrameType | None, author: FrameType) -> bool:
+    """Return whether a context manager makes the write, which then sets a flag for a while or puts it back."""
+    outermost = author.f_back or author  # For a manager that is written as a generator, this is contextlib's frame.
+    while frame is not None and frame is not outermost.f_back:
+        if frame.f_code.co_name in ("__enter__", "__exit__"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _author(frame: FrameType | None) -> FrameType | None:

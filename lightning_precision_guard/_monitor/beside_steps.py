@@ -97,7 +97,7 @@ class BesideSteps:
 
     def before_epoch_end(self, stage: str, number: int, was_checked: bool, describe: Callable[..., Step]) -> None:
         """Call it while the metrics still hold the epoch's state."""
-        if self._run.options.cures and self._run.context.ranks.is_distributed:
+        if self._run.can_cure and self._run.context.ranks.is_distributed:
             self._share_cures(stage, number, describe)
         sums = self._sums.pop(stage, None) if self._sums else None
         if stage == "train":

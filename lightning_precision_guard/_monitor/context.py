@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +34,9 @@ class RunContext:
     """Whether it keeps the weights in that type too."""
     tf32_advice: str = ""
     """What the framework has told the user to do about TF32, on a GPU where it was off."""
+    root_folder: str = ""
+    """Where the report goes if no logger has a folder. The default is the working folder."""
+    optimizers: Callable[[], Iterable[Any]] = tuple
     mirror: Callable[[dict[str, float]], None] | None = None
     """Also gets every logged value."""
     around_logging: Callable[[Any], AbstractContextManager[Any]] = nullcontext

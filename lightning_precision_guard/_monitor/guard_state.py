@@ -25,10 +25,17 @@ class GuardState:
     model: str | None = None
     trained_policy: str | None = None
     trained_epoch: int = 0
+    withdrew_tf32: bool = False
+    """Whether the TF32 that the policy allows has been taken back. A stored state has this key only if so."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The pickles of release 0.1 hold this object, with the culprits themselves for pins."""
         vars(self).update(state, pins=[Pin(pin) if isinstance(pin, Culprit) else pin for pin in state["pins"]])
+
+    @property
+    def has_cure(self) -> bool:
+        """Whether the guard has changed the precision of the run."""
+        return bool(self.pins) or self.fell_back or self.withdrew_tf32
 
     def new_among(self, pins: Iterable[Pin]) -> list[Pin]:
         """Those that are not in force."""
@@ -67,6 +74,8 @@ class GuardState:
     def to_state(self) -> dict[str, Any]:
         # Without the timing, so that two runs from one seed write the same checkpoint.
         state = asdict(replace(self, report=Report()))
+        if not self.withdrew_tf32:
+            del state["withdrew_tf32"]
         return {"version": VERSION, **state, "report": to_plain(replace(self.report, time_share=None))}
 
     @classmethod
@@ -77,6 +86,7 @@ class GuardState:
                 f"versions 1 to {VERSION}. Upgrade lightning-precision-guard."
             )
         try:
+            state = {"withdrew_tf32": False, **state}
             if missing := [entry.name for entry in fields(cls) if entry.name not in state]:
                 raise ValueError(f"{missing[0]} is missing")
             if state["version"] == 1:

@@ -2,22 +2,27 @@
 
 import re
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from .._check.divergence import Divergence
-from .._check.failure_file import save_failure
 from .._check.message import describe
+from .._policy import FP32
 from .._records import WHOLE_MODEL, Event, Pin, Site
 from .._replay.step import UPDATING_STAGES, Step
-from .._report.files import REPORT_FILE
 from .._utils.distributed import RankGroup
 from .._utils.errors import PrecisionDivergenceError, PrecisionDivergenceWarning, describe_error
 from .._utils.wording import listed
+from .report_files import ReportFiles
 from .run import PrecisionRun
 
 _MOST_PINS = 24
+_WITHDRAWN = "the TF32 that the policy allowed is off from here on."
+_SPEED_BACK = (
+    'To get the speed back, start again with the code at fault marked strict_fp32, or pass on_divergence="pin".'
+)
+_DROPPED = "The batch is left out of the update."
 
 
 class FailedStep(NamedTuple):
@@ -38,35 +43,56 @@ class DivergenceHandler:
         self.fixes = 0
         """How many have been put in force."""
         self.awaits_fallback = False
-        """Whether this rank's steps that raise are to be taken again in FP32, until the others learn why."""
+        """Whether this rank takes its steps in FP32, until the others learn why."""
         self.has_found = False
         """Whether this run has diverged. The report may tell of an earlier one."""
         self._stages_explained: set[str] = set()
         self._unshared_pins: list[Pin] = []
-        self._report_path: str | None = None
-        self._why_no_fix, self._told_only_of_logs = "", False
+        self._unexplained_loss: str | None = None
+        """What this rank has to tell the others of a loss that no replay could explain."""
+        self.files = ReportFiles(run)
+        self._why_no_fix = ""
+        self._told_only_of_logs = False
+        self._has_only_warned = False
+        """Whether this run has had a divergence that withdrawing TF32 does not cure."""
 
     def wants_divergences(self, stage: str) -> bool:
         """Whether one would be news, or be acted on. It differs between ranks after a check that only some made."""
-        reacts = self._run.options.on_divergence != "warn" and not self._why_no_fix
+        run = self._run
+        if run.options.on_divergence == "auto":  # What still differs after a withdrawal is news too.
+            reacts = (run.can_cure or run.saved.withdrew_tf32) and not self._has_only_warned
+        else:
+            reacts = run.options.on_divergence != "warn" and not self._why_no_fix
         if self._run.context.launch and stage not in self._stages_explained:  # Its one fix has to cover all stages.
             return True
         return reacts or not self._run.saved.report.diverged or (stage in UPDATING_STAGES and self._told_only_of_logs)
 
-    def react(self, divergence: Divergence, step: Step, ranks: RankGroup, failure: FailedStep | None) -> str | None:
+    def _reaction_to(self, divergence: Divergence) -> str:
+        """Return ``on_divergence``, with "auto" decided as "withdraw" or "warn"."""
+        if self._run.options.on_divergence != "auto":
+            return self._run.options.on_divergence
+        return "withdraw" if divergence.is_cured_by_flags else "warn"
+
+    def react(
+        self, divergence: Divergence, step: Step, ranks: RankGroup, failure: FailedStep | None, drops_batch: bool
+    ) -> str | None:
         """Record the divergence and fix it if asked to. Returns what is left to announce."""
         run, report = self._run, self._run.saved.report
+        reaction = self._reaction_to(divergence)
         self.has_found = True
+        self._has_only_warned |= reaction == "warn"
         self._stages_explained.add(step.stage)
         several_ranks = run.context.ranks.world_size > 1
         trained = [check for check in report.checks if check.stage == "train"]
         agrees = bool(trained) and trained[-1].grad_error is not None and not trained[-1].suspicious
         message = describe(divergence, run.options, several_ranks=several_ranks, training_agrees=agrees)
         ends_run = failure is not None and failure.obstacle is not None
-        if failure and failure.obstacle and run.options.cures:
+        if failure and failure.obstacle and reaction in ("pin", "fallback", "withdraw"):
             message += f"\n  action: none. The step cannot be taken again, as {failure.obstacle}."
         if run.context.ranks.is_distributed and not ranks.is_distributed:
-            return self._react_alone(divergence, message, failure)
+            return self._react_alone(divergence, message, failure, drops_batch)
+        if failure and reaction == "warn" and report.message == message:  # The check before the step foresaw it.
+            return None
         unshared = ranks.all_gather("unshared", self.unshared and self._unshared_pins)
         was_announced = any(pins is not None for pins in unshared)
         self.unshared, self._unshared_pins, self.awaits_fallback = None, [], False
@@ -75,10 +101,10 @@ class DivergenceHandler:
             self._told_only_of_logs,
             is_first and step.stage not in UPDATING_STAGES,
         )
-        only_adds = bool(run.context.launch) and not (is_first or failure) and run.options.on_divergence == "warn"
+        only_adds = bool(run.context.launch) and not (is_first or failure) and reaction == "warn"
         is_known = set(map(_place, divergence.search.sites)) <= set(map(_place, report.sites))
         report.diverged = True
-        self._record(divergence, adds=had_pins or follows_logs or only_adds)
+        self._record(divergence, adds=had_pins or follows_logs or only_adds or run.saved.withdrew_tf32)
         if only_adds and is_known and not follows_logs:
             return None
         fix = None if ends_run else self._fix(divergence, step, ranks)
@@ -89,17 +115,25 @@ class DivergenceHandler:
             fix += " The step is taken again."
         if self._why_no_fix and not fix:
             message += f"\n  action: none. No pin helps. {self._why_no_fix}, so the run cannot fall back to FP32."
-        if had_pins and fix:
+        if drops_batch and fix:
+            fix += f" {_DROPPED}"
+        elif drops_batch:
+            message += f" {_DROPPED}"
+        if had_pins and fix and reaction != "withdraw":
             self._tell_of_further_fix(fix, step)
             return None
         if fix:
+            message += f"\n  action: {fix}"
+        if fix and divergence.harms_training:
             before = f"The steps before step {step.number} were" if step.number else "Nothing was"
-            message += f"\n  action: {fix}" + f" {before} trained with the fault." * divergence.harms_training
+            message += f" {before} trained with the fault."
+        if fix and reaction == "withdraw" and divergence.search.fix:
+            message += f"\n    {_SPEED_BACK}"
         if is_first or fix or follows_logs:
             report.message = message
-        elif only_adds:
+        elif only_adds or run.saved.withdrew_tf32:
             report.message += f"\n{message}"
-        message += self._save_files(divergence, step, ranks)
+        message += self.files.save_all(divergence, step, ranks)
         if was_announced and run.options.on_divergence != "raise":
             run.context.info(f"at step {step.number} the other ranks learned of the divergence. {fix or ''}".strip())
             return None
@@ -107,24 +141,52 @@ class DivergenceHandler:
 
     def tell_of_loss(self, message: str, step: int, ranks: RankGroup) -> None:
         """For what 16-bit state loses over many steps. No replay shows that, and no pin helps."""
-        if self._run.options.cures:
+        if self._run.options.pins_or_falls_back:
             message += "\n  action: none. Neither a pin nor a fallback changes the type of a stored tensor."
         self._tell(message, step, ranks)
 
     def tell_of_gap(self, message: str, step: int, ranks: RankGroup) -> None:
         """For weights that score otherwise in FP32 than in the format that they were trained in."""
-        if self._run.options.cures:
-            self._run.saved.add_to_fix([WHOLE_MODEL])
-            self._run.fall_back(step)
+        run, flags = self._run, self._run.flags_after_withdrawal
+        if run.options.pins_or_falls_back:
+            run.saved.add_to_fix([WHOLE_MODEL])
+            run.fall_back(step)
             message += "\n  action: falling back: everything runs in FP32 from here on."
+        elif run.can_cure and flags and replace(flags, train_only=False) == FP32:
+            run.withdraw_tf32(step)
+            message += f"\n  action: {_WITHDRAWN}"
         self._tell(message, step, ranks)
+
+    def react_to_unexplained_loss(self, step: int, reason: str) -> None:
+        """Tell of a dropped batch whose loss TF32 may have spoiled. The guard answers for its TF32, so that goes."""
+        run, ranks = self._run, self._run.context.ranks
+        where = f"at step {step} on rank {ranks.rank}" if ranks.world_size > 1 else f"at step {step}"
+        text = f"the loss {where} is not finite. Precision may be the cause, but {reason}. {_DROPPED}"
+        if not ranks.is_distributed:
+            self._settle_unexplained_loss(text, step)
+            return
+        self._unexplained_loss = self._unexplained_loss or text
+        if run.flags_after_withdrawal:
+            run.withdraw_tf32_alone()
+
+    def share_unexplained_loss(self, step: int, ranks: RankGroup) -> None:
+        """Have all ranks follow one that has dropped a batch. Call it on every rank."""
+        if text := next(filter(None, ranks.all_gather("unexplained loss", self._unexplained_loss)), None):
+            self._unexplained_loss = None
+            self._settle_unexplained_loss(text, step)
+
+    def _settle_unexplained_loss(self, text: str, step: int) -> None:
+        if self._run.flags_after_withdrawal:
+            self._run.withdraw_tf32(step)
+            text += f" To be safe, {_WITHDRAWN}"
+        self._run.context.warn_once("unexplained loss", text)
 
     def _tell(self, message: str, step: int, ranks: RankGroup) -> None:
         run, report = self._run, self._run.saved.report
         report.message = f"{report.message}\n{message}" if report.diverged and report.message else message
         report.diverged = self.has_found = True
         run.log(step)
-        self.announce(message + self._save_report_file(ranks)[1], ranks, may_raise=True)
+        self.announce(message + self.files.save_report(ranks), ranks, may_raise=True)
 
     def fix_to_blame(self, failure: BaseException) -> str | None:
         """The fix in force, if the real step raised for its types. A trial of a fix takes only one path."""
@@ -150,36 +212,54 @@ class DivergenceHandler:
         if search.fix or not adds:
             report.fast_share = search.fix.fast_share if search.fix else None
 
-    def _react_alone(self, divergence: Divergence, message: str, failure: FailedStep | None) -> str | None:
+    def _react_alone(
+        self, divergence: Divergence, message: str, failure: FailedStep | None, drops_batch: bool
+    ) -> str | None:
         """The run may end before the next check of all ranks, so this rank's report tells of it at once."""
         run, report = self._run, self._run.saved.report
-        is_new, self.unshared = self.unshared is None, divergence
-        if failure and failure.obstacle is None:
-            message += f"\n  action: {self._fix_alone(divergence)} The others follow at the next check of all ranks."
-        elif run.options.on_divergence != "warn" and not failure:
+        reaction = self._reaction_to(divergence)
+        is_new = self.unshared is None
+        if is_new or not (self.unshared and self.unshared.is_cured_by_flags):  # The others have to withdraw TF32 too.
+            self.unshared = divergence
+        is_retaken = failure is not None and failure.obstacle is None and reaction != "warn"
+        if is_retaken or drops_batch:
+            outcome = "The step is taken again." if is_retaken else _DROPPED
+            others = "The others follow at the next check of all ranks."
+            message += f"\n  action: {self._fix_alone(divergence)} {outcome} {others}"
+        elif reaction != "warn" and not failure:
             message += "\n  action: it waits for the next check that all ranks make together."
         if not report.diverged:
             report.diverged, report.message = True, message
             self._record(divergence, adds=False)
-        ends_run = failure is not None and failure.obstacle is not None
-        return message if ends_run or (is_new and run.context.ranks.claim_once("warn")) else None
+        ends_run = failure is not None and not is_retaken
+        if ends_run or (is_new and run.context.ranks.claim_once("warn")):
+            return message + self.files.save_report(run.context.ranks.local())
+        return None
 
     def _fix_alone(self, divergence: Divergence) -> str:
         """The saved state decides which collectives a rank makes, so it has to stay the same on all."""
-        self.fixes, pins = self.fixes + 1, divergence.pins
+        self.fixes += 1
+        pins = divergence.pins
+        if self._reaction_to(divergence) == "withdraw":
+            self._run.withdraw_tf32_alone()
+            return f"on this rank {_WITHDRAWN}"
         if not pins or set(pins) <= set(self._unshared_pins):
             self.awaits_fallback = True
-            return "this rank takes the step again in FP32."
+            return "this rank goes on in FP32."
         self._unshared_pins += pins
         self._run.pin_unsaved(pins)
-        return f"this rank has pinned {listed([pin.name for pin in pins])} to FP32, and takes the step again."
+        return f"this rank has pinned {listed([pin.name for pin in pins])} to FP32."
 
     def _fix(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
         run, search = self._run, divergence.search
-        if not run.options.cures:
+        reaction = self._reaction_to(divergence)
+        if reaction in ("warn", "raise"):
             return None
         for judge in run.saved.judges.values():
             judge.votes.clear()
+        if reaction == "withdraw":
+            run.withdraw_tf32(step.number)
+            return _WITHDRAWN
         pins = divergence.pins
         is_new = run.saved.new_among(pins) and len(run.saved.pins) < _MOST_PINS
         can_fall_back = not divergence.half_weights and (search.whole_step or not search.needs_override)
@@ -205,37 +285,11 @@ class DivergenceHandler:
         run = self._run
         text = f"the run differs from FP32 again at step {step.number}: {fix}"
         run.saved.report.message += f"\n  then: {text}"
-        self.save_report()
+        self.files.update_report()
         if run.saved.fell_back:
             run.context.warn_once("fallback", text)
         else:
             run.context.info(text)
-
-    def _save_report_file(self, ranks: RankGroup) -> tuple[str | None, str]:
-        """Returns how the paths of the guard's files start, and a line for the warning."""
-        context, prefix = self._run.context, None
-        with suppress(Exception):
-            prefix = context.file_prefix() if context.ranks.rank == 0 else None
-        prefix = ranks.all_gather("folder", prefix)[0]
-        if prefix is None or context.ranks.rank != 0:
-            return prefix, ""
-        self._report_path = prefix + REPORT_FILE
-        return prefix, _attempt("report", self._report_path, self._run.saved.report.save)
-
-    def _save_files(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str:
-        context, (prefix, lines) = self._run.context, self._save_report_file(ranks)
-        if self._run.options.save_failure and not (step.sharded or step.title) and divergence.check.step == step.number:
-            path = f"{prefix or ''}precision_failure.pt"
-            has_it = divergence.check.rank == context.ranks.rank
-            line = (
-                _attempt("failing step", path, lambda path: save_failure(step.plainer or step, path)) if has_it else ""
-            )
-            lines += "".join(ranks.all_gather("failure file", line))
-        return lines
-
-    def save_report(self) -> None:
-        if self._report_path:
-            _attempt("report", self._report_path, self._run.saved.report.save)
 
     def announce(self, message: str, ranks: RankGroup, may_raise: bool) -> None:
         """``may_raise`` is False while the user's own exception is on its way out, which nothing may replace."""
@@ -254,11 +308,3 @@ class DivergenceHandler:
 
 def _place(site: Site) -> tuple[str, int]:
     return site.file, site.line
-
-
-def _attempt(what: str, path: str, write: Callable[[str], None]) -> str:
-    try:
-        write(path)
-    except Exception as error:
-        return f"\n  {what}: could not be written to {path} ({describe_error(error)})"
-    return f"\n  {what}: {path}"

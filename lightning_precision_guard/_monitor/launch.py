@@ -30,6 +30,9 @@ class RunRecord:
     """False for a guard of the program's own."""
     in_force: list[str] = field(default_factory=list)
     """The names of its pins, or only that of the whole model after a fallback."""
+    withdrew_tf32: bool = False
+    report_path: str | None = None
+    """Where it has saved a report of its own."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Launch:
     """Takes a file for each run."""
     max_steps: int | None = None
     emulate: bool = False
+    working_folder: str = field(default_factory=os.getcwd)
 
     @staticmethod
     def current() -> "Launch | None":

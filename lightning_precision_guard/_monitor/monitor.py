@@ -12,7 +12,6 @@ from torch import nn
 from .._locate.pins import Pinner
 from .._options import Options
 from .._records import Report
-from .._replay.recording import loss_in
 from .._replay.step import Step
 from .beside_steps import BesideSteps
 from .cast_record import CastRecord
@@ -20,11 +19,13 @@ from .context import RunContext
 from .guard_state import GuardState
 from .handler import FailedStep
 from .launch import Launch, write_record
-from .policy_manager import PolicyManager
+from .loss_watch import LossWatch
+from .policy_manager import PolicyManager, switches_off_by_program
 from .retake import Retakes
 from .run import PrecisionRun, mark_options
 from .scheduler import CheckScheduler
 from .spawn import SpawnStateFile
+from .step_start import RealStep
 
 _T = TypeVar("_T")
 
@@ -47,12 +48,20 @@ class Monitor:
         self._scheduler: CheckScheduler | None = None
         self.beside: BesideSteps | None = None
         self._retakes: Retakes | None = None
+        self._losses: LossWatch | None = None
+        self._off_in_parent: list[str] = []
         self.casts = CastRecord()
 
     def to_plain(self) -> dict[str, Any]:
         """All that outlasts a run, in built-in types."""
-        plain = {"options": asdict(self.options), "state": self.state_dict(), "time_share": self.report.time_share}
+        plain: dict[str, Any] = {
+            "options": asdict(self.options),
+            "state": self.state_dict(),
+            "time_share": self.report.time_share,
+        }
         address = self._spawn_file.address if get_spawning_popen() else None  # Any other copy is a guard of its own.
+        if get_spawning_popen():
+            plain["off_in_parent"] = sorted(switches_off_by_program())
         return {**plain, "was_loaded": self._was_loaded, "spawn_file": address, "is_added": self.is_added}
 
     @staticmethod
@@ -60,6 +69,7 @@ class Monitor:
         monitor = Monitor(Options.parse(plain["options"]), plain.get("is_added", False))
         monitor._adopt(plain)
         monitor._was_loaded, monitor._spawn_file = plain["was_loaded"], SpawnStateFile(plain["spawn_file"])
+        monitor._off_in_parent = plain.get("off_in_parent", [])
         return monitor
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,7 +95,7 @@ class Monitor:
 
     def open(self) -> ExitStack:
         """Set the policy. Returns what is undone when the run ends, to which an adapter adds its own patches."""
-        self._manager = self._manager or PolicyManager(self._options_of_run(), self.is_added)
+        self._manager = self._manager or PolicyManager(self._options_of_run(), self.is_added, self._off_in_parent)
         return self._manager.undo
 
     def mark_early(self, model: nn.Module, undo: ExitStack) -> None:
@@ -96,8 +106,13 @@ class Monitor:
             pinner.pin(pin, undo)
 
     def _options_of_run(self) -> Options:
-        launch = Launch.current()
-        return replace(self.options, emulate=True) if launch and launch.emulate else self.options
+        """Apply ``precision-guard run --emulate``. Such a preflight has to see every fault, so it withdraws nothing."""
+        options, launch = self.options, Launch.current()
+        if not (launch and launch.emulate):
+            return options
+        if options.on_divergence == "auto" and not self.is_added:  # An added guard has the command's own choice.
+            options = replace(options, on_divergence="warn")
+        return replace(options, emulate=True)
 
     def begin(
         self,
@@ -120,13 +135,14 @@ class Monitor:
         self.run = PrecisionRun(self._options_of_run(), self._saved, self._manager, context, stage, strict_stages)
         self._scheduler = CheckScheduler(self.run, self._publish)
         self.beside = BesideSteps(self.run, self._scheduler)
-        self._retakes = Retakes(self.run, self._scheduler) if self.options.cures else None
+        self._retakes = Retakes(self.run, self._scheduler) if self.run.options.cures else None
+        self._losses = LossWatch(self.run, self._scheduler, self._retakes)
         self.run.start(epoch, step, complete)
         self._publish()
 
     def watches(self, stage: str) -> bool:
         """Whether steps of this stage are checked, if they round anything."""
-        return self.run is not None and stage not in self.run.strict_stages and not self.run.why_no_shadow()
+        return self.run is not None and stage not in self.run.strict_stages and self.run.has_shadow
 
     def is_validation_due(self, stream: str, number: int, is_last: bool = False) -> bool:
         """Whether a validation that starts now is checked. Call it once for each."""
@@ -155,24 +171,39 @@ class Monitor:
         if self._scheduler and self._scheduler.is_due(stage, stream, number, is_first):
             self._scheduler.check(describe())
 
-    def after_step(self, result: Any, describe: Callable[[], Step]) -> None:
-        """Explain the loss in ``result`` if it is not finite. On CUDA that waits for the next, or :meth:`settle`."""
-        if self._scheduler and (failed := self._scheduler.finite.watch(loss_in(result), describe)):
-            self._scheduler.diagnose_loss(failed())
+    def watch_loss(self, result: Any, real_step: RealStep, number: int) -> None:
+        """React if the loss in ``result`` is not finite. On CUDA that may wait for the next, or for :meth:`settle`."""
+        if self._losses:
+            self._losses.watch(result, real_step, number)
+
+    def watch_unwatched_loss(self, loss: Any, number: int, is_half: bool) -> None:
+        """Take a training loss that no replay can reach. ``is_half`` says that the loop has used an autocast."""
+        run, scheduler = self.run, self._scheduler
+        if not (run and scheduler and self._losses):
+            return
+        if (run.rounds_training or is_half) and not scheduler.coverage.has_unwatched_loss:
+            scheduler.coverage.has_unwatched_loss = True
+            scheduler.publish()
+        if run.can_cure and self.watches("train") and (run.options.pins_or_falls_back or not is_half):
+            self._losses.watch(loss, None, number)
 
     def settle(self) -> None:
         """Wait for the last loss. Call it before the weights change, when backward keeps the device busy."""
-        if self._scheduler and self._scheduler.finite.in_transit and (failed := self._scheduler.finite.settle()):
-            self._scheduler.diagnose_loss(failed())
+        if self._losses and self._losses.in_transit:
+            self._losses.settle()
 
-    def take(self, attempt: Callable[[], _T], arguments: Any, describe: Callable[[], Step] | None) -> _T:
+    def take(self, attempt: Callable[[], _T], arguments: Any, real_step: RealStep | None) -> _T:
         """Make the real step. If it raises because of precision, a run that cures does so and makes it again."""
-        return self._retakes.take(attempt, arguments, describe) if self._retakes and describe else attempt()
+        if self._retakes and real_step and self.run and self.run.can_cure:
+            return self._retakes.take(attempt, arguments, real_step)
+        return attempt()
 
     def note_update(self) -> None:
         """Call it before each backward pass and each optimizer's step. A step that has made one is not retaken."""
         if self._retakes:
             self._retakes.updates += 1
+        if self.run and self._scheduler:
+            self._scheduler.coverage.has_rounded_training |= self.run.rounds_training
 
     def on_error(self, failure: BaseException, step: Step) -> None:
         """Say whether precision is why the real step raised, when it is too late to take it again."""
@@ -181,7 +212,7 @@ class Monitor:
 
     def skip(self, reason: str, quietly: bool = False) -> None:
         if self._scheduler:
-            self._scheduler.skip(reason, quietly)
+            self._scheduler.skip(reason, quietly=quietly)
 
     def close(self, completed: bool) -> None:
         """Undo everything. A second call does nothing."""
@@ -191,7 +222,7 @@ class Monitor:
             if self._scheduler:
                 self._scheduler.finish(completed)
         finally:
-            self._manager = self.run = self._scheduler = self.beside = self._retakes = None
+            self._manager = self.run = self._scheduler = self.beside = self._retakes = self._losses = None
             self.casts = CastRecord()
 
     def _publish(self) -> None:

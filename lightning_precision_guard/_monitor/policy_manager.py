@@ -1,66 +1,119 @@
 """Keeps the policy, the strict stage, the marks and the emulator in force for one run."""
 
-from contextlib import AbstractContextManager, ExitStack
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 
 from .. import _flags
 from .._emulator import emulate_tf32
-from .._flags.override import FlagOverride, drop_stale_graphs, overrides_lock, overriding
+from .._flags.override import FlagOverride, drop_stale_graphs, overrides_lock
 from .._flags.watch import FlagWatch
 from .._options import Options
-from .._policy import FP32, INHERIT, Policy
+from .._policy import FP32, INHERIT, Policy, resolve_auto, switches_set_to
 from .._strict import strict_state
 from .._utils.patching import assign
+
+_INDUCTOR_ADVICE = "TensorFloat32 tensor cores for float32 matrix multiplication available but not enabled"
+
+_open_managers: list["PolicyManager"] = []
+
+
+def switches_off_by_program() -> set[str]:
+    """Return those of "matmul" and "conv" that the program has turned off. What another guard holds is no choice."""
+    for manager in _open_managers:
+        if manager.is_innermost:
+            return set(manager.turned_off)
+    return _flags.turned_off()
 
 
 class PolicyManager:
     """Holds the flags for a run, and notices when other code changes them.
 
     Args:
+        options: The guard's options.
         is_added: Whether the program knows nothing of the guard. Under "inherit" the flags then stay the program's
             own to change, and its changes outlast the run.
+        off_in_parent: The switches that were off in the process that spawned this one, which starts with new flags.
     """
 
-    def __init__(self, options: Options, is_added: bool) -> None:
-        policy = options.policy_at(0)
-        self._strict_between_steps, self.is_added = "epoch_end" in options.strict_stages, is_added
+    def __init__(self, options: Options, is_added: bool, off_in_parent: Iterable[str] = ()) -> None:
+        self.is_added = is_added
         self.replaced = _flags.read().policy
+        self.turned_off = switches_off_by_program().union(off_in_parent)
+        """The switches that the program keeps off. It follows the program's writes during the run."""
         self.undo = ExitStack()
         """Takes what has to be undone when the run ends."""
-        self.policy, self.strict = policy, False
+        self.policy = options.policy_at(0)
+        self.strict = False
+        self.fast_flags = self.replaced
+        """The policy with "auto" and "inherit" spelled out."""
+        self.has_new_choice = False
+        """Whether the program has changed what "auto" means since :meth:`set_policy`."""
+        self._strict_between_steps = "epoch_end" in options.strict_stages
         self._overrides: list[FlagOverride] = []
-        self._watch = FlagWatch()
+        self.watch = FlagWatch(self._follow_choice)
         try:
             last = self.undo.enter_context(ExitStack())
             if options.emulate:
                 self.undo.enter_context(emulate_tf32("inherit"))
+            _silence_inductor_advice(self.undo)
             self.undo.callback(self._release, 0)
             self.undo.callback(self._keep_changes, last)
             assign(self.undo, strict_state.run, "stage_is_strict", False)
             assign(self.undo, strict_state.run, "holds_fp32", False)
-            self.undo.callback(self._watch.stop)
-            self._watch.start()
-            self.set_policy(policy)
+            _open_managers.append(self)
+            self.undo.callback(_open_managers.remove, self)
+            self.undo.callback(self.watch.stop)
+            self.watch.start()
+            self.set_policy(self.policy)
         except BaseException:
             self.undo.close()
             raise
 
     @property
+    def is_innermost(self) -> bool:
+        return bool(self._overrides) and self._overrides[-1].is_innermost
+
+    @property
     def follows_program(self) -> bool:
-        """Whether a change of the flags by other code is as it should be."""
+        """Whether the flags are the program's own to change."""
         return self.is_added and self.policy == INHERIT
+
+    @property
+    def kept_off(self) -> list[str]:
+        """The switches that "auto" leaves off, because the program has turned them off."""
+        return [switch for switch in switches_set_to(self.policy, "auto") if switch in self.turned_off]
+
+    def _follow_choice(self, is_off: dict[str, bool]) -> None:
+        """Apply a write by the program to "auto" at once, so that it holds for the backward pass that follows."""
+        kept_off = self.kept_off
+        self.turned_off -= is_off.keys()
+        self.turned_off.update(switch for switch in is_off if is_off[switch])
+        if self.kept_off != kept_off:
+            self.fast_flags = self._spelled_out(self.policy)
+            self.has_new_choice = True
 
     def _keep_changes(self, last: ExitStack) -> None:
         self._release(1)
-        if self.follows_program and self._overrides and self._overrides[0].is_innermost:
+        if self.follows_program and self.is_innermost:
             last.callback(_flags.restore, _flags.snapshot())
 
+    def _spelled_out(self, policy: Policy) -> Policy:
+        """Replace "auto" by its meaning, and "inherit" by the flags that the run started with."""
+        policy = resolve_auto(policy, self.turned_off)
+        matmul = self.replaced.matmul if policy.matmul == "inherit" else policy.matmul
+        conv = self.replaced.conv if policy.conv == "inherit" else policy.conv
+        return Policy(matmul, conv)
+
     def set_policy(self, policy: Policy) -> None:
-        before = _flags.read()
+        before = self.fast_flags
         self._release(0)
-        self.policy, self._has_been_strict = policy, False
-        self._overrides.append(FlagOverride(policy))
-        self._in_force = _flags.read().policy  # With "inherit" spelled out.
-        drop_stale_graphs(before)
+        self.policy = policy
+        self.fast_flags = self._spelled_out(policy)
+        self.has_new_choice = False
+        self._has_been_strict = False
+        self._overrides.append(FlagOverride(resolve_auto(policy, self.turned_off), "run"))
+        drop_stale_graphs(before, self.fast_flags)
         self.set_strict(self.strict)
 
     @property
@@ -68,26 +121,22 @@ class PolicyManager:
         """Whether the flags are FP32 between the steps."""
         return self.strict or self.policy.train_only or self._strict_between_steps
 
-    def applying(self, fast: bool) -> AbstractContextManager[None]:
-        """The policy's flags or FP32's for a part of a batch. A strict stage stays strict."""
-        return overriding(self._in_force if fast and not self.strict else FP32)
-
     def set_strict(self, strict: bool) -> None:
         self._release(1)
         self.strict = strict_state.run.stage_is_strict = strict
         if self.rests_in_fp32:
-            before = _flags.read()
-            self._overrides.append(FlagOverride(FP32))
+            before = _flags.read().policy
+            self._overrides.append(FlagOverride(FP32, "part"))
             if not self._has_been_strict:  # From then on the stage finds its own graphs.
                 self._has_been_strict = True
-                drop_stale_graphs(before)
+                drop_stale_graphs(before, FP32)
         strict_state.run.holds_fp32 = strict or self.policy == FP32
         self._expected = self._own_flags()
 
     def _own_flags(self) -> tuple[str, ...] | None:
         """The flags, unless a ``precision_policy`` of the user's, or another thread, holds them just now."""
         with overrides_lock:
-            return _flags.fingerprint() if self._overrides[-1].is_innermost else None
+            return _flags.fingerprint() if self.is_innermost else None
 
     def external_change(self) -> str | None:
         """What other code did to the flags since the last call, if anything."""
@@ -99,10 +148,21 @@ class PolicyManager:
         if not changes:
             return None
         changes = [change for change in changes if not change.startswith("cpu_")] or changes
-        author = f"the line {self._watch.last}" if self._watch.last else "other code"
-        self._watch.writes.clear()
+        author = f"the line {self.watch.last}" if self.watch.last else "other code"
+        self.watch.writes.clear()
         return f"{author} changed {', '.join(changes)}"
 
     def _release(self, keep: int) -> None:
         while len(self._overrides) > keep:
             self._overrides.pop().release()
+
+
+def _silence_inductor_advice(undo: ExitStack) -> None:
+    """Inductor advises turning TF32 on whenever it compiles without it, as for a validation under "tf32-train"."""
+    warnings.filterwarnings("ignore", _INDUCTOR_ADVICE, UserWarning)
+    undo.callback(_remove_filter, warnings.filters[0])
+
+
+def _remove_filter(entry: object) -> None:
+    with suppress(ValueError):  # A `catch_warnings` block that ended during the run has taken it along.
+        warnings.filters.remove(entry)  # type: ignore[attr-defined]

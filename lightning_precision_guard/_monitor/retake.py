@@ -13,10 +13,11 @@ from .._strict.region import call_strictly
 from .._utils.errors import log
 from .._utils.patching import assign, replace_all
 from .._utils.torch_private import BEFORE_DDP_FORWARD, collectives_started
+from .dropped_batch import SavedBuffers
 from .handler import FailedStep
 from .run import PrecisionRun
 from .scheduler import CheckScheduler
-from .step_start import ModelParts, StepStart
+from .step_start import ModelParts, RealStep, StepStart
 
 _T = TypeVar("_T")
 _HAS_UPDATED = "it had already begun a backward pass or an optimizer's step, which must not happen twice"
@@ -32,30 +33,37 @@ class Retakes:
         self._traffic = _Traffic(run.manager.undo) if run.context.ranks.is_distributed else None
         self.updates = 0
         """Counts the backward passes and the optimizers' steps."""
-        self._parts, self._listed_at = ModelParts(()), scheduler.latest
+        self.buffers = SavedBuffers(())
+        """The modules' buffers, as they were after the latest check."""
+        self._parts = ModelParts(())
+        self._listed_at = scheduler.latest
         self._writes_batches = False
 
-    def take(self, attempt: Callable[[], _T], arguments: Any, describe: Callable[[], Step]) -> _T:
+    def take(self, attempt: Callable[[], _T], arguments: Any, real_step: RealStep) -> _T:
         """Call ``attempt``, and once more if it raises and a cure is found. Otherwise its first exception stands."""
-        updates, traffic, start = self.updates, self._traffic, self._capture(arguments)
-        collectives, forwards = (traffic.own_collectives, traffic.forwards.copy()) if traffic else (0, Counter[int]())
+        context, updates, traffic = self._run.context, self.updates, self._traffic
+        if self._parts.roots != context.modules or self._listed_at is not self._scheduler.latest:
+            self._list_parts()
+        start = real_step.start = StepStart(context.device, self._parts, arguments, self._writes_batches)
+        collectives = traffic.own_collectives if traffic else 0
+        forwards = dict(traffic.forwards) if traffic else {}
         try:
-            result = attempt()
+            result = call_strictly(attempt, (), {}) if self._scheduler.handler.awaits_fallback else attempt()
         except Exception as error:
             failure = error
         else:
             self._writes_batches = self._writes_batches or bool(start.written)
             return result
-        if not self._scheduler.may_explain(step := describe(), failure):
+        if not self._scheduler.may_explain(step := real_step.describe(), failure):
             raise failure
         obstacle = _HAS_UPDATED if self.updates != updates else _HAS_OVERWRITTEN if start.has_lost_arguments else None
-        end = self._capture(arguments)
+        end = StepStart(context.device, self._parts, arguments, self._writes_batches)
         start.restore()
         if self._cure(failure, step, obstacle, bool(traffic and traffic.own_collectives != collectives)):
             traceback.clear_frames(failure.__traceback__)  # They hold the activations.
             with ExitStack() as undo:
                 if traffic:
-                    assign(undo, traffic, "repeats", traffic.forwards - forwards)
+                    assign(undo, traffic, "repeats", traffic.forwards - Counter(forwards))
                 try:
                     return call_strictly(attempt, (), {}) if self._scheduler.handler.awaits_fallback else attempt()
                 except Exception as error:
@@ -65,11 +73,11 @@ class Retakes:
         end.restore()
         raise failure
 
-    def _capture(self, arguments: Any) -> StepStart:
-        context, latest = self._run.context, self._scheduler.latest
-        if self._parts.roots != context.modules or self._listed_at is not latest:  # A model may have grown.
-            self._parts, self._listed_at = ModelParts(context.modules), latest
-        return StepStart(context.device, self._parts, arguments, copies=self._writes_batches)
+    def _list_parts(self) -> None:
+        """List the model's parts anew. This follows each check, since a model may grow."""
+        self._parts = ModelParts(self._run.context.modules)
+        self._listed_at = self._scheduler.latest
+        self.buffers = SavedBuffers(self._parts.modules)
 
     def _cure(self, failure: Exception, step: Step, obstacle: str | None, has_communicated: bool) -> bool:
         """Whether to take the step again. Ranks that have failed at the same place decide together."""
@@ -78,8 +86,6 @@ class Retakes:
         is_joint = ranks.try_barrier(place)
         if has_communicated and not is_joint:
             obstacle = obstacle or _HAS_COMMUNICATED
-        if handler.awaits_fallback and not (is_joint or obstacle):
-            return True
         fixes = handler.fixes
         self._scheduler.diagnose_failure(step, FailedStep(failure, obstacle), ranks if is_joint else None)
         return handler.fixes > fixes

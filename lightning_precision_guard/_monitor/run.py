@@ -1,28 +1,36 @@
 """The precision in force during one run: setting it, changing it, and reporting what it really is."""
 
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from typing import Any, TypeVar, get_args
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .. import _flags
 from .._check.formats import half_weight_type
 from .._flags import environment
+from .._flags.override import FlagOverride, overriding
 from .._flags.probe import precision_state
 from .._locate.pins import Pinner, describe_lost
-from .._options import Options
-from .._policy import FP32, Policy
+from .._options import Options, Stage
+from .._policy import FP32, Policy, switches_set_to, without_tf32
 from .._records import Event, Pin, PrecisionState, portable
-from .._replay.current import in_shadow
+from .._replay.current import in_shadow, thread
 from .._report.summary import describe_measurement
 from .._strict import strict_state
 from .._strict.functions import mark_function
 from .._strict.modules import check_patterns, named_modules
 from .._strict.region import HALF_WEIGHTS
+from .._utils.force_eager import outside_dynamo
 from .._utils.patching import assign
 from .._utils.wording import listed
 from .context import RunContext
 from .guard_state import GuardState
 from .policy_manager import PolicyManager
+
+_T = TypeVar("_T")
+_SWITCH_NAMES = {"matmul": "matmuls", "conv": "convolutions"}
 
 
 def mark_options(options: Options, pinner: Pinner, undo: ExitStack, complete: bool) -> None:
@@ -61,6 +69,14 @@ class PrecisionRun:
         self.needs_half = False
         """Whether a kernel refuses float32, so that the step cannot run wholly in FP32."""
         self.state: PrecisionState
+        self.can_cure = False
+        """Whether a divergence could change the precision now. It is the same on all ranks."""
+        self.rounds_training = False
+        """Whether the policy or the framework reduces the precision of a training step."""
+        self.has_shadow = False
+        """Whether steps are replayed at all."""
+        self._fast_stages: set[str] = set()
+        self._has_withdrawn_alone = False
         self._marks = manager.undo.enter_context(ExitStack())
         self._asked, self._switches_flags = manager.policy, options.switches_flags
         assign(manager.undo, strict_state.run, "half_weights", None)
@@ -84,12 +100,14 @@ class PrecisionRun:
         """Put in force what was saved: the epoch's policy, or a fallback."""
         saved = self.saved
         trained_policy, trained_epoch = saved.trained_policy, saved.trained_epoch
+        if self.options.on_divergence != "auto":  # The user has chosen otherwise, as by "pin" to get the speed back.
+            saved.withdrew_tf32 = False
         self.epoch = epoch if self.main_stage == "train" or trained_policy is None else trained_epoch
         self._apply(self.options.policy_at(self.epoch))
         self._observe(step, "start", jointly=True)
         asked_then = self.options.policy_at(trained_epoch)
         now = self.state.policy if asked_then == self._asked else str(asked_then)
-        if trained_policy not in (None, now) and not saved.fell_back:
+        if trained_policy not in (None, now) and not (saved.fell_back or saved.withdrew_tf32):
             self.context.warn_once(
                 "trained", f"the model was trained under policy '{trained_policy}', and this run uses '{now}'."
             )
@@ -112,6 +130,7 @@ class PrecisionRun:
             origin = "" if pin in given else " of the checkpoint"
             context.warn_once(f"pin {pin}", f"a pin{origin} is left out. {describe_lost([pin])}")
         self.half = context.half
+        self._update_summaries()
         if context.casts_weights:
             strict_state.run.half_weights = self.half
         if self.strict_stages and (strict_state.run.half_weights or half_weight_type(context.modules)):
@@ -120,7 +139,7 @@ class PrecisionRun:
     def enter_stage(self, stage: str, step: int) -> None:
         self.watch_flags(step)
         self.stage = stage
-        self.manager.set_strict(self.is_strict(stage))
+        self._set_strict()
         if not self.manager.rests_in_fp32 and _flags.read()._asdict() != self.state.flags:
             self._observe(step, "flags", jointly=False)  # The end of a strict stage undid a change made during it.
         if stage == "train":
@@ -136,7 +155,23 @@ class PrecisionRun:
 
     def flags_for(self, stage: str) -> AbstractContextManager[None]:
         """Holds the flags for a step, a backward pass, a transfer or the optimizer's work."""
-        return self.manager.applying(self.is_fast(stage)) if self._switches_flags else nullcontext()
+        return overriding(self._flags_of(stage), "part") if self._switches_flags else nullcontext()
+
+    def _flags_of(self, stage: str) -> Policy:
+        return self.manager.fast_flags if stage in self._fast_stages else FP32
+
+    def call_with_flags(self, stage: str, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+        """Call a function under the flags of a stage. It does what :meth:`flags_for` does, in fewer Python calls."""
+        if is_dynamo_compiling():  # Dynamo would drop the writes. A compiled optimizer's closure comes this way.
+            return outside_dynamo(self.call_with_flags, stage, function, *args, **kwargs)
+        if thread.replaying:  # A replay has set its own flags.
+            return function(*args, **kwargs)
+        hold = FlagOverride(self.manager.fast_flags if stage in self._fast_stages else FP32, "part")
+        setter_calls = self.manager.watch.calls
+        try:
+            return function(*args, **kwargs)
+        finally:
+            hold.release(untouched=self.manager.watch.calls == setter_calls)
 
     def set_epoch(self, epoch: int, step: int) -> None:
         self.epoch = epoch
@@ -149,18 +184,27 @@ class PrecisionRun:
         self.saved.trained_policy, self.saved.trained_epoch = self.state.policy, self.epoch
 
     def watch_flags(self, step: int) -> None:
-        if change := self.manager.external_change():
+        """Log and tell what the program has done to the flags since the last step."""
+        change = self.manager.external_change()
+        if self.manager.has_new_choice:
+            self.manager.set_policy(self.manager.policy)
             self._observe(step, "flags", jointly=False)
+            self.context.info(f"from step {step} on, {self._describe_auto()}.")
+        if change and self._asked.train_only:
+            self._set_strict()  # The work between the steps is not checked, so it must not stay on TF32.
+        elif change:
+            self._observe(step, "flags", jointly=False, as_they_are=True)
+        if change:
             self._tell_of(change)
 
     def _tell_of(self, change: str) -> None:
-        if self.manager.follows_program:
+        if self.manager.follows_program or switches_set_to(self._asked, "auto"):
             return
-        self.context.warn_once(
-            "flags",
-            f"{change} during the run, against policy '{self._asked}'. The guard leaves the flags as they now are, "
-            "and logs them.",
-        )
+        if self._asked.train_only:
+            outcome = "The guard sets the policy's flags again."
+        else:
+            outcome = "The guard leaves the flags as they now are, and logs them."
+        self.context.warn_once("flags", f"{change} during the run, against policy '{self._asked}'. {outcome}")
 
     def pin(self, pins: list[Pin]) -> None:
         self.pin_unsaved(pins)
@@ -176,23 +220,53 @@ class PrecisionRun:
         self._apply(self._asked)
         self._observe(step, "fallback", jointly=False)
 
-    def _apply(self, policy: Policy) -> None:
-        self._asked = policy
-        in_force = FP32 if self.saved.fell_back else policy
-        if in_force != self.manager.policy:
-            self.manager.set_policy(in_force)
-        self.manager.set_strict(self.is_strict(self.stage))
+    @property
+    def flags_after_withdrawal(self) -> Policy | None:
+        """The flags without the TF32 that the policy allows, or None if no such TF32 is in force on any rank."""
+        withdrawn = without_tf32(self._asked)
+        if withdrawn == self._asked or self.saved.withdrew_tf32 or self.saved.fell_back or not self.any_tf32:
+            return None
+        return withdrawn
 
-    def _observe(self, step: int, cause: str, jointly: bool) -> None:
-        """Probe the device under the policy, and log what it does."""
-        strict, ranks, report = self.manager.strict, self.context.ranks, self.saved.report
-        lifts = strict and cause != "flags"
-        if lifts:
-            self.manager.set_strict(False)
-        with self.manager.applying(fast=True) if self.manager.rests_in_fp32 and cause != "flags" else nullcontext():
+    def withdraw_tf32(self, step: int) -> None:
+        """Take back the TF32 that the policy allows, in this and all later epochs. Call it on every rank."""
+        self.saved.withdrew_tf32 = True
+        self._apply(self._asked)
+        self._observe(step, "fallback", jointly=True)
+
+    def withdraw_tf32_alone(self) -> None:
+        """Take it back on this rank only. The saved state has to stay the same on all, until they learn of it."""
+        self._has_withdrawn_alone = True
+        self._apply(self._asked)
+
+    def _apply(self, policy: Policy) -> None:
+        self._asked = in_force = policy
+        if self.saved.fell_back:
+            in_force = FP32
+        elif self.saved.withdrew_tf32 or self._has_withdrawn_alone:
+            in_force = without_tf32(policy)
+        if in_force != self.manager.policy or self.manager.has_new_choice:
+            self.manager.set_policy(in_force)
+        self._set_strict()
+
+    def _set_strict(self) -> None:
+        """Hold the flags that the present stage has between its steps."""
+        self.manager.set_strict(self.is_strict(self.stage))
+        self._fast_stages = set() if self.manager.strict else set(filter(self.is_fast, get_args(Stage)))
+
+    def _update_summaries(self) -> None:
+        """Work out what each step asks about the run, which changes only now and then."""
+        can_withdraw = self.options.cures and self.flags_after_withdrawal is not None
+        self.has_shadow = self.why_no_shadow() is None
+        self.can_cure = self.options.pins_or_falls_back or can_withdraw
+        self.rounds_training = self.is_reduced and self.is_fast("train") and self.context.dtype != torch.float64
+
+    def _observe(self, step: int, cause: str, jointly: bool, as_they_are: bool = False) -> None:
+        """Probe the device under the policy's flags, or under the flags ``as_they_are``, and log what it does."""
+        ranks, report = self.context.ranks, self.saved.report
+        is_masked = self.manager.rests_in_fp32 and not as_they_are
+        with overriding(self.manager.fast_flags) if is_masked else nullcontext():
             self.state = state = precision_state(self.context.device)
-        if lifts:
-            self.manager.set_strict(True)
         if jointly:
             states = ranks.all_gather(
                 "state", (self.has_tf32, f"policy '{state.policy}', {describe_measurement(state)}")
@@ -202,7 +276,11 @@ class PrecisionRun:
         elif not ranks.is_distributed:  # One rank must not start or stop checking on its own.
             self.any_tf32 = self.has_tf32
         report.state, report.emulated = state, self.options.emulate
-        self.saved.add_event(Event(step, cause, "all in FP32" if cause == "fallback" else f"policy {state.policy}"))
+        text = f"policy {state.policy}"
+        if cause == "fallback":
+            text = "all in FP32" if self.saved.fell_back else "TF32 withdrawn"
+        self.saved.add_event(Event(step, cause, text))
+        self._update_summaries()
         self.log(step)
 
     @property
@@ -215,6 +293,11 @@ class PrecisionRun:
         """Whether this rank's device rounds float32 under the policy."""
         state = self.state
         return state.tf32_active or (state.has_tf32 and (state.tf32_matmul or state.tf32_conv))
+
+    def agree_on_tf32(self, has_tf32: Iterable[bool]) -> None:
+        """Take in what each rank's ``has_tf32`` is now, as the program may have changed the flags."""
+        self.any_tf32 = any(has_tf32)
+        self._update_summaries()
 
     def compare_ranks(self, descriptions: list[str]) -> None:
         if len(set(descriptions)) > 1:
@@ -232,8 +315,9 @@ class PrecisionRun:
             "diverged": saved.report.diverged,
             **readings,
         }
-        if self.options.cures or saved.pins or saved.fell_back:
-            values.update(pinned=len({pin.scope for pin in saved.pins}), fallback=saved.fell_back)
+        if self.options.pins_or_falls_back or saved.has_cure:
+            values["pinned"] = len({pin.scope for pin in saved.pins})
+            values["fallback"] = saved.fell_back or saved.withdrew_tf32
         self.context.log({name: float(value) for name, value in values.items() if value is not None}, step)
 
     def why_no_shadow(self) -> str | None:
@@ -250,6 +334,8 @@ class PrecisionRun:
             f"policy '{self._asked}' (was '{self.manager.replaced}') on {state.device} ({state.device_name})",
             describe_measurement(state) + (" (emulated)" if options.emulate else ""),
         ]
+        if switches_set_to(self.manager.policy, "auto"):
+            parts.append(self._describe_auto())
         if self.context.precision:
             parts.append(f"precision {self.context.precision}")
         stages = dict.fromkeys((*options.strict_stages, *self.strict_stages))
@@ -257,11 +343,23 @@ class PrecisionRun:
             parts.append(f"strict: {', '.join(strict)}")
         if saved.fell_back:
             parts.append("fallback to FP32 kept")
+        elif saved.withdrew_tf32:
+            parts.append("TF32 stays off, as the guard has withdrawn it")
         reason = self.why_no_shadow() or self.context.cannot_replay
         if not (self.why_no_shadow() or self.half or (self.is_reduced and self.is_fast(self.main_stage))):
             reason = "nothing runs in reduced precision here, unless a step lowers it itself"
         parts.append(f"shadow off: {reason}" if reason else "shadow on")
         was_off = state.has_tf32 and self.manager.replaced.matmul == "fp32"
-        if was_off and self._asked.matmul != "inherit" and self.context.tf32_advice:
+        sets_matmul = self._asked.matmul != "inherit" and "matmul" not in self.manager.kept_off
+        if was_off and sets_matmul and self.context.tf32_advice:
             parts.insert(-1, f"ignore {self.context.tf32_advice}, as the policy sets it")
         return "; ".join(parts)
+
+    def _describe_auto(self) -> str:
+        """Say what "auto" has come to."""
+        if kept_off := [_SWITCH_NAMES[switch] for switch in self.manager.kept_off]:
+            return f"TF32 stays off for {listed(kept_off)}, as the program has turned it off"
+        text = "TF32 is allowed in the training step" if self._asked.train_only else "TF32 is allowed"
+        if not _flags.HAS_TREE and self.manager.replaced.matmul == "fp32":
+            text += " (torch before 2.9 does not show whether the program had turned it off for matmuls)"
+        return text

@@ -4,15 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 
-from .. import _flags
 from .._check.check import CheckResult, count_work, depends_on_rounded_weights, run_check
 from .._check.divergence import Divergence
 from .._check.formats import format_name
 from .._check.message import describe_gap
 from .._check.verdict import ErrorHistory
 from .._locate.scopes import WorkCount
+from .._policy import Policy
 from .._records import WHOLE_MODEL, Check
 from .._replay.replayer import Adjustments
 from .._replay.signals import signals_deferred
@@ -21,25 +22,38 @@ from .._report.summary import closing_line
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import PrecisionDivergenceError, describe_error, log, may_be_numerical
 from .cost import Cost, giving_memory_back
-from .finite import FiniteWatch
+from .coverage import Coverage
 from .handler import DivergenceHandler, FailedStep
 from .launch import RunRecord
 from .run import PrecisionRun
 from .schedule import ValidationSchedule, is_scheduled
 
 _FOLLOW_UPS = 2
-_MOST_DIAGNOSES = 3
 _MOST_STREAMS = 64
 _CURE_ENDS = " The fix ends with the run. For inference, pass its report or a checkpoint to apply_pins."
+_WITHDRAWN = " TF32 was withdrawn from the run."
+
+
+class LossCause(Enum):
+    """Why a loss was not finite."""
+
+    TF32 = auto()
+    """The TF32 that the guard's policy allows."""
+    PRECISION = auto()
+    """Any other rounding."""
+    OTHER = auto()
+    """It is not finite in FP32 either."""
+    UNKNOWN = auto()
+    """The step cannot be replayed, or its replay is finite."""
 
 
 class CheckScheduler:
     """Makes the checks of one run, and hands a divergence to its handler."""
 
     def __init__(self, run: PrecisionRun, publish: Callable[[], None]) -> None:
-        self._run, self._context, self._saved, self._publish = run, run.context, run.saved, publish
+        self._run, self._context, self._saved, self._send = run, run.context, run.saved, publish
         self.handler, self._cost = DivergenceHandler(run), Cost()
-        self.finite: FiniteWatch[Callable[[], Step]] = FiniteWatch()
+        self.coverage = Coverage(run.saved.report)
         self._adjustments: dict[str, Adjustments] = {}
         self._follow_ups: dict[str, int] = {}
         self.latest: Check | None = None
@@ -48,8 +62,10 @@ class CheckScheduler:
         self._validations = ValidationSchedule(run.options.check_every_n_steps)
         self._training_streams: set[str] = set()
         self._streams_in_doubt: set[str] = set()
-        self._has_tried = self._has_skipped = self._has_told_of_gap = False
-        self._diagnoses, self._counts = 0, Counter[str]()
+        self._has_tried = False
+        self._has_told_of_gap = False
+        self._skips = 0
+        self._counts = Counter[str]()
         self._earlier_events = len(run.saved.report.events)
         self._diagnosed: BaseException | None = None
         # A short test after a fit must not replace the fit's figure.
@@ -58,6 +74,11 @@ class CheckScheduler:
     @property
     def ranks(self) -> RankGroup:
         return self._context.ranks
+
+    def publish(self) -> None:
+        """Bring the report up to date, and pass it to the process that waits for it, if there is one."""
+        self.coverage.write_to(self._saved.report)
+        self._send()
 
     def is_validation_due(self, stream: str, number: int, is_last: bool) -> bool:
         return self._validations.is_due(stream, number) or is_last or stream in self._streams_in_doubt
@@ -79,10 +100,14 @@ class CheckScheduler:
         ranks, self._has_tried = ranks or self._context.ranks, True
         self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
         self._streams_in_doubt.discard(step.stream)
-        if reason := self._context.cannot_replay or step.cannot_replay:
-            return self.skip(reason) if step.is_reduced else None
         if step.barrier and not ranks.try_barrier(step.barrier, step.expects_all_ranks):
             ranks = ranks.local()
+        self._check_and_react(step, ranks)
+        self._share_unexplained_loss(step.number, ranks)
+
+    def _check_and_react(self, step: Step, ranks: RankGroup) -> None:
+        if reason := self._context.cannot_replay or step.cannot_replay:
+            return self.skip(reason, step) if step.is_reduced else None
         try:
             divergence = self._check(step, ranks)
         except Aborted as aborted:
@@ -93,12 +118,12 @@ class CheckScheduler:
             if step.title and aborted.is_harmless:
                 self._saved.add_unchecked(step.title)
                 return None
-            return self.skip(aborted.reason, is_harmless=aborted.is_harmless)
+            return self.skip(aborted.reason, step, is_harmless=aborted.is_harmless)
         except (Warning, PrecisionDivergenceError):  # The user turned warnings into errors, or asked for one.
             raise
         except Exception as error:
             log.debug("A check failed.", exc_info=error)
-            return self.skip(f"the guard raised {describe_error(error)}. Its debug log has the traceback")
+            return self.skip(f"the guard raised {describe_error(error)}. Its debug log has the traceback", step)
         return self._conclude(step, ranks, divergence)
 
     def doubt_training(self) -> None:
@@ -128,16 +153,20 @@ class CheckScheduler:
         except Aborted:
             return False
         finally:
-            self._publish()
+            self.publish()
         return bool(message)
 
     def _check(self, step: Step, ranks: RankGroup) -> Divergence | None:
         unshared = self.handler.unshared if ranks.is_distributed else None
-        own = self.handler.wants_divergences(step.stage), f"policy '{_flags.read().policy}'", unshared
-        wishes, policies, unshared_ones = zip(*ranks.all_gather("check", own), strict=True)
-        self._run.compare_ranks(list(policies))
+        run = self._run
+        own = self.handler.wants_divergences(step.stage), f"policy '{run.state.policy}'", unshared, run.has_tf32
+        wishes, policies, unshared_ones, has_tf32 = zip(*ranks.all_gather("check", own), strict=True)
+        run.compare_ranks(list(policies))
+        if ranks.is_distributed:
+            run.agree_on_tf32(has_tf32)
         with self._cost.timing(step), self._run.flags_for(step.stage):
-            result = self._bound_check(step, ranks)(confirms="repeated", locates=any(wishes))
+            check = self._bound_check(step, ranks)
+            result = check(confirms="repeated", locates=any(wishes), other_flags=self._flags_to_try)
         self._learn_from(step, result)
         if not result.is_reduced:
             self._compare_scoring(step, ranks)
@@ -145,12 +174,13 @@ class CheckScheduler:
         if result.check is None and step.title:
             return None
         if result.check is None:
-            self.skip(f"the {step.stage} step returned and logged nothing to compare", quietly=True)
             self._saved.add_unchecked(f"the {step.stage} step, which gives nothing to compare")
+            reason = f"the {step.stage} step returned and logged nothing to compare"
+            self.skip(reason, step if step.stage == "train" else None, quietly=True)
             return None
         if not (step.is_reduced or self.latest):
             self._context.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
-        self._record(result.check)
+        self._record(step, result.check)
         if step.stage == "train" and not step.title:
             self._training_streams.add(step.stream)
         elif result.check.suspicious and ranks is self._context.ranks and step.stage != "optimizer":
@@ -160,6 +190,10 @@ class CheckScheduler:
         if result.wants_follow_up and any(wishes):
             self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage in UPDATING_STAGES else 1
         return result.divergence or next(filter(None, unshared_ones), None)
+
+    @property
+    def _flags_to_try(self) -> Policy | None:
+        return self._run.flags_after_withdrawal if self._run.options.on_divergence == "auto" else None
 
     def _compare_scoring(self, step: Step, ranks: RankGroup) -> None:
         """Weights that were fitted in their rounded form can score otherwise in FP32."""
@@ -205,32 +239,43 @@ class CheckScheduler:
         if advice := self._cost.advice(step.number):
             self._context.info(advice)
 
-    def skip(self, reason: str, quietly: bool = False, is_harmless: bool = True) -> None:
-        is_new, self._has_tried, self._has_skipped = self._saved.add_skip(reason), True, True
-        self._publish()
+    def skip(self, reason: str, step: Step | None = None, quietly: bool = False, is_harmless: bool = True) -> None:
+        """Record that a check was due and could not be made, and warn once for each reason."""
+        is_new = self._saved.add_skip(reason)
+        self._has_tried = True
+        self._skips += 1
+        if step:
+            self.coverage.note_skip(step)
+        self.publish()
         if is_new and not quietly:
             self._context.warn_once(
                 reason, f"a check was skipped: {reason}.{' Training is not affected.' * is_harmless}"
             )
 
-    def _record(self, check: Check) -> None:
+    def _record(self, step: Step, check: Check) -> None:
+        self.coverage.note_check(step, check)
         self._saved.add_check(check)
         self._counts[check.stage] += 1
         self.latest = check
 
     def _conclude(
-        self, step: Step, ranks: RankGroup, divergence: Divergence | None, failure: FailedStep | None = None
+        self,
+        step: Step,
+        ranks: RankGroup,
+        divergence: Divergence | None,
+        failure: FailedStep | None = None,
+        drops_batch: bool = False,
     ) -> None:
         checks = self._saved.report.checks
         check = checks[-1] if checks and (checks[-1].step, checks[-1].stage) == (step.number, step.stage) else None
-        message = self.handler.react(divergence, step, ranks, failure) if divergence else None
+        message = self.handler.react(divergence, step, ranks, failure, drops_batch) if divergence else None
         if divergence and ranks.is_distributed == self._context.ranks.is_distributed:
             self._follow_ups.clear()  # Never on one rank alone, as the others would come to the checks that it drops.
             if self._run.options.on_divergence == "pin" and step.stage in UPDATING_STAGES:
                 self._streams_in_doubt.add(step.stream)  # The pins were chosen on one batch.
         if check or divergence:
             self._run.log(step.number, **(_readings(check) if check else {}))
-        self._publish()
+        self.publish()
         if message:
             self.handler.announce(message, ranks, may_raise=failure is None)
 
@@ -241,12 +286,22 @@ class CheckScheduler:
     def _can_replay_alone(self, step: Step) -> bool:
         return not (self._context.cannot_replay or step.cannot_replay or step.sharded)
 
-    def diagnose_loss(self, step: Step) -> None:
-        """Find out whether precision is why the real step's loss was not finite."""
-        is_news = not self.handler.unshared and self.handler.wants_divergences(step.stage)
-        if is_news and self._diagnoses < _MOST_DIAGNOSES and self._can_replay_alone(step):
-            self._diagnoses += 1
-            self._diagnose(step, self._context.ranks.local(), None)
+    def diagnose_loss(self, step: Step, ranks: RankGroup, may_drop: bool) -> LossCause:
+        """Find out whether precision is why the real step's loss was not finite, and react if it is."""
+        if self._context.cannot_replay or step.cannot_replay or (step.sharded and ranks is not self.ranks):
+            return LossCause.UNKNOWN
+        return self._diagnose(step, ranks, None, may_drop)
+
+    def react_to_unexplained_loss(self, number: int, reason: str) -> None:
+        """Tell of a batch that is dropped for a loss that is not finite, and withdraw the TF32 that may be at fault."""
+        self.handler.react_to_unexplained_loss(number, reason)
+        self.publish()
+
+    def _share_unexplained_loss(self, number: int, ranks: RankGroup) -> None:
+        if ranks.is_distributed and self._run.can_cure:
+            with suppress(Aborted):
+                self.handler.share_unexplained_loss(number, ranks)
+                self.publish()
 
     def diagnose_failure(self, step: Step, failure: FailedStep, ranks: RankGroup | None = None) -> None:
         """Find out whether precision is why the real step raised. This rank does it alone, unless given ``ranks``."""
@@ -258,23 +313,31 @@ class CheckScheduler:
             self.handler.tell_of_types(failure.error, suspect)
 
     @signals_deferred()
-    def _diagnose(self, step: Step, ranks: RankGroup, failure: FailedStep | None) -> None:
+    def _diagnose(self, step: Step, ranks: RankGroup, failure: FailedStep | None, may_drop: bool = False) -> LossCause:
         try:
             with self._run.flags_for(step.stage):
                 check = self._bound_check(step, ranks)
-                divergence = check(confirms="infinite", failure=failure.error if failure else None).divergence
-        except Exception as error:  # The step fails in FP32 too, or cannot be replayed. There is nothing to add.
+                raised = failure.error if failure else None
+                result = check(confirms="infinite", failure=raised, other_flags=self._flags_to_try)
+        except Exception as error:
             log.debug("A failed step could not be explained.", exc_info=error)
-            return
-        if divergence:
-            self._record(divergence.check)
-            self._conclude(step, ranks, divergence, failure)
+            fails_in_fp32 = isinstance(error, Aborted) and not error.is_harmless
+            return LossCause.OTHER if fails_in_fp32 else LossCause.UNKNOWN
+        if result.divergence is None:
+            is_finite_in_fp32 = result.check is not None and result.check.loss_error is not None
+            return LossCause.UNKNOWN if is_finite_in_fp32 else LossCause.OTHER
+        self._record(step, result.divergence.check)
+        is_tf32 = result.divergence.is_cured_by_flags
+        drops_batch = may_drop and (is_tf32 or self._run.options.pins_or_falls_back)
+        self._conclude(step, ranks, result.divergence, failure, drops_batch)
+        return LossCause.TF32 if is_tf32 else LossCause.PRECISION
 
     def share_divergence(self, step: Step, ranks: RankGroup) -> None:
         """Have all ranks react to what one of them has found alone. Call it on every rank."""
         with suppress(Aborted):
             if divergence := next(filter(None, ranks.all_gather("share", self.handler.unshared)), None):
                 self._conclude(step, ranks, divergence)
+        self._share_unexplained_loss(step.number, ranks)
 
     def _note_cost(self) -> None:
         if self._reports_cost:
@@ -290,21 +353,33 @@ class CheckScheduler:
         model = type(run.context.modules[0]).__qualname__ if run.context.modules else self._saved.model
         kind = "loop" if run.context.is_own_loop else run.main_stage
         in_force = [pin.name for pin in ([WHOLE_MODEL] if self._saved.fell_back else self._saved.pins)]
-        return RunRecord(kind, self.ranks.rank, model, dict(self._counts), own, run.manager.is_added, in_force)
+        return RunRecord(
+            kind,
+            self.ranks.rank,
+            model,
+            dict(self._counts),
+            own,
+            is_added=run.manager.is_added,
+            in_force=in_force,
+            withdrew_tf32=self._saved.withdrew_tf32,
+            report_path=self.handler.files.report_path,
+        )
 
     def finish(self, completed: bool) -> None:
         self._note_cost()
-        self.handler.save_report()
-        self._publish()
-        if completed and self._has_skipped and not self.latest and self._run.main_stage != "predict":
+        self.publish()
+        self.handler.files.update_report()
+        if completed and self._skips and not self.latest and self._run.main_stage != "predict":
             reasons = "; ".join(self._saved.report.skipped[:3])
             text = f"no check could be made, so this run was never compared with FP32: {reasons}."
             self._context.warn_once("unchecked", text)
         if completed and self._run.options.shadow and not self._context.launch:  # The command sums all runs up.
-            ends_cure = self.handler.fixes > 0 and self._run.main_stage == "train"
-            self._context.info(
-                closing_line(self._saved.report, self._counts, self._cost.share) + _CURE_ENDS * ends_cure
-            )
+            line = closing_line(self._saved.report, self._counts, self._skips, self._cost.share)
+            if self._saved.withdrew_tf32:
+                line += _WITHDRAWN
+            elif self.handler.fixes and self._run.main_stage == "train":
+                line += _CURE_ENDS
+            self._context.info(line)
 
 
 def _readings(check: Check) -> dict[str, float | None]:

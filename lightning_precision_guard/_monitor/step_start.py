@@ -1,8 +1,10 @@
-"""What a step that raises may leave half changed, and what has to be put back before it is taken again."""
+"""Notes the state in which a real step starts, so that it can be replayed or taken again from there."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from itertools import compress
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import compress, filterfalse
 from operator import attrgetter, ne
 from typing import Any
 
@@ -10,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from .._replay.rng import RandomState
-from .._replay.snapshots import Attributes, Entries, Items, Snapshot, TensorValues
-from .._utils.torch_private import is_wrapper_subclass, version
+from .._replay.snapshots import Entries, Items, TensorValues
+from .._replay.step import Step
+from .._utils.torch_private import is_wrapper_subclass, set_version, version_of_normal_tensor
 
 _MOST_PARTS, _MOST_INFERENCE_BYTES = 512, 2**27
 _TRAINING, _REQUIRES_GRAD = attrgetter("training"), attrgetter("requires_grad")
@@ -35,22 +38,47 @@ class StepStart:
     """
 
     def __init__(self, device: torch.device, parts: ModelParts, arguments: Any, copies: bool) -> None:
-        self._random, self._has_grad, self._parts = RandomState.capture(device), torch.is_grad_enabled(), parts
+        # This runs at every step, so its loops are those of built-in functions.
+        self._device = device
+        self._parts = parts
+        self._arguments = arguments
+        self._random = RandomState.capture(device)
+        self._has_grad = torch.is_grad_enabled()
         self._training = list(map(_TRAINING, parts.modules))
         self._requires_grad = list(map(_REQUIRES_GRAD, parts.parameters))
         self._containers, tensors = _contents(arguments)
-        self._versions = [(tensor, version(tensor)) for tensor in tensors]
-        wanted = [tensor for tensor in tensors if (copies or tensor.is_inference()) and _can_copy(tensor)]
-        fits = copies or sum(tensor.nbytes for tensor in wanted) <= _MOST_INFERENCE_BYTES
-        self._values = {id(tensor): TensorValues(tensor) for tensor in wanted if fits}
+        self._versioned = list(filterfalse(Tensor.is_inference, tensors))
+        self._versions = list(map(version_of_normal_tensor, self._versioned))
+        self._values: dict[int, TensorValues] = {}
+        if copies or len(self._versioned) < len(tensors):
+            wanted = [tensor for tensor in tensors if (copies or tensor.is_inference()) and _can_copy(tensor)]
+            if copies or sum(tensor.nbytes for tensor in wanted) <= _MOST_INFERENCE_BYTES:
+                self._values = {id(tensor): TensorValues(tensor) for tensor in wanted}
 
     @property
     def written(self) -> list[Tensor]:
-        return [tensor for tensor, writes in self._versions if version(tensor) != writes]
+        """The arguments' tensors that were written in place since."""
+        return list(compress(self._versioned, map(ne, map(version_of_normal_tensor, self._versioned), self._versions)))
 
     @property
     def has_lost_arguments(self) -> bool:
         return any(id(tensor) not in self._values for tensor in self.written)
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Go back to this moment for the block, and then to the present."""
+        present = StepStart(self._device, self._parts, self._arguments, copies=False)
+        counts = [(tensor, version_of_normal_tensor(tensor)) for tensor in self._versioned]
+        values = [TensorValues(saved.target) for saved in self._values.values()]
+        self.restore()
+        try:
+            yield
+        finally:
+            present.restore()
+            for saved in values:
+                _put_back(saved)
+            for tensor, count in counts:  # The step's graph may have saved it, and would take it for overwritten.
+                set_version(tensor, count)
 
     def restore(self) -> None:
         self._random.restore()
@@ -60,15 +88,31 @@ class StepStart:
         parameters = self._parts.parameters
         for parameter in list(compress(parameters, map(ne, map(_REQUIRES_GRAD, parameters), self._requires_grad))):
             parameter.requires_grad = not parameter.requires_grad
-        for snapshot in self._containers:
+        for container, contents in self._containers:
+            snapshot = Entries(container) if isinstance(container, dict) else Items(container)
+            snapshot.saved = contents
             if snapshot.has_changed():
                 snapshot.write()
         for values in self._values.values():
-            tensor = values.target
-            if tensor.shape != values.saved.shape:
-                tensor.data = values.saved.clone()
-            elif not torch.equal(tensor, values.saved):
-                values.write()
+            _put_back(values)
+
+
+@dataclasses.dataclass
+class RealStep:
+    """A step of the run itself, as opposed to its replays."""
+
+    describe: Callable[[], Step]
+    """Describes it, which is too slow to do at every step."""
+    start: StepStart | None = None
+    """Noted only while the run can cure a divergence."""
+
+
+def _put_back(values: TensorValues) -> None:
+    tensor = values.target
+    if tensor.shape != values.saved.shape:
+        tensor.data = values.saved.clone()
+    elif not torch.equal(tensor, values.saved):
+        values.write()
 
 
 def _can_copy(tensor: Tensor) -> bool:
@@ -77,20 +121,25 @@ def _can_copy(tensor: Tensor) -> bool:
     return is_plain and not tensor.requires_grad and 0 not in tensor.stride()
 
 
-def _contents(arguments: Any) -> tuple[list[Snapshot], list[Tensor]]:
-    """The containers of a batch and its tensors, the outermost first."""
-    containers, tensors, queue = list[Snapshot](), list[Tensor](), [arguments]
+def _contents(arguments: Any) -> tuple[list[tuple[Any, Any]], list[Tensor]]:
+    """Return the lists and dicts of a batch, each with a copy, and its tensors. The outermost come first."""
+    containers: list[tuple[Any, Any]] = []
+    tensors: list[Tensor] = []
+    queue = [arguments]
     for value in queue:
         if isinstance(value, Tensor):
             tensors.append(value)
         elif len(queue) > _MOST_PARTS or isinstance(value, (int, float, str, nn.Module, type)):
             continue
         elif isinstance(value, (tuple, list)):
-            containers += [Items(value)] if isinstance(value, list) else []
+            if isinstance(value, list):
+                containers.append((value, list.copy(value)))
             queue += value[:_MOST_PARTS]
         elif isinstance(value, dict) or _is_batch_object(value):
-            containers.append(entries := Entries(value) if isinstance(value, dict) else Attributes(vars(value)))
-            queue += entries.saved.values()
+            entries = value if isinstance(value, dict) else vars(value)
+            base: Any = OrderedDict if isinstance(entries, OrderedDict) else dict
+            containers.append((entries, contents := dict(base.items(entries))))
+            queue += contents.values()
     return containers, tensors
 
 

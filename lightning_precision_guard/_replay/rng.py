@@ -20,9 +20,10 @@ class RandomState:
 
     @classmethod
     def capture(cls, device: torch.device) -> "RandomState":
-        devices = [device] if device.type not in ("cpu", "meta") else []
-        accelerators = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), accelerators)
+        accelerators = {}
+        if device.type not in ("cpu", "meta"):
+            accelerators[device] = torch.get_device_module(device).get_rng_state(device)
+        return cls(random.getstate(), np.random.get_state(), torch.default_generator.get_state(), accelerators)
 
     def restore(self) -> None:
         random.setstate(self.python)

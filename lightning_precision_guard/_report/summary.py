@@ -16,6 +16,9 @@ OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
 _MEASURED = {True: "rounds", False: "exact", None: "could not run"}
 ERRORS = ("loss error", "gradient error", "metric error")
 EMULATED = "TF32 was emulated, so these figures approximate what a GPU computes."
+# The entries of `report.unchecked` that mean that training itself was not compared.
+UNCHECKED_LOSS = "the training loss"
+UNWATCHED_LOSS = "the training loss that the loop computes outside guard.watch"
 
 _NOTHING = "-"
 _HARMLESS = "harmless rounding"  # Version 1 recorded no reasons.
@@ -57,6 +60,16 @@ class Line(NamedTuple):
     at_fault: bool = False
 
 
+def lacks_loss_check(report: Report) -> bool:
+    """Return whether some training ran in reduced precision, and its loss was never compared with FP32."""
+    return UNCHECKED_LOSS in report.unchecked or UNWATCHED_LOSS in report.unchecked
+
+
+def passes(report: Report) -> bool:
+    """Return whether the report shows that the run agrees with FP32, as ``--check`` demands."""
+    return bool(report.checks) and not report.diverged and not lacks_loss_check(report)
+
+
 def verdict(report: Report) -> str:
     total, suspicious = len(report.checks), sum(check.suspicious for check in report.checks)
     formats = dict.fromkeys(check.format for check in report.checks if check.suspicious or not suspicious)
@@ -65,29 +78,39 @@ def verdict(report: Report) -> str:
         return f"The result{under} differs from FP32."
     if not total:
         return "Nothing was checked, so this report says nothing about safety."
+    if lacks_loss_check(report):
+        return "A training loss was never compared with FP32, so this report does not show that training is safe."
     if suspicious:
         over = f"{suspicious} of {count(total, 'check')} went over tolerance"
         return f"No divergence was confirmed{under}: {over}, and further batches did not confirm it."
     return f"No divergence in {count(total, 'check')} of {' and '.join(formats)} against FP32."
 
 
-def closing_line(report: Report, checks: Mapping[str, int], time_share: float) -> str:
-    """What a run has covered. ``checks`` counts its own by stage, of which the report may keep only a part."""
-    found = "the run differed from FP32" if report.diverged else "no divergence" if checks else "nothing was compared"
+def closing_line(report: Report, checks: Mapping[str, int], skips: int, time_share: float) -> str:
+    """Say what a run has covered. ``checks`` counts its own by stage, of which the report may keep only a part."""
+    if report.diverged:
+        found = "the run differed from FP32"
+    elif not checks:
+        found = "nothing was compared"
+    elif lacks_loss_check(report):
+        found = "but a training loss was never compared with FP32"
+    else:
+        found = "no divergence"
     parts = [f"done, {found}"]
     if checks:
         stages = ", ".join(f"{amount} {stage}" for stage, amount in checks.items())
         parts.append(f"{count(sum(checks.values()), 'check')} ({stages}) took {percent(time_share)} of the time")
     if report.unchecked:
         parts.append(f"unchecked: {'; '.join(report.unchecked)}")
-    return "; ".join(parts) + "."
+    line = "; ".join(parts) + "."
+    return f"{line} Skipped: {count(skips, 'check')}." if skips else line
 
 
 def tone(report: Report) -> str:
     """One of "bad", "unsure" and "good"."""
     if report.diverged:
         return "bad"
-    return "unsure" if not report.checks or any(check.suspicious for check in report.checks) else "good"
+    return "good" if passes(report) and not any(check.suspicious for check in report.checks) else "unsure"
 
 
 def count(amount: int, noun: str) -> str:

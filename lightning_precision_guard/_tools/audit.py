@@ -150,6 +150,7 @@ def _device_of(values: Any) -> torch.device:
 
 @signals_deferred()
 def _audit(step: Step, policy: Policy, options: Options) -> Report:
+    options = replace(options, on_divergence="warn")  # An audit cures nothing.
     emulated = not has_tf32(step.device) and "tf32" in (policy.matmul, policy.conv)
     check = partial(run_check, step, RankGroup(), options, format_name(step.half, emulated), confirms="single")
     with emulate_tf32(policy) if emulated else overriding(policy):

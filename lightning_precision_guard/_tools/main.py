@@ -12,6 +12,7 @@ from .. import __version__
 from .._utils.io import is_folder, is_url
 
 _PROGRAM = "precision-guard"
+_CHECK_HELP = "exit with 1 if it diverged, nothing was checked, or a training loss was left unchecked"
 _USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 
@@ -82,11 +83,11 @@ def _add_run(subparsers: Any) -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--policy", metavar="P", help="tf32, tf32-train, fp32, medium or inherit (default: inherit, as the program is)")
+    add("--policy", metavar="P", help="auto, tf32-train, tf32, fp32, medium or inherit (default: inherit)")
     add("--emulate", action="store_const", const="true", help="make this device round like a GPU that has TF32")
-    add("--on-divergence", metavar="R", help="warn, raise, pin or fallback (default: warn)")
+    add("--on-divergence", metavar="R", help="auto, warn, raise, pin or fallback (default: auto; with --emulate, warn)")
     add("--max-steps", type=int, metavar="N", help="end each fit after N steps, and the program in a Fabric loop")
-    add("--check", action="store_true", help="exit with 1 if it diverged or nothing was checked")
+    add("--check", action="store_true", help=_CHECK_HELP)
     add("--report", metavar="FILE", help="save the report here (default: precision_report.json, if it diverged)")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     add("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a script or a command, and then its own arguments")
@@ -248,7 +249,7 @@ def _add_report(subparsers: Any) -> None:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("out", nargs="?", type=_path_or_url, metavar="OUT", help="the same as --output")
     output.add_argument("-o", "--output", type=_path_or_url, metavar="OUT", help="default: FILE with the suffix .html")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if it diverged or nothing was checked")
+    parser.add_argument("--check", action="store_true", help=_CHECK_HELP)
     parser.set_defaults(run=_report)
 
 
@@ -258,7 +259,7 @@ def _path_or_url(text: str) -> str:
 
 def _report(args: argparse.Namespace) -> int:
     from .._report.files import REPORT_FILE, load, save
-    from .._report.summary import verdict
+    from .._report.summary import passes, verdict
 
     source = _path_or_url(posixpath.join(args.file, REPORT_FILE)) if is_folder(args.file) else args.file
     report = load(source)
@@ -267,4 +268,4 @@ def _report(args: argparse.Namespace) -> int:
         raise ValueError(f"{target} is the report itself. Name another file with --output.")
     save(report, target)
     print(f"{verdict(report)}\nWrote {target}")
-    return int(args.check and (report.diverged or not report.checks))
+    return int(args.check and not passes(report))

@@ -20,6 +20,11 @@ def is_folder(path: str | os.PathLike[str]) -> bool:
         return remote.isdir(name) if remote else os.path.isdir(name)
 
 
+def exists(path: str | os.PathLike[str]) -> bool:
+    with _located(path) as (remote, name):
+        return remote.exists(name) if remote else os.path.exists(name)
+
+
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     with _located(path) as (remote, name):
         return remote.cat_file(name) if remote else Path(name).read_bytes()

@@ -5,9 +5,11 @@
 
 import inspect
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from operator import attrgetter
 from traceback import walk_stack
 from types import FunctionType, MethodType
 from typing import Any
@@ -44,9 +46,24 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
+    """Yield each node of the autograd graph below some tensors or gradient edges, the nearest first."""
+    pending: deque[Any] = deque(root.grad_fn if isinstance(root, Tensor) else root.node for root in roots)
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.popleft()) not in seen:
+            seen.add(node)
+            yield node
+            pending.extend(child for child, _ in node.next_functions)
+
+
 def version(tensor: Tensor) -> int:
     """A counter of in-place writes. Inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+version_of_normal_tensor: Callable[[Tensor], int] = attrgetter("_version")
+"""Like :func:`version`, without a Python call. It raises for an inference tensor."""
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -28,7 +28,7 @@ from tests.fabric.loops import (
     tf32_allowed,
     train,
 )
-from tests.helpers import batch, guard_warnings
+from tests.helpers import batch, guard_warnings, tf32_plugin
 
 PRECISIONS = ["32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"]
 
@@ -76,7 +76,7 @@ def test_training_is_bit_identical_to_stock_fabric(precision, watch):
 
 def test_the_shadow_does_not_change_a_run_on_tf32():
     with guard_warnings():
-        off, on = (fingerprint(run(fragile_loss, shadow=shadow)[1]) for shadow in (False, True))
+        off, on = (fingerprint(run(fragile_loss, shadow=shadow, on_divergence="warn")[1]) for shadow in (False, True))
     assert off == on
 
 
@@ -129,7 +129,7 @@ def test_attach_serves_after_setup_and_restore_takes_it_off():
     fabric = make_fabric()
     model, optimizer = set_up(fabric, FragileNetwork())
     before = dict(vars(fabric.strategy.precision)), dict(vars(fabric.strategy))
-    guard = PrecisionGuardPlugin(emulate=True, strict_modules="variance").attach(fabric)
+    guard = tf32_plugin(emulate=True, strict_modules="variance").attach(fabric)
     assert tf32_allowed()
     train(fabric, model, optimizer, guard.watch(healthy_loss))
     guard.restore()
@@ -186,7 +186,7 @@ def test_the_standalone_fabric_takes_the_plugin():
 
 
 def test_a_deep_copy_of_the_model_stays_in_the_run():
-    with PrecisionGuardPlugin(emulate=True) as guard:
+    with tf32_plugin(emulate=True) as guard:
         average = copy.deepcopy(make_fabric(guard).setup(network()))
         with torch.no_grad():
             average(batch()[0])

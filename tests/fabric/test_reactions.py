@@ -22,7 +22,7 @@ from tests.fabric.loops import (
     tf32_allowed,
     train,
 )
-from tests.helpers import batch, guard_warnings, variance_by_moments
+from tests.helpers import batch, guard_warnings, tf32_plugin, variance_by_moments
 
 FAULTS = {
     "function on TF32": (network, fragile_loss, {"emulate": True}, "variance_by_moments"),
@@ -45,7 +45,7 @@ def test_raise_stops_the_run_before_the_step():
 def test_a_cure_is_announced_once_logged_and_undone(fault, reaction):
     make_model, loss_of, options, culprit = FAULTS[fault]
     logger, code = Rows(), variance_by_moments.__code__
-    with PrecisionGuardPlugin(on_divergence=reaction, **options) as guard, guard_warnings() as told:
+    with tf32_plugin(on_divergence=reaction, **options) as guard, guard_warnings() as told:
         fabric = make_fabric(guard, loggers=logger)
         model, optimizer = set_up(fabric, make_model())
         train(fabric, model, optimizer, guard.watch(loss_of))
@@ -104,7 +104,7 @@ def test_the_suggested_fix_ends_the_warning(fault, fix):
 
 def test_the_schedule_follows_set_epoch_and_a_resume():
     logger, allowed, schedule = Rows(), [], {0: "tf32", 2: "fp32"}
-    with PrecisionGuardPlugin(schedule=schedule) as guard:
+    with tf32_plugin(schedule=schedule) as guard:
         fabric = make_fabric(guard, loggers=logger)
         parts = set_up(fabric, network())
         for epoch in np.arange(3):
@@ -114,7 +114,7 @@ def test_the_schedule_follows_set_epoch_and_a_resume():
         fabric.save("state.ckpt", {"guard": guard})
     assert allowed == [True, True, False]
     assert [(row["step"], row["precision/tf32_matmul"]) for row in logger.rows] == [(0, 1), (4, 0)]
-    with PrecisionGuardPlugin(schedule=schedule) as guard:
+    with tf32_plugin(schedule=schedule) as guard:
         fabric = make_fabric(guard)
         fabric.setup(network())
         fabric.load("state.ckpt", {"guard": guard})

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, PrecisionGuardWarning
 from tests.fabric.loops import fingerprint, fragile_loss, healthy_loss, make_fabric, network, run, set_up, train
-from tests.helpers import Healthy, batch, guard_warnings, needs_torchscript
+from tests.helpers import Healthy, batch, guard_warnings, needs_torchscript, tf32_plugin
 
 
 @pytest.mark.parametrize("watch", [False, True])
@@ -44,7 +44,7 @@ def test_a_run_that_is_counted_throughout_is_told_that_it_went_unchecked():
 
 def test_a_loader_that_a_watched_function_reads_keeps_its_order():
     def order_after_an_evaluation(shadow):
-        with PrecisionGuardPlugin(emulate=True, shadow=shadow) as guard, torch.no_grad():
+        with tf32_plugin(emulate=True, shadow=shadow) as guard, torch.no_grad():
             fabric = make_fabric(guard)
             shuffled = DataLoader(TensorDataset(*batch()), 4, shuffle=True, generator=torch.Generator().manual_seed(0))
             model, loader = fabric.setup(network()), fabric.setup_dataloaders(shuffled)

@@ -19,7 +19,7 @@ from tests.fabric.loops import (
     set_up,
     train,
 )
-from tests.helpers import FragileModule, Variance, batch, guard_warnings, variance_by_moments
+from tests.helpers import FragileModule, Variance, batch, guard_warnings, tf32_plugin, variance_by_moments
 
 LOOP = SimpleNamespace()
 
@@ -258,7 +258,7 @@ def test_an_exception_that_precision_causes_is_explained_and_propagates():
                 raise ArithmeticError("far off")
             return x
 
-    with PrecisionGuardPlugin(emulate=True, check_every_n_steps=100) as guard, guard_warnings() as told:
+    with tf32_plugin(emulate=True, check_every_n_steps=100) as guard, guard_warnings() as told:
         fabric = make_fabric(guard)
         model, optimizer = set_up(fabric, nn.Sequential(network(), Checked()))
         train(fabric, model, optimizer, guard.watch(healthy_loss))

@@ -8,7 +8,7 @@ import torch
 from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard
 from lightning_precision_guard._monitor.guard_state import GuardState
 from lightning_precision_guard._records import Check
-from tests.helpers import FragileFunction, FragileModule, Healthy, fit, guard_warnings, loader, make_trainer
+from tests.helpers import FragileFunction, FragileModule, Healthy, fit, guard_warnings, loader, make_trainer, tf32_guard
 
 
 def checkpoint(model, guard):
@@ -20,7 +20,7 @@ def checkpoint(model, guard):
 
 
 def test_state_is_plain_and_survives():
-    first, second = PrecisionGuard(emulate=True), PrecisionGuard(emulate=True)
+    first, second = tf32_guard(emulate=True), tf32_guard(emulate=True)
     path = checkpoint(FragileFunction(), first)
     assert torch.load(path, weights_only=True)["callbacks"][first.state_key]["version"] == 2
     FragileFunction.load_from_checkpoint(path)
@@ -60,7 +60,7 @@ def test_cure_is_kept(reaction, model, entry):
 
 
 def test_testing_an_earlier_checkpoint_keeps_the_fits_report():
-    guard, model = PrecisionGuard(emulate=True), Healthy()
+    guard, model = tf32_guard(emulate=True), Healthy()
     path = checkpoint(model, guard)
     fit(model, guard, ckpt_path=path, max_epochs=3)
     make_trainer(guard).test(model, loader(), ckpt_path=path, verbose=False)

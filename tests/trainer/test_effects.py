@@ -2,8 +2,7 @@
 
 import pytest
 
-from lightning_precision_guard import PrecisionGuard
-from tests.helpers import FragileFunction, Healthy, fit, variance_by_moments
+from tests.helpers import FragileFunction, Healthy, fit, tf32_guard, variance_by_moments
 from tests.zoo.running import load, train
 
 
@@ -23,7 +22,7 @@ class HarmedLater(WrongScore):
 
 
 def effects(model, max_epochs=2, **options):
-    guard = PrecisionGuard(emulate=True, **options)
+    guard = tf32_guard(emulate=True, **options)
     told = fit(model, guard, validate=True, max_epochs=max_epochs)
     return [str(warning).partition("effect: ")[2].partition("\n")[0] for warning in told], guard.report
 

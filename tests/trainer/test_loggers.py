@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from lightning.pytorch.tuner import Tuner
 
-from lightning_precision_guard import PrecisionGuard, Report
-from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer
+from lightning_precision_guard import Report
+from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer, tf32_guard
 
 STATE = ("tf32_matmul", "tf32_conv", "tf32_active", "emulated", "diverged")
 READINGS = ("loss", "loss_fp32", "loss_error", "grad_error", "metric_error")
@@ -75,7 +75,7 @@ def test_values_can_be_read_back(name, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_MODE", "offline")
     make, read = LOGGERS[name]
-    logger, guard = make(tmp_path), PrecisionGuard(emulate=True)
+    logger, guard = make(tmp_path), tf32_guard(emulate=True)
     fit(FragileFunction(), guard, validate=True, logger=logger)
     series = read(logger)
     assert {key for key in series if key.startswith("precision/")} == {f"precision/{key}" for key in STATE + READINGS}
@@ -99,7 +99,7 @@ def test_users_metrics_and_hyperparameters_are_untouched(tmp_path):
             return loss
 
     logged = []
-    for guard in (PrecisionGuard(enabled=False), PrecisionGuard()):
+    for guard in (tf32_guard(enabled=False), tf32_guard()):
         logger = CSVLogger(tmp_path)
         fit(Logging(), guard, validate=True, logger=logger, log_every_n_steps=1, max_epochs=2, precision="bf16-mixed")
         series = {key: rows for key, rows in read_csv(logger).items() if key != "step" and "precision/" not in key}
@@ -109,7 +109,7 @@ def test_users_metrics_and_hyperparameters_are_untouched(tmp_path):
 
 
 def test_state_is_logged_when_it_changes(tmp_path):
-    logger, guard = CSVLogger(tmp_path), PrecisionGuard(schedule={1: "fp32"}, shadow=False, emulate=True)
+    logger, guard = CSVLogger(tmp_path), tf32_guard(schedule={1: "fp32"}, shadow=False, emulate=True)
     fit(Healthy(), guard, logger=logger, max_epochs=3)
     for key in STATE[:3]:
         assert read_csv(logger)[f"precision/{key}"] == [(0, 1), (4, 0)]
@@ -118,7 +118,7 @@ def test_state_is_logged_when_it_changes(tmp_path):
 @pytest.mark.parametrize(("reaction", "key"), [("pin", "pinned"), ("fallback", "fallback")])
 def test_cure_is_logged(tmp_path, reaction, key):
     logger = CSVLogger(tmp_path)
-    fit(FragileFunction(), PrecisionGuard(emulate=True, on_divergence=reaction), logger=logger)
+    fit(FragileFunction(), tf32_guard(emulate=True, on_divergence=reaction), logger=logger)
     series = read_csv(logger)
     assert (series[f"precision/{key}"][0][1], series[f"precision/{key}"][-1][1]) == (0, 1)
     assert series["precision/tf32_matmul"][-1][1] == (reaction == "pin")
@@ -128,7 +128,7 @@ def test_cure_is_logged(tmp_path, reaction, key):
 @pytest.mark.parametrize("key", ["diverged", "grad_error", "metric_error"])
 def test_early_stopping_can_monitor_the_keys(model, epochs, key):
     stopper = EarlyStopping(f"precision/{key}", mode="max", stopping_threshold=0.5, patience=9)
-    trainer = make_trainer(stopper, PrecisionGuard(emulate=True), max_epochs=3, num_sanity_val_steps=1)
+    trainer = make_trainer(stopper, tf32_guard(emulate=True), max_epochs=3, num_sanity_val_steps=1)
     with guard_warnings():
         trainer.fit(model(), loader(), loader(1))
     assert trainer.current_epoch == epochs
@@ -139,18 +139,18 @@ def test_logger_that_raises_does_not_stop_training(tmp_path):
         def log_metrics(self, metrics, step=None):
             raise OSError("disk full")
 
-    (warning,) = fit(Healthy(), PrecisionGuard(emulate=True), logger=Picky(tmp_path))
+    (warning,) = fit(Healthy(), tf32_guard(emulate=True), logger=Picky(tmp_path))
     assert "disk full" in str(warning)
 
 
 @pytest.mark.parametrize("options", [{"barebones": True, "num_sanity_val_steps": None}, {"fast_dev_run": True}])
 def test_bare_trainers_are_guarded(options):
-    (warning,) = fit(FragileFunction(), PrecisionGuard(emulate=True), validate=True, **options)
+    (warning,) = fit(FragileFunction(), tf32_guard(emulate=True), validate=True, **options)
     assert "differs from FP32" in str(warning)
 
 
 def test_tuner_is_not_checked_and_the_fit_after_it_is():
-    model, guard = Healthy(), PrecisionGuard(emulate=True)
+    model, guard = Healthy(), tf32_guard(emulate=True)
     model.lr, model.batch_size = 1e-3, 4
     model.train_dataloader = lambda: loader(4, model.batch_size)
     model.validation_step = None
@@ -165,7 +165,7 @@ def test_tuner_is_not_checked_and_the_fit_after_it_is():
 def test_weight_averaging_is_unchanged_by_the_shadow():
     weights = []
     for shadow in (False, True):
-        model, guard = Healthy(), PrecisionGuard(emulate=True, shadow=shadow, check_every_n_steps=1)
+        model, guard = Healthy(), tf32_guard(emulate=True, shadow=shadow, check_every_n_steps=1)
         model.net.append(torch.nn.BatchNorm1d(8))
         assert fit(model, guard, StochasticWeightAveraging(1e-2, swa_epoch_start=1), max_epochs=3) == []
         weights.append(model.state_dict())
@@ -174,7 +174,7 @@ def test_weight_averaging_is_unchanged_by_the_shadow():
 
 
 def test_second_fit_goes_on_with_the_same_report():
-    model, guard = Healthy(), PrecisionGuard(emulate=True)
+    model, guard = Healthy(), tf32_guard(emulate=True)
     trainer = make_trainer(guard)
     trainer.fit(model, loader())
     trainer.fit_loop.max_epochs = 3

@@ -6,9 +6,19 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, _flags, in_shadow, precision_policy
+from lightning_precision_guard import PrecisionGuard, _flags, in_shadow, precision_policy
 from tests.fabric import loops
-from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer, variance_by_moments
+from tests.helpers import (
+    FragileFunction,
+    Healthy,
+    fit,
+    guard_warnings,
+    loader,
+    make_trainer,
+    tf32_guard,
+    tf32_plugin,
+    variance_by_moments,
+)
 from tests.zoo.running import load, train
 
 PARTS = {"transfer", "step", "backward", "optimizer", "validate", "epoch_end", "predict"}
@@ -78,7 +88,7 @@ class Witness(Healthy):
 )
 def test_which_parts_round(options, rounded, automatic):
     model, before = Witness(automatic), _flags.read()
-    trainer = make_trainer(PrecisionGuard(emulate=True, **options))
+    trainer = make_trainer(tf32_guard(emulate=True, **options))
     with guard_warnings() as told:
         trainer.fit(model, loader(), loader(1))
         trainer.predict(model, loader(1))
@@ -103,7 +113,7 @@ def test_which_parts_round_under_fabric(options, rounded, watch):
             return output
 
     witness = Called()
-    with PrecisionGuardPlugin(emulate=True, **options) as guard:
+    with tf32_plugin(emulate=True, **options) as guard:
         fabric = loops.make_fabric(guard)
         model, optimizer = fabric.setup(witness, witness.configure_optimizers())
         loops.train(fabric, model, optimizer, guard.watch(loops.healthy_loss) if watch else loops.healthy_loss)

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.tuner import Tuner
 
 from lightning_precision_guard import Policy, PrecisionGuard, _flags, precision_state
-from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer
+from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer, tf32_guard
 
 
 class Spy(Healthy):
@@ -99,7 +99,7 @@ def test_trainer_is_left_unpatched():
 
 
 def test_healthy_run_prints_a_start_line_and_a_closing_line(lines):
-    assert fit(Healthy(), PrecisionGuard(emulate=True), validate=True, num_sanity_val_steps=1) == []
+    assert fit(Healthy(), tf32_guard(emulate=True), validate=True, num_sanity_val_steps=1) == []
     line, closing = lines()
     assert "done, no divergence; 4 checks (3 train, 1 validate)" in closing
     for part in ("policy 'tf32'", f"was '{_flags.read().policy}'", "cpu", "TF32 measured", "emulated", "shadow on"):
@@ -158,7 +158,7 @@ def test_flag_changed_in_setup_under_a_strict_stage_is_told():
         def setup(self, stage):
             torch.backends.cudnn.allow_tf32 = False
 
-    (warning,) = fit(Meddler(), PrecisionGuard(strict_stages="validate"), validate=True)
+    (warning,) = fit(Meddler(), tf32_guard(strict_stages="validate"), validate=True)
     assert "conv from tf32 to ieee" in str(warning)
 
 

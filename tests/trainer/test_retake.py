@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, in_shadow
 from lightning_precision_guard._replay.replayer import Replayer
 from tests.fabric.loops import make_fabric, network, set_up
-from tests.helpers import Healthy, batch, factorised, fit, guard_warnings, loader, make_trainer
+from tests.helpers import Healthy, batch, factorised, fit, guard_warnings, loader, make_trainer, tf32_guard
 
 curing = pytest.mark.parametrize("reaction", ["pin", "fallback"])
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
@@ -80,7 +80,7 @@ def test_other_stages_go_on(reaction, stage):
 
     expected = getattr(make_trainer(), stage)(Scores(), loader())
     with guard_warnings() as told:
-        result = getattr(make_trainer(PrecisionGuard(emulate=True, on_divergence=reaction)), stage)(Scores(), loader())
+        result = getattr(make_trainer(tf32_guard(emulate=True, on_divergence=reaction)), stage)(Scores(), loader())
     assert len(told) == 1
     torch.testing.assert_close(result, expected, rtol=0.05, atol=0)
 
@@ -204,7 +204,7 @@ def test_the_step_is_taken_again_on_the_batch_as_it_came(method, kind):
     plain, model = Edits(), Edits()
     getattr(make_trainer(), method)(plain, mappings(kind))
     with guard_warnings() as told:
-        getattr(make_trainer(PrecisionGuard(emulate=True, on_divergence="pin")), method)(model, mappings(kind))
+        getattr(make_trainer(tf32_guard(emulate=True, on_divergence="pin")), method)(model, mappings(kind))
     assert "The step is taken again." in str(told[0])
     assert model.sums == plain.sums
 

@@ -13,7 +13,6 @@ from torch import nn
 from lightning_precision_guard import (
     PrecisionDivergenceError,
     PrecisionDivergenceWarning,
-    PrecisionGuard,
     Report,
     in_shadow,
 )
@@ -24,6 +23,7 @@ from tests.helpers import (
     guard_warnings,
     loader,
     make_trainer,
+    tf32_guard,
     variance_by_moments,
 )
 
@@ -33,19 +33,19 @@ def steps(guard, stage="train"):
 
 
 def test_default_schedule_doubles_and_then_thins_out():
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     fit(Healthy(), guard, max_steps=513)
     assert steps(guard) == [0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 500]
 
 
 def test_interval_counts_optimizer_steps_under_accumulation():
-    guard = PrecisionGuard(emulate=True, check_every_n_steps=3)
+    guard = tf32_guard(emulate=True, check_every_n_steps=3)
     fit(Healthy(), guard, max_steps=7, accumulate_grad_batches=2)
     assert steps(guard) == [0, 3, 6]
 
 
 def test_check_measures_the_real_loss_against_fp32():
-    model, guard = Healthy(), PrecisionGuard(emulate=True)
+    model, guard = Healthy(), tf32_guard(emulate=True)
     exact, real = model.loss(*next(iter(loader()))).item(), []
     model.on_before_backward = lambda loss: real.append(loss.item())
     fit(model, guard, max_steps=1)
@@ -57,7 +57,7 @@ def test_check_measures_the_real_loss_against_fp32():
 
 @pytest.mark.parametrize(("emulate", "precision"), [(True, "32-true"), (False, "bf16-mixed"), (False, "bf16-true")])
 def test_fault_warns_once_and_health_never(emulate, precision):
-    guard = PrecisionGuard(emulate=emulate)
+    guard = tf32_guard(emulate=emulate)
     (warning,) = fit(FragileFunction(), guard, validate=True, max_epochs=2, precision=precision)
     assert isinstance(warning, PrecisionDivergenceWarning)
     assert "differs from FP32 at step 0" in str(warning)
@@ -69,7 +69,7 @@ def test_fault_warns_once_and_health_never(emulate, precision):
 def test_raise_stops_before_the_step_is_taken():
     model = FragileFunction()
     with pytest.raises(PrecisionDivergenceError, match="variance_by_moments"):
-        fit(model, PrecisionGuard(emulate=True, on_divergence="raise"))
+        fit(model, tf32_guard(emulate=True, on_divergence="raise"))
     assert torch.equal(model.net[0].weight, FragileFunction().net[0].weight)
 
 
@@ -89,7 +89,7 @@ class SlightlyOff(Healthy):
     ("bad_steps", "checked", "warns"), [({8}, [8, 9, 10], False), (range(8, 99), [8, 9, 10], True)]
 )
 def test_moderate_reading_is_followed_up_before_a_warning(bad_steps, checked, warns):
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     told = fit(SlightlyOff(bad_steps), guard, max_steps=14)
     assert steps(guard)[4:] == checked
     assert ["at step 10" in str(warning) for warning in told] == [True] * warns
@@ -103,14 +103,14 @@ def test_verdict_does_not_depend_on_the_units_of_the_loss(scale):
             def loss(self, x, y):
                 return scale * super().loss(x, y)
 
-        guard = PrecisionGuard(emulate=True)
+        guard = tf32_guard(emulate=True)
         fit(Scaled(), guard, validate=True)
         assert guard.report.diverged == warns
         assert (guard.report.checks[0].loss_error > 0.1) == warns
 
 
 def test_tolerances_can_be_loosened():
-    guard = PrecisionGuard(emulate=True, loss_tolerance=0.5, grad_tolerance=0.5)
+    guard = tf32_guard(emulate=True, loss_tolerance=0.5, grad_tolerance=0.5)
     assert fit(SlightlyOff(range(99)), guard) == []
     assert guard.report.checks[0].loss_error == pytest.approx(0.3, abs=0.01)
 
@@ -139,7 +139,7 @@ class FragileValidation(Healthy):
 @pytest.mark.parametrize(("way", "name"), [("value", "spread"), ("object", "spread"), ("only updated", "metric")])
 @pytest.mark.parametrize("stage", ["validate", "test"])
 def test_fault_in_a_logged_value_warns(way, name, stage):
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     with guard_warnings() as told:
         getattr(make_trainer(guard), stage)(FragileValidation(way), loader(1), verbose=False)
     (check,) = guard.report.checks
@@ -148,7 +148,7 @@ def test_fault_in_a_logged_value_warns(way, name, stage):
 
 
 def test_each_validation_loader_is_checked():
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     make_trainer(guard, max_epochs=2).fit(Healthy(), loader(), [loader(2), loader(3)])
     assert steps(guard, "validate") == [3, 3, 7, 7]
 
@@ -162,7 +162,7 @@ def test_near_tie_in_an_accuracy_is_no_alarm():
                 {"share": hits.float().mean(), "percent": 100 * hits.float().mean(), "hits": hits.sum() * 1.0}
             )
 
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     assert fit(Tied(), guard, validate=True, max_epochs=4) == []
     assert guard.report.checks[-1].metric_errors == {"share": 0.5, "percent": 0.5, "hits": 0.5}
 
@@ -172,7 +172,7 @@ def test_count_that_many_samples_change_is_an_alarm():
         def validation_step(self, batch, batch_idx):
             self.log("usage", (torch.arange(8001.0, 8062.0)[:, None] @ torch.ones(1, 1)).unique().numel() / 1000)
 
-    (warning,) = fit(Codes(), PrecisionGuard(emulate=True), validate=True)
+    (warning,) = fit(Codes(), tf32_guard(emulate=True), validate=True)
     assert "usage 0.016, FP32 0.061" in str(warning)
 
 
@@ -184,7 +184,7 @@ def test_value_that_no_seed_fixes_is_no_alarm():
             time.sleep(0.02 if slow else 0.001)
             self.log("seconds", time.perf_counter() - start)
 
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     assert fit(Timed(), guard, validate=True, max_epochs=3) == []
     assert "seconds" in guard.report.checks[-1].metric_errors
 
@@ -195,13 +195,13 @@ def test_noise_drawn_in_16_bits_is_no_alarm():
             hidden = self(x)
             return ((hidden + 3 * torch.randn_like(hidden)) * torch.rand_like(hidden) - y).square().mean()
 
-    guard = PrecisionGuard(check_every_n_steps=1)
+    guard = tf32_guard(check_every_n_steps=1)
     assert fit(Noisy(), guard, precision="bf16-mixed", max_epochs=2) == []
     assert len(guard.report.checks) == 8
 
 
 def test_gradient_that_any_rounding_moves_is_no_alarm():
-    model, guard = Healthy(), PrecisionGuard()
+    model, guard = Healthy(), tf32_guard()
     model.net = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU()) for _ in range(16)))
     assert fit(model, guard, precision="bf16-mixed") == []
     assert max(check.grad_error for check in guard.report.checks) > 0.3
@@ -214,7 +214,7 @@ def test_error_in_a_check_is_a_skip_and_an_unchecked_run_says_so():
                 raise KeyError("not here")
             return super().loss(x, y)
 
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     skipped, unchecked = fit(Shy(), guard)
     (reason,) = guard.report.skipped
     assert re.match(r"a replay raised KeyError: 'not here' at test_shadow.py:\d+\. .*if not in_shadow", reason)
@@ -227,7 +227,7 @@ def test_step_that_reads_an_iterator_is_skipped():
         def training_step(self, dataloader_iter):
             return self.loss(*next(dataloader_iter)[0])
 
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     fit(Iterating(), guard)
     assert "dataloader_iter" in guard.report.skipped[0]
     assert guard.report.checks == []
@@ -253,7 +253,7 @@ class BreaksLate(Healthy):
 @pytest.mark.parametrize("reaction", ["warn", "raise"])
 @pytest.mark.parametrize("every", [1, 100])
 def test_exception_caused_by_precision_is_explained_and_still_raised(reaction, every):
-    guard = PrecisionGuard(emulate=True, check_every_n_steps=every, on_divergence=reaction)
+    guard = tf32_guard(emulate=True, check_every_n_steps=every, on_divergence=reaction)
     with guard_warnings() as told, pytest.raises(torch.linalg.LinAlgError):
         make_trainer(guard).fit(BreaksLate(factorise), loader())
     assert "precision is the cause" in str(told[-1])
@@ -264,11 +264,11 @@ def test_explanation_does_not_replace_the_exception_when_warnings_are_errors():
     with warnings.catch_warnings():
         warnings.simplefilter("error", PrecisionDivergenceWarning)
         with pytest.raises(torch.linalg.LinAlgError):
-            make_trainer(PrecisionGuard(emulate=True)).fit(BreaksLate(factorise), loader())
+            make_trainer(tf32_guard(emulate=True)).fit(BreaksLate(factorise), loader())
 
 
 def test_nan_caused_by_precision_is_explained_between_checks():
-    guard = PrecisionGuard(emulate=True, check_every_n_steps=100)
+    guard = tf32_guard(emulate=True, check_every_n_steps=100)
     (warning,) = fit(BreaksLate(root), guard)
     assert "at step 3" in str(warning)
     assert "precision is the cause" in str(warning)
@@ -276,7 +276,7 @@ def test_nan_caused_by_precision_is_explained_between_checks():
 
 
 def test_failure_that_fp32_shares_is_not_blamed_on_precision():
-    guard = PrecisionGuard(emulate=True, check_every_n_steps=100)
+    guard = tf32_guard(emulate=True, check_every_n_steps=100)
     assert fit(BreaksLate(lambda x: x * math.nan), guard) == []
     with guard_warnings() as told, pytest.raises(IndexError):
         make_trainer(guard).fit(BreaksLate(lambda x: x[99]), loader())
@@ -284,7 +284,7 @@ def test_failure_that_fp32_shares_is_not_blamed_on_precision():
 
 
 def test_divergence_saves_the_report_in_the_loggers_folder(tmp_path):
-    guard, logger = PrecisionGuard(emulate=True), CSVLogger(tmp_path)
+    guard, logger = tf32_guard(emulate=True), CSVLogger(tmp_path)
     (warning,) = fit(FragileFunction(), guard, logger=logger)
     path = tmp_path / "lightning_logs" / "version_0" / "precision_report.json"
     assert str(path) in str(warning)
@@ -295,14 +295,14 @@ def test_divergence_saves_the_report_in_the_loggers_folder(tmp_path):
 def test_failed_write_does_not_stop_training(tmp_path):
     logger = CSVLogger(tmp_path, version=0)
     (tmp_path / "lightning_logs" / "version_0" / "precision_report.json").mkdir(parents=True)
-    (warning,) = fit(FragileFunction(), PrecisionGuard(emulate=True), logger=logger)
+    (warning,) = fit(FragileFunction(), tf32_guard(emulate=True), logger=logger)
     assert "could not be written" in str(warning)
 
 
 def test_transformer_engine_is_not_replayed():
     from lightning.pytorch.plugins import Precision
 
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     fit(Healthy(), guard, plugins=[type("TransformerEnginePrecision", (Precision,), {})()])
     assert guard.report.checks == []
     assert ["FP8" in reason for reason in guard.report.skipped] == [True]
@@ -311,7 +311,7 @@ def test_transformer_engine_is_not_replayed():
 def test_a_remote_log_folder_gets_the_report():
     logger = CSVLogger("memory://runs", version=0)
     try:
-        [warning] = fit(FragileFunction(), guard := PrecisionGuard(emulate=True), logger=logger)
+        [warning] = fit(FragileFunction(), guard := tf32_guard(emulate=True), logger=logger)
         path = "memory://runs/lightning_logs/version_0/precision_report.json"
         assert path in str(warning)
         assert Report.load(path).culprits == guard.report.culprits != []
@@ -327,6 +327,6 @@ def test_a_view_of_a_weight_that_validation_has_cached_costs_no_check():
         def loss(self, x, y):
             return super().loss(x, y) * len(self.cache)
 
-    guard = PrecisionGuard(emulate=True, check_every_n_steps=1)
+    guard = tf32_guard(emulate=True, check_every_n_steps=1)
     fit(Caches(), guard, validate=True, max_epochs=2, num_sanity_val_steps=1)
     assert [check.step for check in guard.report.checks if check.stage == "train"] == list(range(8))

@@ -10,13 +10,24 @@ import torch
 from torch.utils.data import DataLoader
 from torchmetrics.clustering import DaviesBouldinScore
 
-from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, in_shadow
+from lightning_precision_guard import PrecisionGuard, in_shadow
+from lightning_precision_guard._flags import probe
 from tests.fabric import loops
-from tests.helpers import Healthy, batch, fit, guard_warnings, loader, make_trainer, variance_by_moments
+from tests.helpers import (
+    Healthy,
+    batch,
+    fit,
+    guard_warnings,
+    loader,
+    make_trainer,
+    tf32_guard,
+    tf32_plugin,
+    variance_by_moments,
+)
 
 
 def guarded(**options):
-    return PrecisionGuard(emulate=True, **options)
+    return tf32_guard(emulate=True, **options)
 
 
 def same_weights(first, second):
@@ -51,7 +62,7 @@ def test_a_marked_forward_method_under_fabric():
         def generate(self, x):
             return variance_by_moments(self(x))
 
-    with PrecisionGuardPlugin(emulate=True) as guard, guard_warnings() as told:
+    with tf32_plugin(emulate=True) as guard, guard_warnings() as told:
         model = loops.make_fabric(guard).setup(Generating())
         model.mark_forward_method("generate")
         model.generate(batch()[0])
@@ -162,7 +173,7 @@ def test_an_optimizer_that_cannot_be_replayed_is_named_as_unchecked():
 
 
 def test_an_optimizer_under_fabric():
-    with PrecisionGuardPlugin(emulate=True, on_divergence="pin") as guard, guard_warnings() as told:
+    with tf32_plugin(emulate=True, on_divergence="pin") as guard, guard_warnings() as told:
         fabric, network = loops.make_fabric(guard), loops.network()
         loops.train(fabric, *fabric.setup(network, Centring(network.parameters(), 1, 3001.0)), steps=6)
     assert ["the optimizer's update" in str(warning) for warning in told] == [True]
@@ -233,7 +244,10 @@ def test_the_closing_line_says_what_was_covered(caplog):
     assert guard.report.unchecked == []
 
 
-def test_a_step_between_checks_makes_few_python_calls():
+@pytest.mark.parametrize(("options", "most"), [({"policy": "tf32", "on_divergence": "warn"}, 1.025), ({}, 1.04)])
+def test_a_step_between_checks_makes_few_python_calls(options, most, monkeypatch):
+    monkeypatch.setattr(probe, "has_tf32", lambda device: True)  # As on a GPU, where the guard is ready to cure.
+
     def calls(callback):
         counts = Counter()
 
@@ -246,4 +260,4 @@ def test_a_step_between_checks_makes_few_python_calls():
         make_trainer(Counting(), callback).fit(Healthy(), DataLoader([batch()] * 48, None))
         return counts["call"]
 
-    assert calls(PrecisionGuard()) <= 1.02 * calls(L.Callback())
+    assert calls(PrecisionGuard(**options)) <= most * calls(L.Callback())

@@ -50,6 +50,7 @@ def train(case, format, device="cpu", seed=0, nudge=0, lowers=True, **options):
     emulate = format == "tf32" and device == "cpu"
     options = {
         "policy": "fp32" if format == "fp32" else "tf32",
+        "on_divergence": "warn",
         "check_every_n_steps": getattr(case, "CHECK_EVERY", "auto"),
         **options,
     }

@@ -4,21 +4,29 @@ import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 
 from ..._flags.autocast import autocast_dtype
 from ..._monitor.monitor import Monitor
+from ..._monitor.step_start import RealStep
 from ..._replay.current import in_shadow
+from ..._replay.recording import loss_in
 from ..._replay.step import Step
 from ..._strict import strict_state
 from ..._strict.region import call_strictly
-from ..._utils.torch_private import current_backward_id, dispatch_modes, is_tracing, is_transformed
+from ..._utils.torch_private import current_backward_id, dispatch_modes, graph_nodes, is_tracing, is_transformed
 from .. import common
 from .registry import SetupRegistry
 from .step_counter import StepCounter
 from .step_limit import StepLimit
+
+_WATCHED = "lightning_precision_guard.watched"
+"""A key in the metadata of the autograd node of a watched function's loss."""
+_NEAREST_NODES = 64
+"""A loop may scale and add up watched losses before backward. That takes only a few operations."""
 
 
 class _Thread(threading.local):
@@ -26,7 +34,8 @@ class _Thread(threading.local):
 
     in_watched_call = False
     module: Any = None
-    describe: Callable[[], Step] | None = None
+    real_step: RealStep | None = None
+    has_run_backward = False
 
 
 _thread = _Thread()
@@ -54,6 +63,13 @@ def _is_recorded() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def _is_watched(loss: Any) -> bool:
+    """Return whether a loss is that of a watched function, or was made from one."""
+    if not isinstance(loss, torch.Tensor):
+        return False
+    return any(_WATCHED in node.metadata for node in islice(graph_nodes([loss]), _NEAREST_NODES))
+
+
 class CallChecker:
     """Numbers the calls of a Fabric loop as steps, and describes them to the monitor."""
 
@@ -61,6 +77,7 @@ class CallChecker:
         self._monitor, self.registry, self.counter = monitor, SetupRegistry(), StepCounter()
         self.fabric: Any = None
         self.limit = StepLimit()
+        self._has_used_autocast = False
 
     @property
     def in_watched_call(self) -> bool:
@@ -68,30 +85,31 @@ class CallChecker:
 
     def make(self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool) -> Any:
         """Run a watched function, after its check. If it fails, find out whether precision is the cause."""
-        describe, run = self.check_if_due(function, args, kwargs, is_strict), self._monitor.run
+        real_step, run = self.check_if_due(function, args, kwargs, is_strict), self._monitor.run
 
         def attempt() -> Any:
             with run.flags_for(stage_of_call()) if run and not strict_state.strict_now() else nullcontext():
                 return call_strictly(function, args, kwargs) if is_strict else function(*args, **kwargs)
 
         try:
-            _thread.in_watched_call, _thread.describe = True, describe
-            result = self._monitor.take(attempt, (args, kwargs), describe)
-            self.watch_loss(result)
+            _thread.in_watched_call = True
+            _thread.real_step = real_step
+            _thread.has_run_backward = False
+            result = self._monitor.take(attempt, (args, kwargs), real_step)
+            self._watch_result(result)
         except Exception as failure:
             self._explain(failure)
             raise
         finally:
-            _thread.in_watched_call, _thread.describe = False, None
+            _thread.in_watched_call = False
+            _thread.real_step = None
         return result
 
-    def call_module(
-        self, wrapper: Any, attempt: Callable[[], Any], arguments: Any, describe: Callable[[], Step] | None
-    ) -> Any:
+    def call_module(self, wrapper: Any, attempt: Callable[[], Any], arguments: Any, real_step: RealStep | None) -> Any:
         """Run a set-up module whose call has had its check."""
         outer, _thread.module = _thread.module, wrapper
         try:
-            return self._monitor.take(attempt, arguments, describe)
+            return self._monitor.take(attempt, arguments, real_step)
         finally:
             _thread.module = outer
 
@@ -99,10 +117,24 @@ class CallChecker:
         return _thread.module is wrapper
 
     @torch.compiler.disable
-    def watch_loss(self, result: Any) -> None:
-        """For what a watched function returns, or runs backward from."""
-        if _thread.describe and not in_shadow():
-            self._monitor.after_step(result, _thread.describe)
+    def _watch_result(self, result: Any) -> None:
+        if (loss := loss_in(result)) is not None and loss.grad_fn is not None:
+            node: Any = loss.grad_fn
+            node.metadata[_WATCHED] = True
+        if _thread.real_step and not _thread.has_run_backward:
+            self._monitor.watch_loss(result, _thread.real_step, self.counter.step)
+
+    @torch.compiler.disable
+    def before_backward(self, loss: Any) -> None:
+        """Look at the loss now, if its watched function has yet to return or it comes from none."""
+        if in_shadow():
+            return
+        self._monitor.note_update()
+        if _thread.real_step:
+            _thread.has_run_backward = True
+            self._monitor.watch_loss(loss, _thread.real_step, self.counter.step)
+        elif not (_thread.in_watched_call or _is_watched(loss)):
+            self._monitor.watch_unwatched_loss(loss, self.counter.step, self._has_used_autocast)
 
     @torch.compiler.disable
     def stop_at_limit(self) -> None:
@@ -126,14 +158,14 @@ class CallChecker:
 
     @torch.compiler.disable
     def _explain(self, failure: Exception) -> None:
-        if _thread.describe and self._monitor.run:
-            self._monitor.on_error(failure, _thread.describe())
+        if _thread.real_step and self._monitor.run:
+            self._monitor.on_error(failure, _thread.real_step.describe())
 
     @torch.compiler.disable
     def check_if_due(
         self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool, module_name: str | None = None
-    ) -> Callable[[], Step] | None:
-        """Returns what describes the call, if calls like it are watched. ``module_name`` is for a set-up module."""
+    ) -> RealStep | None:
+        """Check a call if that is due, and return it if it is watched. ``module_name`` is for a set-up module."""
         monitor, run, counter, trains = self._monitor, self._monitor.run, self.counter, torch.is_grad_enabled()
         stage = stage_of_call()
         stream = f"{stage} {module_name or name_of(function)}"
@@ -151,7 +183,9 @@ class CallChecker:
         half = autocast_dtype()
         if is_strict or strict_state.strict_now() or not monitor.watches(stage):
             return None
-        if not trains:
+        if trains:
+            self._has_used_autocast = half is not None
+        else:
             is_first = counter.is_evaluation_due(stream, run.options.check_every_n_steps, monitor.is_validation_due)
 
         def describe() -> Step:
@@ -167,4 +201,4 @@ class CallChecker:
             return common.with_uncast(step, monitor.casts) if monitor.takes_whole_steps else step
 
         monitor.before_step(stage, stream, counter.step, is_first, describe)
-        return describe
+        return RealStep(describe)

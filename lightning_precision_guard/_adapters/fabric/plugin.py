@@ -69,7 +69,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
 
     def __init__(
         self,
-        policy: str | Policy = "tf32",
+        policy: str | Policy = "auto",
         precision: str | int = "32-true",
         *,
         strict_stages: str | Sequence[str] | None = (),
@@ -81,7 +81,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         loss_tolerance: float | str | None = None,
         grad_tolerance: float | str | None = None,
         metric_tolerance: float | bool | str | Mapping[str, float | bool | str] | None = None,
-        on_divergence: str = "warn",
+        on_divergence: str = "auto",
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,

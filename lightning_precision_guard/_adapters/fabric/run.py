@@ -11,8 +11,8 @@ from torch import nn
 
 from ..._monitor.context import RunContext
 from ..._monitor.monitor import Monitor
+from ..._monitor.step_start import RealStep
 from ..._replay.current import in_shadow
-from ..._replay.step import Step
 from ..._replay.stubs import no_op_step
 from ..._strict import strict_state
 from ..._strict.region import call_strictly, strict_fp32
@@ -118,6 +118,7 @@ class FabricRun:
         if not (all_ranks_come or context.ranks.try_barrier("start", patient=True)):
             context.ranks = context.ranks.local()
         context.near, context.is_own_loop = self.watched, True
+        context.optimizers = lambda: self._calls.registry.optimizers
         context.around_logging = lightning_private.keeping_row_count
         self._calls.limit.start(context.launch, self._calls.counter.step)
         self._knows_modules = False
@@ -131,8 +132,8 @@ class FabricRun:
         """No method of the precision plugin spans the call, as one must that is to make it again."""
         if torch.compiler.is_compiling() or in_shadow() or self._calls.in_watched_call or not self._owns(wrapper):
             return forward(wrapper, *args, **kwargs)
-        describe = self._before_module_call(wrapper, args, kwargs)
-        return self._calls.call_module(wrapper, partial(forward, wrapper, *args, **kwargs), (args, kwargs), describe)
+        real_step = self._before_module_call(wrapper, args, kwargs)
+        return self._calls.call_module(wrapper, partial(forward, wrapper, *args, **kwargs), (args, kwargs), real_step)
 
     def _watch_method(self, wrapper: Any, name: str) -> None:
         if self.monitor.run and self._owns(wrapper) and lightning_private.calls_directly(wrapper):
@@ -206,8 +207,7 @@ class FabricRun:
         return stock(optimizer)
 
     def pre_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
-        self.monitor.note_update()
-        self._calls.watch_loss(loss)  # A watched function may go on to step the optimizer itself.
+        self._calls.before_backward(loss)
         return stock(loss, module)
 
     def _flags_for(self, stage: str) -> AbstractContextManager[None]:
@@ -227,7 +227,8 @@ class FabricRun:
             return stock(*args, **kwargs)
 
     def post_backward(self, stock: Callable[..., Any], loss: Any, module: Any) -> Any:
-        if not self._calls.counter.follows_optimizer:  # The guard will not be shown the optimizer's step.
+        # The guard may not be shown the optimizer's step, and `clip_gradients` raises for a gradient that is NaN.
+        if not self._calls.counter.follows_optimizer or self.monitor.options.cures:
             self._calls.settle()
         return stock(loss, module)
 
@@ -278,9 +279,7 @@ class FabricRun:
         return hooks.inputs_for(stock, data, self._is_mixed, self._is_strict_call())
 
     @torch.compiler.disable
-    def _before_module_call(
-        self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[], Step] | None:
+    def _before_module_call(self, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RealStep | None:
         if self._calls.registry.add_wrapper(wrapper):
             self._knows_modules = False
         self._discover_modules()

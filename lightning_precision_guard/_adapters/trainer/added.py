@@ -61,8 +61,7 @@ class AddedGuard(_Added, PrecisionGuard):
             super().setup(trainer, pl_module, stage)
 
     def state_dict(self) -> dict[str, Any]:
-        saved = self._monitor.saved
-        return super().state_dict() if saved.pins or saved.fell_back else {}
+        return super().state_dict() if self._monitor.saved.has_cure else {}
 
 
 class StepLimit(_Added):

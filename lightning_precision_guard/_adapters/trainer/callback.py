@@ -33,9 +33,12 @@ class AnyCallback(Callback, _StandaloneCallback):
 class PrecisionGuard(AnyCallback):
     """Sets the float32 precision policy, keeps marked code in strict FP32, and warns when a run differs from FP32.
 
+    By default it turns TF32 on for the training step, and turns it off again if it does harm.
+
     Args:
-        policy: "tf32" (or "high"), "tf32-train" (FP32 outside the training step), "fp32" (or "highest"), "medium",
-            "inherit", or a Policy with matmul and conv apart.
+        policy: "auto", "tf32-train" (FP32 outside the training step), "tf32" (or "high"), "fp32" (or "highest"),
+            "medium", "inherit", or a Policy with matmul and conv apart. "auto" is "tf32-train", except that a switch
+            which the program has itself turned off stays off.
         strict_stages: Stages to run in strict FP32, of "train", "validate", "test", "predict", "transfer",
             "optimizer" and "epoch_end".
         strict_modules: Names or globs of submodules to run in strict FP32, torchmetrics objects included.
@@ -48,7 +51,8 @@ class PrecisionGuard(AnyCallback):
         grad_tolerance: The same for the gradient. The default is 0.1 for TF32 and 0.3 for 16-bit types.
         metric_tolerance: The same for values logged in validation and test steps. The default is 0.05. It also takes
             "off", or a mapping from names or globs, such as {"val_ece": "off", "val_*": 0.02}.
-        on_divergence: "warn", "raise", "fallback" (all strict from there on) or "pin" (only the lines at fault).
+        on_divergence: "auto" (warn, and withdraw the policy's TF32 where that cures), "warn", "raise", "fallback" (all
+            strict from there on) or "pin" (only the lines at fault).
         emulate: Whether to make this device behave like a GPU that has TF32.
         enabled: With False the guard does nothing.
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
@@ -59,7 +63,7 @@ class PrecisionGuard(AnyCallback):
 
     def __init__(
         self,
-        policy: str | Policy = "tf32",
+        policy: str | Policy = "auto",
         *,
         strict_stages: str | Sequence[str] | None = (),
         strict_modules: str | Sequence[str | int] | None = (),
@@ -70,7 +74,7 @@ class PrecisionGuard(AnyCallback):
         loss_tolerance: float | str | None = None,
         grad_tolerance: float | str | None = None,
         metric_tolerance: float | bool | str | Mapping[str, float | bool | str] | None = None,
-        on_divergence: str = "warn",
+        on_divergence: str = "auto",
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,

@@ -3,18 +3,21 @@
 import inspect
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ..._monitor.monitor import Monitor
 from ..._monitor.run import PrecisionRun
-from ..._replay.current import in_shadow
+from ..._monitor.step_start import RealStep
+from ..._replay.current import in_shadow, thread
 from ..._replay.step import Step
 from ..._strict import strict_state
 from ..._strict.region import is_marked
+from ..._utils.force_eager import outside_dynamo
 from ..._utils.patching import wrap
 from .. import common, lightning_private
 from .batches import RawBatches
@@ -35,13 +38,15 @@ class TrainerRun:
         self._expected = self._knows_epoch = self.is_manual = False
         self._last_training_step, self._stage, self._was_checked = -1, main_stage, False
         self._batches: RawBatches | None = None
-        self._cures = monitor.options.cures
+        self._switches_flags = monitor.options.switches_flags
         # Kept here, as each of the Trainer's properties would cost every step some Python calls.
         self._number, self._optimizers, self._scaler = 0, list[Any](), None
+        self._has_run_backward = False
+        """Whether the step has called ``manual_backward``, where its loss was looked at."""
         self._started: set[str] = set()
         """The loaders that have given a batch in this loop."""
-        self.in_flight: Callable[[], Step] | None = None
-        """Describes the real step, until its batch ends."""
+        self.in_flight: RealStep | None = None
+        """The real step, until its batch ends."""
         self._undo = monitor.open()
         lightning_private.on_any_exception(trainer, self._undo, self._abort)
         self._early_marks = self._undo.enter_context(ExitStack())
@@ -71,18 +76,20 @@ class TrainerRun:
         self._early_marks.close()
         context = common.context_for_owner(trainer, plugin, [self._module])
         context.mirror = self._mirror
+        context.root_folder = trainer.default_root_dir
+        context.optimizers = lambda: trainer.optimizers
         # A marked step makes its whole stage strict, which also covers the metrics' `compute` at its end.
         marked = [stage for stage, name in _METHODS.items() if is_marked(getattr(self._module, name))]
         strict_stages = tuple(dict.fromkeys((*monitor.options.strict_steps, *marked)))
         monitor.begin(context, self.main_stage, trainer.current_epoch, self._step_number, strict_stages)
-        if strict_stages or monitor.options.cures or monitor.saved.fell_back:
+        if strict_stages or monitor.options.pins_or_falls_back or monitor.saved.fell_back:
             wrap(self._undo, plugin, "forward_context", _forward_context)
-        if monitor.options.switches_flags:
-            self._switch_flags()
         for stage in _METHODS:
             wrap(self._undo, trainer.strategy, _METHODS[stage], partial(self._step, stage))
-        if run := monitor.run:
-            self._watch_beside_steps(run)
+        assert monitor.run is not None
+        if self._switches_flags:
+            self._switch_flags(monitor.run)
+        self._watch_beside_steps(monitor.run)
 
     def _watch_beside_steps(self, run: PrecisionRun) -> None:
         trainer, casts_batches = self._trainer, run.context.casts_weights
@@ -116,9 +123,11 @@ class TrainerRun:
         return self._monitor.wants_raw_batch(self._stage, stream, self._step_number, is_first)
 
     def before_update(self, optimizer: Any) -> None:
+        if is_dynamo_compiling():
+            outside_dynamo(self.before_update, optimizer)
+            return
         self._monitor.settle()
-        if self._cures:
-            self._monitor.note_update()
+        self._monitor.note_update()
         if beside := self._monitor.beside:
             beside.before_update(optimizer, self._optimizers, self._scaler, self._number, self._describe_work)
 
@@ -142,17 +151,18 @@ class TrainerRun:
         step, uncast = self._batches.with_hooks(describe()) if self._batches else (describe(), {})
         return common.with_uncast(step, self._monitor.casts, uncast) if self._monitor.takes_whole_steps else step
 
-    def _switch_flags(self) -> None:
-        """The optimizer calls the step through its closure, and a manual step calls the optimizer. So these nest."""
-        strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
-        parts = [(strategy, name, stage) for stage, name in _METHODS.items()]
-        parts += [(plugin, "backward", "train"), (plugin, "optimizer_step", "optimizer")]
-        for owner, name, stage in (*parts, (strategy, "batch_to_device", "transfer")):
-            wrap(self._undo, owner, name, partial(self._with_flags, stage))
+    def _switch_flags(self, run: PrecisionRun) -> None:
+        """Give the parts of a batch beside the step their own flags, where the flags around them would be wrong.
 
-    def _with_flags(self, stage: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._monitor.run.flags_for(stage) if self._monitor.run and not in_shadow() else nullcontext():
-            return method(*args, **kwargs)
+        The optimizer calls the step through its closure, and a manual step calls the optimizer. So these nest.
+        """
+        strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
+        has_strict_parts = run.options.strict_steps != run.options.strict_stages
+        wrap(self._undo, plugin, "backward", partial(run.call_with_flags, "train"))
+        if has_strict_parts or not self._module.automatic_optimization:
+            wrap(self._undo, plugin, "optimizer_step", partial(run.call_with_flags, "optimizer"))
+        if has_strict_parts:
+            wrap(self._undo, strategy, "batch_to_device", partial(run.call_with_flags, "transfer"))
 
     @property
     def _step_number(self) -> int:
@@ -175,9 +185,12 @@ class TrainerRun:
 
     def _step(self, stage: str, real_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Stands for the strategy's step: after all batch hooks, and outside Lightning's autocast."""
+        if is_dynamo_compiling():  # A compiled optimizer calls the step through its closure.
+            return outside_dynamo(self._step, stage, real_step, *args, **kwargs)
         monitor = self._monitor
         if self._expected and (run := monitor.run):
             self._expected, trains = False, stage == "train"
+            self._has_run_backward = False
             self._number = number = lightning_private.logging_step(self._trainer)
             run.watch_flags(number)
             if trains and not self._knows_epoch:  # A resume may skip the epoch's start.
@@ -193,13 +206,15 @@ class TrainerRun:
                     is_first = self._batch_index == 0 and monitor.is_validation_due(stream, number, self._is_ending())
                     monitor.before_step(stage, stream, number, is_first, whole)
                     self._was_checked |= is_first
-                self.in_flight = describe
-        if self._cures and not in_shadow():
-            result = monitor.take(partial(real_step, *args, **kwargs), args, self.in_flight)
-        else:
-            result = real_step(*args, **kwargs)
-        if self.in_flight:
-            monitor.after_step(result, self.in_flight)
+                self.in_flight = RealStep(describe)
+        if thread.replaying or monitor.run is None:
+            return real_step(*args, **kwargs)
+        attempt = partial(real_step, *args, **kwargs)
+        if self._switches_flags:
+            attempt = partial(monitor.run.call_with_flags, stage, attempt)
+        result = monitor.take(attempt, args, self.in_flight)
+        if self.in_flight and not self._has_run_backward:
+            monitor.watch_loss(result, self.in_flight, self._number)
         return result
 
     def _is_ending(self) -> bool:
@@ -210,13 +225,14 @@ class TrainerRun:
 
     def before_manual_backward(self, loss: Any) -> None:
         self._monitor.note_update()
+        self._has_run_backward = True
         if self.in_flight:
-            self._monitor.after_step(loss, self.in_flight)
+            self._monitor.watch_loss(loss, self.in_flight, self._number)
 
     def _abort(self, failure: BaseException | None) -> None:
         try:
             if failure is not None and self.in_flight and self._monitor.run:
-                self._monitor.on_error(failure, self.in_flight())
+                self._monitor.on_error(failure, self.in_flight.describe())
         finally:
             self.in_flight = None
             self._monitor.close(completed=False)

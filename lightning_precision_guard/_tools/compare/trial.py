@@ -133,8 +133,8 @@ class Trial:
                 self._score()  # A short fit may end before its first validation.
         return guard.report
 
-    def _guard(self, policy: Policy, **options: Any) -> PrecisionGuard:
-        guard = PrecisionGuard(policy, emulate=self.emulated, **options)
+    def _guard(self, policy: Policy, on_divergence: str = "warn", **options: Any) -> PrecisionGuard:
+        guard = PrecisionGuard(policy, emulate=self.emulated, on_divergence=on_divergence, **options)
         others = [callback for callback in self.trainer.callbacks if not isinstance(callback, PrecisionGuard)]
         self.trainer.callbacks = [guard, *others]
         return guard

@@ -1,5 +1,6 @@
-"""``precision-guard demo``: one small model, trained four times."""
+"""``precision-guard demo``: one small model, trained five times."""
 
+import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,15 +28,16 @@ class Variant:
     name: str
     code: str
     """What the user would write, for display."""
-    policy: str = "tf32"
+    policy: str = "auto"
     marked: bool = False
-    on_divergence: str = "warn"
+    on_divergence: str = "auto"
 
 
 VARIANTS = (
     Variant("FP32", 'PrecisionGuard("fp32")', policy="fp32"),
-    Variant("TF32", "PrecisionGuard()"),
-    Variant("TF32, marked", "@strict_fp32 above to_map", marked=True),
+    Variant("TF32, left on", 'PrecisionGuard("tf32", on_divergence="warn")', policy="tf32", on_divergence="warn"),
+    Variant("The default", "PrecisionGuard()"),
+    Variant("TF32, marked", "PrecisionGuard(), and @strict_fp32 above to_map", marked=True),
     Variant("TF32, self-healing", 'PrecisionGuard(on_divergence="pin"), and no edit', on_divergence="pin"),
 )
 
@@ -84,19 +86,20 @@ def run_demo(plot: Path | None = None) -> int:
         return outcome
 
     with without_trace(), quietly("lightning_precision_guard"):
-        reference, harmed, marked, healed = map(show, VARIANTS)
+        outcomes = list(map(show, VARIANTS))
 
-    console.print(_table([reference, harmed, marked, healed]))
+    reference, harmed = outcomes[:2]
+    console.print(_table(outcomes))
     if plot is not None:
         harmed.report.save(plot)
-        console.print(f"The unmarked TF32 run is plotted in {plot}.", soft_wrap=True)
-    surprises = find_surprises(reference, harmed, marked, healed)
+        console.print(f"The run with TF32 left on is plotted in {plot}.", soft_wrap=True)
+    surprises = find_surprises(*outcomes)
     for surprise in surprises:
         console.print(f"Unexpected: {surprise}.", style="red")
     if not surprises:
         console.print(
             f"Under TF32 the run looked fine, and its model missed by {harmed.miss / reference.miss:.0f} times as "
-            "much. One function in FP32 cured it, and the network stayed on TF32."
+            "much. By default the guard turned TF32 off in time. With one function in FP32, the network kept TF32."
         )
     return int(bool(surprises))
 
@@ -116,13 +119,16 @@ def padding_for_tf32(device: torch.device) -> int | None:
     return None
 
 
-def find_surprises(reference: Outcome, harmed: Outcome, marked: Outcome, healed: Outcome) -> list[str]:
+def find_surprises(
+    reference: Outcome, harmed: Outcome, default: Outcome, marked: Outcome, healed: Outcome
+) -> list[str]:
     """Each point at which the runs depart from the story."""
     limit = _HARM * reference.miss
     culprits = [culprit.name.rpartition(".")[2] for culprit in healed.report.culprits]
     story = {
         "TF32 did no harm": harmed.miss > limit,
         "the guard did not warn under TF32": harmed.report.diverged and bool(harmed.warned),
+        "the default guard did not save the run": default.report.diverged and default.miss <= limit,
         "the marked run was not checked, or warned": bool(marked.report.checks) and not marked.warned,
         "marking did not cure the model": marked.miss <= limit,
         f"the guard blamed {culprits or 'nothing'} and not {to_map.__name__}": culprits == [to_map.__name__],
@@ -139,8 +145,8 @@ def train(variant: Variant, device: torch.device, steps: int, *, emulate: bool, 
     guard = PrecisionGuard(
         variant.policy, check_every_n_steps=_CHECK_EVERY, on_divergence=variant.on_divergence, emulate=emulate
     )
-    trainer = bare_trainer(device, steps, guard)
-    with warnings.catch_warnings(record=True) as caught:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
+        trainer = bare_trainer(device, steps, guard, default_root_dir=folder)
         warnings.simplefilter("always", PrecisionDivergenceWarning)
         trainer.fit(model, batches)
 
@@ -148,6 +154,7 @@ def train(variant: Variant, device: torch.device, steps: int, *, emulate: bool, 
     with torch.no_grad(), precision_policy("fp32"):
         miss = (model.cpu()(ranges) - surveyed).norm(dim=1).mean().item()
     warned = [str(warning.message) for warning in caught if issubclass(warning.category, PrecisionDivergenceWarning)]
+    warned = [text.partition("\n  report: ")[0] for text in warned]  # That file has gone with its folder.
     return Outcome(variant.name, guard.report, warned, float(trainer.callback_metrics["loss"]), miss)
 
 
@@ -160,7 +167,7 @@ def _table(outcomes: list[Outcome]) -> Table:
         said = "warned" if report.diverged else "silent"
         reactions = {event.kind for event in report.events}
         if "fallback" in reactions:
-            said = "fell back to FP32"
+            said = "turned TF32 off"
         elif "pin" in reactions:
             said = "pinned " + ", ".join(culprit.name for culprit in report.culprits)
         style = "red" if outcome.miss > _HARM * outcomes[0].miss else ""

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from ..._monitor.launch import Launch, RunRecord
 from ..._options import Options
 from ..._report.files import REPORT_FILE, renderer_for
+from ..._report.summary import passes
 from ..._utils.wording import listed
 from ..entry_points import VARIABLE
 from . import program, variable
@@ -51,7 +52,7 @@ def run_program(
             notes.append(f"report: could not be written ({error})")
             path, code = None, code or _USER_ERROR * bool(report_file)
     print(describe(records, report, options, path), *notes, sep="\n  ", file=sys.stderr)
-    return code or int(check and (report.diverged or not report.checks))
+    return code or int(check and not passes(report))
 
 
 def _unused(flags: Mapping[str, str], records: list[RunRecord]) -> str:

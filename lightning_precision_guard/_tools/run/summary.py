@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
@@ -62,6 +62,9 @@ def describe(records: list[RunRecord], report: Report, options: Options, path: s
     lines = {
         "runs": listed([summary.count(runs[kind], name) for kind, name in _RUNS.items() if runs[kind]] or ["none"]),
         "checks": f"{checks.total()} ({stages})" if checks else f"none, as {_why_no_checks(records, report)}",
+        "diverged": _which_runs(records, lambda record: record.report.diverged),
+        "loss unchecked": _which_runs(records, lambda record: summary.lacks_loss_check(record.report)),
+        "TF32 withdrawn": _withdrawals(records),
         "kept in FP32": ", ".join(_each_once(record.in_force for record in records)),
         "skipped": "; ".join(report.skipped),
         "unchecked": "; ".join(report.unchecked),
@@ -73,6 +76,35 @@ def describe(records: list[RunRecord], report: Report, options: Options, path: s
     }
     told = (f"{name}: {text}" for name, text in lines.items() if text)
     return "\n  ".join([f"precision-guard: {summary.verdict(report)}", *told])
+
+
+def _which_runs(records: list[RunRecord], is_meant: Callable[[RunRecord], bool]) -> str:
+    """Count and name some runs, as in "2 of 5 fits: fit 1 (Net), fit 4 (Net)". A lone run needs no name."""
+    totals = Counter[tuple[int, str]]()
+    found: dict[str, dict[int, RunRecord]] = {}
+    for record in sorted(records, key=lambda record: record.rank):
+        totals[record.rank, record.kind] += 1
+        if is_meant(record):
+            found.setdefault(record.kind, {}).setdefault(totals[record.rank, record.kind], record)
+    if len(records) == len({record.rank for record in records}):
+        return ""
+    parts = []
+    for kind, by_number in found.items():
+        total = max(amount for (_, counted_kind), amount in totals.items() if counted_kind == kind)
+        names = (_name_of(by_number[number], number) for number in sorted(by_number))
+        parts.append(f"{len(by_number)} of {summary.count(total, _RUNS[kind])}: {', '.join(names)}")
+    return "; ".join(parts)
+
+
+def _name_of(record: RunRecord, number: int) -> str:
+    details = ", ".join(filter(None, (record.model, record.report_path)))
+    return f"{_RUNS[record.kind]} {number} ({details})" if details else f"{_RUNS[record.kind]} {number}"
+
+
+def _withdrawals(records: list[RunRecord]) -> str:
+    if not any(record.withdrew_tf32 for record in records):
+        return ""
+    return _which_runs(records, lambda record: record.withdrew_tf32) or "for the rest of the run"
 
 
 def _why_no_checks(records: list[RunRecord], report: Report) -> str:

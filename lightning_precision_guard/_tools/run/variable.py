@@ -1,7 +1,7 @@
 """Reads and writes the value of ``PRECISION_GUARD``."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import yaml
@@ -19,9 +19,13 @@ _EXAMPLE = "Set it to 1, or to options such as policy=tf32-train,on_divergence=p
 def options_in(text: str) -> Options:
     """The options that a value of the variable stands for. Raises ValueError, which names the variable."""
     try:
-        return Options.parse({"policy": "inherit"} | {name: _value(value) for name, value in split(text).items()})
+        given = {name: _value(value) for name, value in split(text).items()}
+        options = Options.parse({"policy": "inherit"} | given)
     except (ValueError, OSError, yaml.YAMLError) as error:
         raise ValueError(f"The environment variable {VARIABLE}={text!r} is not valid: {error}") from None
+    if options.emulate and "on_divergence" not in given:  # A preflight has to see every fault, not only the first.
+        return replace(options, on_divergence="warn")
+    return options
 
 
 def split(text: str) -> dict[str, str]:

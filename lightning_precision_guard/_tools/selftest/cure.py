@@ -1,4 +1,4 @@
-"""Tests that the guard finds the demo's fault, and that marking and pinning each cure it."""
+"""Tests that the guard finds the demo's fault, and that the default, a mark and a pin each cure it."""
 
 from .. import demo
 from .records import Result
@@ -16,7 +16,9 @@ def found_and_cured(target: Target) -> Result:
         demo.train(variant, target.device, _STEPS, emulate=target.emulated, padding=padding)
         for variant in demo.VARIANTS
     ]
-    misses = dict(zip(("FP32", "TF32", "marked", "pinned"), (100 * outcome.miss for outcome in outcomes), strict=True))
+    misses = dict(
+        zip(("FP32", "TF32", "default", "marked", "pinned"), (100 * outcome.miss for outcome in outcomes), strict=True)
+    )
     detail = "the model misses by: " + ", ".join(f"{name} {miss:.0f} cm" for name, miss in misses.items())
     if padding:
         detail += f"; matrix padded to {padding} x {padding}"

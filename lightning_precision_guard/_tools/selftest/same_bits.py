@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import tempfile
 from collections.abc import Iterable
 
 import numpy as np
@@ -52,8 +53,10 @@ def _train(network: str, precision: str, target: Target, shadow: bool) -> tuple[
     model, batches = Regression(NETWORKS[network]()), [sequences() for _ in range(_STEPS)]
     untrained = _bits(model.parameters())
     guard = PrecisionGuard(shadow=shadow, check_every_n_steps=1, emulate=target.emulated)
-    trainer = bare_trainer(target.device, _STEPS, guard, precision="32-true" if precision == "TF32" else precision)
-    trainer.fit(model, iter(batches))
+    with tempfile.TemporaryDirectory() as folder:  # A divergence would leave a report there.
+        word = "32-true" if precision == "TF32" else precision
+        trainer = bare_trainer(target.device, _STEPS, guard, precision=word, default_root_dir=folder)
+        trainer.fit(model, iter(batches))
 
     # Either would make the two runs equal whatever the guard did.
     if _bits(model.parameters()) == untrained or not all(weight.isfinite().all() for weight in model.parameters()):

@@ -1,0 +1,56 @@
+"""Keeps track of the steps that rounded and were never compared with FP32."""
+
+from .._records import Check, Report
+from .._replay.step import Step
+from .._report.summary import UNCHECKED_LOSS, UNWATCHED_LOSS
+
+
+class Coverage:
+    """What the checks of one run have covered. A gap may close, as when only the first check is skipped."""
+
+    def __init__(self, report: Report) -> None:
+        self.has_rounded_training = False
+        self.has_unwatched_loss = False
+        """Whether a loop of the user's has differentiated a loss that no watched function gave."""
+        self._has_compared_loss = False
+        self._had_compared_loss = any(check.stage == "train" and check.loss is not None for check in report.checks)
+        self._compared_streams: set[str] = set()
+        self._stages_of_skipped_streams: dict[str, str] = {}
+        self._listed: list[str] = []
+
+    def note_check(self, step: Step, check: Check) -> None:
+        if step.stage == "train" and step.compares == "outputs":  # The loop may call backward where no guard sees it.
+            self.has_rounded_training = True
+        if not _computes_training_loss(step):
+            self._compared_streams.add(step.stream)
+        elif check.loss_error is not None or (step.compares == "loss" and check.grad_error is not None):
+            self._compared_streams.add(step.stream)
+            self._has_compared_loss = True
+
+    def note_skip(self, step: Step) -> None:
+        if step.stage != "train" or _computes_training_loss(step):
+            self._stages_of_skipped_streams[step.stream] = step.stage
+
+    def write_to(self, report: Report) -> None:
+        """Bring ``report.unchecked`` up to date."""
+        gaps = self._gaps()
+        outdated = [*self._listed, UNCHECKED_LOSS] if self._has_compared_loss else self._listed
+        kept = [text for text in report.unchecked if text in gaps or text not in outdated]
+        report.unchecked = list(dict.fromkeys((*kept, *gaps)))
+        self._listed = gaps
+
+    def _gaps(self) -> list[str]:
+        skipped = self._stages_of_skipped_streams
+        stages = dict.fromkeys(skipped[stream] for stream in skipped if stream not in self._compared_streams)
+        gaps = [f"the {stage} step, whose checks were skipped" for stage in stages if stage != "train"]
+        lacks_loss = self.has_rounded_training and not (self._has_compared_loss or self._had_compared_loss)
+        if self.has_unwatched_loss:
+            gaps.insert(0, UNWATCHED_LOSS)
+        elif "train" in stages or lacks_loss:
+            gaps.insert(0, UNCHECKED_LOSS)
+        return gaps
+
+
+def _computes_training_loss(step: Step) -> bool:
+    """Tell a step or a watched function from a module's call, and from the metrics of a training epoch."""
+    return step.stage == "train" and step.compares in ("loss", "result")

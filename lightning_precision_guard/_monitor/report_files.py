@@ -1,0 +1,73 @@
+"""Writes the files that a divergence leaves: the report and, if asked for, the failing step."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+
+from .._check.divergence import Divergence
+from .._check.failure_file import save_failure
+from .._replay.step import Step
+from .._report.files import REPORT_FILE
+from .._utils.distributed import RankGroup
+from .._utils.errors import describe_error
+from .._utils.io import exists
+from .run import PrecisionRun
+
+
+class ReportFiles:
+    """The files of one run. Each method that saves returns the lines that the warning gets about it."""
+
+    def __init__(self, run: PrecisionRun) -> None:
+        self._run = run
+        self.report_path: str | None = None
+
+    def save_report(self, ranks: RankGroup) -> str:
+        """Save the report on rank 0, or on this rank if it is alone in ``ranks``."""
+        if ranks.is_distributed and ranks.rank != 0:
+            return ""
+        self.report_path = self.report_path or self._choose_report_path()
+        return self.update_report()
+
+    def update_report(self) -> str:
+        """Save the report again, if it has been saved before."""
+        return _attempt("report", self.report_path, self._run.saved.report.save) if self.report_path else ""
+
+    def save_all(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str:
+        """Save the report, and the failing step on the rank that has it. Call it on every rank."""
+        lines = self.save_report(ranks)
+        is_real_step = not (step.sharded or step.title) and divergence.check.step == step.number
+        if self._run.options.save_failure and is_real_step:
+            prefix = ranks.all_gather("folder", self._logger_prefix())[0]
+            path = f"{prefix or ''}precision_failure.pt"
+            line = ""
+            if divergence.check.rank == ranks.rank:
+                line = _attempt("failing step", path, lambda path: save_failure(step.plainer or step, path))
+            lines += "".join(ranks.all_gather("failure file", line))
+        return lines
+
+    def _logger_prefix(self) -> str | None:
+        with suppress(Exception):  # A logger may ask its server for its folder.
+            return self._run.context.file_prefix() if self._run.context.ranks.rank == 0 else None
+        return None
+
+    def _choose_report_path(self) -> str | None:
+        """Choose the logger's folder, or else a name in the root folder that no other run has taken."""
+        if (prefix := self._logger_prefix()) is not None:
+            return prefix + REPORT_FILE
+        context = self._run.context
+        if context.launch and os.path.abspath(context.root_folder) == context.launch.working_folder:
+            return None  # The command saves one report for all runs there.
+        stem, suffix = os.path.splitext(os.path.join(context.root_folder, REPORT_FILE))
+        paths = (f"{stem}-v{version}{suffix}" if version else stem + suffix for version in count())
+        with suppress(OSError):  # The attempt to write will say what is wrong with the folder.
+            return next(path for path in paths if not exists(path))
+        return stem + suffix
+
+
+def _attempt(what: str, path: str, write: Callable[[str], None]) -> str:
+    try:
+        write(path)
+    except Exception as error:
+        return f"\n  {what}: could not be written to {path} ({describe_error(error)})"
+    return f"\n  {what}: {path}"
