@@ -57,7 +57,7 @@ def build(data: str) -> tuple[ForceField, DataLoader, DataLoader]:
 def train(data: str, steps: int, seed: int, shadow: bool) -> tuple[ForceField, Report]:
     L.seed_everything(seed)
     accelerator, emulate = hardware()
-    guard = PrecisionGuard("tf32", shadow=shadow, emulate=emulate)
+    guard = PrecisionGuard("tf32", on_divergence="warn", shadow=shadow, emulate=emulate)
     trainer = L.Trainer(
         callbacks=[guard], accelerator=accelerator, devices=1, max_steps=steps, deterministic=True, **QUIET
     )

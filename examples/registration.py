@@ -3,7 +3,7 @@
 The loss lies in [-1, 0]. It takes a variance as the difference of two convolutions, and PyTorch runs those in TF32
 by default. Needs monai and nibabel: pip install ".[examples]"
 
-python registration.py                       warns of a huge negative loss
+python registration.py                       warns of a huge negative loss, and turns TF32 off
 python registration.py --marked              keeps the loss in [-1, 0]
 python registration.py --on-divergence pin   finds the loss, and keeps it in FP32
 """
@@ -70,7 +70,8 @@ class Registration(L.LightningModule):
 def main(argv: list[str] | None = None) -> tuple[Report, list[float]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--marked", action="store_true", help="compute the loss in strict FP32")
-    parser.add_argument("--on-divergence", default="warn", choices=["warn", "raise", "fallback", "pin"])
+    parser.add_argument("--policy", default="auto", choices=["auto", "tf32", "fp32"])
+    parser.add_argument("--on-divergence", default="auto", choices=["auto", "warn", "raise", "fallback", "pin"])
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
@@ -78,7 +79,7 @@ def main(argv: list[str] | None = None) -> tuple[Report, list[float]]:
     accelerator, emulate = hardware()
 
     guard = PrecisionGuard(
-        "tf32",
+        args.policy,
         strict_modules=["similarity"] if args.marked else [],  # The whole fix, with no edit to MONAI.
         on_divergence=args.on_divergence,
         emulate=emulate,

@@ -1,6 +1,6 @@
 """A VAMPnet learns the slow states of a molecule. TF32 suits its network, and ruins its score.
 
-python vampnet.py DATA                       warns
+python vampnet.py DATA                       warns, and turns TF32 off
 python vampnet.py DATA --marked              is silent
 python vampnet.py DATA --on-divergence pin   finds the score, and keeps it in FP32
 """
@@ -79,7 +79,8 @@ def arguments(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="the folder that holds ala2_coordinates.npy")
     parser.add_argument("--marked", action="store_true", help="compute the score in strict FP32")
-    parser.add_argument("--on-divergence", default="warn", choices=["warn", "raise", "fallback", "pin"])
+    parser.add_argument("--policy", default="auto", choices=["auto", "tf32", "fp32"])
+    parser.add_argument("--on-divergence", default="auto", choices=["auto", "warn", "raise", "fallback", "pin"])
     parser.add_argument("--devices", type=int, default=1, help="number of DDP processes")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
@@ -91,7 +92,7 @@ def main(argv: list[str] | None = None) -> Report:
     L.seed_everything(args.seed)
     accelerator, emulate = hardware(args.devices)
 
-    guard = PrecisionGuard("tf32", on_divergence=args.on_divergence, emulate=emulate)
+    guard = PrecisionGuard(args.policy, on_divergence=args.on_divergence, emulate=emulate)
     trainer = L.Trainer(
         callbacks=[guard],
         accelerator=accelerator,
@@ -103,6 +104,8 @@ def main(argv: list[str] | None = None) -> Report:
     trainer.fit(VAMPnet(marked=args.marked), datamodule=LaggedFrames(args.data))
     if trainer.is_global_zero:
         summarize(guard.report)
+        if "val_score" in trainer.callback_metrics:
+            print(f"Score on held-out frames: {trainer.callback_metrics['val_score']:.3f}.")
     return guard.report
 
 

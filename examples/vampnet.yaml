@@ -9,8 +9,8 @@ data:
   init_args:
     batch_size: 2000
 precision_guard:
-  policy: tf32
-  on_divergence: warn
+  policy: auto
+  on_divergence: auto
 trainer:
   devices: 1
   max_steps: 200

@@ -1,6 +1,6 @@
 """The VAMPnet of vampnet.py, trained by a Fabric loop.
 
-python vampnet_fabric.py DATA            warns
+python vampnet_fabric.py DATA            warns, and turns TF32 off
 python vampnet_fabric.py DATA --marked   is silent
 """
 
@@ -20,7 +20,7 @@ def main(argv: list[str] | None = None) -> Report:
     L.seed_everything(args.seed)
     accelerator, emulate = hardware(args.devices)
 
-    guard = PrecisionGuardPlugin("tf32", on_divergence=args.on_divergence, emulate=emulate)
+    guard = PrecisionGuardPlugin(args.policy, on_divergence=args.on_divergence, emulate=emulate)
     fabric = L.Fabric(plugins=[guard], accelerator=accelerator, devices=args.devices)
 
     @guard.watch

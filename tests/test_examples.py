@@ -52,7 +52,7 @@ def vampnet(request, example, data):
 def test_the_vampnet_warns_unmarked(vampnet):
     with pytest.warns(PrecisionDivergenceWarning, match="(?s)differs from FP32.*vamp_score"):
         report = vampnet(marked=False)
-    assert report.diverged
+    assert report.events[-1].text == "TF32 withdrawn"
 
 
 def test_the_vampnet_is_silent_with_its_score_marked(vampnet, example):
@@ -89,8 +89,14 @@ def registration(example):
 
 def test_registration_warns_of_a_huge_negative_loss(registration):
     with pytest.warns(PrecisionDivergenceWarning, match=r"loss -\d\S*e\+\d\d, FP32 -0\.\d"):
-        _, losses = registration()
+        _, losses = registration("--on-divergence=warn")
     assert min(losses) < -1e6
+
+
+def test_registration_with_a_bare_guard_ends_as_in_fp32(registration):
+    with pytest.warns(PrecisionDivergenceWarning, match="off from here on"):
+        _, losses = registration()
+    assert losses == registration("--policy=fp32")[1]
 
 
 def test_registration_with_a_strict_loss_is_silent_and_in_range(registration):

@@ -16,13 +16,23 @@ import lightning_precision_guard as package
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, Report, emulate_tf32, replay_failure
 from tests.helpers import FragileModule, fit, guard_warnings, make_trainer
 
-STORED = Path(__file__).parent / "released" / "0.1"
-SIGNATURES = json.loads((STORED / "signatures.json").read_text())
+RELEASED = Path(__file__).parent / "released"
+SIGNATURES = [
+    pytest.param(name, parameters, id=f"{path.parent.name}-{name}")
+    for path in sorted(RELEASED.glob("*/signatures.json"))
+    for name, parameters in json.loads(path.read_text()).items()
+]
+CHANGED_DEFAULTS = {("policy", "'tf32'"): "'auto'", ("on_divergence", "'warn'"): "'auto'"}  # See CHANGELOG.md.
+
+
+@pytest.fixture(params=["format_1", "format_2"])
+def stored(request):
+    return RELEASED / request.param
 
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.syspath_prepend(STORED.parent)
+    monkeypatch.syspath_prepend(RELEASED)
     monkeypatch.delitem(sys.modules, "model", raising=False)
     yield import_module("model").Align()
     del sys.modules["model"]
@@ -53,71 +63,72 @@ def assert_stays_pinned(guard, model, **options):
     assert not told
 
 
-def test_report_keeps_every_value(tmp_path):
-    Report.load(STORED / "report.json").save(tmp_path / "again.json")
-    stored, again = (json.loads(path.read_text()) for path in (STORED / "report.json", tmp_path / "again.json"))
-    checks = [check | {"limits": {}} for check in stored["checks"]]
-    assert {key: again[key] for key in stored} == stored | {"version": 2, "checks": checks}
+def test_report_keeps_every_value(stored, tmp_path):
+    Report.load(stored / "report.json").save(tmp_path / "again.json")
+    before, again = (json.loads(path.read_text()) for path in (stored / "report.json", tmp_path / "again.json"))
+    checks = [{"limits": {}} | check for check in before["checks"]]
+    assert {key: again[key] for key in before} == before | {"version": 2, "checks": checks}
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint")
-def test_checkpoint_resumes_with_its_pin(model):
-    guard = PrecisionGuard(emulate=True, on_divergence="pin")
-    assert_stays_pinned(guard, model, ckpt_path=STORED / "pinned.ckpt")
-    assert guard.report.checks[:4] == Report.load(STORED / "report.json").checks
+def test_checkpoint_resumes_with_its_pin(stored, model):
+    guard = PrecisionGuard("tf32", emulate=True, on_divergence="pin")
+    assert_stays_pinned(guard, model, ckpt_path=stored / "pinned.ckpt")
+    assert guard.report.checks[:4] == Report.load(stored / "report.json").checks
 
 
-def test_fabric_checkpoint_brings_its_report_and_pin(model):
-    with PrecisionGuardPlugin(emulate=True, on_divergence="pin") as guard:
+def test_fabric_checkpoint_brings_its_report_and_pin(stored, model):
+    with PrecisionGuardPlugin("tf32", emulate=True, on_divergence="pin") as guard:
         fabric = L.Fabric(accelerator="cpu", plugins=[guard])
-        fabric.load(STORED / "fabric.ckpt", {"model": fabric.setup(model), "guard": guard})
+        fabric.load(stored / "fabric.ckpt", {"model": fabric.setup(model), "guard": guard})
         assert [culprit.target for culprit in guard.report.culprits] == ["nearest"]
         assert guard.report.checks
         assert is_exact(model)
 
 
-def test_failure_file_replays(model):
+def test_failure_file_replays(stored, model):
     with emulate_tf32():
-        report = replay_failure(STORED / "precision_failure.pt", model)
+        report = replay_failure(stored / "precision_failure.pt", model)
     assert [culprit.target for culprit in report.culprits] == ["nearest"]
 
 
-def test_pickled_guard_keeps_its_report_and_runs(model):
-    guard = torch.load(STORED / "guard.pickle", weights_only=False)
-    assert guard.report.checks == Report.load(STORED / "report.json").checks
-    assert [pin["scope"]["target"] for pin in guard.state_dict()["pins"]] == ["nearest"]
+def test_pickled_guard_keeps_its_report_and_runs(stored, model):
+    guard = torch.load(stored / "guard.pickle", weights_only=False)
+    assert guard.report.checks == Report.load(stored / "report.json").checks
+    [pin] = guard.state_dict()["pins"]
+    assert pin["scope"]["target"] == {"format_1": "nearest", "format_2": "model.Nearest.forward"}[stored.name]
     with pytest.warns(package.PrecisionDivergenceWarning, match="pinned nearest"):
         make_trainer(guard).fit(model)
 
 
 @pytest.mark.parametrize(("name", "checks", "step"), [("plugin", 4, 7), ("plugin_unused", 0, 0)])
 def test_pickled_plugin_keeps_its_state_and_runs(model, name, checks, step):
-    with torch.load(STORED / f"{name}.pickle", weights_only=False) as guard:
+    with torch.load(RELEASED / "format_1" / f"{name}.pickle", weights_only=False) as guard:
         assert (len(guard.report.checks), guard.state_dict()["step"]) == (checks, step)
         L.Fabric(accelerator="cpu", plugins=[guard]).setup(model)
         assert guard.precision == "bf16-mixed"
 
 
-def test_pickled_module_keeps_its_mark(model):
-    assert is_exact(torch.load(STORED / "marked_module.pickle", weights_only=False))
+def test_pickled_module_keeps_its_mark(stored, model):
+    assert is_exact(torch.load(stored / "marked_module.pickle", weights_only=False))
 
 
-def test_dumped_config_builds_the_guard(model, monkeypatch):
+def test_dumped_config_builds_the_guard(stored, model, monkeypatch):
     from lightning.pytorch.cli import LightningCLI
 
     yaml = pytest.importorskip("yaml")
     monkeypatch.setattr(sys, "argv", ["train"])
-    callbacks = yaml.safe_load((STORED / "cli_config.yaml").read_text())["trainer"]["callbacks"]
+    callbacks = yaml.safe_load((stored / "cli_config.yaml").read_text())["trainer"]["callbacks"]
     cli = LightningCLI(type(model), args={"trainer": {"callbacks": callbacks, "logger": False}}, run=False)
     [guard] = [callback for callback in cli.trainer.callbacks if isinstance(callback, PrecisionGuard)]
     with emulate_tf32():
         assert_stays_pinned(guard, model)
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_public_signatures_only_grow(name):
+@pytest.mark.parametrize(("name", "released"), SIGNATURES)
+def test_public_signatures_only_grow(name, released):
     import_module("lightning_precision_guard.cli")
-    value, released = operator.attrgetter(name)(package), SIGNATURES[name]
+    value = operator.attrgetter(name)(package)
     if name == "cli.PrecisionGuardCLI":  # Its parameters are LightningCLI's, which vary with Lightning's release.
         assert inspect.signature(value) == inspect.signature(value.__base__)
         return
@@ -125,6 +136,11 @@ def test_public_signatures_only_grow(name):
     for place, (parameter, kind, default) in enumerate(released or ()):
         assert now[parameter].kind.name == kind
         assert kind != "POSITIONAL_OR_KEYWORD" or list(now).index(parameter) == place
+        if isinstance(default, bool):  # The later file says only whether the parameter is required.
+            assert default or now[parameter].default is not inspect.Parameter.empty or "VAR" in kind
+            continue
+        if name.startswith("PrecisionGuard"):
+            default = CHANGED_DEFAULTS.get((parameter, default), default)
         assert default in (None, repr(now[parameter].default))
 
 

@@ -81,7 +81,7 @@ def on_fabric(method, attach=False, **options):
 
 
 def fit_then_validate():
-    guard, model = PrecisionGuard(emulate=True), Model()
+    guard, model = PrecisionGuard("tf32", emulate=True), Model()
     trainer = make_trainer(guard, strategy=DDPStrategy(start_method="fork", timeout=TIMEOUT), devices=2)
     trainer.fit(model, loader(8))
     return launched(guard, make_logger(), lambda: trainer.validate(model, loader(4), verbose=False))

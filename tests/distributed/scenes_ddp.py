@@ -13,9 +13,9 @@ from torchmetrics.clustering import DaviesBouldinScore
 
 from lightning_precision_guard import in_shadow, strict_fp32
 from lightning_precision_guard._utils import distributed
-from tests.distributed.stage import Model, fit, fragile_on_rank_1, loop, off_and_on, rank
+from tests.distributed.stage import BARE, Model, fit, fragile_on_rank_1, loop, off_and_on, rank
 from tests.fabric.loops import fragile_loss, healthy_loss, tf32_allowed
-from tests.helpers import FragileModule, batch, factorised, variance_by_moments
+from tests.helpers import FragileModule, batch, factorised, nan_if_rounded, variance_by_moments
 from tests.trainer.test_half_state import Gain
 from tests.trainer.test_whole_run import Centring
 
@@ -348,6 +348,43 @@ def retaken(road, reaction, ranks, talks=False):
     return loop(raising(ranks, talks), body=body, on_divergence=reaction)
 
 
-for road, reaction in product(("trainer", "fabric"), ("pin", "fallback")):
+def not_finite(ranks, talks):
+    """A loss that rounding makes NaN from its fourth batch on."""
+    batches = []
+
+    def loss_of(model, x, y):
+        if not any(x.equal(seen) for seen in batches):
+            batches.append(x)
+        is_late = not any(x.equal(seen) for seen in batches[:3])
+        hidden = model(x)
+        hidden = hidden + nan_if_rounded(hidden, rank() in ranks and is_late)
+        own = differentiable.all_gather(hidden * 1)[rank()] if talks else hidden
+        return (own - y).square().mean()
+
+    return loss_of
+
+
+def dropped(road, reaction, ranks, talks=False):
+    options = {"policy": "auto", "on_divergence": reaction}
+    if road == "trainer":
+        result = fit(model := Model(not_finite(ranks, talks)), trainer={"max_steps": 10}, **options)
+        result.value = [parameter.detach() for parameter in model.parameters()]
+        return result
+
+    def body(run):
+        run.train(10)
+        return [parameter.detach() for parameter in run.model.parameters()]
+
+    return loop(not_finite(ranks, talks), body=body, **options)
+
+
+for road, reaction in product(("trainer", "fabric"), ("auto", "pin", "fallback")):
+    SCENES[f"{road}-{reaction}-nan_on_one"] = partial(dropped, road, reaction, [1])
+    SCENES[f"{road}-{reaction}-nan_on_all"] = partial(dropped, road, reaction, [0, 1], talks=True)
+SCENES["trainer-nan_that_one_rank_cannot_replay"] = partial(dropped, "trainer", "auto", [1], talks=True)
+SCENES["trainer-auto"] = partial(on_trainer, fragile_on_rank_1, **BARE)
+SCENES["fabric-auto"] = partial(loop, fragile_on_rank_1, **BARE)
+
+for road, reaction in product(("trainer", "fabric"), ("auto", "pin", "fallback")):
     SCENES[f"{road}-{reaction}-raises_on_one"] = partial(retaken, road, reaction, [1])
     SCENES[f"{road}-{reaction}-raises_on_all"] = partial(retaken, road, reaction, [0, 1], talks=True)

@@ -19,6 +19,8 @@ from tests.fabric.loops import Rows, fingerprint, healthy_loss, make_fabric, net
 from tests.helpers import Healthy, guard_warnings, loader, make_trainer, variance_by_moments
 
 TIMEOUT = timedelta(seconds=120)
+ONLY_WARNS = {"policy": "tf32", "on_divergence": "warn", "emulate": True}
+BARE = {"policy": "auto", "on_divergence": "auto"}
 
 
 def perform(scenes):
@@ -58,7 +60,7 @@ class Model(Healthy):
 
 def fit(model, *, trainer=(), ckpt_path=None, validate=False, **options):
     """Four steps of a Trainer on two ranks."""
-    guard, logger, error = PrecisionGuard(**{"emulate": True, **options}), Rows(), None
+    guard, logger, error = PrecisionGuard(**{**ONLY_WARNS, **options}), Rows(), None
     settings = {"strategy": DDPStrategy(timeout=TIMEOUT), "devices": 2, "logger": logger, **dict(trainer)}
     trainer = make_trainer(guard, *settings.pop("callbacks", ()), **settings)
     with guard_warnings() as told:
@@ -73,7 +75,7 @@ def fit(model, *, trainer=(), ckpt_path=None, validate=False, **options):
 def loop(loss_of=healthy_loss, *, body=None, make_model=network, strategy=None, watch=True, **options):
     """The same for Fabric. ``body(run)`` takes the place of the four steps."""
     logger, error = Rows(), None
-    with guard_warnings() as told, PrecisionGuardPlugin(**{"emulate": True, **options}) as guard:
+    with guard_warnings() as told, PrecisionGuardPlugin(**{**ONLY_WARNS, **options}) as guard:
         fabric = make_fabric(guard, strategy=strategy or FabricDDP(timeout=TIMEOUT), devices=2, loggers=logger)
         fabric.launch()
         if strategy:

@@ -235,7 +235,7 @@ def test_a_watched_function_may_suspend_the_gradient_sync(ranks):
 
 
 @both
-@pytest.mark.parametrize("reaction", ["pin", "fallback"])
+@pytest.mark.parametrize("reaction", ["auto", "pin", "fallback"])
 @pytest.mark.parametrize("where", ["one", "all"])
 def test_a_step_that_raises_is_taken_again_and_no_rank_waits(ranks, road, reaction, where):
     first, second = ranks(f"{road}-{reaction}-raises_on_{where}")
@@ -243,4 +243,32 @@ def test_a_step_that_raises_is_taken_again_and_no_rank_waits(ranks, road, reacti
     assert len(first.told + second.told) == 1
     for run in (first, second):
         assert names(run) == ["covariance"]
-        assert [event.kind for event in run.report.events] == ["start", reaction]
+        assert [event.kind for event in run.report.events] == ["start", "pin" if reaction == "pin" else "fallback"]
+
+
+@both
+def test_a_bare_guard_withdraws_tf32_on_every_rank(ranks, road):
+    first, second = ranks(f"{road}-auto")
+    assert len(first.told + second.told) == 1
+    for run in (first, second):
+        assert [(event.step, event.text) for event in run.report.events] == [(0, "policy tf32"), (0, "TF32 withdrawn")]
+        assert run.report.state.policy == "fp32"
+
+
+@both
+@pytest.mark.parametrize("reaction", ["auto", "pin", "fallback"])
+@pytest.mark.parametrize("where", ["one", "all"])
+def test_no_rank_trains_on_a_loss_that_precision_made_nan(ranks, road, reaction, where):
+    first, second = ranks(f"{road}-{reaction}-nan_on_{where}")
+    assert all(a.equal(b) and a.isfinite().all() for a, b in zip(first.value, second.value, strict=True))
+    assert ["The batch is left out of the update." in text for text in first.told + second.told] == [True]
+    for run in (first, second):
+        assert names(run) == ["nan_if_rounded"]
+        assert [event.kind for event in run.report.events] == ["start", "pin" if reaction == "pin" else "fallback"]
+
+
+def test_all_ranks_follow_one_whose_nan_no_replay_explains(ranks):
+    first, second = ranks("trainer-nan_that_one_rank_cannot_replay")
+    assert all(a.equal(b) and a.isfinite().all() for a, b in zip(first.value, second.value, strict=True))
+    assert ["the loss at step 3 on rank 1 is not finite" in text for text in first.told + second.told] == [True]
+    assert [run.report.events[-1].text for run in (first, second)] == ["TF32 withdrawn"] * 2

@@ -26,7 +26,7 @@ LOOP = SimpleNamespace()
 
 @pytest.fixture
 def guard():
-    with PrecisionGuardPlugin(emulate=True) as guard:
+    with tf32_plugin(emulate=True) as guard:
         yield guard
 
 

@@ -66,7 +66,7 @@ def registration(example):  # noqa: F811
 
 
 def test_registration_warns_unmarked(registration):
-    told, report, losses = registration()
+    told, report, losses = registration("--on-divergence=warn")
     assert_named(told, report, "similarity")
     assert min(losses) < -1
 

@@ -107,7 +107,7 @@ def test_a_fabric_checkpoint_cures_a_set_up_module():
 @pytest.mark.parametrize("name", ["report.json", "pinned.ckpt", "fabric.ckpt"])
 def test_released_files_give_their_culprits(name):
     model = torch.nn.ModuleDict({"nearest": torch.nn.Identity()})
-    with apply_pins(model, RELEASED / "0.1" / name) as handle:
+    with apply_pins(model, RELEASED / "format_1" / name) as handle:
         assert [pin.name for pin in handle.pins] == ["nearest"]
 
 

@@ -24,7 +24,10 @@ def test_the_demo_warns_is_cured_by_a_mark_and_heals_itself(capsys):
     assert command("--plot", "demo.png") == 0
     out = capsys.readouterr().out
     assert "emulates it" in out
-    harmed, rest = out.split("\nTF32: ")[1].split("\nTF32, marked: ")
+    harmed, rest = out.split("\nTF32, left on: ")[1].split("\nThe default: PrecisionGuard()\n")
+    default, rest = rest.split("\nTF32, marked: ")
+    assert "off from here on" in default
+    assert "report:" not in out
     marked, healed = rest.split("\nTF32, self-healing: ")
     assert "differs from FP32" in harmed
     assert ", in to_map\n" in harmed

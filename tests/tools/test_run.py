@@ -238,3 +238,50 @@ def test_bad_input_fails_before_the_script_starts(arguments, variable, message, 
     out, err = capfd.readouterr()
     assert not out
     assert message in err
+
+
+def test_check_fails_if_one_fit_got_no_check_of_its_loss(run):
+    script = """
+from tests.trainer.test_coverage import Reads
+for model in (Healthy(), Reads("train")):
+    make_trainer().fit(model, loader(), loader())
+"""
+    code, _, summary, _ = run(script, *PREFLIGHT, "--check", "--report", "report.json")
+    assert code == 1
+    assert "no divergence" not in summary.lower()
+    assert "loss unchecked: 1 of 2 fits: fit 2 (Reads)\n" in summary
+    assert main(["report", "report.json", "--check"]) == 1
+
+
+def test_check_fails_for_a_fabric_loop_that_computes_its_own_loss(run):
+    script = "fabric = L.Fabric(accelerator='cpu'); train(fabric, *set_up(fabric, network()))"
+    code, _, summary, _ = run(script, *PREFLIGHT, "--check")
+    assert code == 1
+    assert "no divergence" not in summary.lower()
+    assert "unchecked: the training loss that the loop computes" in summary
+
+
+def test_the_summary_of_a_sweep_names_the_fits_that_diverged(run):
+    script = """
+for number, model in enumerate((Healthy(), FragileFunction(), Healthy(), FragileModule()), 1):
+    make_trainer(default_root_dir=f"trial{number}").fit(model, loader())
+"""
+    _, _, summary, _ = run(script, *PREFLIGHT)
+    second, fourth = (Path(f"trial{number}/precision_report.json").resolve() for number in (2, 4))
+    assert f"diverged: 2 of 4 fits: fit 2 (FragileFunction, {second}), fit 4 (FragileModule, {fourth})\n" in summary
+    assert Report.load(second).diverged
+
+
+@pytest.mark.parametrize(
+    ("guards", "options", "withdraws"),
+    [
+        ("", PREFLIGHT, False),
+        ("PrecisionGuard()", ["--emulate"], False),
+        ("", [*PREFLIGHT, "--on-divergence", "auto"], True),
+    ],
+)
+def test_a_preflight_leaves_tf32_on_unless_asked(run, guards, options, withdraws):
+    _, _, summary, _ = run(f"make_trainer({guards}).fit(FragileFunction(), loader())", *options)
+    assert "differs from FP32" in summary
+    assert ("TF32 withdrawn" in summary) == withdraws
+    assert sorted(os.listdir()) == ["precision_report.json", "train.py"]
