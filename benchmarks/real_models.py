@@ -66,7 +66,7 @@ def passes(name, precision, device):
     L.seed_everything(0, verbose=False)
     model, batches = MODELS[name](name)
     emulate = device == "cpu" and precision == "32-true"
-    guard = PrecisionGuard(emulate=emulate)
+    guard = PrecisionGuard("tf32", on_divergence="warn", emulate=emulate)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         trainer = make_trainer([guard], device, precision=precision)

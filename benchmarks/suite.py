@@ -254,7 +254,7 @@ def search(setting):
         emulate = format == "TF32" and setting.device == "cpu"
         plain = Variant(make, [PrecisionGuard(emulate=emulate, shadow=False)], {"precision": precision})
         (times,) = interleave([plain], 5, 1, setting.device)
-        step, guard = statistics.median(times[2:-1]), PrecisionGuard(emulate=emulate)
+        step, guard = statistics.median(times[2:-1]), PrecisionGuard(emulate=emulate, on_divergence="warn")
         replays.clear()
         fit(Variant(partial(Instrumented, make), [guard], {"precision": precision}), 1, setting.device)
         if not guard.report.sites:
@@ -268,7 +268,7 @@ def gpu(setting):
     yield "model", "steps", "checks", "FP32", "TF32", "TF32 guarded", "TF32, culprit pinned", "pinned"
     steps = setting.steps(1000)
     for name, make in setting.models().items():
-        warning, pinning = PrecisionGuard(), PrecisionGuard(on_divergence="pin")
+        warning, pinning = PrecisionGuard(on_divergence="warn"), PrecisionGuard(on_divergence="pin")
         rates = []
         for policy, callbacks in (("fp32", []), ("tf32", []), ("tf32", [warning]), ("tf32", [pinning])):
             with precision_policy(policy):  # The flags are process-wide, so these cannot take turns.

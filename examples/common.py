@@ -21,6 +21,9 @@ def median_grad_error(report: Report) -> float:
 
 
 def summarize(report: Report) -> None:
+    if not report.checks and not report.skipped:
+        print("Nothing ran in reduced precision, so nothing was checked.")
+        return
     verdict = "differed from FP32" if report.diverged else "agreed with FP32"
     percent = 100 * median_grad_error(report)
     print(f"{len(report.checks)} checks: the run {verdict}. Median gradient error {percent:.3g}%.")

@@ -43,7 +43,7 @@ class Script:
 
     def train(self, **options):
         """Passes a guard in the library's own way. Returns the model and the report."""
-        guard = PrecisionGuard(emulate=True, **options)
+        guard = PrecisionGuard("tf32", emulate=True, **{"on_divergence": "warn", **options})
         return self.module.train(*self.arguments, callbacks=[guard]), guard.report
 
     def load(self, folder="."):
@@ -57,7 +57,7 @@ class Script:
 
 class FabricScript(Script):
     def train(self, **options):
-        with PrecisionGuardPlugin(emulate=True, **options) as guard:
+        with PrecisionGuardPlugin("tf32", emulate=True, **{"on_divergence": "warn", **options}) as guard:
             return self.module.train(guard.watch(self.module.loss_of), plugins=[guard]), guard.report
 
 
