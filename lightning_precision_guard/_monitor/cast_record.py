@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._flags.autocast import HALF_DTYPES
-from .._replay.variants import entries
 from .._strict.modules import is_metric
+from .._utils.containers import is_tensor, leaves
 
 Uncast = dict[str, tuple[Tensor, Tensor]]
 _LARGEST_BUFFER = 2**22
@@ -81,7 +81,6 @@ def _is_cached(value: object) -> bool:
 
 
 def _tensors(name: str, tree: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(tree, Tensor):
-        yield name, tree
-    for key, item in entries(tree):
-        yield from _tensors(f"{name}[{key!r}]", item)
+    for path, leaf in leaves(tree):
+        if is_tensor(leaf):
+            yield name + "".join(f"[{key!r}]" for key in path), leaf

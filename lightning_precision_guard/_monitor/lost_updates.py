@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._check.formats import format_name
 from .._check.message import mixed_precision
 from .._flags.autocast import HALF_DTYPES
-from .._replay.variants import entries
+from .._utils.containers import entries
 from .._utils.torch_private import version
 from .._utils.wording import listed
 from .sampling import sample, spacing

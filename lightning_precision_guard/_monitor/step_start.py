@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .._replay.rng import RandomState
 from .._replay.snapshots import Attributes, Entries, Items, Snapshot, TensorValues
+from .._utils.containers import is_tensor
 from .._utils.torch_private import is_wrapper_subclass, version
 
 _MOST_PARTS, _MOST_INFERENCE_BYTES = 512, 2**27
@@ -81,14 +82,14 @@ def _contents(arguments: Any) -> tuple[list[Snapshot], list[Tensor]]:
     """The containers of a batch and its tensors, the outermost first."""
     containers, tensors, queue = list[Snapshot](), list[Tensor](), [arguments]
     for value in queue:
-        if isinstance(value, Tensor):
+        if is_tensor(value):
             tensors.append(value)
         elif len(queue) > _MOST_PARTS or isinstance(value, (int, float, str, nn.Module, type)):
             continue
-        elif isinstance(value, (tuple, list)):
+        elif issubclass(type(value), (tuple, list)):
             containers += [Items(value)] if isinstance(value, list) else []
             queue += value[:_MOST_PARTS]
-        elif isinstance(value, dict) or _is_batch_object(value):
+        elif issubclass(type(value), dict) or _is_batch_object(value):
             containers.append(entries := Entries(value) if isinstance(value, dict) else Attributes(vars(value)))
             queue += entries.saved.values()
     return containers, tensors
@@ -96,5 +97,6 @@ def _contents(arguments: Any) -> tuple[list[Snapshot], list[Tensor]]:
 
 def _is_batch_object(value: object) -> bool:
     """Lightning moves these to the device, or what is in them."""
-    is_batch = isinstance(value, Mapping) or dataclasses.is_dataclass(value) or hasattr(type(value), "to")
+    cls = type(value)
+    is_batch = issubclass(cls, Mapping) or dataclasses.is_dataclass(cls) or hasattr(cls, "to")
     return is_batch and hasattr(value, "__dict__")

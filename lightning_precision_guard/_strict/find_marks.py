@@ -30,7 +30,7 @@ def marks_in(root: object) -> list[str]:
         seen[key] = value
         if issubclass(type(value), nn.Module):
             if value is root or not isinstance(owner, nn.Module):
-                found += _marked_modules(value, "")
+                found += _marked_modules(value)
                 pending += [(method, module) for module in value.modules() for method in _entries(module)]
         elif type(value) is MethodType:
             pending.append((value.__func__, value.__self__))
@@ -49,12 +49,13 @@ def marks_in(root: object) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _marked_modules(module: nn.Module, path: str) -> Iterator[str]:
-    if is_marked_module(module):
-        yield plain_name(path) or type(module).__name__
-    else:
-        for name, child in module.named_children():
-            yield from _marked_modules(child, f"{path}.{name}" if path else name)
+def _marked_modules(root: nn.Module) -> Iterator[str]:
+    """Yield the names of the outermost marked modules."""
+    marked_prefixes: tuple[str, ...] = ()
+    for path, module in root.named_modules():
+        if is_marked_module(module) and not path.startswith(marked_prefixes):
+            marked_prefixes += (f"{path}." if path else "",)
+            yield plain_name(path) or type(module).__name__
 
 
 def _entries(module: nn.Module) -> list[object]:

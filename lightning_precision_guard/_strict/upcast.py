@@ -28,6 +28,8 @@ _VIEWS = frozenset(
 NO_ARITHMETIC = _PASS_THROUGH | _VIEWS
 # These write their running statistics without counting it as a write.
 _UPDATES_STATISTICS = frozenset(("batch_norm", "instance_norm"))
+_MOST_ITEMS = 100_000  # On one level. Containers that lead back to each other multiply from level to level.
+_MOST_LEVELS = 100
 
 _arguments: dict[int, Tensor] = {}
 """The 16-bit original of each widened argument, by the copy's id, while its function runs."""
@@ -51,14 +53,18 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def has_half(values: Iterable[Any], depth: int = 3) -> bool:
-    for value in values:
-        if isinstance(value, Tensor):
-            if value.dtype in HALF_DTYPES:
-                return True
-        elif depth and isinstance(value, (tuple, list, dict)):
-            items = value.values() if isinstance(value, dict) else value
-            if has_half(items, depth - 1):
-                return True
+    """Return whether there is a 16-bit tensor among the values, or in their containers down to ``depth``."""
+    for levels_left in range(depth, -1, -1):
+        inner: list[Any] = []
+        for value in values:
+            if isinstance(value, Tensor):
+                if value.dtype in HALF_DTYPES:
+                    return True
+            elif levels_left and isinstance(value, (tuple, list, dict)) and len(inner) < _MOST_ITEMS:
+                inner.extend(value.values() if isinstance(value, dict) else value)
+        if not inner:
+            break
+        values = inner
     return False
 
 
@@ -184,28 +190,32 @@ def _statistics(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     ]
 
 
-def upcast_arguments(value: Any, undo: ExitStack, copies: dict[int, Tensor]) -> Any:
-    """``value`` with its 16-bit tensors in float32, for one call of a function.
+def upcast_arguments(value: Any, undo: ExitStack, done: dict[int, Any], level: int = 0) -> Any:
+    """Return ``value`` with its 16-bit tensors in float32, for one call of a function.
 
     Lists and dicts keep their identity, so that the caller sees what the function does to them. Closing ``undo``
-    puts the original tensors back, with anything that was written to their copies.
+    puts the original tensors back, with anything that was written to their copies. ``done`` has, by id, what
+    stands for each value that was met before.
     """
-    if not has_half((value,), depth=5):
+    if id(value) in done:
+        return done[id(value)]
+    if level > _MOST_LEVELS or not has_half((value,), depth=5):
         return value
+    done[id(value)] = value
     if isinstance(value, Tensor):
-        if id(value) not in copies:
-            copy = _Copy(value)
-            copies[id(value)], _arguments[id(copy.wide)] = copy.wide, value
-            undo.callback(_give_back, copy)
-        return copies[id(value)]
-    if isinstance(value, tuple):
-        items = [upcast_arguments(item, undo, copies) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-        if (wide := upcast_arguments(item, undo, copies)) is not item:
-            value[key] = wide
-            undo.callback(_put_back, value, item, wide)
-    return value
+        copy = _Copy(value)
+        done[id(value)] = copy.wide
+        _arguments[id(copy.wide)] = value
+        undo.callback(_give_back, copy)
+    elif isinstance(value, tuple):
+        items = [upcast_arguments(item, undo, done, level + 1) for item in value]
+        done[id(value)] = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    else:
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (wide := upcast_arguments(item, undo, done, level + 1)) is not item:
+                value[key] = wide
+                undo.callback(_put_back, value, item, wide)
+    return done[id(value)]
 
 
 def _give_back(copy: _Copy) -> None:
