@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +18,14 @@ _TORCH = os.path.dirname(str(getattr(find_spec("torch"), "origin", "torch"))) + 
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 # Their code and their classes' methods run the user's, and are never what is marked or blamed.
 FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
-_MOST_OBJECTS, _MOST_ITEMS = 200_000, 10_000
+_METRIC_BASE = ("torchmetrics", "metric.py")
+_OWN_MODELS = (
+    os.path.join(_GUARD, "_tools", "demo", "demo_model.py"),
+    os.path.join(_GUARD, "_tools", "selftest", "models.py"),
+)
+_SITE_FOLDER = re.compile(r"(?:^|[/\\])(?:site|dist)-packages[/\\]")
+_MOST_OBJECTS = 200_000
+_MOST_ITEMS = 10_000
 
 
 class Function(NamedTuple):
@@ -36,12 +44,26 @@ class Function(NamedTuple):
 def origin_of(file: str) -> Origin:
     """Whose code a file holds. The models of the demo and the selftest count as a user's."""
     if file.startswith(_GUARD):
-        return "user" if "model" in os.path.basename(file) else "guard"
+        return "user" if file in _OWN_MODELS else "guard"
     if file.startswith(_TORCH):
         return "torch"
-    if "site-packages" in file or "dist-packages" in file:
+    if _path_from_package(file):
         return "library"
     return "python" if file.startswith(_PYTHON) else "user"
+
+
+@lru_cache(maxsize=4096)
+def _path_from_package(file: str) -> tuple[str, ...]:
+    """Return the parts of a library's path from its top-level package on, or nothing for any other file.
+
+    A framework is a library wherever it was imported from, such as a source checkout.
+    """
+    for package in (*FRAMEWORKS, "torchmetrics"):
+        init_file = getattr(sys.modules.get(package), "__file__", None)
+        if isinstance(init_file, str) and file.startswith(folder := os.path.dirname(init_file) + os.sep):
+            return (package, *file.removeprefix(folder).split(os.sep))
+    *outside, inside = _SITE_FOLDER.split(file)
+    return tuple(re.split(r"[/\\]", inside)) if outside else ()
 
 
 def origin_of_globals(scope: dict[str, Any]) -> Origin:
@@ -64,15 +86,15 @@ def is_installed(file: str) -> bool:
 def is_plumbing(file: str) -> bool:
     """Whether a file is of torch, Python, the guard or a framework, whose lines are never blamed."""
     if origin_of(file) == "library":
-        parts = (*(f"{os.sep}{name}{os.sep}" for name in FRAMEWORKS), f"{os.sep}torchmetrics{os.sep}metric.py")
-        return any(part in file for part in parts)
+        path = _path_from_package(file)
+        return path[0] in FRAMEWORKS or path == _METRIC_BASE
     return origin_of(file) != "user"
 
 
 def short_path(file: str) -> str:
     """A library's file from its package on, and any other by its name alone. A second call changes nothing."""
     if is_installed(file):
-        return file.rpartition(f"-packages{os.sep}")[2]
+        return os.sep.join(_path_from_package(file)) or file
     return os.path.basename(file) if os.path.isabs(file) or file.startswith(".") else file
 
 
@@ -102,7 +124,7 @@ def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], boo
             parts = [vars(value)] if origin_of_globals(vars(value)) == "user" else []
         elif origin_of_class(value if issubclass(type(value), type) else type(value)) == "guard":  # type: ignore[arg-type]
             parts = [getattr(value, "__wrapped__", None)]
-        if len(parts) <= _MOST_ITEMS:
+        if len(parts) <= _MOST_ITEMS and len(pending) < _MOST_OBJECTS:
             new = {id(part): part for part in parts if gc.is_tracked(part) and id(part) not in seen}
             seen.update(new)
             pending += new.values()
