@@ -1,13 +1,18 @@
 """The modules and optimizers that a Fabric has set up. Fabric keeps no list of them."""
 
 import gc
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import nn
 
 from .. import lightning_private
+
+_MOST_OBJECTS = 5_000_000
 
 
 class SetupRegistry:
@@ -44,9 +49,9 @@ class SetupRegistry:
         """Find what was set up before the guard came, as with a late ``attach``. Only the heap has a list of it."""
         if set_ups > self.set_ups_seen:
             self.set_ups_seen = set_ups
-            objects = gc.get_objects()
-            classes = set(filter(lightning_private.is_fabric_module, set(map(type, objects))))
-            found = [item for item in objects if type(item) in classes and is_ours(item)]
+            found = list(filter(is_ours, _wrappers_among(gc.get_objects())))
+            if len(found) < set_ups and gc.get_freeze_count():
+                found = list(islice(filter(is_ours, _wrappers_among(_reachable_objects())), set_ups))
             for wrapper in sorted(found, key=lambda item: list(dict(item.named_parameters()))):  # As on all ranks.
                 self.add_wrapper(wrapper)
 
@@ -59,3 +64,29 @@ class SetupRegistry:
         in_use = [ref(module) for module in self.modules if self._wrappers.get(module, ref(module))() is not None]
         self.modules.clear()
         self.modules += [module for reference in in_use if (module := reference()) is not None]
+
+
+def _wrappers_among(objects: Iterable[Any]) -> Iterator[nn.Module]:
+    return (
+        item for item in objects if issubclass(type(item), nn.Module) and lightning_private.is_fabric_module(type(item))
+    )
+
+
+def _reachable_objects() -> Iterator[Any]:
+    """Yield what the running code leads to, the nearest first.
+
+    The garbage collector does not list the objects that ``gc.freeze`` has frozen, and once they are thawed they
+    cannot be frozen again apart from the others.
+    """
+    pending: list[Any] = []
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_globals is not globals():
+            pending += [*frame.f_locals.values(), frame.f_globals]
+    pending = list({id(item): item for item in (*pending, sys.modules)}.values())
+    seen = set(map(id, pending))
+    for item in pending:
+        yield item
+        if len(pending) < _MOST_OBJECTS:
+            new = {id(part): part for part in gc.get_referents(item) if gc.is_tracked(part) and id(part) not in seen}
+            seen.update(new)
+            pending += new.values()
