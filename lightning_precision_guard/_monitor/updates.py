@@ -11,7 +11,9 @@ from torch import Tensor
 
 from .._locate.scopes import WorkCount
 from .._replay.step import Step
-from .._utils.torch_private import tree_leaves, unhooked_step
+from .._utils.containers import is_tensor, leaves
+from .._utils.torch_private import unhooked_step
+from .optimizer_tensors import tensors_held_by
 from .sampling import sample
 from .scheduler import CheckScheduler
 
@@ -77,17 +79,20 @@ class _WorkByUpdate(WorkCount):
 
 
 def _describe(optimizer: Any, stream: str, describe: Callable[..., Step]) -> Step:
-    weights = _weights_of(optimizer)
-    gradients = [weight.grad for weight in weights if weight.grad is not None and not weight.grad.is_sparse]
-    state = [leaf for leaf in tree_leaves(list(optimizer.state.values())) if isinstance(leaf, Tensor)]
+    """Describe two trial updates. Raises :class:`UnsafeToReplay` if they could not be undone."""
     step = describe("optimizer", function=_update, args=(optimizer, _UPDATES), kwargs={}, stream=stream)
-    title, writes = f"the update of {type(optimizer).__name__}", [*weights, *gradients, *state]
-    own: dict[str, Any] = {
-        "half": None,
-        "scale_loss": None,
-        "inputs": [*gradients, *(t for t in state if t.dim() and t.layout == torch.strided)],
-    }
-    return replace(step, compares="update", title=title, writes=writes, **own)
+    gradients = [weight.grad for weight in _weights_of(optimizer) if weight.grad is not None]
+    state = [leaf for entry in optimizer.state.values() for _, leaf in leaves(entry) if is_tensor(leaf)]
+    perturbed = [*gradients, *(tensor for tensor in state if tensor.dim())]
+    return replace(
+        step,
+        compares="update",
+        title=f"the update of {type(optimizer).__name__}",
+        writes=[*_weights_of(optimizer), *perturbed, *tensors_held_by(optimizer, step.modules)],
+        inputs=[tensor for tensor in perturbed if tensor.layout == torch.strided],
+        half=None,
+        scale_loss=None,
+    )
 
 
 def _weights_of(optimizer: Any) -> list[Tensor]:
