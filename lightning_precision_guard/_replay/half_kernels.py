@@ -3,7 +3,7 @@
 import inspect
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from traceback import walk_tb
@@ -17,8 +17,9 @@ from .._flags.autocast import HALF_DTYPES, autocast_devices
 from .._strict import strict_state
 from .._strict.functions import intercept
 from .._strict.operations import StrictOperations
+from .._utils.containers import is_tensor, leaves, replace_leaves
 from .._utils.patching import assign
-from .._utils.torch_private import autograd_function_of, is_operator, tree_leaves, tree_map_only, wrap_operator
+from .._utils.torch_private import autograd_function_of, is_operator, plain_torch, tree_map_only, wrap_operator
 from .._utils.user_code import find_functions, origin_of, short_path
 from .widening import keeping_casts
 
@@ -54,7 +55,7 @@ class HalfKernel:
             return self._call_as_trained(function, args, kwargs)
 
     def _call_as_trained(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        floats = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+        floats = [leaf for _, leaf in leaves((args, kwargs)) if is_tensor(leaf) and leaf.is_floating_point()]
         if not strict_state.thread.is_reference:
             self.dtypes.update((place, t.dtype) for place, t in enumerate(floats) if t.dtype in HALF_DTYPES)
             self.autocast.update((device, torch.get_autocast_dtype(device)) for device in autocast_devices())
@@ -64,10 +65,52 @@ class HalfKernel:
                 assign(stack, operations, "upcasts", False)
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
-            cast = {id(t): t.to(self.dtypes[place]) for place, t in enumerate(floats) if place in self.dtypes}
-            args, kwargs = tree_map_only(Tensor, lambda tensor: cast.get(id(tensor), tensor), (args, kwargs))
-            result = function(*args, **kwargs)
-            return tree_map_only(Tensor, lambda part: part.float() if part.dtype in HALF_DTYPES else part, result)
+            wanted = [(floats[place], dtype) for place, dtype in self.dtypes.items() if place < len(floats)]
+            casts = {id(tensor): _Cast(tensor, dtype) for tensor, dtype in wanted if tensor.dtype != dtype}
+            originals = {id(cast.half): cast.original for cast in casts.values()}
+            halves = {key: cast.half for key, cast in casts.items()}
+            args, kwargs = replace_leaves((args, kwargs), lambda leaf: halves.get(id(leaf), leaf))
+            try:
+                result = function(*args, **kwargs)
+            finally:  # The caller's own lists and dicts held the casts.
+                replace_leaves((args, kwargs), lambda leaf: originals.get(id(leaf), leaf))
+            for cast in casts.values():
+                cast.copy_back()
+            return tree_map_only(
+                Tensor, lambda part: originals[id(part)] if id(part) in originals else _widened(part), result
+            )
+
+
+class _Cast:
+    """The 16-bit copy that a kernel gets of one of its arguments."""
+
+    def __init__(self, original: Tensor, dtype: torch.dtype) -> None:
+        self.original = original
+        self.half = original.to(dtype)
+        self._node = self.half.grad_fn
+        is_dense = original.layout == torch.strided and not original.is_nested
+        self._bits = _bits_of(self.half).clone() if is_dense else None
+
+    def copy_back(self) -> None:
+        """Give the original what the kernel wrote. The bits tell, as a write through a pointer leaves no other sign."""
+        if self._bits is None:
+            return
+        if self.half.shape != self.original.shape:  # As an `out` argument is resized.
+            self.original.resize_(self.half.shape).copy_(self.half)
+        elif self.half.grad_fn is not self._node:  # The write is part of the graph.
+            self.original.copy_(self.half)
+        elif not torch.equal(bits := _bits_of(self.half), self._bits):
+            with plain_torch():
+                values = self.original.data
+                values.copy_(torch.where(bits == self._bits, values, self.half))
+
+
+def _bits_of(half: Tensor) -> Tensor:
+    return half.detach().view(torch.int16)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
 def candidates(error: BaseException, near: list[object]) -> list[HalfKernel]:
@@ -95,11 +138,15 @@ def candidates(error: BaseException, near: list[object]) -> list[HalfKernel]:
 
 
 def _by_forward(base: type) -> dict[int, type]:
-    """The autograd functions below ``base``, by the id of the code of their own ``forward``."""
+    """Return the autograd functions below ``base``, by the id of the code of their own ``forward``."""
     found: dict[int, type] = {}
-    subclasses: list[Any] = base.__subclasses__()
-    for cls in subclasses:
-        if code := getattr(inspect.unwrap(vars(cls).get("forward")), "__code__", None):  # type: ignore[arg-type]
-            found[id(code)] = cls
-        found |= _by_forward(cls)
+    seen: set[int] = set()
+    pending: list[type] = type.__subclasses__(base)
+    for cls in pending:
+        if id(cls) in seen:
+            continue
+        seen.add(id(cls))
+        pending += type.__subclasses__(cls)
+        with suppress(KeyError, AttributeError, ValueError):  # It has no `forward`, or one that is no plain function.
+            found[id(inspect.unwrap(vars(cls)["forward"]).__code__)] = cls
     return found

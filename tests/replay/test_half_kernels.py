@@ -1,5 +1,7 @@
 """A kernel that refuses float32 stays in 16 bits in the reference, and the code around it is checked."""
 
+import ctypes
+
 import pytest
 import torch
 from torch import Tensor, nn
@@ -107,3 +109,53 @@ def test_an_error_that_is_not_about_types_keeps_nothing_in_16_bits():
     fit(Shy(), guard := PrecisionGuard(), precision="bf16-mixed")
     assert (guard.report.checks, guard.report.unchecked) == ([], [])
     assert "not here" in guard.report.skipped[0]
+
+
+@torch.library.custom_op("precision_guard_tests::double_into", mutates_args=["out"])
+def double_into(x: Tensor, out: Tensor) -> None:
+    if x.dtype != torch.bfloat16:
+        raise RuntimeError("only bf16 is supported")
+    out.copy_(2 * x)
+
+
+def double_by_pointer(x, out):
+    """Leaves no trace in the version counter, as a Triton kernel does."""
+    if x.dtype != torch.bfloat16:
+        raise RuntimeError("only bf16 is supported")
+    doubled = 2 * x
+    ctypes.memmove(out.data_ptr(), doubled.data_ptr(), doubled.nbytes)
+
+
+def add_with_gradient(x, out):
+    if x.dtype != torch.bfloat16:
+        raise RuntimeError("only bf16 is supported")
+    out.add_(x, alpha=2)
+
+
+def double_into_dict(buffers):
+    if buffers["x"].dtype != torch.bfloat16:
+        raise RuntimeError("only bf16 is supported")
+    buffers["out"].copy_(2 * buffers["x"])
+    buffers["is_filled"] = True
+
+
+def through_a_dict(x, out):
+    buffers = {"x": x, "out": out}
+    double_into_dict(buffers)
+    assert buffers["is_filled"]
+    assert buffers["out"] is out
+
+
+@pytest.mark.parametrize("kernel", [double_into, double_by_pointer, add_with_gradient, through_a_dict])
+def test_what_a_kernel_writes_to_an_argument_reaches_the_reference(kernel):
+    class Writing(Subject):
+        def loss(self, x, y):
+            output = self(x)
+            doubled = torch.zeros_like(output)
+            kernel(output if kernel is add_with_gradient else output.detach(), doubled)
+            return (output + doubled - y).square().mean()
+
+    result = run_without_trace(Writing, precision="bf16-mixed")
+    assert (result.warnings, result.report.skipped) == ([], [])
+    assert all(check.loss_error < 0.01 and check.grad_error < 0.05 for check in result.report.checks[:-1])
+    assert ["refuses float32" in text for text in result.report.unchecked] == [True]
