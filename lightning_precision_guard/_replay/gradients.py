@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from .._flags.autocast import no_autocast
 from .._utils.dispatcher import no_dispatch_modes
@@ -56,15 +57,27 @@ class Backward:
         self._done_by_step: set[Any] = set()
         self.depth, self.ran = 0, False
 
-    def run(self, loss: Tensor, *, last: bool, retain_graph: bool = False) -> None:
-        """Differentiate a loss, as the framework would. Unless it is the ``last``, the step finds each ``grad`` set."""
+    def run(
+        self,
+        loss: Tensor,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+        *,
+        last: bool,
+    ) -> None:
+        """Differentiate a loss as the framework would, with the arguments of ``Tensor.backward``.
+
+        Unless the loss is the ``last``, the step finds each ``grad`` set.
+        """
         if loss.requires_grad and not (last and loss.grad_fn in self._done_by_step):
             with no_autocast(), ExitStack() as undo:
                 assign(undo, self, "_is_last", last)
                 if self._scale:
                     assign(undo, self, "_factor", self._scale(torch.ones((), device=loss.device)))
                     loss = self._scale(loss)
-                torch.autograd.backward(loss, retain_graph=retain_graph)
+                torch.autograd.backward(loss, gradient, retain_graph, create_graph, inputs=inputs)
 
     def engine(
         self, engine: Callable[..., Any], roots: Any, seeds: Any, retain: bool, *rest: Any, **options: Any
@@ -73,8 +86,8 @@ class Backward:
         if not options.get("accumulate_grad"):
             return engine(roots, seeds, retain, *rest, **options)
         nodes = list(_nodes(roots))
-        leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-        leaves = list(rest[1]) or leaves + [root for root in roots if getattr(root, "is_leaf", False)]
+        create_graph, inputs = rest[:2]
+        leaves = list(inputs) or _leaves(nodes, roots)
         retain = retain or any(sequence_number(node) < self._first_node for node in nodes)  # The real step needs it.
         self._done_by_step.update(() if self._is_last else nodes)
         with ExitStack() as undo:
@@ -82,13 +95,15 @@ class Backward:
             if self._is_last and self._reference and not (self._gradient or recomputes):
                 self._compare_on_arrival(leaves, undo)
             assign(undo, self, "depth", self.depth + 1)
-            found = engine(roots, seeds, retain, rest[0], tuple(leaves), True, accumulate_grad=False) if leaves else ()
+            found = (
+                engine(roots, seeds, retain, create_graph, tuple(leaves), True, accumulate_grad=False) if leaves else ()
+            )
         for leaf, gradient in zip(leaves, found, strict=True):
             if gradient is not None and isinstance(leaf, Tensor):
                 self._receive(leaf, gradient)
         return ()
 
-    def _compare_on_arrival(self, leaves: list[Tensor], undo: ExitStack) -> None:
+    def _compare_on_arrival(self, leaves: list[Any], undo: ExitStack) -> None:
         """Free each large gradient at once, so that two whole gradients never coexist."""
 
         def compare(key: int, gradient: Tensor | None) -> Tensor | None:
@@ -187,6 +202,17 @@ def _total(parts: list[Tensor]) -> Tensor:
         return torch.zeros(())
     device = parts[0].device
     return torch.linalg.vector_norm(torch.stack([part if part.device == device else part.to(device) for part in parts]))
+
+
+def _leaves(nodes: list[Any], roots: Sequence[Any]) -> list[Tensor | GradientEdge]:
+    """Return the ends of a graph.
+
+    torch refuses to differentiate by a leaf that was frozen after its use. Its edge stands in for it, so that the
+    nodes before it still run, as a reentrant checkpoint has to.
+    """
+    accumulators = [node for node in nodes if hasattr(node, "variable")]
+    leaves = [node.variable if node.variable.requires_grad else GradientEdge(node, 0) for node in accumulators]
+    return leaves + [root for root in roots if getattr(root, "is_leaf", False)]
 
 
 def _nodes(roots: Sequence[Any]) -> Iterator[Any]:

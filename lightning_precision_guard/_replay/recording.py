@@ -6,13 +6,14 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._flags.autocast import no_autocast
+from .._utils.containers import is_tensor, leaves
 from .._utils.dispatcher import no_function_modes
 from .gradients import Backward
-from .variants import entries
 
 LOSS = "<loss>"
 GRADIENT = "<gradient>"
@@ -29,11 +30,12 @@ class Recording:
         self.values: dict[str, Value] = {}
         self._logged_metrics: dict[str, Any] = {}
         self._losses = 0
+        self._seeded_outputs = 0
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         if self._compares != "logs":
             return
-        if hasattr(value, "compute"):
+        if hasattr(type(value), "compute"):
             self._logged_metrics[name] = value
         else:
             self.keep(name, value)
@@ -42,14 +44,20 @@ class Recording:
         for name, value in dictionary.items():
             self.log(name, value)
 
-    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Each loss counts, and the gradient is their sum, all at the same weights."""
-        self._losses += 1
-        self.keep(LOSS if self._losses == 1 else f"loss {self._losses}", loss)
+    def manual_backward(self, *args: Any, **kwargs: Any) -> None:
+        """Stand in for the framework's ``backward``. The gradient is the sum over all calls, at the same weights."""
+        kwargs.pop("model", None)
+        if not args:  # Fabric and the LightningModule name the first argument differently.
+            args = (kwargs.pop("tensor") if "tensor" in kwargs else kwargs.pop("loss"),)
+        gradient = args[1] if len(args) > 1 else kwargs.get("gradient")
+        if gradient is None or args[0].numel() == 1:
+            self._losses += 1
+            self.keep(LOSS if self._losses == 1 else f"loss {self._losses}", args[0])
+        else:
+            self._seeded_outputs += 1
+            self.keep(f"differentiated output {self._seeded_outputs}", args[0])
         if self._takes_gradient:
-            self.backward.run(
-                loss, last=False, retain_graph=bool(kwargs.get("retain_graph") or kwargs.get("create_graph"))
-            )
+            self.backward.run(*args, last=False, **kwargs)
 
     def finish(self, result: Any, metrics: Mapping[str, Any]) -> None:
         """Keep what the step returned, differentiate it unless the step did so itself, and compute its metrics."""
@@ -58,12 +66,13 @@ class Recording:
         elif LOSS not in self.values:
             if (loss := loss_in(result)) is not None:
                 self.keep(LOSS, loss)
+            differentiates = self._takes_gradient and not self._seeded_outputs
             has_gradient = loss is not None and loss.requires_grad
             keeps_outputs = self._compares == "outputs" or (self._compares == "result" and not has_gradient)
             if keeps_outputs and result is not loss:
                 self.keep("output", result)
-                loss = _projection(result) if loss is None and self._takes_gradient else loss
-            if loss is not None and self._takes_gradient:
+                loss = _projection(result) if loss is None and differentiates else loss
+            if loss is not None and differentiates:
                 self.backward.run(loss, last=True)
         self._compute_metrics(metrics)
 
@@ -93,32 +102,45 @@ class Recording:
 
 
 def named_values(name: str, tree: Any) -> Iterator[tuple[str, Value]]:
-    if isinstance(tree, Tensor):
-        if tree.numel() and not tree.is_nested and not tree.is_meta:
-            yield name, tree.full_tensor() if hasattr(tree, "full_tensor") else tree
-    elif isinstance(tree, Real):
-        yield name, float(tree)
-    elif type(tree) is list and len(tree) > 1 and all(type(item) is int and abs(item) < 2**63 for item in tree):
-        yield name, torch.tensor(tree, device="cpu")  # Ids, for which only equality counts.
-    elif type(tree).__name__ == "ndarray" and tree.dtype.kind in "fiub":
-        yield from named_values(name, torch.tensor(tree.copy()))
-    else:
-        for key, item in entries(tree):
-            yield from named_values(f"{name}.{key}", item)
+    """Yield the tensors and numbers in a result, each with its dotted path."""
+    for path, leaf in leaves(tree, is_leaf=_is_list_of_ids):
+        if (value := _as_value(leaf)) is not None:
+            yield ".".join(map(str, (name, *path))), value
+
+
+def _is_list_of_ids(value: Any) -> bool:
+    """Return whether this is a list of whole numbers, for which only equality counts."""
+    return type(value) is list and len(value) > 1 and all(type(item) is int and abs(item) < 2**63 for item in value)
+
+
+def _as_value(leaf: Any) -> Value | None:
+    if issubclass(type(leaf), Real):
+        return float(leaf)
+    if type(leaf) is list:
+        return torch.tensor(leaf, device="cpu")
+    if type(leaf) is np.ndarray and leaf.dtype.kind in "fiub":
+        leaf = torch.tensor(leaf.copy())
+    if not is_tensor(leaf) or leaf.is_nested or leaf.is_meta or not leaf.numel():
+        return None
+    return leaf.full_tensor() if hasattr(type(leaf), "full_tensor") else leaf  # type: ignore[attr-defined]
 
 
 def loss_in(result: Any) -> Tensor | None:
-    """The result if it is one number, or else its ``loss`` entry or its first item."""
-    if type(result) is not Tensor:  # The usual case comes first, as this runs at every step.
-        if isinstance(result, Mapping):
-            result = result.get("loss")
-        elif isinstance(result, (tuple, list)):
-            result = result[0] if result else None
-        elif not isinstance(result, Tensor):
-            result = getattr(result, "loss", None)
-        if not isinstance(result, Tensor):
+    """Return the result if it is one number, or else its ``loss`` entry or its first item."""
+    if not is_tensor(result):
+        try:
+            result = _loss_entry(result)
+        except Exception:  # This runs on the real step's result too, whose own lookup may raise anything.
             return None
-    return result if result.numel() == 1 and result.is_floating_point() else None
+    return result if is_tensor(result) and result.numel() == 1 and result.is_floating_point() else None
+
+
+def _loss_entry(result: Any) -> Any:
+    if isinstance(result, Mapping):
+        return result.get("loss")
+    if isinstance(result, (tuple, list)):
+        return result[0] if result else None
+    return getattr(result, "loss", None)
 
 
 def _projection(result: Any) -> Tensor | None:
