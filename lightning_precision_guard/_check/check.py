@@ -97,6 +97,7 @@ def run_check(
     if worst.is_confirmed and locates:
         leads = not ranks.is_distributed or leader == ranks.rank
         divergence = locate(measurement, worst.check, leads, progress)
+        measurement.replayer.abort_after_cuda_error()
         divergence = ranks.all_gather("divergence", divergence if leads else None)[leader]
     return CheckResult(
         check=worst.check if worst.has_reading else None,

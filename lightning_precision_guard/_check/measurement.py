@@ -17,7 +17,14 @@ from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant
 from .._strict.modules import plain_name
 from .._utils.distributed import Aborted, RankGroup
-from .._utils.errors import NotFinite, UnsafeToReplay, describe_error, is_out_of_memory, may_be_numerical
+from .._utils.errors import (
+    NotFinite,
+    UnsafeToReplay,
+    describe_error,
+    is_out_of_memory,
+    is_prevented_assert,
+    may_be_numerical,
+)
 from .._utils.torch_private import local_shard
 from .distance import compare, gradient_sizes
 from .formats import format_name
@@ -83,6 +90,7 @@ class Measurement:
         if not self.ranks.any("half", self.replayer.half):
             with suppress(Aborted), self.ranks.sync_errors():
                 self.replayer.run(AS_TRAINED, hooks=Hooks(forward_only=True))
+            self.replayer.abort_after_cuda_error()
         return self._agree_on_half()
 
     def _agree_on_half(self) -> bool:
@@ -125,11 +133,12 @@ class Measurement:
         return self.replayer.half, self.replayer.adjustments.half_use.has_literals
 
     def _adapt_to(self, aborted: Aborted) -> bool:
+        self.replayer.abort_after_cuda_error()
         adjustments = self.replayer.adjustments
         if aborted.out_of_memory:
             adjustments.batch_share /= 2
             return adjustments.batch_share >= _SMALLEST_BATCH_SHARE
-        if self._options.cures and not self._foresees_failure and self.ranks.any("raises", self._is_new_failure):
+        if not self._foresees_failure and self.ranks.any("raises", self._is_new_failure):
             self.failure, self._foresees_failure = self.failure or self._raised, True
             return True
         if not (self.ranks.any("refusers", self.replayer.refusers is not None) and self.lowers_precision()):
@@ -144,6 +153,9 @@ class Measurement:
 
     @property
     def _is_new_failure(self) -> bool:
+        # Once the real step has asserted on the device, it is too late to explain it.
+        if not (self._options.cures or is_prevented_assert(self._raised)):
+            return False
         return not (self.failure or isinstance(self._raised, Aborted)) and may_be_numerical(self._raised)
 
     def _keep_a_kernel_half(self) -> bool:

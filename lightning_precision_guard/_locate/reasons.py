@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._replay.decisions import choices_in
+from .._replay.products import product_of
 from .._utils.torch_private import current_backward_id, storage_key, tree_leaves
 from .._utils.user_code import is_installed, short_path
 from .._utils.wording import percent
@@ -24,33 +25,29 @@ _FORMATS = {None: ("TF32", 11), torch.float16: ("fp16", 11), torch.bfloat16: ("b
 _FP16 = torch.finfo(torch.float16)
 _GAIN = 10  # The least growth of a relative error that is worth telling.
 _FAR_FROM_ZERO = 3  # A mean of this many standard deviations costs two bits or more.
-_PRODUCTS = {
-    "conv": "convolution",
-    "attention": "attention",
-    "rnn": "RNN",
-    "mm|dist|linear|affine_grid|^mv$|^dot$": "matmul",
-}
-_MAGNIFIERS = {
-    "^(_?linalg|cholesky|triangular|inverse)": "{name} on {place} {magnifies}, as its matrix is ill-conditioned.",
-    "^(sin|cos|tan|remainder|fmod|frac|polar|exp|expm1|(_log|_safe)?_softmax|logsumexp|sigmoid)_?$": (
-        "{name} on {place} {magnifies}, as its arguments are large."
-    ),
-    "^(add_?|sub_?|rsub|sum|mean|cumsum|var|std|(mse|l1|smooth_l1|huber)_loss)$|mm|conv|dist|_norm$": (
-        "A cancellation on {place}, where nearly equal numbers are subtracted, {magnifies}."
-    ),
-    "": "{name} on {place} {magnifies}.",
-}
+_SOLVERS = re.compile("_?linalg|cholesky|triangular|inverse")
+_STEEP_FUNCTIONS = re.compile(
+    "(sin|cos|tan|remainder|fmod|frac|polar|exp|expm1|(_log|_safe)?_softmax|logsumexp|sigmoid)_?"
+)
+_SUMS = re.compile("add_?|sub_?|rsub|sum|mean|cumsum|var|std|(mse|l1|smooth_l1|huber)_loss|dist|_pdist_.*|.*_norm")
 
 
 def operation_name(operator: str) -> str:
     """The word that a user knows for one of torch's operators."""
     if operator == "_to_copy":
         return "the cast"
-    return _product(operator) or re.sub(r"^_|_ex$|_forward$|_$", "", operator).replace("linalg_", "linalg.")
+    return product_of(operator) or re.sub(r"^_|_ex$|_forward$|_$", "", operator).replace("linalg_", "linalg.")
 
 
-def _product(operator: str) -> str | None:
-    return next((word for pattern, word in _PRODUCTS.items() if re.search(pattern, operator)), None)
+def _how_it_magnifies(operator: str) -> str:
+    """Return the sentence for an operator that makes an error larger, with {name}, {place} and {magnifies} left in."""
+    if _SOLVERS.match(operator):
+        return "{name} on {place} {magnifies}, as its matrix is ill-conditioned."
+    if _STEEP_FUNCTIONS.fullmatch(operator):
+        return "{name} on {place} {magnifies}, as its arguments are large."
+    if _SUMS.fullmatch(operator) or product_of(operator) in ("matmul", "convolution"):
+        return "A cancellation on {place}, where nearly equal numbers are subtracted, {magnifies}."
+    return "{name} on {place} {magnifies}."
 
 
 def explain(trials: Trials, stacks: CallStacks, keys: frozenset[Key], half: Any, lines: list[Line]) -> str:
@@ -129,7 +126,7 @@ class _Comparison:
             self._look_at_range(exact, rounded, place)
         if is_at_fault and current_backward_id() == -1:
             self._look_at_fault(name, operands, tensor, exact, error)
-        if is_at_fault and (_product(name) or tensor.element_size() == 2):
+        if is_at_fault and (product_of(name) or tensor.element_size() == 2):
             given = max(given, 2.0 ** -_FORMATS[self._format(tensor)][1] / 2)
         if is_decision:
             if (share := (rounded != exact).double().mean().item()) > 0.01 and given < 0.1:
@@ -137,7 +134,7 @@ class _Comparison:
                 self._note(_GAIN, f"{text} for {percent(share)} of them.", may_centre=True)
         elif given and tensor.is_floating_point() and _GAIN * given <= error < math.inf and error > 1e-3:
             magnifies = f"magnifies this {{operation}}'s rounding {_round(error / given)} times"
-            text = next(text for pattern, text in _MAGNIFIERS.items() if re.search(pattern, name))
+            text = _how_it_magnifies(name)
             # Backward repeats what forward did to the error.
             weight = error / given if current_backward_id() == -1 else _GAIN - 1 / error * given
             place = place if current_backward_id() == -1 else f"{place}'s backward pass"
@@ -160,10 +157,10 @@ class _Comparison:
 
     def _look_at_fault(self, name: str, operands: list[Tensor], result: Tensor, exact: Tensor, error: float) -> None:
         format, bits = _FORMATS[self._format(result)]
-        if _product(name):
+        if product_of(name):
             self._own_errors.append(error)
             self._offset = self._offset or next(filter(None, map(_describe_offset, operands)), "")
-        rounds_operands = _product(name) and result.dtype == torch.float32
+        rounds_operands = product_of(name) and result.dtype == torch.float32
         for values in map(_sample, operands) if rounds_operands else [exact] * (result.element_size() == 2):
             if error and values is not None and _has_whole_numbers_beyond(values, bits):
                 self._whole_numbers = self._whole_numbers or (

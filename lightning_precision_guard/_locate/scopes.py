@@ -27,6 +27,10 @@ from .stacks import TORCH, TORCH_FUNCTIONS, CallStacks, Key, Line, Stack, is_lin
 _MOST_SOURCE_LINES = 200
 # Operations with a matmul inside that torch's flop counter does not know.
 _HIDDEN_WORK: dict[str, Callable[..., int]] = {
+    **dict.fromkeys(
+        ("addmm_", "baddbmm_", "addbmm", "addbmm_", "_addmm_activation"),
+        lambda out, addend, a, b, *rest: 2 * a.numel() * b.shape[-1],
+    ),
     "_euclidean_dist": lambda out, a, *rest: 2 * out.numel() * a.shape[-1],
     "affine_grid_generator": lambda out, theta, *rest: 2 * out.numel() * theta.shape[-1],
     "_trilinear": lambda out, a, weight, *rest: 2 * len(a) * weight.numel(),

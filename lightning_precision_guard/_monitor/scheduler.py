@@ -19,7 +19,7 @@ from .._replay.signals import signals_deferred
 from .._replay.step import UPDATING_STAGES, Step
 from .._report.summary import closing_line
 from .._utils.distributed import Aborted, RankGroup
-from .._utils.errors import PrecisionDivergenceError, describe_error, log, may_be_numerical
+from .._utils.errors import PrecisionDivergenceError, describe_error, is_cuda_error, log, may_be_numerical
 from .cost import Cost, giving_memory_back
 from .finite import FiniteWatch
 from .handler import DivergenceHandler, FailedStep
@@ -98,7 +98,8 @@ class CheckScheduler:
             raise
         except Exception as error:
             log.debug("A check failed.", exc_info=error)
-            return self.skip(f"the guard raised {describe_error(error)}. Its debug log has the traceback")
+            reason = f"the guard raised {describe_error(error)}. Its debug log has the traceback"
+            return self.skip(reason, is_harmless=not is_cuda_error(error))
         return self._conclude(step, ranks, divergence)
 
     def doubt_training(self) -> None:

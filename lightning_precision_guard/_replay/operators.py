@@ -25,7 +25,9 @@ from .._utils.torch_private import (
 )
 from .._utils.user_code import Function
 from .current import Stop, refuse, stop, thread, unwatched
+from .device_asserts import testing_operands
 from .journal import Journal
+from .products import product_of
 from .snapshots import TensorState, TensorValues
 from .variants import Alteration
 from .widening import Kernel, Written, call_in, call_matching, call_widened, half_among, undoes_casts
@@ -43,7 +45,6 @@ _NEED_EQUAL_SHAPES = ("allreduce", "all_reduce", "allgather", "_allgather", "all
 _NOT_DRAWN_IN_FLOAT32 = ("rnn", "lstm", "gru", "attention", "randint", "randperm")
 _FROM_OUTSIDE = torch.ops.aten.lift_fresh.default
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
-_PRODUCTS = ("mm", "conv", "attention", "rnn")
 
 
 @dataclass
@@ -91,7 +92,7 @@ def _traits_of(operator: Operator) -> _Traits:
     written = dispatcher.written_arguments(operator, ("running_mean", "running_var"), everything=communicates)
     is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
     _traits[id(operator)] = _Traits(
-        dispatcher.kernel_of(operator),
+        testing_operands(operator, dispatcher.kernel_of(operator)),
         partial(_written, written),
         writes=bool(written),
         is_view=is_view,
@@ -102,7 +103,7 @@ def _traits_of(operator: Operator) -> _Traits:
         is_plain=not (written or may_draw or dispatcher.is_composite(operator) or operator is _FROM_OUTSIDE),
         computes=operator.namespace == "aten" and (not is_view or name.startswith("to.")),
         is_pointwise=torch.Tag.pointwise in operator.tags,
-        is_product=any(word in name for word in _PRODUCTS),
+        is_product=product_of(operator.overloadpacket.__name__) is not None,
     )
     return _traits[id(operator)]
 

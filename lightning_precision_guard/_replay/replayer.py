@@ -20,12 +20,13 @@ from .._strict import strict_state
 from .._strict.modules import is_metric, named_modules
 from .._strict.operations import StrictOperations
 from .._utils.distributed import RankGroup
-from .._utils.errors import MORE_MEMORY, UnsafeToReplay, is_out_of_memory
+from .._utils.errors import UnsafeToReplay, is_cuda_error, is_out_of_memory
 from .._utils.patching import assign
 from .._utils.torch_private import (
     UNCACHED_METRIC,
     empty_metric_state,
     flatten_new_rnn_weights,
+    next_sequence_number,
     reset_sharded_module,
     settle_sharded_module,
 )
@@ -33,18 +34,21 @@ from .attention import comparable_attention
 from .current import refuse, thread
 from .gradients import Backward, Gradient, fold
 from .half_kernels import HalfKernel, candidates
+from .node_numbers import advance_device_threads
 from .operators import HalfUse, Observer, Selector
 from .recording import Recording, Value
 from .sandbox import Sandbox
 from .signals import deliver_ctrl_c
 from .snapshots import is_leaf
+from .splitting import fails_when_split, leading_samples
 from .step import Step
 from .stubs import no_op, no_op_step
-from .variants import STRICT, Variant, batch_size, leading_part
+from .variants import STRICT, Variant
 from .widening import WideLiterals
 
 _SMALL_TENSOR, _HUGE_TENSOR = 2**16, 2**20
 _SECONDS_TO_WAIT_FOR_A_TURN = 5
+_HAVE_AUTOGRAD_THREADS = ("cuda", "xpu", "mps")
 _turn = threading.RLock()
 
 
@@ -83,6 +87,8 @@ class Adjustments:
     keeps_casts: bool = False
     """For a step that cannot run without its own casts, as one that reads the bits of a 16-bit tensor."""
     half_kernels: list[HalfKernel] = field(default_factory=list)
+    cuda_error: BaseException | None = None
+    """It ends the check, as it may have ended the CUDA context. No further replay runs."""
 
 
 @dataclass
@@ -115,6 +121,8 @@ class Replayer:
         """Replay, measuring the gradient against ``reference``."""
         step, keys = self.step, dict[int, int]()
         deliver_ctrl_c()
+        if self.adjustments.cuda_error:
+            raise self.adjustments.cuda_error
         if step.sharded and self.ranks.world_size > 1 and not self.ranks.is_distributed:
             raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check. Call it on every rank")
         for module in step.sharded:
@@ -122,6 +130,7 @@ class Replayer:
         compares_types = bool(self.half) or self.has_float64
         uncast = {id(cast): original for name, (cast, original) in step.uncast.items() if name != variant.keeps_cast}
         tensor_for = partial(self._tensor_for, variant, keys, uncast if variant.dtype else {})
+        first_number = next_sequence_number()
         try:
             with _taking_turns(), overriding(FP32 if variant.dtype else INHERIT), ExitStack() as stack:
                 for kernel in self.adjustments.half_kernels:
@@ -135,10 +144,24 @@ class Replayer:
                     sandbox.mode.half_use = self.adjustments.half_use
                 return sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks.forward_only))
         except BaseException as error:
-            if variant == STRICT and reference is None and _may_be_about_types(error):
+            is_about_code = variant == STRICT and reference is None and _may_be_about_types(error)
+            if is_about_code:
                 self.refusers = candidates(error, [step.function, *step.modules])
+            if is_cuda_error(error):
+                self.adjustments.cuda_error = error
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            if is_about_code and self.adjustments.batch_share < 1:
+                raise fails_when_split(error) from error
             raise
+        finally:
+            if step.device.type in _HAVE_AUTOGRAD_THREADS and not self.adjustments.cuda_error:
+                advance_device_threads(_devices_of(step), first_number)
+
+    def abort_after_cuda_error(self) -> None:
+        """Raise :class:`Aborted` on all ranks if a replay has met a CUDA error on any. Call it on every rank."""
+        with self.ranks.sync_errors():
+            if self.adjustments.cuda_error:
+                raise self.adjustments.cuda_error
 
     def _replay(
         self, sandbox: Sandbox, variant: Variant, reference: Outcome | None, keys: dict[int, int], forward_only: bool
@@ -173,12 +196,7 @@ class Replayer:
                 if prepare:
                     args = (prepare(args[0]), *args[1:])
                 if (share := self.adjustments.batch_share) < 1:
-                    if (size := batch_size((args, kwargs))) == 1:
-                        raise UnsafeToReplay(
-                            f"a replay ran out of memory, and the batch cannot be split. {MORE_MEMORY}"
-                        )
-                    reach = partial(sandbox.reach, opens=True)
-                    args, kwargs = leading_part((args, kwargs), size, max(1, int(size * share)), reach)
+                    args, kwargs = leading_samples((args, kwargs), share, partial(sandbox.reach, opens=True))
                 with no_autocast() if variant.dtype else step.context():
                     result = function(*args, **kwargs)
                 recording.finish(result, metrics)
@@ -218,7 +236,7 @@ class Replayer:
             if not is_leaf(tensor) and tensor.numel() <= _SMALL_TENSOR:  # A running sum, say, cannot be a leaf.
                 with torch.enable_grad():
                     replacement = leaf.clone() if type(leaf) is Tensor else leaf
-        if tensor.requires_grad:
+        if tensor.requires_grad or isinstance(tensor, nn.Parameter):  # The step may unfreeze it.
             keys[id(leaf)] = id(tensor)
         return replacement
 
@@ -254,5 +272,13 @@ def _taking_turns() -> Iterator[None]:
             _turn.release()
 
 
+def _devices_of(step: Step) -> set[torch.device]:
+    """Return the step's device, and the others of its type over which the model is spread."""
+    devices = {weight.device for module in step.modules for weight in module.parameters()}
+    return {device for device in devices if device.type == step.device.type} or {step.device}
+
+
 def _may_be_about_types(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not (isinstance(error, UnsafeToReplay) or is_out_of_memory(error))
+    if not isinstance(error, Exception) or isinstance(error, UnsafeToReplay):
+        return False
+    return not (is_out_of_memory(error) or is_cuda_error(error))

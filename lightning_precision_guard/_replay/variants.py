@@ -1,9 +1,8 @@
 """The ways in which a step is replayed."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -80,46 +79,3 @@ class _WeightNoise:
             noise = torch.empty_like(exact).uniform_(1 - self._reach, 1 + self._reach, generator=generator)
             noisy = self._noisy[key] = noise.mul_(exact)
         return noisy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def batch_size(batch: Any) -> int:
-    """The commonest leading size, or 1."""
-    sizes = Counter(len(tensor) for tensor in _tensors(batch, depth=6) if tensor.dim() and not tensor.is_nested)
-    return sizes.most_common(1)[0][0] if sizes else 1
-
-
-def _tensors(tree: Any, depth: int) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif depth:
-        for _, item in entries(tree):
-            yield from _tensors(item, depth - 1)
-
-
-def entries(tree: Any) -> list[tuple[Any, Any]]:
-    """The keys and items of a container. torch's pytrees take a ``UserDict`` or a dataclass for a leaf."""
-    if isinstance(tree, Mapping):
-        return list(tree.items())
-    if isinstance(tree, (tuple, list)):
-        return list(enumerate(tree))
-    if is_dataclass(tree) and not isinstance(tree, type):
-        return [(field.name, getattr(tree, field.name)) for field in fields(tree)]
-    return []
-
-
-def leading_part(tree: Any, size: int, part: int, before_write: Callable[[Any], object]) -> Any:
-    """The first ``part`` of the ``size`` samples. Mappings and dataclasses are changed, after ``before_write``."""
-    if isinstance(tree, Tensor):
-        return tree[:part] if tree.dim() and len(tree) == size else tree
-    if isinstance(tree, (tuple, list)):
-        if len(tree) == size and all(isinstance(item, str) for item in tree):
-            return tree[:part]
-        items = [leading_part(item, size, part, before_write) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    before_write(tree)
-    for key, item in entries(tree):
-        if isinstance(tree, Mapping):
-            tree[key] = leading_part(item, size, part, before_write)  # type: ignore[index]
-        else:
-            object.__setattr__(tree, key, leading_part(item, size, part, before_write))
-    return tree

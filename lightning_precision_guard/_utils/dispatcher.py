@@ -214,6 +214,11 @@ def written_arguments(operator: Operator, also: tuple[str, ...], everything: boo
     ]
 
 
+def default_arguments(operator: Operator) -> Keywords:
+    """Return the names of an operator's arguments in their order, each with its default or None."""
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
 def returns_alias(operator: Operator) -> bool:
     return any(result.alias_info for result in operator._schema.returns)
 

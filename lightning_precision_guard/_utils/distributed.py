@@ -7,12 +7,12 @@ rank's next exchange is always answered, and all ranks leave a failed check at t
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from .errors import NotFinite, NotRestored, UnsafeToReplay, explain_failure, is_out_of_memory, log
+from .errors import NotFinite, NotRestored, UnsafeToReplay, explain_failure, is_cuda_error, is_out_of_memory, log
 from .torch_private import default_store
 
 _FAILED = "failed"
@@ -29,6 +29,21 @@ class Aborted(Exception):
     @property
     def is_from_user_code(self) -> bool:
         return not isinstance(self.__cause__, UnsafeToReplay)
+
+
+class _Failure(NamedTuple):
+    """What a rank that has failed tells the others."""
+
+    reason: str
+    out_of_memory: bool
+    is_harmless: bool
+
+    @staticmethod
+    def of(error: Exception) -> "_Failure":
+        if is_cuda_error(error):
+            return _Failure(explain_failure(error), out_of_memory=False, is_harmless=False)
+        is_harmless = not isinstance(error, (NotFinite, NotRestored))
+        return _Failure(explain_failure(error), is_out_of_memory(error), is_harmless)
 
 
 class RankGroup:
@@ -65,9 +80,9 @@ class RankGroup:
                 dist.all_gather_object(messages, (tag, payload))
             failures = [(rank, failure) for rank, (at, failure) in enumerate(messages) if at == _FAILED]
             if failures:
-                rank, (reason, *facts) = failures[0]
+                rank, failure = min(failures, key=lambda pair: pair[1].is_harmless)  # The first harmful one, if any.
                 where = "" if len(failures) == self.world_size else f"on rank {rank}, "
-                self._aborted = Aborted(where + reason, *facts)
+                self._aborted = Aborted(where + failure.reason, failure.out_of_memory, failure.is_harmless)
             elif any(at != tag for at, _ in messages):
                 self._aborted = Aborted("the ranks' replays did not communicate in the same way")
             else:
@@ -87,9 +102,9 @@ class RankGroup:
                 self.all_gather("done")
             except Exception as error:
                 log.debug("A replay failed.", exc_info=error)
-                facts = explain_failure(error), is_out_of_memory(error), not isinstance(error, (NotFinite, NotRestored))
-                self.all_gather(_FAILED, facts)
-                raise Aborted(*facts) from error
+                failure = _Failure.of(error)
+                self.all_gather(_FAILED, failure)
+                raise Aborted(*failure) from error
         finally:
             self._aborted, self._syncs_errors = None, False
 

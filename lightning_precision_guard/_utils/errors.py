@@ -9,6 +9,8 @@ from .user_code import place_among
 log = logging.getLogger("lightning_precision_guard")
 MORE_MEMORY = "Leave more memory free, or pass shadow=False"
 GUARD_IT = "Put it under `if not in_shadow():`, or move it to a hook"
+_CUDA_ERROR = re.compile(r"(CUDA|HIP)( driver)? error|Triton Error \[|device-side assert|illegal memory access")
+_MOST_CAUSES = 8
 
 
 class PrecisionGuardWarning(UserWarning):
@@ -36,9 +38,33 @@ class NotRestored(UnsafeToReplay):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, UnsafeToReplay):  # Its reason may tell of an earlier lack of memory.
+        return False
     # cuDNN swallows a failed allocation of its workspace, and ends by saying that it has no engine or algorithm.
     signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "unable to find an engine", "valid cuDNN algo")
     return type(error).__name__.endswith("MemoryError") or any(sign in str(error) for sign in signs)
+
+
+def is_cuda_error(error: BaseException | None) -> bool:
+    """Return whether CUDA reported this error or one behind it. Unlike a lack of memory, it may end the context."""
+    for _ in range(_MOST_CAUSES):
+        if error is None:
+            break
+        is_from_cuda = type(error).__name__ == "AcceleratorError" or _CUDA_ERROR.search(str(error))
+        if is_from_cuda and not is_out_of_memory(error):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def prevented_assert(error: Exception) -> Exception:
+    """Mark an error that a replay raises on the host in place of an assert on the device, and return it."""
+    vars(error)["prevented_assert"] = True
+    return error
+
+
+def is_prevented_assert(error: BaseException | None) -> bool:
+    return error is not None and "prevented_assert" in vars(error)
 
 
 def describe_error(error: BaseException) -> str:
@@ -54,6 +80,8 @@ def explain_failure(error: BaseException) -> str:
     place = place_among(reversed(list(walk_tb(error.__traceback__))))
     if is_out_of_memory(error):
         remedy = MORE_MEMORY
+    elif is_cuda_error(error):
+        remedy = "The device may now be unusable. CUDA_LAUNCH_BLOCKING=1 shows the line, and shadow=False ends replays"
     elif place:
         remedy = f"If the loss does not need that line, {GUARD_IT[0].lower()}{GUARD_IT[1:]}"
     else:
@@ -62,6 +90,8 @@ def explain_failure(error: BaseException) -> str:
 
 
 def may_be_numerical(error: BaseException | None) -> bool:
-    """False for what rounding cannot cause: the guard's own errors, and those of memory, files and connections."""
+    """Return False for the guard's own errors, for CUDA's, and for those of memory, files and connections."""
     others = (PrecisionDivergenceError, UnsafeToReplay, Warning, OSError)
-    return isinstance(error, Exception) and not (isinstance(error, others) or is_out_of_memory(error))
+    if not isinstance(error, Exception) or isinstance(error, others):
+        return False
+    return not (is_out_of_memory(error) or is_cuda_error(error))
