@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._adapters.overrides import overrides
 from .._check.check import run_check
@@ -26,14 +26,21 @@ from .._records import Report, portable
 from .._replay.rng import RandomState
 from .._replay.signals import signals_deferred
 from .._replay.step import Step
+from .._utils.containers import is_tensor, leaves, replace_leaves
 from .._utils.distributed import Aborted, RankGroup
-from .._utils.torch_private import tree_leaves, tree_map_only
+from .._utils.errors import is_cuda_error
 
 _AUTOCAST_WORDS = {
     **dict.fromkeys(("bf16", "bfloat16", "bf16-mixed", True, torch.bfloat16), torch.bfloat16),
     **dict.fromkeys(("fp16", "float16", "16-mixed", torch.float16), torch.float16),
 }
-_STEP_METHODS = {"train": "training_step", "validate": "validation_step", "test": "test_step"}
+_STEP_METHODS = {
+    "train": "training_step",
+    "validate": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+_STEP_COMPARES: dict[str, Any] = {"train": "loss", "validate": "logs", "test": "logs", "predict": "outputs"}
 
 
 def audit(
@@ -100,14 +107,15 @@ def replay_failure(
             part.training = training
     step_method = getattr(modules[0], _STEP_METHODS[saved["stage"]], None) if modules and fn is None else None
     device, training = _device_of(modules), saved["stage"] == "train"
-    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (saved["args"], saved["kwargs"]))
+    arguments = (saved["args"], saved["kwargs"])
+    args, kwargs = replace_leaves(arguments, lambda leaf: leaf.to(device) if is_tensor(leaf) else leaf)
     step = replace(
         _describe(fn or step_method or modules[0], args, kwargs, None if half_weight_type(modules) else saved["half"]),
         modules=modules,
         stage=saved["stage"],
         number=saved["step"],
         needs_grad=training,
-        compares="result" if step_method is None else "loss" if training else "logs",
+        compares="result" if step_method is None else _STEP_COMPARES[saved["stage"]],
         line_search=saved["line_search"],
     )
     own_random_state = RandomState.capture(device)
@@ -120,13 +128,13 @@ def replay_failure(
 
 def _describe(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Step:
     inner = fn.func if isinstance(fn, partial) else fn
-    nearby = [inner, getattr(inner, "__self__", None), *tree_leaves((args, kwargs))]
+    nearby = [inner, getattr(inner, "__self__", None), *(leaf for _, leaf in leaves((args, kwargs)))]
     with suppress(TypeError, ValueError):
         closure = inspect.getclosurevars(inner)
         nearby += [*closure.nonlocals.values(), *closure.globals.values()]
     modules = list({id(value): value for value in nearby if isinstance(value, nn.Module)}.values())
     device = _device_of(nearby)
-    half_inputs = (value.dtype for value in nearby if isinstance(value, Tensor) and value.dtype in HALF_DTYPES)
+    half_inputs = (value.dtype for value in nearby if is_tensor(value) and value.dtype in HALF_DTYPES)
     return Step(
         function=fn,
         args=args,
@@ -143,7 +151,7 @@ def _describe(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: 
 
 
 def _device_of(values: Any) -> torch.device:
-    tensors = [value for value in values if isinstance(value, Tensor)]
+    tensors = [value for value in values if is_tensor(value)]
     tensors += [t for value in values if isinstance(value, nn.Module) for t in (*value.parameters(), *value.buffers())]
     return next((tensor.device for tensor in tensors if not tensor.is_cpu), torch.device("cpu"))
 
@@ -157,6 +165,8 @@ def _audit(step: Step, policy: Policy, options: Options) -> Report:
         try:
             result = check()
         except Aborted as aborted:
+            if is_cuda_error(aborted.__cause__):
+                raise (aborted.__cause__ or aborted) from None
             if aborted.out_of_memory or not aborted.is_from_user_code:
                 return replace(report, skipped=[aborted.reason])
             try:  # A call that raises only in reduced precision diverges. One that raises in FP32 too is the caller's.

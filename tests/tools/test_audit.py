@@ -7,7 +7,18 @@ import torch
 from torch import nn
 
 from lightning_precision_guard import PrecisionGuard, assert_precision_safe, audit, replay_failure, strict_fp32
-from tests.helpers import FragileFunction, FragileModule, Healthy, batch, fit, import_monai, variance_by_moments
+from tests.helpers import (
+    FragileFunction,
+    FragileModule,
+    Healthy,
+    batch,
+    fit,
+    guard_warnings,
+    import_monai,
+    loader,
+    make_trainer,
+    variance_by_moments,
+)
 
 
 def test_mlp_passes():
@@ -98,6 +109,20 @@ def test_saved_failure_replays_exactly(precision):
     nn.init.zeros_(model.net[0].weight)
     report = replay_failure("precision_failure.pt", model)
     assert (report.checks[0].loss, report.culprits) == (guard.report.checks[0].loss, guard.report.culprits)
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_a_failure_that_was_saved_in_any_stage_replays(stage):
+    class Predicting(FragileFunction):
+        def predict_step(self, batch, batch_idx):
+            return variance_by_moments(self(batch[0]))
+
+    guard = PrecisionGuard("tf32", emulate=True, on_divergence="warn", save_failure=True)
+    with guard_warnings():
+        getattr(make_trainer(guard), stage)(Predicting(), loader())
+    report = replay_failure("precision_failure.pt", Predicting())
+    assert (report.diverged, report.checks[0].stage) == (True, stage)
+    assert [culprit.name for culprit in report.culprits] == ["variance_by_moments"]
 
 
 @pytest.mark.parametrize(
