@@ -10,6 +10,7 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import PrecisionGuard
+from tests import cuda_stand_in
 from tests.gpu import training
 from tests.gpu.training import WIDTH, assert_checked_and_silent, assert_named, fit
 
@@ -53,7 +54,8 @@ def test_a_fault_beside_a_chosen_kernel_is_named(backends):
 
 @pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"key_heads": 2}], ids=str)
 def test_a_suspect_reading_needs_no_table_of_scores(options):
-    tokens = 1024
+    # CUDA's allocator reserves 20 MB for any request of 1 to 10 MB, so a table has to be far larger than that.
+    tokens = 1024 if cuda_stand_in.is_active() else 4096
     model, guard = attending(training.FragileModule, tokens, **options), PrecisionGuard(on_divergence="pin")
     fit(training.Healthy, max_steps=1, **BF16)  # cuBLAS makes its workspace.
     torch.cuda.empty_cache()

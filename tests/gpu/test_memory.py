@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 from lightning_precision_guard import PrecisionGuard, in_shadow
-from tests.cuda_stand_in import fail_allocation
+from tests.cuda_stand_in import fail_allocation, is_active
 from tests.gpu import training
 from tests.gpu.training import WIDTH, assert_same_bits, fit
 
 pytestmark = pytest.mark.gpu
 MB = 2**20
+SCALE = 1 if is_active() else 4
+"""CUDA's allocator reserves 20 MB for any request of 1 to 10 MB, so on a GPU the activations have to be larger."""
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +108,7 @@ def test_any_allocation_of_a_check_or_a_search_may_fail(make, stride):
 class Wide(training.Healthy):
     """Its activations are nearly all of its memory, and twice as large in the FP32 reference."""
 
-    batch_shape = (1024, WIDTH)
+    batch_shape = (1024 * SCALE, WIDTH)
 
     def network(self):
         return nn.Sequential(nn.Linear(WIDTH, 2**13), nn.ReLU(), nn.Linear(2**13, WIDTH))
@@ -122,11 +124,11 @@ def test_a_reference_that_does_not_fit_takes_a_part_of_the_batch_and_remembers_i
             return super().training_step(batch)
 
     guard = PrecisionGuard()
-    run = fit(Counting, guard, Room(90 * MB), precision="bf16-mixed")
+    run = fit(Counting, guard, Room(90 * SCALE * MB), precision="bf16-mixed")
     shares = [check.batch_share for check in guard.report.checks]
     assert (run.warnings, len(shares), shares[0]) == ([], 4, 1)
     assert shares[1] == shares[2] == shares[3] < 1
-    assert sizes[-6:] == [1024 * shares[1]] * 6
+    assert sizes[-6:] == [1024 * SCALE * shares[1]] * 6
 
 
 def test_a_check_gives_its_memory_back_to_the_device():
@@ -144,4 +146,5 @@ def test_a_check_gives_its_memory_back_to_the_device():
 
     fit(Watching, guard := PrecisionGuard(), max_steps=2)
     assert len(guard.report.checks) == 2
-    assert reserved[3] - reserved[2] < 24 * MB  # One activation has 32 MB. The first step makes cuBLAS's workspace.
+    activation = 32 * SCALE * MB
+    assert reserved[3] - reserved[2] < 0.75 * activation  # The first step makes cuBLAS's workspace.

@@ -13,11 +13,13 @@ pytestmark = pytest.mark.gpu
 
 
 def root_of_variance(x):
-    return (training.variance_by_matmuls(x) - 0.1).sqrt()
+    """The variance is near 1. Rounding to nearest can take it under the first bound, and truncation over the second."""
+    variance = training.variance_by_matmuls(x)
+    return (variance - 0.1).sqrt() + (4 - variance).sqrt()
 
 
 class Late(training.Healthy):
-    """Its fourth batch takes the root of a variance that TF32 makes negative."""
+    """Its fourth batch takes a root of what TF32 makes negative."""
 
     def training_step(self, batch, index):
         if batch[0].is_cuda:

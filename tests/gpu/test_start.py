@@ -59,7 +59,9 @@ def test_a_trainer_starts_without_any_warning():
             guard, model = PrecisionGuard(), Stateful()
             make_trainer(guard, accelerator="cuda", devices=1, precision=precision).fit(model, batches(model))
             assert guard.report.checks and not guard.report.skipped, guard.report
-            assert guard.report.state.measured == {"matmul": True, "conv": True, "rnn": True}, guard.report.state
+            measured = guard.report.state.measured
+            assert measured.keys() == {"matmul", "conv", "rnn"}, measured
+            assert measured["matmul"], measured  # cuDNN is free to choose kernels without TF32.
     """)
     assert "policy 'tf32'" in output
     assert "on cuda:0" in output
