@@ -32,7 +32,9 @@ class Script(jobs.Job):
 
 
 def run(*all_jobs, seconds=60, workers=2, on_change=lambda job: None):
-    run_jobs(all_jobs, time.monotonic() + seconds, workers, on_change)
+    for job in all_jobs:
+        job.deadline = min(job.deadline, time.monotonic() + seconds)
+    run_jobs(all_jobs, workers, on_change)
 
 
 def device(stand_in):
@@ -54,8 +56,25 @@ def test_a_failure_a_crash_and_a_hang_stop_no_other_job():
 
 def test_a_job_that_gets_no_time_fails():
     late = Script("late", "")
+    late.deadline = time.monotonic() + 0.1
     run(Script("hang", "import time; time.sleep(60)"), late, seconds=0.2, workers=1)
     assert (late.status, late.problems) == ("FAILED", ["no time was left to start it"])
+
+
+def test_tests_that_hang_leave_the_zoo_its_time():
+    hang = Script("hang", "import time; time.sleep(600)")
+    case = Script("case", "")
+    (group,) = command.schedule({"tests": [hang], "zoo": [case]}, time.monotonic(), seconds=60)
+    assert hang.deadline < case.deadline
+    hang.deadline = time.monotonic() + 0.2
+    run_jobs(group, 1, lambda job: None)
+    assert hang.problems[0].startswith("killed")
+    assert case.status == "passed"
+
+
+def test_a_part_that_runs_alone_gets_all_the_time():
+    groups = command.schedule(command.plan(stand_in=False, only=["zoo/*"]), started=0, seconds=100)
+    assert {round(job.deadline) for group in groups for job in group} == {100}
 
 
 def test_a_jobs_children_end_with_it(tmp_path):

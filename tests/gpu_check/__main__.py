@@ -13,7 +13,7 @@ from tests.gpu_check.runner import run_jobs
 
 SECONDS = 465
 # The share of the time limit by which each part has to end. What a part leaves unused goes to the next.
-DEADLINES = {"device": 0.13, "selftest": 0.28, "tests": 0.66, "check": 0.78, "memory": 0.84, "gpu": 1.0}
+DEADLINES = {"device": 0.13, "selftest": 0.26, "tests": 0.57, "zoo": 0.73, "check": 0.83, "memory": 0.88, "gpu": 1.0}
 MOST_WORKERS = 12  # Each holds a CUDA context of about 1 GB.
 
 
@@ -41,13 +41,29 @@ def plan(stand_in, only=None):
     """Returns the jobs of each part. Those of one part run in parallel, so a job that measures time is alone in its."""
     parts = {
         "selftest": [jobs.Selftest()],
-        "tests": [*jobs.pytest_jobs(), *jobs.zoo_jobs()],
+        "tests": jobs.pytest_jobs(),
+        "zoo": jobs.zoo_jobs(),
         **{table: [jobs.Benchmark(table, stand_in)] for table in jobs.Benchmark.EFFORT},
     }
     return {
         name: [job for job in part if any(fnmatch.fnmatch(job.name, glob) for glob in only or "*")]
         for name, part in parts.items()
     }
+
+
+def schedule(parts, started, seconds):
+    """Gives each job its deadline, and returns the groups of jobs that run one after another.
+
+    The zoo starts on the workers that the tests leave free, and has time of its own after theirs. The last part that
+    has any jobs may take all the time that is left.
+    """
+    last_share = max((DEADLINES[name] for name, part in parts.items() if part), default=1.0)
+    groups = {}
+    for name, part in parts.items():
+        for job in part:
+            job.deadline = started + seconds * DEADLINES[name] / last_share
+            groups.setdefault("tests" if name == "zoo" else name, []).append(job)
+    return list(groups.values())
 
 
 def main(argv=None):
@@ -58,18 +74,16 @@ def main(argv=None):
     except OSError as error:
         sys.exit(f"gpu-check: cannot write to {args.folder}: {error}")
 
-    def run(name, part):
-        run_jobs(part, started + DEADLINES[name] * args.seconds, args.workers, results.update)
-
-    run("device", [device])
+    device.deadline = started + DEADLINES["device"] * args.seconds
+    run_jobs([device], args.workers, results.update)
     if device.problems:
         print("gpu-check:", *device.problems, file=sys.stderr)
     else:
         print(results.headline(), flush=True)
         parts = plan(device.data["stand_in"], args.only)
         results.jobs += [job for part in parts.values() for job in part]
-        for name, part in parts.items():
-            run(name, part)
+        for group in schedule(parts, started, args.seconds):
+            run_jobs(group, args.workers, results.update)
     print(f"{results.verdict()} See {args.folder / 'summary.md'}.")
     return int(not results.passed)
 

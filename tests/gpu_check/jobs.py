@@ -1,6 +1,7 @@
 """The jobs: for each kind, its command and how its output is read."""
 
 import json
+import math
 import signal
 from typing import ClassVar
 
@@ -12,6 +13,8 @@ class Job:
     def __init__(self, name):
         self.name, self.data, self.problems = name, None, []
         self.is_running, self.has_ended, self.seconds, self.output = False, False, 0.0, ""
+        self.deadline = math.inf
+        """The value of ``time.monotonic`` at which the job is killed, or given up if it has not started."""
 
     @property
     def status(self):

@@ -1,4 +1,4 @@
-"""Runs jobs as processes, several at a time, and kills those that are still running at a deadline."""
+"""Runs jobs as processes, several at a time, and kills those that are still running at their deadline."""
 
 import contextlib
 import os
@@ -42,6 +42,10 @@ class _Process:
                 start_new_session=True,
             )
 
+    @property
+    def is_over(self):
+        return self.popen.poll() is not None or time.monotonic() >= self.job.deadline
+
     def end(self):
         """Kills what is left of the process group, and gives the job its output. Returns whether to run it again."""
         code, job = self.popen.poll(), self.job
@@ -54,12 +58,20 @@ class _Process:
         return job.finish(code, stdout, stderr, self.folder)
 
 
-def run_jobs(jobs, deadline, workers, on_change):
-    """Calls ``on_change(job)`` after each start and end. ``deadline`` is a value of ``time.monotonic``."""
+def run_jobs(jobs, workers, on_change):
+    """Runs each job until its deadline. Calls ``on_change(job)`` after each start and end."""
     waiting, running = list(jobs), []
+
+    def give_up(job):
+        waiting.remove(job)
+        job.problems.append("no time was left to start it")
+        on_change(job)
+
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as scratch:
         try:
-            while (waiting or running) and time.monotonic() < deadline:
+            while waiting or running:
+                for job in [job for job in waiting if time.monotonic() >= job.deadline]:
+                    give_up(job)
                 while waiting and len(running) < workers:
                     job = waiting.pop(0)
                     folder = Path(scratch, str(jobs.index(job)))
@@ -67,7 +79,7 @@ def run_jobs(jobs, deadline, workers, on_change):
                     running.append(_Process(job, folder))
                     on_change(job)
                 time.sleep(0.05)
-                for process in [process for process in running if process.popen.poll() is not None]:
+                for process in [process for process in running if process.is_over]:
                     running.remove(process)
                     if process.end():
                         waiting.insert(0, process.job)
@@ -76,6 +88,5 @@ def run_jobs(jobs, deadline, workers, on_change):
             for process in running:
                 process.end()
                 on_change(process.job)
-            for job in waiting:
-                job.problems.append("no time was left to start it")
-                on_change(job)
+            for job in list(waiting):
+                give_up(job)
