@@ -6,14 +6,15 @@ Each test makes the host wait for the device once.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._utils.dispatcher import Operator, default_arguments, is_symbolic
+from .._utils import dispatcher
+from .._utils.dispatcher import Arguments, Operator
 from .._utils.errors import prevented_assert
 
 Operands = Any
@@ -23,13 +24,15 @@ Test = Callable[[Operands], None]
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
-def testing_operands(operator: Operator, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a kernel that first tests its operands, or the kernel itself if the operator never asserts."""
+def testing_kernel_of(operator: Operator) -> Callable[..., Any]:
+    """Return what passes an operator on from a mode, after the test of its operands if it has one."""
+    kernel = dispatcher.kernel_of(operator)
+    if operator.namespace != "aten":
+        return partial(_call_custom, operator, kernel) if dispatcher.may_hide_matmuls(operator) else kernel
     name = operator.overloadpacket.__name__
-    test = _TESTS.get(name.removesuffix("_")) if operator.namespace == "aten" else None
-    if test is None:
+    if (test := _TESTS.get(name.removesuffix("_"))) is None:
         return kernel
-    defaults = default_arguments(operator)
+    defaults = dispatcher.default_arguments(operator)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if _can_assert(args):
@@ -41,6 +44,25 @@ def testing_operands(operator: Operator, kernel: Callable[..., Any]) -> Callable
         return kernel(*args, **kwargs)
 
     return call
+
+
+def _call_custom(operator: Operator, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's operator that is made of torch's, which the replay's own mode does not see."""
+    if not _can_assert(args):
+        return kernel(*args, **kwargs)
+    with dispatcher.callers_keys("aten::mm"), dispatcher.resumed(_TestingMode()):
+        return dispatcher.call_kernel(operator, args, kwargs)
+
+
+class _TestingMode(dispatcher.Mode):
+    """Tests the operands of each operator, and does nothing else."""
+
+    def __torch_dispatch__(self, func: Operator, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        kernel = func if dispatcher.is_higher_order(func) else _cached_kernel_of(func)
+        return kernel(*args, **(kwargs or {}))
+
+
+_cached_kernel_of = cache(testing_kernel_of)
 
 
 class _BadOperand(Exception):
@@ -55,7 +77,7 @@ def _can_assert(args: tuple[Any, ...]) -> bool:
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if not any(tensor.is_cuda for tensor in tensors):
         return False
-    if any(tensor.is_nested or is_symbolic(type(tensor)) for tensor in tensors):
+    if any(tensor.is_nested or dispatcher.is_symbolic(type(tensor)) for tensor in tensors):
         return False
     return not torch.cuda.is_current_stream_capturing()  # A capture runs no kernel, and allows no wait.
 

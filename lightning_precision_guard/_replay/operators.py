@@ -25,7 +25,7 @@ from .._utils.torch_private import (
 )
 from .._utils.user_code import Function
 from .current import Stop, refuse, stop, thread, unwatched
-from .device_asserts import testing_operands
+from .device_asserts import testing_kernel_of
 from .journal import Journal
 from .products import product_of
 from .snapshots import TensorState, TensorValues
@@ -92,7 +92,7 @@ def _traits_of(operator: Operator) -> _Traits:
     written = dispatcher.written_arguments(operator, ("running_mean", "running_var"), everything=communicates)
     is_view = operator.is_view or torch.Tag.inplace_view in operator.tags
     _traits[id(operator)] = _Traits(
-        testing_operands(operator, dispatcher.kernel_of(operator)),
+        testing_kernel_of(operator),
         partial(_written, written),
         writes=bool(written),
         is_view=is_view,

@@ -37,6 +37,11 @@ def filled(value):
     return torch.full((4, 6), float(value), device="cuda")
 
 
+@torch.library.custom_op("precision_guard_tests::pick_rows", mutates_args=())
+def pick_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return x[rows] @ x.T
+
+
 # Each has a function of a 4 x 6 matrix and a number, the numbers that are just valid, and those that are just not.
 ROWS = ((0, 3), (-1, 4))
 WRAPPING_ROWS = ((-4, 3), (-5, 4))
@@ -47,6 +52,7 @@ CASES = {
     "index from the host": (lambda x, i: x[torch.tensor([i, 0])], *WRAPPING_ROWS),
     "index after a slice": (lambda x, i: x[:, ids(i)], (-6, 5), (-7, 6)),
     "index after a mask": (lambda x, i: x.view(2, 2, 6)[x[:2, :2].isfinite(), ids(i)], (-6, 5), (-7, 6)),
+    "index in a custom operator": (lambda x, i: pick_rows(x, ids(i)), *WRAPPING_ROWS),
     "index_put": (lambda x, i: x.clone().index_put_((ids(i),), x[0], accumulate=True), *WRAPPING_ROWS),
     "index_select": (lambda x, i: x.index_select(-1, ids(i).int()), *COLUMNS),
     "index_add": (lambda x, i: x.clone().index_add_(0, ids(i), x[:1]), *ROWS),
