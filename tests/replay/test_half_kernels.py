@@ -123,7 +123,7 @@ def double_by_pointer(x, out):
     if x.dtype != torch.bfloat16:
         raise RuntimeError("only bf16 is supported")
     doubled = 2 * x
-    ctypes.memmove(out.data_ptr(), doubled.data_ptr(), doubled.nbytes)
+    ctypes.memmove(out.data_ptr(), doubled.data_ptr(), min(doubled.nbytes, out.nbytes))
 
 
 def add_with_gradient(x, out):
