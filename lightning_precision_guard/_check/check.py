@@ -107,6 +107,7 @@ def run_check(
     if worst.is_confirmed and (locates or flags_cure):
         divergence = locate(measurement, worst.check, leads, progress)
         divergence.is_cured_by_flags = flags_cure
+        measurement.replayer.abort_after_cuda_error()
         divergence = ranks.all_gather("divergence", divergence if leads else None)[leader]
     return CheckResult(
         check=worst.check if worst.has_reading else None,

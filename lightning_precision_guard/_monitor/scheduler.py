@@ -20,7 +20,7 @@ from .._replay.signals import signals_deferred
 from .._replay.step import UPDATING_STAGES, Step
 from .._report.summary import closing_line
 from .._utils.distributed import Aborted, RankGroup
-from .._utils.errors import PrecisionDivergenceError, describe_error, log, may_be_numerical
+from .._utils.errors import PrecisionDivergenceError, describe_error, is_cuda_error, log, may_be_numerical
 from .cost import Cost, giving_memory_back
 from .coverage import Coverage
 from .handler import DivergenceHandler, FailedStep
@@ -123,7 +123,8 @@ class CheckScheduler:
             raise
         except Exception as error:
             log.debug("A check failed.", exc_info=error)
-            return self.skip(f"the guard raised {describe_error(error)}. Its debug log has the traceback", step)
+            reason = f"the guard raised {describe_error(error)}. Its debug log has the traceback"
+            return self.skip(reason, step, is_harmless=not is_cuda_error(error))
         return self._conclude(step, ranks, divergence)
 
     def doubt_training(self) -> None:

@@ -127,16 +127,16 @@ def _contents(arguments: Any) -> tuple[list[tuple[Any, Any]], list[Tensor]]:
     tensors: list[Tensor] = []
     queue = [arguments]
     for value in queue:
-        if isinstance(value, Tensor):
+        if issubclass(type(value), Tensor):  # `isinstance` would believe a mock.
             tensors.append(value)
         elif len(queue) > _MOST_PARTS or isinstance(value, (int, float, str, nn.Module, type)):
             continue
-        elif isinstance(value, (tuple, list)):
+        elif issubclass(type(value), (tuple, list)):
             if isinstance(value, list):
                 containers.append((value, list.copy(value)))
             queue += value[:_MOST_PARTS]
-        elif isinstance(value, dict) or _is_batch_object(value):
-            entries = value if isinstance(value, dict) else vars(value)
+        elif issubclass(type(value), dict) or _is_batch_object(value):
+            entries = value if issubclass(type(value), dict) else vars(value)
             base: Any = OrderedDict if isinstance(entries, OrderedDict) else dict
             containers.append((entries, contents := dict(base.items(entries))))
             queue += contents.values()
@@ -145,5 +145,6 @@ def _contents(arguments: Any) -> tuple[list[tuple[Any, Any]], list[Tensor]]:
 
 def _is_batch_object(value: object) -> bool:
     """Lightning moves these to the device, or what is in them."""
-    is_batch = isinstance(value, Mapping) or dataclasses.is_dataclass(value) or hasattr(type(value), "to")
+    cls = type(value)
+    is_batch = issubclass(cls, Mapping) or dataclasses.is_dataclass(cls) or hasattr(cls, "to")
     return is_batch and hasattr(value, "__dict__")
