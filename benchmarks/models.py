@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.measuring import now
-from lightning_precision_guard import in_shadow
+from lightning_precision_guard import in_shadow, keep_writes
 
 replays = []
 """Gains an entry at each replay of an ``Instrumented`` model. It is global, since replays cannot change a module."""
@@ -38,7 +38,8 @@ class Instrumented(L.LightningModule):
 
     def training_step(self, batch):
         if in_shadow():
-            replays.append(now(self.device.type))
+            with keep_writes():
+                replays.append(now(self.device.type))
         loss = self.model.training_step(batch)
         return loss * (1 + self.error) if self.error and torch.backends.cuda.matmul.allow_tf32 else loss
 

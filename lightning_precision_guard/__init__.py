@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ._flags.probe import precision_state
     from ._policy import Policy
     from ._records import Check, Culprit, Limit, Pin, PrecisionState, Report, Site
-    from ._replay.current import in_shadow
+    from ._replay.current import in_shadow, keep_writes
     from ._strict.region import strict_fp32
     from ._tools.apply_pins import apply_pins
     from ._tools.audit import assert_precision_safe, audit, replay_failure
@@ -44,6 +44,7 @@ __all__ = [
     "compare_policies",
     "emulate_tf32",
     "in_shadow",
+    "keep_writes",
     "precision_policy",
     "precision_state",
     "replay_failure",
@@ -60,7 +61,7 @@ _HOMES = {
     "._policy": ["Policy"],
     "._flags.probe": ["precision_state"],
     "._records": ["Check", "Culprit", "Limit", "Pin", "PrecisionState", "Report", "Site"],
-    "._replay.current": ["in_shadow"],
+    "._replay.current": ["in_shadow", "keep_writes"],
     "._strict.region": ["strict_fp32"],
     "._tools.apply_pins": ["apply_pins"],
     "._tools.audit": ["assert_precision_safe", "audit", "replay_failure"],

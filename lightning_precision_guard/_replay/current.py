@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from traceback import walk_stack
 from typing import Any, NoReturn
@@ -12,8 +12,7 @@ import torch
 
 from .._utils.errors import GUARD_IT, UnsafeToReplay
 from .._utils.patching import replace_all
-from .._utils.user_code import origin_of, place_among
-from .usage import usage_of
+from .._utils.user_code import place_among
 
 
 class Stop(BaseException):
@@ -26,6 +25,10 @@ class _Thread(threading.local):
     replaying = False
     isolating = False
     """False in a replay too while the guard's own code runs, or an import or a compiler, whose effects must last."""
+    keeps_writes = False
+    """True inside a ``keep_writes`` block."""
+    kept_writes: Any = None
+    """The replay's ``KeptWrites``."""
     half_nodes: Any = None
     """The sequence numbers of the autograd nodes that stay in 16 bits in a reference."""
     undoes_casts = False
@@ -45,13 +48,55 @@ patched: dict[Any, Callable[..., Any]] = {}
 
 
 def in_shadow() -> bool:
-    """Whether this code runs in one of the guard's replays.
+    """Return whether this code runs in one of the guard's replays.
 
-    A replay undoes or discards what the step writes. Use this to leave out the few effects that it cannot, such as a
-    write to state in C code, or one that has the check skipped, such as a request to a server. What only the true
-    branch writes to a global, a closure variable or a file is kept.
+    A replay undoes or discards what the step writes, whatever this returns. Use it to leave out the few effects that
+    a replay cannot undo, such as a write to state in C code, or one that has the check skipped, such as a request to
+    a server. To write something that outlasts a replay, see :func:`keep_writes`.
+
+    Example:
+        ```python
+        if not in_shadow():
+            requests.post(url, json={"loss": loss.item()})
+        ```
     """
     return not torch.compiler.is_compiling() and thread.replaying
+
+
+def keep_writes() -> AbstractContextManager[None]:
+    """Return a context manager whose block's writes outlast a replay.
+
+    What the block writes to globals, closure variables, attributes and containers lasts. So does what it prints, logs
+    through ``logging``, or sends to files, queues and other threads. What the step writes outside the block is put
+    back as ever, also on the same object. A variable that both assign gets the block's value.
+
+    The elements of tensors and arrays, and random streams, are put back even if the block writes them. To keep a
+    value, store a copy of it. ``self.log`` and an optimizer's ``step`` stay without effect.
+
+    Outside a replay, and in compiled code, the block simply runs.
+
+    Example:
+        ```python
+        if in_shadow():
+            with keep_writes():
+                self.replayed_losses.append(loss.item())
+        ```
+    """
+    return _keeping_writes() if in_shadow() else nullcontext()
+
+
+@contextmanager
+def _keeping_writes() -> Iterator[None]:
+    was_keeping = thread.keeps_writes
+    with unwatched():
+        thread.kept_writes.begin()
+    thread.keeps_writes = True
+    try:
+        yield
+    finally:
+        thread.keeps_writes = was_keeping
+        with unwatched():
+            thread.kept_writes.end()
 
 
 def stop(error: Exception) -> NoReturn:
@@ -82,14 +127,20 @@ def unwatched() -> Iterator[None]:
         thread.isolating = was_isolating
 
 
-def is_on_purpose() -> bool:
-    """Whether the nearest line of the user's runs only in replays, so that its effect is wanted."""
-    frames = (frame for frame, _ in walk_stack(sys._getframe()) if origin_of(frame.f_code.co_filename) == "user")
-    frame = next(frames, None)
-    if frame is None:
-        return False
-    offsets = usage_of(frame.f_code).shadow_offsets
-    return any(frame.f_lasti - cache in offsets for cache in range(0, 10, 2))  # It may point into a call's cache.
+def discards_effects() -> bool:
+    """Return whether this thread's writes to files, logs and other threads are to be left out."""
+    return thread.isolating and not thread.keeps_writes
+
+
+def unless_kept(stub: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a stub for :func:`patch_for_replays` that calls the original inside a ``keep_writes`` block."""
+
+    def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if thread.keeps_writes:
+            return original(*args, **kwargs)
+        return stub(original, *args, **kwargs)
+
+    return call
 
 
 def in_replay_only(stub: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .current import is_on_purpose, refuse, thread, unwatched
+from .current import refuse, thread, unwatched
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _LARGEST_COPY = 2**24
@@ -127,7 +127,7 @@ def _run(stub: Callable[..., Any], original: Callable[..., Any], /, *args: Any, 
     if kwargs.get("opener"):  # It chooses the file, and comes back here through `os.open`.
         return original(*args, **kwargs)
     with unwatched():
-        return original(*args, **kwargs) if is_on_purpose() else stub(original, *args, **kwargs)
+        return original(*args, **kwargs) if thread.keeps_writes else stub(original, *args, **kwargs)
 
 
 _STUBS: list[tuple[Any, str, Callable[..., Any]]] = [

@@ -10,7 +10,7 @@ import pathlib
 import random
 import threading
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial, wraps
@@ -25,7 +25,6 @@ from types import (
     MethodType,
     MethodWrapperType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any
 
@@ -37,9 +36,8 @@ from .._utils.torch_private import TENSOR_HOOKS
 from .._utils.user_code import origin_of_class, origin_of_globals
 from . import long_containers, snapshots, stubs
 from .current import in_replay_only, patched, refuse
-from .snapshots import Attributes, Entries, Fields, Items, Members, Snapshot
-from .stubs import ATOMS
-from .usage import Usage, usage_of
+from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Members, Snapshot
+from .usage import Usage
 
 _CONSTANTS = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, frozenset, BaseException, CodeType, FrameType)
 # Their objects belong to the whole process, and are in use by other threads.
@@ -81,12 +79,15 @@ class Journal:
         self._attributes: dict[int, list[Attributes]] = defaultdict(list)
         self._by_name: dict[str, list[Attributes]] = defaultdict(list)
         self._pending: list[tuple[Any, Any, Any, bool]] = []
-        self._kept: dict[int | str, Any] = {}  # It holds the objects, or their ids could pass to others.
+        self.kept: list[Change] = []
+        """The changes that are to outlast the replay, the earliest first."""
+        self._originals: dict[int, Any] = {}
         self._items_left, self._bytes_left = _MOST_ITEMS, _MOST_ARRAY_BYTES
 
     def substitute(self, value: Any, replacement: Any) -> None:
         """Have the replay find ``replacement`` wherever it would find ``value``."""
         self.found[id(value)], self.found[id(replacement)] = (value, replacement), (replacement, replacement)
+        self._originals[id(replacement)] = value
 
     def reach(self, value: Any, opens: bool = False) -> Any:
         """Save what the running code can get to from ``value``, and return what the replay is to use for it.
@@ -109,7 +110,6 @@ class Journal:
         opens = scope is not None and usage.computes_names
         if scope is not None:
             self.may_grow_lists |= usage.grows_lists
-            self._keep(usage, scope)
             self._globals(scope)
             if "globals" in usage.names:
                 self._open(scope)
@@ -126,6 +126,9 @@ class Journal:
     def restore(self) -> list[Exception]:
         """Put everything back, the latest first, and return what went wrong. It goes on where it was cut short."""
         failures = []
+        while self.kept:
+            snapshot, before, after = self.kept.pop(0)
+            snapshot.merge(before, after, self._original_of)
         while self.snapshots:
             try:
                 self._restore(self.snapshots[-1])
@@ -133,17 +136,20 @@ class Journal:
                 failures.append(error)
             self.snapshots.pop()
         self.found.clear(), self._attributes.clear(), self._by_name.clear(), self._pending.clear()  # type: ignore[func-returns-value]
+        self._originals.clear()
         return failures
 
+    def _original_of(self, value: Any) -> Any:
+        return self._originals.get(id(value), value)
+
     def _restore(self, snapshot: Snapshot) -> None:
-        if id(snapshot.target) in self._kept or not snapshot.has_changed():
+        if not snapshot.has_changed():
             return
         may_be_theirs = self._has_rivals and id(snapshot.target) not in self.touched
         if isinstance(snapshot, Attributes):
             for key in snapshot.changed_keys():
-                is_variable = isinstance(snapshot.target, CellType) or "__builtins__" in snapshot.saved
                 is_theirs = may_be_theirs and key not in self._stored
-                if is_theirs or (is_variable and key in self._kept) or key == "__warningregistry__":
+                if is_theirs or key == "__warningregistry__":
                     snapshot.keep(key)
         elif may_be_theirs and not self.may_grow_lists and isinstance(snapshot, Items) and snapshot.has_only_grown():
             return
@@ -191,17 +197,6 @@ class Journal:
             self._items_left -= len(items)
         return self._tuple(container) if type(container) is tuple else self._object(container)
 
-    def _keep(self, usage: Usage, variables: Mapping[str, Any]) -> None:
-        """Spare the records that a function keeps under ``if in_shadow():``."""
-        self._kept |= dict.fromkeys(usage.shadow_variables)
-        values = [variables.get(name) for name in usage.shadow_variables]
-        self.found.update((id(value), (value, value)) for value in values if stubs.stub_maker(type(value)))
-        for _ in range(3 if values else 0):
-            values = [value for value in values if _is_record(value)]
-            self._kept.update((id(value), value) for value in values)
-            inner = (vars(value) if hasattr(value, "__dict__") else {} for value in values)
-            values = [*gc.get_referents(*values), *inner]
-
     def _globals(self, scope: dict[str, Any]) -> None:
         if id(scope) not in self.found:
             self.found[id(scope)] = scope, scope
@@ -229,8 +224,6 @@ class Journal:
             if id(cell) not in self.found:
                 self.found[id(cell)] = cell, cell
                 self._whole(held := self.save(Fields(cell, {name: vars(CellType)["cell_contents"]})), held.items())
-                if "in_shadow" in (*code.co_names, *code.co_freevars):
-                    self._keep(usage_of(code), held.saved)
 
     def _object(self, value: Any) -> None:
         """Save the class, the attributes, and whatever a base class that is written in C holds."""
@@ -260,7 +253,9 @@ class Journal:
                 self._override(value, held)
 
     def _override(self, value: Any, held: Attributes) -> None:
-        for name, new in self._overrides(value).items():
+        overrides = self._overrides(value)
+        held.overridden = overrides.keys()
+        for name, new in overrides.items():
             self._stored.add(name)
             original = getattr(value, name, None)
             if callable(new) and callable(original):
@@ -411,13 +406,6 @@ def _layout(cls: type) -> tuple[dict[str, Any], dict[str, Any], bool]:
             elif type(member) is GetSetDescriptorType and is_extension and not name.startswith("__"):
                 fields[name] = member
     return slots, fields, bool(cls.__dictoffset__) or issubclass(cls, threading.local)
-
-
-def _is_record(value: Any) -> bool:
-    is_users = origin_of_class(value if isinstance(value, type) else type(value)) == "user"
-    return isinstance(value, (list, dict, set, deque, SimpleNamespace)) or (
-        is_users and not isinstance(value, nn.Module)
-    )
 
 
 def _target_of(proxy: Any) -> Any:

@@ -14,7 +14,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from .._utils.user_code import origin_of
-from .current import discard, is_on_purpose, refuse, thread
+from .current import discard, refuse, thread, unless_kept
 from .stubs import MESSAGE
 
 _DROPPED = ("link", "symlink", "chmod", "utime", "truncate", "putenv", "unsetenv")
@@ -34,33 +34,31 @@ _SOCKET_CALLS = ("connect", "connect_ex", "bind", "send", "sendall", "sendto", "
 WATCHED_CALLS = frozenset((*_REFUSED, *_SOCKET_CALLS, "open", "writelines", "enable"))
 
 
-def _drop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs) if is_on_purpose() else None
+def _drop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    pass
 
 
 def _print(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("file") not in (None, sys.stdout, sys.stderr) or is_on_purpose():
+    if kwargs.get("file") not in (None, sys.stdout, sys.stderr):
         original(*args, **kwargs)
 
 
 def _write(original: Callable[..., int], descriptor: int, data: Any) -> int:
     discard(MESSAGE)
-    return original(descriptor, data) if descriptor in thread.files.descriptors or is_on_purpose() else len(data)
+    return original(descriptor, data) if descriptor in thread.files.descriptors else len(data)
 
 
 def _signal(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if is_on_purpose():
-        return original(*args, **kwargs)
     discard(MESSAGE)
     return True
 
 
 def _start_thread(original: Callable[..., None], new: threading.Thread) -> None:
-    original(new) if is_on_purpose() else refuse("starts a thread, whose work a replay cannot watch")
+    refuse("starts a thread, whose work a replay cannot watch")
 
 
 def _wait(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-    if thread.discarded[MESSAGE] and not is_on_purpose():
+    if thread.discarded[MESSAGE]:
         refuse("waits for another thread, which a replay sends nothing")
     return original(*args, **kwargs)
 
@@ -86,7 +84,7 @@ def _submit(original: Any, executor: object, task: Callable[..., Any], /, *args:
     return _Deferred(partial(task, *args, **kwargs))
 
 
-PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
+_STUBS: list[tuple[Any, str, Callable[..., Any]]] = [
     *((os, name, _drop) for name in _DROPPED),
     *((executor, "submit", _submit) for executor in (ThreadPoolExecutor, ProcessPoolExecutor)),
     (os, "write", _write),
@@ -98,12 +96,13 @@ PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
     (threading.Thread, "start", _start_thread),
     (threading.Condition, "wait", _wait),
 ]
+PATCHES = [(owner, name, unless_kept(stub)) for owner, name, stub in _STUBS]
 
 
 def screen_call(function: Any, frame: FrameType) -> None:
     """Refuse a call of a built-in, one of :data:`WATCHED_CALLS`, that would reach outside past the patches."""
     name, owner = function.__name__, function.__self__
-    if origin_of(frame.f_code.co_filename) == "guard":
+    if thread.keeps_writes or origin_of(frame.f_code.co_filename) == "guard":
         return
     if name == "open" and isinstance(owner, ModuleType):
         is_harmful = isinstance(mode := frame.f_locals.get("mode"), str) and bool(set(mode) & set("wax+"))
@@ -113,7 +112,7 @@ def screen_call(function: Any, frame: FrameType) -> None:
         is_harmful = True
     else:
         is_harmful = function.__module__ in _REFUSED.get(name, ()) or type(owner).__module__ == "cProfile"
-    if is_harmful and not is_on_purpose():
+    if is_harmful:
         what = "starts a process" if name in ("fork", "fork_exec", "system", "posix_spawn") else None
         refuse(f"{what or f'calls {function.__qualname__}'}, which a replay could not undo")
 

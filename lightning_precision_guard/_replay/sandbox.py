@@ -23,6 +23,7 @@ from .._utils.user_code import origin_of_globals
 from . import files, gradients, outside, widening
 from .current import patch_for_replays, thread, unwatched
 from .journal import Journal
+from .kept_writes import KeptWrites
 from .operators import ReplayMode
 from .step import Step
 from .stubs import Muted
@@ -84,7 +85,14 @@ class Sandbox:
 
     def _set_up(self, undo: ExitStack) -> None:
         scratch = files.ScratchFiles(undo)
-        state = {"replaying": True, "stopped_by": None, "discarded": Counter[str](), "files": scratch}
+        state = {
+            "stopped_by": None,
+            "discarded": Counter[str](),
+            "files": scratch,
+            "kept_writes": KeptWrites(self.journal),
+            "keeps_writes": False,
+            "replaying": True,
+        }
         for name, value in state.items():
             assign(undo, thread, name, value)
         undo.enter_context(torch.inference_mode(False))

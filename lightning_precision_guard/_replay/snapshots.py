@@ -2,12 +2,12 @@
 
 import array
 import random
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from .._utils.torch_private import is_wrapper_subclass, set_version, storage_key
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence)
 SEQUENCES = (list, deque, set, bytearray, array.array)
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
 _ABSENT = object()
 
 
@@ -41,8 +42,16 @@ def _are_same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
+def _identity(value: Any) -> object:
+    """Return a key that is equal for the same object. An array of Python's makes its numbers anew at each read."""
+    return (type(value), value) if type(value) in ATOMS else id(value)
+
+
 class Entries(Snapshot):
     """A dict's entries, in their order."""
+
+    overridden: Collection[str] = ()
+    """The keys to which the journal has given other values for the replay."""
 
     def __init__(self, target: Any) -> None:
         self._base: Any = OrderedDict if issubclass(type(target), OrderedDict) else dict
@@ -71,9 +80,27 @@ class Entries(Snapshot):
         now = self.read()
         return [key for key in now | self.saved if now.get(key, _ABSENT) is not self.saved.get(key, _ABSENT)]
 
+    def merge(self, before: dict[Any, Any], after: dict[Any, Any], original_of: Callable[[Any], Any]) -> None:
+        """Make the change from ``before`` to ``after`` part of the saved state, so that it is not undone."""
+        merged = dict(self.saved)
+        for key in before | after:
+            if key in self.overridden:
+                continue
+            if key not in after:
+                merged.pop(key, None)
+            elif original_of(after[key]) is not original_of(before.get(key, _ABSENT)):
+                merged[key] = original_of(after[key])
+        self.saved = merged
+
+    def write_keys(self, keys: Iterable[Any]) -> None:
+        for key in keys:
+            if key in self.saved:
+                self.put(key, self.saved[key])
+            else:
+                self.remove(key)
+
     def write(self) -> None:
-        for key in self.changed_keys():
-            self.put(key, self.saved[key]) if key in self.saved else self.remove(key)
+        self.write_keys(self.changed_keys())
         if not isinstance(self, Attributes) and self.has_changed():  # Only their order is left.
             for key, value in self.saved.items():
                 self.remove(key)
@@ -156,6 +183,21 @@ class Items(Snapshot):
         now = self.read()
         return len(now) > len(self.saved) and (self._base is set or _are_same(now[: len(self.saved)], self.saved))
 
+    def merge(self, before: list[Any], after: list[Any], original_of: Callable[[Any], Any]) -> None:
+        """Make the change from ``before`` to ``after`` part of the saved state, so that it is not undone."""
+        before = list(map(original_of, before))
+        after = list(map(original_of, after))
+        old_keys = list(map(_identity, before))
+        new_keys = list(map(_identity, after))
+        if old_keys == list(map(_identity, self.saved)):
+            self.saved = after
+        elif len(before) == len(after) and self._base not in (set, deque):
+            assigned = {index: after[index] for index, key in enumerate(new_keys) if key != old_keys[index]}
+            self.saved = [assigned.get(index, item) for index, item in enumerate(self.saved)]
+        else:
+            removed = Counter(old_keys) - Counter(new_keys)
+            self.saved = _without(self.saved, removed) + _without(after, Counter(old_keys))
+
     def write(self) -> None:
         if self._base in (deque, set):
             self._base.clear(self.target)
@@ -163,6 +205,31 @@ class Items(Snapshot):
         else:
             items = array.array(self.target.typecode, self.saved) if self._base is array.array else self.saved
             self._base.__setitem__(self.target, slice(None), items)
+
+
+def _without(items: Iterable[Any], unwanted: Counter[object]) -> list[Any]:
+    """Return the items without the first ones that ``unwanted`` counts. It uses the counts up."""
+    remaining = []
+    for item in items:
+        if unwanted[_identity(item)] > 0:
+            unwanted[_identity(item)] -= 1
+        else:
+            remaining.append(item)
+    return remaining
+
+
+class Change(NamedTuple):
+    """The content of a snapshot's target at two moments of a replay."""
+
+    snapshot: Entries | Items
+    before: Any
+    after: Any
+
+    def added(self) -> list[Any]:
+        """Return the values that only the later content holds."""
+        if isinstance(self.snapshot, Entries):
+            return [value for key, value in self.after.items() if self.before.get(key, _ABSENT) is not value]
+        return _without(self.after, Counter(map(_identity, self.before)))
 
 
 class Elements(Snapshot):

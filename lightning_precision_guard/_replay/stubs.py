@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from .current import discard, in_replay_only, refuse, thread
+from .current import discard, discards_effects, in_replay_only, refuse, thread
+from .snapshots import ATOMS
 
-ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
 MESSAGE = "a write to a file, a queue or another thread"
 CACHE: Any = type(functools.cache(len))
 
@@ -83,8 +83,13 @@ class Muted:
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._original, name)
         if callable(value):
-            return in_replay_only(self._method(name, value), value)
-        if not thread.isolating or type(value) in ATOMS or isinstance(value, (tuple, os.PathLike)):
+            stub = self._method(name, value)
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                return (stub if discards_effects() else value)(*args, **kwargs)
+
+            return functools.wraps(value, updated=())(call)
+        if not discards_effects() or type(value) in ATOMS or isinstance(value, (tuple, os.PathLike)):
             return value
         return copy.copy(value) if type(value) in (list, dict, set) else type(self)(value)
 
@@ -92,7 +97,8 @@ class Muted:
         return method if name == "__len__" else no_op if name == "__exit__" else NoOp()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        in_replay_only(no_op, setattr)(self._original, name, value)
+        if not discards_effects():
+            setattr(self._original, name, value)
 
     def __bool__(self) -> bool:
         return bool(self._original)

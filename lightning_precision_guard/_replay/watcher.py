@@ -20,7 +20,6 @@ from .._utils.user_code import origin_of_globals
 from . import operators, outside
 from .current import refuse, stop, thread
 from .journal import Journal
-from .snapshots import Snapshot
 from .usage import usage_of
 
 # What these do has to last, and is tied to state in C: imports, compilers, and FSDP2, which is reset by its own means.
@@ -28,6 +27,7 @@ _UNWATCHED = (
     *("importlib._bootstrap", "triton.", "numba.", "torch._inductor.", "torch.utils.cpp_extension"),
     *("torch.distributed.fsdp.", "torch.distributed._composable.fsdp."),
 )
+_IMPORT = "_find_and_load"
 _RAW_ACCESS = ("numpy", "data_ptr", "_to_dlpack")
 _GROW_LISTS = ("heappush", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
 _READS = ("get", "__getitem__", "__len__", "__contains__", "index", "count", "copy", "keys", "values", "items")
@@ -62,7 +62,6 @@ class Watcher:
         self._on_call: dict[int, _OnCall | None] = {}
         self._entered: list[CodeType] = []
         self._paused_in: FrameType | None = None
-        self._before_import: list[tuple[Snapshot, Any]] = []
         self.default_dtype: torch.dtype | None = None
         """As it was, if the replay has set it."""
 
@@ -95,7 +94,7 @@ class Watcher:
                         self._unwatched(action, self, frame)
                 elif event == "return":
                     if frame is self._paused_in:
-                        self._resume()
+                        self._resume(frame, argument)
                     elif argument is not None and id(argument) in found and self._computes_names(frame.f_back):
                         self._unwatched(self._open, argument)
                 elif event == "c_call" and frame.f_globals is not mode_globals and thread.isolating:
@@ -122,7 +121,7 @@ class Watcher:
         code, scope = frame.f_code, frame.f_globals
         origin, action = origin_of_globals(scope), None
         if f"{scope.get('__name__')}.".startswith(_UNWATCHED):
-            action = Watcher._pause if code.co_name == "_find_and_load" or origin != "python" else None
+            action = Watcher._pause if code.co_name == _IMPORT or origin != "python" else None
         elif origin != "guard":
             usage, is_foreign = usage_of(code), origin in ("user", "library")
             with plain_torch():
@@ -168,17 +167,13 @@ class Watcher:
 
     def _pause(self, frame: FrameType) -> None:
         self._paused_in = frame
-        if frame.f_code.co_name == "_find_and_load":
-            self._before_import = [(held, held.read()) for held in self._journal.snapshots if hasattr(held, "items")]
+        if frame.f_code.co_name == _IMPORT:  # It runs once, so what it adds to a registry or a package has to stay.
+            thread.kept_writes.begin()
 
-    def _resume(self) -> None:
-        """An import runs once, so what it adds to a registry or a package has to stay."""
-        for held, before in self._before_import:
-            if isinstance(before, dict):
-                held.saved.update({key: new for key, new in held.read().items() if before.get(key, held) is not new})
-            else:
-                known = set(map(id, before))
-                held.saved += [item for item in held.read() if id(item) not in known] * isinstance(
-                    held.target, (list, set)
-                )
-        self._before_import, self._paused_in, thread.isolating = [], None, True
+    def _resume(self, frame: FrameType, result: Any) -> None:
+        if frame.f_code.co_name == _IMPORT:
+            thread.kept_writes.end()
+            with plain_torch():
+                self._journal.reach(result)
+        self._paused_in = None
+        thread.isolating = True

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuardPlugin, in_shadow
+from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuardPlugin, in_shadow, keep_writes
 from tests.fabric.loops import (
     FragileNetwork,
     Rows,
@@ -151,7 +151,8 @@ def test_in_shadow_tells_replays_from_the_real_call():
     calls = []
 
     def loss_of(model, x, y):
-        calls.append(in_shadow())
+        with keep_writes():
+            calls.append(in_shadow())
         return healthy_loss(model, x, y)
 
     run(loss_of, steps=1)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_precision_guard import PrecisionGuard, in_shadow
+from lightning_precision_guard import PrecisionGuard, in_shadow, keep_writes
 from tests.cuda_stand_in import fail_allocation
 from tests.gpu import training
 from tests.gpu.training import WIDTH, assert_same_bits, fit
@@ -118,7 +118,8 @@ def test_a_reference_that_does_not_fit_takes_a_part_of_the_batch_and_remembers_i
     class Counting(Wide):
         def training_step(self, batch):
             if in_shadow():
-                sizes.append(len(batch[0]))
+                with keep_writes():
+                    sizes.append(len(batch[0]))
             return super().training_step(batch)
 
     guard = PrecisionGuard()

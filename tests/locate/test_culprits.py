@@ -8,7 +8,7 @@ import torch
 import torchmetrics
 from torch import nn
 
-from lightning_precision_guard import PrecisionGuard, _flags, in_shadow
+from lightning_precision_guard import PrecisionGuard, _flags, in_shadow, keep_writes
 from lightning_precision_guard._check.measurement import Measurement
 from tests import helpers
 from tests.helpers import FragileFunction, FragileModule, Healthy, Variance, fit, variance_by_moments
@@ -134,7 +134,8 @@ def test_one_culprit_among_500_modules_takes_at_most_40_replays():
             self.net = nn.ModuleList(Fragile() if index == 317 else nn.Linear(8, 8) for index in range(500))
 
         def forward(self, x):
-            replays.append(in_shadow())
+            with keep_writes():
+                replays.append(in_shadow())
             return sum(layer(x) * (1 if isinstance(layer, Fragile) else 0.01) for layer in self.net)
 
     assert blame(Large())[0] == ["net.317"]

@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from benchmarks.measuring import peak_bytes
-from lightning_precision_guard import PrecisionGuard, in_shadow
+from lightning_precision_guard import PrecisionGuard, in_shadow, keep_writes
 from lightning_precision_guard._replay.gradients import fold
 from lightning_precision_guard._replay.variants import AS_TRAINED, STRICT, Variant
 from tests.helpers import Healthy, loader, make_trainer
@@ -76,7 +76,8 @@ def test_a_replays_tensors_are_freed_without_the_garbage_collector():
             self.hidden = self.net[0](x)
             self.last = self.net[1:](self.hidden)
             if in_shadow():
-                copies.extend(map(weakref.ref, (self.last, self.hidden)))
+                with keep_writes():
+                    copies.extend(map(weakref.ref, (self.last, self.hidden)))
             return self.last
 
     gc.disable()

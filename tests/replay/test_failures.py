@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_precision_guard import PrecisionGuard, _flags, in_shadow
+from lightning_precision_guard import PrecisionGuard, _flags, in_shadow, keep_writes
 from lightning_precision_guard._check import measurement
 from lightning_precision_guard._locate.culprits import CulpritSearch
 from lightning_precision_guard._locate.pins import Pinner
@@ -89,9 +89,10 @@ def inject(monkeypatch, owner, name, call, failure):
         return real(*args, **kwargs)
 
     def failing_in_replays():
-        if in_shadow() and next(calls) == call:
-            fired.append(name)
-            raise failure()
+        with keep_writes():
+            if in_shadow() and next(calls) == call:
+                fired.append(name)
+                raise failure()
 
     monkeypatch.setattr(owner, name, failing_in_replays if owner is Stage else failing)
     return fired

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_precision_guard import in_shadow
+from lightning_precision_guard import keep_writes
 from lightning_precision_guard._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant, leading_part
 from lightning_precision_guard._utils.errors import UnsafeToReplay
 from tests.replay.harness import frozen, replayer
@@ -125,7 +125,7 @@ def test_any_tree_comes_through_untouched(batch, attribute, variant):
     object.__setattr__(module, "tree", attribute)
 
     def step(batch):
-        if in_shadow():
+        with keep_writes():
             seen.append((shape_of(batch), shape_of(module.tree)))
         wreck(batch)
         wreck(module.tree)
@@ -145,7 +145,13 @@ def test_views_of_one_storage_stay_views():
     module, seen = nn.Linear(1, 1), []
     module.flat = torch.zeros(4)
     module.tail = module.flat[2:]
-    replay_on(module, lambda: in_shadow() and seen.append((module.tail.add_(1), module.flat.tolist())[1]))
+
+    def step():
+        module.tail.add_(1)
+        with keep_writes():
+            seen.append(module.flat.tolist())
+
+    replay_on(module, step)
     assert seen == [[0, 0, 1, 1]]
     assert not module.flat.any()
 
@@ -185,9 +191,13 @@ def test_a_dataset_is_readable_and_not_copied():
     module.loader = DataLoader(TensorDataset(torch.ones(10_000, 4)), shuffle=True, generator=torch.Generator())
     module.pixels = pixels = np.zeros(2**27 + 1, np.uint8)
     address, before = pixels.ctypes.data, frozen(module.loader.generator)
-    replay_on(
-        module, lambda: in_shadow() and seen.append((next(iter(module.loader))[0].shape, module.pixels.ctypes.data))
-    )
+
+    def step():
+        shape = next(iter(module.loader))[0].shape
+        with keep_writes():
+            seen.append((shape, module.pixels.ctypes.data))
+
+    replay_on(module, step)
     assert seen == [((1, 4), address)]
     assert frozen(module.loader.generator) == before
     with pytest.raises(ValueError, match="read-only"):
@@ -206,7 +216,7 @@ def test_cycles_and_locks():
     def step():
         with module.ring.lock:
             is_same = module.ring.items.pop()["ring"] is module.ring and module.ring.owner is module
-        if in_shadow():
+        with keep_writes():
             seen.append(is_same)
 
     replay_on(module, step)
@@ -219,7 +229,8 @@ def test_a_cache_is_read_and_not_filled():
 
     @functools.lru_cache(maxsize=4)
     def load(name, *sizes):
-        loaded.append((name, in_shadow())[0])
+        with keep_writes():
+            loaded.append(name)
         return torch.zeros(())
 
     known = load("known"), load("sized", 2), load(name="named")
@@ -234,37 +245,6 @@ def test_a_table_keeps_the_keys_that_others_hold():
     assert (
         replayer(lambda: module.shares[tasks[0]] * module.bias.sum(), modules=[module]).run(STRICT).gradient_size == 3
     )
-
-
-def test_a_function_that_asks_in_shadow_keeps_its_own_records():
-    seen, count = [], 0
-
-    def step():
-        nonlocal count
-        count += in_shadow()
-        seen.append(torch.ones(()))
-
-    replay_on(nn.Linear(1, 1), step)
-    assert (seen, count) == ([1], 1)
-
-
-def test_only_what_the_true_branch_of_in_shadow_writes_is_kept():
-    replays, steps, others = [], [], []
-
-    def guard_clause():
-        others.append(1)
-        if not in_shadow():
-            return
-        replays.append("clause")
-
-    def step():
-        steps.append(1)
-        if in_shadow():
-            replays.append("branch")
-        guard_clause()
-
-    replay_on(nn.Linear(1, 1), step)
-    assert (replays, steps, others) == (["branch", "clause"], [], [])
 
 
 def test_an_open_file_is_not_written_and_not_read(tmp_path):

@@ -25,7 +25,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 
-from lightning_precision_guard import PrecisionGuard, in_shadow
+from lightning_precision_guard import PrecisionGuard
 from lightning_precision_guard._replay.snapshots import Items
 from tests.helpers import Healthy, fit
 from tests.replay.harness import frozen
@@ -271,19 +271,6 @@ def test_the_world_is_the_same_with_the_shadow_on_and_off(name, tmp_path, monkey
         assert any(f"test_outside.py:{line} {skips}" in str(told[0]) for line in lines), told
         assert "in_shadow()" in str(told[0])
         assert str(told[0]).endswith("Training is not affected.")
-
-
-def test_what_a_step_writes_only_in_replays_is_wanted(capsys):
-    class Debugged(Healthy):
-        def loss(self, x, y):
-            if in_shadow():
-                print("replay")
-                with open("replays", "a") as file:
-                    file.write("x")
-            return super().loss(x, y)
-
-    fit(Debugged(), PrecisionGuard(emulate=True), max_steps=1)
-    assert (capsys.readouterr().out, Path("replays").read_text()) == ("replay\n" * 2, "xx")
 
 
 @pytest.mark.parametrize("profiler", ["simple", "advanced"])

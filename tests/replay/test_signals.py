@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from lightning_precision_guard import PrecisionGuard, in_shadow
+from lightning_precision_guard import PrecisionGuard, in_shadow, keep_writes
 from tests.helpers import Healthy, loader, make_trainer
 
 
@@ -17,7 +17,8 @@ class Signalled(Healthy):
         if in_shadow() and not self.trainer.global_step:
             for number in self.signals:
                 signal.raise_signal(number)
-            REPLAYS_FINISHED.append(1)
+            with keep_writes():
+                REPLAYS_FINISHED.append(1)
         return super().loss(x, y)
 
 
