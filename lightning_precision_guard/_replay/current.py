@@ -38,6 +38,8 @@ class _Thread(threading.local):
     """How often each kind of effect was left out."""
     recording: Any = None
     files: Any = None
+    hand_offs: Any = None
+    line_watch: Any = None
     autocasts: Any = None
     """The line on which each function of the step has opened an autocast."""
 

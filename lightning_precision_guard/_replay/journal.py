@@ -6,11 +6,12 @@ run. So the journal always is one step ahead of the replay, and never goes where
 
 import enum
 import gc
+import inspect
 import pathlib
 import random
 import threading
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial, wraps
@@ -20,8 +21,6 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -35,21 +34,21 @@ from torch import Tensor, nn
 from .._utils.torch_private import TENSOR_HOOKS
 from .._utils.user_code import origin_of_class, origin_of_globals
 from . import long_containers, snapshots, stubs
-from .current import in_replay_only, patched, refuse
+from .current import Stop, in_replay_only, patched, refuse, thread
+from .layouts import is_mock, is_shared, layout_of
 from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Members, Snapshot
 from .usage import Usage
 
 _CONSTANTS = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, frozenset, BaseException, CodeType, FrameType)
-# Their objects belong to the whole process, and are in use by other threads.
-_SHARED = ("threading", "_thread", "logging", "concurrent", "asyncio", "unittest", "typing", "importlib", "_frozen")
-_SHARED_IN_TORCH = ("torch.distributed", "torch._dynamo", "torch._ops", "torch._library", "torch._C", "torch.library")
 # Used without being named by Python code, or needed from the start.
 _IMPLICIT_NAMES = ("__call__", "__getitem__", "__wrapped__", "__class__", "_modules", "_parameters", "_buffers")
 _NEVER_FOLLOWED = ("__builtins__", "__spec__", "__loader__", "__dict__")
-_IDENTITY = {"__class__": vars(object)["__class__"]}
 _DEFAULTS = {name: vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
 _MOST_ITEMS = 20_000  # Of long containers, in all. Following one takes some microseconds.
 _LONG = 256
+_MOST_OBJECTS = 200_000
+_MOST_DEPTH = 150  # Of tuples and wrappers in one another, which are followed by recursion.
+_OUT_OF_REACH = "Take what the step needs out of that structure before the step"
 _MOST_ARRAY_BYTES = 2**27
 
 
@@ -83,6 +82,12 @@ class Journal:
         """The changes that are to outlast the replay, the earliest first."""
         self._originals: dict[int, Any] = {}
         self._items_left, self._bytes_left = _MOST_ITEMS, _MOST_ARRAY_BYTES
+        self._most_objects = _MOST_OBJECTS
+        self._depth = 0
+
+    def allow_for(self, objects: int) -> None:
+        """Raise the bound on the walk by some objects that the step is known to need, such as its layers."""
+        self._most_objects += objects
 
     def substitute(self, value: Any, replacement: Any) -> None:
         """Have the replay find ``replacement`` wherever it would find ``value``."""
@@ -160,12 +165,27 @@ class Journal:
         if cls in ATOMS:
             return value
         if id(value) not in self.found:
-            self.found[id(value)] = value, value
-            if (replacement := _visitor(cls)(self, value)) is not None and replacement is not value:
-                self.substitute(value, replacement)
+            self._visit(value)
         if opens and id(value) not in self.opened:
             self._open(value)
         return self.found[id(value)][1]
+
+    def _visit(self, value: Any) -> None:
+        """Save a new object. Every walk comes through here, so this is where one is cut short."""
+        if thread.stopped_by is not None:
+            raise Stop
+        if len(self.found) > self._most_objects:
+            refuse(f"leads to over {_MOST_OBJECTS:,} objects, which are too many to save", _OUT_OF_REACH)
+        if self._depth > _MOST_DEPTH:
+            refuse(f"leads to objects that are nested over {_MOST_DEPTH} deep", _OUT_OF_REACH)
+        self.found[id(value)] = value, value
+        self._depth += 1
+        try:
+            replacement = _visitor(type(value))(self, value)
+        finally:
+            self._depth -= 1
+        if replacement is not None and replacement is not value:
+            self.substitute(value, replacement)
 
     def _open(self, value: Any) -> None:
         self.opened.add(id(value))
@@ -187,14 +207,14 @@ class Journal:
         self._pending += [(held, key, item, False) for key, item in items if type(item) not in ATOMS]
 
     def _container(self, container: Any) -> Any:
-        """A list, a tuple, a deque or a dict. A long one may be a data set, of which a step uses a few items."""
-        items = container.values() if isinstance(container, dict) else container
-        if len(items) > _LONG and not self._has_rivals and not ATOMS.issuperset(map(type, items)):
-            if len(items) > self._items_left:
+        """Save a built-in container. A long one may be a data set, of which a step uses a few items."""
+        is_long = len(container) > _LONG
+        if is_long and (_has_objects(container) or (isinstance(container, dict) and _has_objects(container.values()))):
+            if len(container) > self._items_left:
                 if type(container) is not tuple:  # Code in C may hold the original.
                     self.save((Entries if isinstance(container, dict) else Items)(container))
                 return long_containers.lazy_copy(container, self.reach)
-            self._items_left -= len(items)
+            self._items_left -= len(container)
         return self._tuple(container) if type(container) is tuple else self._object(container)
 
     def _globals(self, scope: dict[str, Any]) -> None:
@@ -208,7 +228,7 @@ class Journal:
             self._attributes[id(module)] = self._attributes[id(scope)]
 
     def _class(self, cls: type) -> None:
-        origin = origin_of_class(cls)
+        origin = "library" if is_mock(cls) else origin_of_class(cls)
         if origin in ("user", "library") or (origin == "torch" and issubclass(cls, nn.Module)):
             members = self.save(Members(cls))  # A parametrization, for one, changes the class of a layer.
             if origin != "torch":
@@ -238,7 +258,7 @@ class Journal:
                 self._whole(None, enumerate(entries.saved))
         elif issubclass(cls, snapshots.SEQUENCES) and _has_objects((items := self.save(Items(value))).saved):
             self._whole(items, items.items())
-        slots, fields, has_dict = _layout(cls)
+        slots, fields, has_dict = layout_of(cls)
         if slots:
             self._by_names(value, self.save(Fields(value, slots)))
         if fields:
@@ -374,38 +394,18 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
     if visit := next((visit for handled, visit in visitors if issubclass(cls, handled)), None):
         return visit
     if origin_of_class(cls) == "guard":
-        return lambda journal, value: journal._whole(None, [(0, getattr(value, "__wrapped__", None))])
+        return lambda journal, value: journal._whole(None, [(0, inspect.getattr_static(value, "__wrapped__", None))])
     if make := stubs.stub_maker(cls):
         return partial(Journal._stub, make=make)
-    home = str(cls.__module__)
-    if home.startswith(_SHARED_IN_TORCH) or (home.startswith(_SHARED) and origin_of_class(cls) == "python"):
+    if is_shared(cls):
         return stubs.no_op
-    if any(_layout(cls)) or issubclass(cls, (dict, *snapshots.SEQUENCES)):
+    if any(layout_of(cls)) or issubclass(cls, (dict, *snapshots.SEQUENCES)):
         return Journal._object
     return Journal._copy if hasattr(cls, "copy") else Journal._opaque
 
 
 def _has_objects(items: Iterable[Any]) -> bool:
     return not ATOMS.issuperset(map(type, items))
-
-
-@lru_cache(maxsize=4096)
-def _layout(cls: type) -> tuple[dict[str, Any], dict[str, Any], bool]:
-    """The descriptors of a class's slots, those of its fields that C code uses unnamed, and whether it has a dict."""
-    if cls is OrderedDict:  # Each module has a dozen, and nobody gives them attributes.
-        return {}, {}, False
-    slots: dict[str, Any] = {}
-    fields = {"default_factory": vars(defaultdict)["default_factory"]} if issubclass(cls, defaultdict) else {}
-    for base in cls.__mro__:
-        is_extension = origin_of_class(base) in ("user", "library") and not base.__module__.startswith("numpy")
-        for name, member in vars(base).items():
-            if name == "__dict__" and type(member) is GetSetDescriptorType:
-                slots.update(_IDENTITY, __dict__=member)
-            elif type(member) is MemberDescriptorType and "__slots__" in vars(base):
-                slots.update(_IDENTITY, **{name: member})
-            elif type(member) is GetSetDescriptorType and is_extension and not name.startswith("__"):
-                fields[name] = member
-    return slots, fields, bool(cls.__dictoffset__) or issubclass(cls, threading.local)
 
 
 def _target_of(proxy: Any) -> Any:

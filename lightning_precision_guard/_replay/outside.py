@@ -1,4 +1,4 @@
-"""Keeps a replay from logs, threads, processes and sockets: what it sends there is dropped or refused."""
+"""Keeps a replay from logs, processes and sockets: what it sends there is dropped or refused."""
 
 import builtins
 import io
@@ -6,16 +6,12 @@ import logging
 import os
 import socket
 import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
 from .._utils.user_code import origin_of
-from .current import discard, refuse, thread, unless_kept
-from .stubs import MESSAGE
+from .current import refuse, thread, unless_kept
 
 _DROPPED = ("link", "symlink", "chmod", "utime", "truncate", "putenv", "unsetenv")
 # Built-in functions by name, for calls that pass the patches by, as after `from os import mkdir`.
@@ -44,57 +40,18 @@ def _print(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 
 def _write(original: Callable[..., int], descriptor: int, data: Any) -> int:
-    discard(MESSAGE)
-    return original(descriptor, data) if descriptor in thread.files.descriptors else len(data)
-
-
-def _signal(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    discard(MESSAGE)
-    return True
-
-
-def _start_thread(original: Callable[..., None], new: threading.Thread) -> None:
-    refuse("starts a thread, whose work a replay cannot watch")
-
-
-def _wait(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-    if thread.discarded[MESSAGE]:
-        refuse("waits for another thread, which a replay sends nothing")
-    return original(*args, **kwargs)
-
-
-class _Deferred(Future[Any]):
-    """An executor's task that runs on the replay's own thread, and only if its result is asked for."""
-
-    def __init__(self, task: Callable[[], Any]) -> None:
-        super().__init__()
-        self.set_result(None)
-        self._task, self._results = task, list[Any]()
-        discard(MESSAGE)
-
-    def result(self, timeout: float | None = None) -> Any:
-        self._results = self._results or [self._task()]
-        return self._results[0]
-
-    def add_done_callback(self, fn: object) -> None:
-        pass
-
-
-def _submit(original: Any, executor: object, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Deferred:
-    return _Deferred(partial(task, *args, **kwargs))
+    if descriptor in thread.files.descriptors:
+        return original(descriptor, data)
+    if descriptor > 2:  # It may be a pipe.
+        thread.hand_offs.drop()
+    return len(data)
 
 
 _STUBS: list[tuple[Any, str, Callable[..., Any]]] = [
     *((os, name, _drop) for name in _DROPPED),
-    *((executor, "submit", _submit) for executor in (ThreadPoolExecutor, ProcessPoolExecutor)),
     (os, "write", _write),
     (builtins, "print", _print),
     *((logging.Logger, name, _drop) for name in ("handle", "addHandler", "removeHandler", "setLevel")),
-    *((threading.Event, name, _signal) for name in ("set", "clear")),
-    *((threading.Semaphore, name, _signal) for name in ("acquire", "__enter__", "release")),
-    (threading.BoundedSemaphore, "release", _signal),
-    (threading.Thread, "start", _start_thread),
-    (threading.Condition, "wait", _wait),
 ]
 PATCHES = [(owner, name, unless_kept(stub)) for owner, name, stub in _STUBS]
 

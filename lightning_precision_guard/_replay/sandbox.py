@@ -3,6 +3,7 @@
 import contextvars
 import os
 import random
+import sys
 import threading
 import traceback
 import warnings
@@ -20,19 +21,22 @@ from .._utils.errors import NotRestored, describe_error, log
 from .._utils.patching import SharedContext, assign
 from .._utils.torch_private import GLOBAL_HOOKS, plain_torch, run_eagerly_where, saved_tensor_hooks
 from .._utils.user_code import origin_of_globals
-from . import files, gradients, outside, widening
+from . import files, gradients, hand_offs, outside, widening
 from .current import patch_for_replays, thread, unwatched
 from .journal import Journal
 from .kept_writes import KeptWrites
+from .line_watch import LineWatch
 from .operators import ReplayMode
+from .signals import deliver_ctrl_c
 from .step import Step
 from .stubs import Muted
 from .watcher import Watcher
 
 _T = TypeVar("_T")
 _SMALL_BUFFER = 2**16
+_OBJECTS_OF_A_LAYER = 50
 
-_PATCHES = [*files.PATCHES, *outside.PATCHES, *gradients.PATCHES, *widening.PATCHES]
+_PATCHES = [*files.PATCHES, *outside.PATCHES, *hand_offs.PATCHES, *gradients.PATCHES, *widening.PATCHES]
 _patched = SharedContext(lambda: patch_for_replays(_PATCHES))
 _eager = SharedContext(lambda: run_eagerly_where(lambda: thread.replaying))
 
@@ -67,7 +71,7 @@ class Sandbox:
         try:
             with ExitStack() as undo:
                 try:
-                    self._set_up(undo)
+                    self._set_up(undo, LineWatch(undo, base=sys._getframe()))
                     result = contextvars.copy_context().run(replay)
                 except BaseException as error:
                     if thread.stopped_by is None or isinstance(error, KeyboardInterrupt):
@@ -82,13 +86,16 @@ class Sandbox:
             except KeyboardInterrupt:
                 self._restore()
                 raise
+            deliver_ctrl_c()
 
-    def _set_up(self, undo: ExitStack) -> None:
+    def _set_up(self, undo: ExitStack, line_watch: LineWatch) -> None:
         scratch = files.ScratchFiles(undo)
         state = {
             "stopped_by": None,
             "discarded": Counter[str](),
             "files": scratch,
+            "hand_offs": hand_offs.HandOffs(self.journal),
+            "line_watch": line_watch,
             "kept_writes": KeptWrites(self.journal),
             "keeps_writes": False,
             "replaying": True,
@@ -112,6 +119,8 @@ class Sandbox:
         if (device := self._step.device).type not in ("cpu", "cuda", "meta"):
             module: Any = torch.get_device_module(device)
             undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+        layers = sum(1 for module in self._step.modules for _ in module.modules())
+        self.journal.allow_for(layers * _OBJECTS_OF_A_LAYER)
         for muted in self._step.muted:
             self.journal.substitute(muted, Muted(muted))
         # Beside other threads, a global stream is put back only if the replay is seen to use it.

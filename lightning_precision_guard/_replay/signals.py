@@ -1,7 +1,8 @@
 """Holds signals back during a check.
 
 A handler runs in the middle of whatever code the signal finds. In a replay it would see muted copies, so SLURM's would
-save no checkpoint. Ctrl-C could strike while things are being put back.
+save no checkpoint. Ctrl-C could strike while things are being put back, so it ends the running replay at a safe
+place, and its handler runs once everything is whole again.
 """
 
 import inspect
@@ -11,6 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
+
+from .._utils.errors import UnsafeToReplay
+from . import current, hand_offs
+from .line_watch import is_steps_own
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -28,7 +33,7 @@ _thread = _Thread()
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Handlers run when the block ends. A second Ctrl-C does not wait, as the block may hang."""
+    """Handlers run when the block ends. Ctrl-C waits only for the next safe place, and a second one for none."""
     handlers: dict[int, Any] = {}
     if threading.current_thread() is threading.main_thread():
         handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
@@ -38,6 +43,8 @@ def signals_deferred() -> Iterator[None]:
             deliver_ctrl_c()
         else:
             _thread.waiting[number] = lambda: handlers[number](number, inspect.currentframe())
+            if number == signal.SIGINT and current.thread.replaying:
+                _end_replay(frame)
 
     with ExitStack() as undo:
         for number in handlers:
@@ -46,6 +53,23 @@ def signals_deferred() -> Iterator[None]:
             undo.callback(signal.signal, number, handler)
             signal.signal(number, defer)
         yield
+
+
+def _end_replay(frame: FrameType | None) -> None:
+    """Stop the replay now if the signal found the step's code or a wait, or else at its next line or operator."""
+    replay = current.thread
+    replay.stopped_by = replay.stopped_by or UnsafeToReplay("Ctrl-C ended a replay")
+    if replay.isolating and frame is not None and (is_steps_own(frame) or _is_waiting(frame)):
+        raise current.Stop
+    replay.line_watch.start(_raise_stop)
+
+
+def _is_waiting(frame: FrameType) -> bool:
+    return frame.f_globals is vars(threading) or frame.f_globals is vars(hand_offs)
+
+
+def _raise_stop(frame: FrameType) -> None:
+    raise current.Stop
 
 
 def deliver_ctrl_c() -> None:

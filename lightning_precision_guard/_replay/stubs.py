@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import gc
+import inspect
 import io
 import mmap
 import os
@@ -12,19 +13,22 @@ import socket
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 from .current import discard, discards_effects, in_replay_only, refuse, thread
 from .snapshots import ATOMS
 
-MESSAGE = "a write to a file, a queue or another thread"
 CACHE: Any = type(functools.cache(len))
 
 # By the start of their classes' qualified names, as most of these packages need not be installed.
 _SINKS = ("torch.utils.tensorboard.", "tensorboardX.", "torch.profiler.", "wandb.sdk.wandb_run.", "_csv.writer")
-_CHANNELS = ("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.pool.", "sqlite3.", "h5py.")
+_CHANNELS = (
+    *("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.pool.", "sqlite3.", "h5py."),
+    *(f"multiprocessing.synchronize.{name}" for name in ("Event", "Semaphore", "Condition", "Barrier")),
+)
 _WRITES = ("write", "send", "put", "flush", "commit", "close", "task_done", "__exit__", "__setitem__")
-_QUERIES = ("tell", "fileno", "isatty", "readable", "writable", "seekable", "getvalue", "qsize", "empty", "full")
+_QUERIES = ("tell", "fileno", "isatty", "readable", "writable", "seekable", "getvalue", "full", "is_set")
 
 
 def no_op(*args: Any, **kwargs: Any) -> None:
@@ -111,18 +115,38 @@ for _name in ("__iter__", "__next__", "__enter__", "__exit__", "__getitem__", "_
 class Channel(Muted):
     """For a file, a queue, a socket or an iterator. A replay's writes are discarded, and reading ends the replay."""
 
-    def _method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def drop(data: Any = None, *args: Any, **kwargs: Any) -> int | None:
-            discard(MESSAGE)
-            return len(data) if name in ("write", "send") and isinstance(data, (str, bytes)) else None
+    def __getattr__(self, name: str) -> Any:
+        if name == "unfinished_tasks" and discards_effects():
+            return self._original.unfinished_tasks + self._unsent()
+        return super().__getattr__(name)
 
+    def _method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         if name in (*_QUERIES, "__len__"):
             return method
+        if name == "qsize":
+            return lambda: method() + self._unsent()
+        if name == "empty":
+            return lambda: method() and not self._unsent()
         if name == "__enter__":
             return lambda: self
+        if name.startswith(_WRITES):
+            return functools.partial(self._drop, name)
         action = f"uses a {type(self._original).__name__} object, which a replay would change"
         remedy = "Read from it before the step, or under `if not in_shadow():`"
-        return drop if name.startswith(_WRITES) else lambda *args, **kwargs: refuse(action, remedy)
+        return lambda *args, **kwargs: refuse(action, remedy)
+
+    def _drop(self, name: str, /, data: Any = None, *args: Any, **kwargs: Any) -> int | None:
+        if name.startswith(("put", "send", "task_done")):
+            thread.hand_offs.drop()
+        else:
+            discard("a write to a file")
+        if name.startswith("put"):
+            thread.hand_offs.counts[id(self._original)] += 1
+        return len(data) if name in ("write", "send") and isinstance(data, (str, bytes)) else None
+
+    def _unsent(self) -> int:
+        """Return how many items the replay has put in a queue. It must not look as if a worker had taken them."""
+        return int(thread.hand_offs.counts[id(self._original)])
 
 
 def stub_maker(cls: type) -> Callable[[Any], Any] | None:
@@ -133,11 +157,17 @@ def stub_maker(cls: type) -> Callable[[Any], Any] | None:
     is_channel = issubclass(cls, (io.IOBase, queue.Queue, queue.SimpleQueue, socket.socket, mmap.mmap))
     if is_channel or any(name.startswith(_CHANNELS) for name in names):
         return Channel
-    if issubclass(cls, Iterator) and not hasattr(cls.__next__, "__code__"):  # One written in Python has attributes.
+    # One written in Python has attributes. An ordinary look-up would run a descriptor, which may do anything.
+    if issubclass(cls, Iterator) and _is_written_in_c(inspect.getattr_static(cls, "__next__", None)):
         return _fork_iterator
     if issubclass(cls, (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)):  # Another process may share it.
         return lambda value: type(value).from_buffer_copy(value)
     return _private_cache if cls is CACHE else None
+
+
+def _is_written_in_c(method: object) -> bool:
+    cls = type(method)
+    return cls is not FunctionType and not isinstance(inspect.getattr_static(cls, "__get__", None), FunctionType)
 
 
 def _fork_iterator(iterator: Any) -> Any:

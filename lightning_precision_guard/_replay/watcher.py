@@ -19,6 +19,7 @@ from .._utils.torch_private import plain_torch
 from .._utils.user_code import origin_of_globals
 from . import operators, outside
 from .current import refuse, stop, thread
+from .hand_offs import BLOCKING_CALLS
 from .journal import Journal
 from .usage import usage_of
 
@@ -85,6 +86,7 @@ class Watcher:
     def _hook(self) -> Callable[[FrameType, str, Any], None]:
         """It runs some twenty times for each operator, so what it needs lies in local variables."""
         journal, found, on_call, mode_globals = self._journal, self._journal.found, self._on_call, vars(operators)
+        hand_offs = thread.hand_offs
 
         def hook(frame: FrameType, event: str, argument: Any) -> None:
             try:
@@ -105,6 +107,8 @@ class Watcher:
                         journal.touched.add(id(owner))
                     if name in _WATCHED_CALLS:
                         self._unwatched(self._screen, argument, frame)
+                    elif hand_offs.is_outstanding and name in BLOCKING_CALLS and not thread.keeps_writes:
+                        hand_offs.screen_call(argument, frame)
             except Exception as error:  # Python drops a hook that raises, so the replay must not go on.
                 stop(error)
 
