@@ -34,8 +34,10 @@ from torch import Tensor, nn
 from .._utils.torch_private import TENSOR_HOOKS
 from .._utils.user_code import origin_of_class, origin_of_globals
 from . import long_containers, snapshots, stubs
+from .authorship import Authorship
 from .current import Stop, in_replay_only, patched, refuse, thread
 from .layouts import is_mock, is_shared, layout_of
+from .restore import put_back
 from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Members, Snapshot
 from .usage import Usage
 
@@ -58,28 +60,30 @@ class Journal:
     Args:
         overrides: Gives the attributes that an object has in the replay instead of its own.
         tensor_for: Gives the tensor that the replay is to find in place of one, which is nearly always itself.
-        has_rivals: Whether other threads may write to the same objects meanwhile. Their writes have to stay.
+        authorship: Knows the changes that are other threads', which have to stay.
     """
 
     def __init__(
-        self, overrides: Callable[[Any], Mapping[str, Any]], tensor_for: Callable[[Tensor], Tensor], has_rivals: bool
+        self,
+        overrides: Callable[[Any], Mapping[str, Any]],
+        tensor_for: Callable[[Tensor], Tensor],
+        authorship: Authorship,
     ) -> None:
-        self._overrides, self._tensor_for, self._has_rivals = overrides, tensor_for, has_rivals
+        self._overrides = overrides
+        self._tensor_for = tensor_for
+        self.authorship = authorship
         self.snapshots: list[Snapshot] = []
         self.found: dict[int, tuple[Any, Any]] = {}
         """By id, each object that was reached, with what the replay finds in its place."""
-        self.touched: set[int] = set()
-        """The ids of the objects that the replay may have written to without naming what it writes."""
         self.opened: set[int] = set()
         """The ids of the objects all of whose attributes were followed."""
-        self.has_read_only_arrays = self.may_grow_lists = False
-        self._names, self._stored = set(_IMPLICIT_NAMES), set[str]()
+        self.has_read_only_arrays = False
+        self._names = set(_IMPLICIT_NAMES)
         self._computed: set[str] = set()
         self._attributes: dict[int, list[Attributes]] = defaultdict(list)
         self._by_name: dict[str, list[Attributes]] = defaultdict(list)
         self._pending: list[tuple[Any, Any, Any, bool]] = []
-        self.kept: list[Change] = []
-        """The changes that are to outlast the replay, the earliest first."""
+        self._changes: dict[int, list[Change]] = defaultdict(list)
         self._originals: dict[int, Any] = {}
         self._items_left, self._bytes_left = _MOST_ITEMS, _MOST_ARRAY_BYTES
         self._most_objects = _MOST_OBJECTS
@@ -106,15 +110,17 @@ class Journal:
             holder, key, item, opens = self._pending.pop()
             if (new := self._find(item, opens)) is not item and holder is not None and holder.holds(key, item):
                 holder.put(key, new)
-                self.touched.add(id(holder.target)) if type(key) is not str else self._stored.add(key)
+                if isinstance(holder, Attributes):
+                    self.authorship.stored.add(key)
+                else:
+                    self.authorship.touched.add(id(holder.target))
         return replacement
 
     def enter(self, usage: Usage, scope: dict[str, Any] | None) -> None:
         """Follow the names of a function that has just started. ``scope`` is its globals, if those count too."""
-        self._stored |= usage.stored
+        self.authorship.note_function(usage, is_foreign=scope is not None)
         opens = scope is not None and usage.computes_names
         if scope is not None:
-            self.may_grow_lists |= usage.grows_lists
             self._globals(scope)
             if "globals" in usage.names:
                 self._open(scope)
@@ -128,49 +134,41 @@ class Journal:
         self.snapshots.append(snapshot)
         return snapshot
 
+    def note(self, change: Change) -> None:
+        """Take down a change that is to outlast the replay, or one that is known to be the replay's."""
+        self._changes[id(change.snapshot)].append(change)
+
     def restore(self) -> list[Exception]:
         """Put everything back, the latest first, and return what went wrong. It goes on where it was cut short."""
+        for name in self.authorship.augmented:
+            self.authorship.touched.update(id(held.saved.get(name)) for held in self._by_name.get(name, ()))
         failures = []
-        while self.kept:
-            snapshot, before, after = self.kept.pop(0)
-            snapshot.merge(before, after, self._original_of)
         while self.snapshots:
+            snapshot = self.snapshots[-1]
             try:
-                self._restore(self.snapshots[-1])
+                put_back(snapshot, self._changes.pop(id(snapshot), []), self.authorship, self._original_of)
             except Exception as error:
                 failures.append(error)
             self.snapshots.pop()
-        self.found.clear(), self._attributes.clear(), self._by_name.clear(), self._pending.clear()  # type: ignore[func-returns-value]
-        self._originals.clear()
+        for table in (self.found, self._attributes, self._by_name, self._originals):
+            table.clear()
+        self._pending.clear()
         return failures
 
     def _original_of(self, value: Any) -> Any:
         return self._originals.get(id(value), value)
-
-    def _restore(self, snapshot: Snapshot) -> None:
-        if not snapshot.has_changed():
-            return
-        may_be_theirs = self._has_rivals and id(snapshot.target) not in self.touched
-        if isinstance(snapshot, Attributes):
-            for key in snapshot.changed_keys():
-                is_theirs = may_be_theirs and key not in self._stored
-                if is_theirs or key == "__warningregistry__":
-                    snapshot.keep(key)
-        elif may_be_theirs and not self.may_grow_lists and isinstance(snapshot, Items) and snapshot.has_only_grown():
-            return
-        snapshot.write()
 
     def _find(self, value: Any, opens: bool = False) -> Any:
         cls: Any = type(value)
         if cls in ATOMS:
             return value
         if id(value) not in self.found:
-            self._visit(value)
+            self._visit(value, cls)
         if opens and id(value) not in self.opened:
             self._open(value)
         return self.found[id(value)][1]
 
-    def _visit(self, value: Any) -> None:
+    def _visit(self, value: Any, cls: Any) -> None:
         """Save a new object. Every walk comes through here, so this is where one is cut short."""
         if thread.stopped_by is not None:
             raise Stop
@@ -181,7 +179,7 @@ class Journal:
         self.found[id(value)] = value, value
         self._depth += 1
         try:
-            replacement = _visitor(type(value))(self, value)
+            replacement = _visitor(cls)(self, value)
         finally:
             self._depth -= 1
         if replacement is not None and replacement is not value:
@@ -192,7 +190,7 @@ class Journal:
         if type(value) in (list, tuple, dict) and len(value) <= _LONG and id(value) not in self._attributes:
             self._pending += [(None, None, item, True) for item in (value.values() if type(value) is dict else value)]
         for held in self._attributes.get(id(value), ()):
-            self.touched.add(id(held.target))
+            self.authorship.touched.add(id(held.target))
             self._pending += [(held, name, item, False) for name, item in held.items() if name not in _NEVER_FOLLOWED]
 
     def _by_names(self, owner: Any, held: Attributes) -> None:
@@ -256,8 +254,11 @@ class Journal:
                 self._whole(entries, entries.items())
             if _has_objects(entries.saved):
                 self._whole(None, enumerate(entries.saved))
-        elif issubclass(cls, snapshots.SEQUENCES) and _has_objects((items := self.save(Items(value))).saved):
-            self._whole(items, items.items())
+        elif issubclass(cls, snapshots.SEQUENCES):
+            items = self.save(Items(value))
+            self.authorship.track(items)
+            if _has_objects(items.saved):
+                self._whole(items, items.items())
         slots, fields, has_dict = layout_of(cls)
         if slots:
             self._by_names(value, self.save(Fields(value, slots)))
@@ -276,7 +277,7 @@ class Journal:
         overrides = self._overrides(value)
         held.overridden = overrides.keys()
         for name, new in overrides.items():
-            self._stored.add(name)
+            self.authorship.stored.add(name)
             original = getattr(value, name, None)
             if callable(new) and callable(original):
                 new = wraps(original, updated=())(stubs.Override(in_replay_only(new, original)))
@@ -289,10 +290,13 @@ class Journal:
     def _copy(self, value: Any) -> Any:
         """For an object whose state lies in C, such as a hash or an image's pixels, if it can copy itself."""
         self._opaque(value)
-        if not self._has_rivals and all(part is type(value) for part in gc.get_referents(value)):
-            with suppress(Exception):
-                return value.copy()
-        return value
+        if any(part is not type(value) for part in gc.get_referents(value)):
+            return value
+        try:
+            duplicate = value.copy()
+        except Exception:
+            return value
+        return stubs.PerThread(value, duplicate) if self.authorship.others.can_reach(value) else duplicate
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         replacement = self._tensor_for(tensor)
@@ -308,8 +312,8 @@ class Journal:
 
     def _array(self, array: np.ndarray) -> np.ndarray:
         if array.flags.writeable and array.nbytes > max(self._bytes_left, 2**16):
-            if self._has_rivals:
-                refuse("may write to an array too large to save, while other threads run", "Keep it in a tensor")
+            if self.authorship.others.can_reach(array):
+                refuse("may write to an array too large to save, which another thread uses", "Keep it in a tensor")
             self.has_read_only_arrays, array = True, array.view()
             array.flags.writeable = False
         elif array.flags.writeable:
@@ -345,7 +349,8 @@ class Journal:
         if isinstance(owner, ModuleType):
             return patched.get(method)  # As after `from os import mkdir`.
         new_owner, name = self._find(owner), getattr(method, "__name__", "")
-        self.touched.update([id(owner)] * (function is None))  # C code may call it, where no event shows it.
+        if function is None:  # C code may call it, where no event shows it.
+            self.authorship.touched.add(id(owner))
         if name in self._overrides(owner) or (new_owner is not owner and hasattr(new_owner, name)):
             return getattr(new_owner, name)
         new = self._find(function)

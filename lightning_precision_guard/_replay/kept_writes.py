@@ -37,10 +37,9 @@ class KeptWrites:
         added = []
         for snapshot in self._journal.snapshots:
             if isinstance(snapshot, (Entries, Items)) and (id(snapshot) in changed or id(snapshot) in self._at_start):
-                change = Change(
-                    snapshot, before=self._at_start.get(id(snapshot), snapshot.saved), after=snapshot.read()
-                )
-                self._journal.kept.append(change)
+                before = self._at_start.get(id(snapshot), snapshot.saved)
+                change = Change(snapshot, before, after=snapshot.read(), is_kept=True)
+                self._journal.note(change)
                 added += change.added()
         self._at_start = {}
         self._save_new_objects(added)

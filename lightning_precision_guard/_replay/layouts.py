@@ -41,6 +41,15 @@ def layout_of(cls: type) -> Layout:
     return Layout(slots, fields, has_dict=bool(cls.__dictoffset__) or issubclass(cls, threading.local))
 
 
+def attributes_of(value: object) -> dict[str, Any]:
+    """Return an object's own attribute dict, without running its ``__getattribute__``."""
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return attributes if isinstance(attributes, dict) else {}
+
+
 def is_shared(cls: type) -> bool:
     """Return whether the instances belong to the whole process, so that a replay leaves them as they are."""
     home = str(cls.__module__)

@@ -2,9 +2,7 @@
 
 import contextvars
 import os
-import random
 import sys
-import threading
 import traceback
 import warnings
 from collections import Counter
@@ -12,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,13 +17,15 @@ from .._utils.distributed import RankGroup
 from .._utils.errors import NotRestored, describe_error, log
 from .._utils.patching import SharedContext, assign
 from .._utils.torch_private import GLOBAL_HOOKS, plain_torch, run_eagerly_where, saved_tensor_hooks
-from .._utils.user_code import origin_of_globals
 from . import files, gradients, hand_offs, outside, widening
+from .authorship import Authorship
 from .current import patch_for_replays, thread, unwatched
 from .journal import Journal
 from .kept_writes import KeptWrites
 from .line_watch import LineWatch
 from .operators import ReplayMode
+from .other_threads import OtherThreads
+from .restore import GlobalStreams
 from .signals import deliver_ctrl_c
 from .step import Step
 from .stubs import Muted
@@ -60,8 +59,10 @@ class Sandbox:
         tensor_for: Callable[[Tensor], Tensor],
         compares_types: bool,
     ) -> None:
-        self._step, self._has_rivals = step, _has_rivals()
-        self.journal = Journal(overrides, tensor_for, self._has_rivals)
+        self._step = step
+        others = OtherThreads()
+        self._streams = GlobalStreams(others)
+        self.journal = Journal(overrides, tensor_for, Authorship(others, (step.args, step.kwargs)))
         sharded = [weight for module in step.modules for weight in module.parameters()] if step.sharded else []
         self.mode = ReplayMode(self.journal, ranks, sharded, compares_types)
         self._watcher = Watcher(self.journal, self.mode.before_write)
@@ -123,11 +124,7 @@ class Sandbox:
         self.journal.allow_for(layers * _OBJECTS_OF_A_LAYER)
         for muted in self._step.muted:
             self.journal.substitute(muted, Muted(muted))
-        # Beside other threads, a global stream is put back only if the replay is seen to use it.
-        streams = (
-            () if self._has_rivals else (torch.default_generator, random.random, np.random.random, warnings.filters)
-        )
-        self.reach((os.environ, *GLOBAL_HOOKS, *streams, *self._step.modules))
+        self.reach((os.environ, *GLOBAL_HOOKS, warnings.filters, *self._step.modules))
         for buffer in (buffer for module in self._step.modules for buffer in module.buffers()):
             if buffer.numel() <= _SMALL_BUFFER:  # An extension may keep running statistics there, past the barrier.
                 self.mode.before_write(buffer)
@@ -145,20 +142,10 @@ class Sandbox:
     def _restore(self) -> None:
         with plain_torch():
             failures = self.journal.restore()
+            self._streams.restore()
         if self._watcher.default_dtype:
             torch.set_default_dtype(self._watcher.default_dtype)
         for failure in failures:
             log.debug("A replay's change could not be undone.", exc_info=failure)
         if failures:
             raise NotRestored(f"a replay made a change that could not be undone ({describe_error(failures[0])})")
-
-
-def _has_rivals() -> bool:
-    """Whether another thread may run the user's code. Those of progress bars, loggers and data loaders do not."""
-    for other in threading.enumerate():
-        work = getattr(other, "_target", None) or type(other).run
-        scope = getattr(getattr(work, "__func__", work), "__globals__", {})
-        is_service = origin_of_globals(scope) in ("library", "torch") or "multiprocessing" in scope.get("__name__", "")
-        if other is not threading.current_thread() and not is_service:
-            return True
-    return False

@@ -38,7 +38,7 @@ class Snapshot:
         return True
 
 
-def _are_same(first: Any, second: Any) -> bool:
+def are_same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
 
 
@@ -74,7 +74,7 @@ class Entries(Snapshot):
 
     def has_changed(self) -> bool:
         now = self.read()
-        return not (_are_same(now.values(), self.saved.values()) and _are_same(now, self.saved))
+        return not (are_same(now.values(), self.saved.values()) and are_same(now, self.saved))
 
     def changed_keys(self) -> list[Any]:
         now = self.read()
@@ -109,11 +109,6 @@ class Entries(Snapshot):
 
 class Attributes(Entries):
     """The attribute dict of an object or a module."""
-
-    def keep(self, key: str) -> None:
-        """Take an attribute's present value for the saved one."""
-        now = self.read()
-        self.saved.update({key: now[key]}) if key in now else self.saved.pop(key, None)
 
 
 class Members(Attributes):
@@ -177,11 +172,7 @@ class Items(Snapshot):
             self._base.__setitem__(self.target, index, value)
 
     def has_changed(self) -> bool:
-        return not _are_same(self.read(), self.saved)
-
-    def has_only_grown(self) -> bool:
-        now = self.read()
-        return len(now) > len(self.saved) and (self._base is set or _are_same(now[: len(self.saved)], self.saved))
+        return not are_same(self.read(), self.saved)
 
     def merge(self, before: list[Any], after: list[Any], original_of: Callable[[Any], Any]) -> None:
         """Make the change from ``before`` to ``after`` part of the saved state, so that it is not undone."""
@@ -219,11 +210,12 @@ def _without(items: Iterable[Any], unwanted: Counter[object]) -> list[Any]:
 
 
 class Change(NamedTuple):
-    """The content of a snapshot's target at two moments of a replay."""
+    """The content of a snapshot's target before and after something that the replay did."""
 
     snapshot: Entries | Items
     before: Any
     after: Any
+    is_kept: bool
 
     def added(self) -> list[Any]:
         """Return the values that only the later content holds."""

@@ -112,6 +112,16 @@ for _name in ("__iter__", "__next__", "__enter__", "__exit__", "__getitem__", "_
     setattr(Muted, _name, functools.partialmethod(lambda self, name, *args: self.__getattr__(name)(*args), _name))
 
 
+class PerThread:
+    """Passes for an object that other threads use too. A replay gets a copy of it, and they get the original."""
+
+    def __init__(self, original: object, duplicate: object) -> None:
+        vars(self).update(_original=original, _duplicate=duplicate)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._duplicate if thread.replaying else self._original, name)
+
+
 class Channel(Muted):
     """For a file, a queue, a socket or an iterator. A replay's writes are discarded, and reading ends the replay."""
 

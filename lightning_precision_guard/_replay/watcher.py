@@ -30,9 +30,9 @@ _UNWATCHED = (
 )
 _IMPORT = "_find_and_load"
 _RAW_ACCESS = ("numpy", "data_ptr", "_to_dlpack")
-_GROW_LISTS = ("heappush", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
+_RESIZE_LISTS = ("heappush", "heappop", "delitem", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
 _READS = ("get", "__getitem__", "__len__", "__contains__", "index", "count", "copy", "keys", "values", "items")
-_WATCHED_CALLS = frozenset((*outside.WATCHED_CALLS, *_RAW_ACCESS, *_GROW_LISTS, "at", "_set_default_dtype"))
+_WATCHED_CALLS = frozenset((*outside.WATCHED_CALLS, *_RAW_ACCESS, *_RESIZE_LISTS, "at", "_set_default_dtype"))
 _GENERATORS = (torch.Generator, random.Random)
 
 _OnCall = Callable[["Watcher", FrameType], None]
@@ -61,6 +61,7 @@ class Watcher:
     def __init__(self, journal: Journal, before_raw_write: Callable[[Tensor], None]) -> None:
         self._journal, self._before_raw_write = journal, before_raw_write
         self._on_call: dict[int, _OnCall | None] = {}
+        self._augmented: dict[int, frozenset[str]] = {}
         self._entered: list[CodeType] = []
         self._paused_in: FrameType | None = None
         self.default_dtype: torch.dtype | None = None
@@ -87,6 +88,9 @@ class Watcher:
         """It runs some twenty times for each operator, so what it needs lies in local variables."""
         journal, found, on_call, mode_globals = self._journal, self._journal.found, self._on_call, vars(operators)
         hand_offs = thread.hand_offs
+        running_calls = journal.authorship.running_calls
+        augmented = self._augmented
+        has_others = bool(journal.authorship.others)
 
         def hook(frame: FrameType, event: str, argument: Any) -> None:
             try:
@@ -95,6 +99,8 @@ class Watcher:
                     if action is not None and thread.isolating:
                         self._unwatched(action, self, frame)
                 elif event == "return":
+                    if augmented and id(frame.f_code) in augmented:
+                        self._note_augmented_locals(frame)
                     if frame is self._paused_in:
                         self._resume(frame, argument)
                     elif argument is not None and id(argument) in found and self._computes_names(frame.f_back):
@@ -103,12 +109,14 @@ class Watcher:
                     owner, name = argument.__self__, argument.__name__
                     if id(owner) not in found and type(owner) in _GENERATORS:
                         self._unwatched(self._open, owner)
-                    if id(owner) in found and name not in _READS:
-                        journal.touched.add(id(owner))
+                    if has_others and id(owner) in found and name not in _READS and not thread.keeps_writes:
+                        journal.authorship.before_call(owner)
                     if name in _WATCHED_CALLS:
                         self._unwatched(self._screen, argument, frame)
                     elif hand_offs.is_outstanding and name in BLOCKING_CALLS and not thread.keeps_writes:
                         hand_offs.screen_call(argument, frame)
+                elif running_calls and event != "c_call":
+                    self._end_call(argument.__self__)
             except Exception as error:  # Python drops a hook that raises, so the replay must not go on.
                 stop(error)
 
@@ -132,6 +140,8 @@ class Watcher:
                 self._journal.enter(usage, scope if is_foreign else None)
                 for name in code.co_names if is_foreign else ():
                     self._journal.reach(sys.modules.get(name))  # It may import the module inside its body.
+            if is_foreign and usage.augmented and self._journal.authorship.others:
+                self._augmented[id(code)] = usage.augmented
             # These two of torch's work with the name that their caller has spelled out.
             if usage.computes_names and (is_foreign or code.co_name not in ("__getattr__", "__setattr__")):
                 action = Watcher._open_arguments
@@ -139,6 +149,16 @@ class Watcher:
         self._on_call[id(code)] = action
         if action:
             action(self, frame)
+
+    def _note_augmented_locals(self, frame: FrameType) -> None:
+        """Note the lists that a returning function may have resized under a local name, as by ``items += more``."""
+        variables = frame.f_locals
+        names = self._augmented[id(frame.f_code)]
+        self._journal.authorship.touched.update(id(variables[name]) for name in names if name in variables)
+
+    def _end_call(self, owner: object) -> None:
+        if change := self._journal.authorship.after_call(owner):
+            self._journal.note(change)
 
     def _computes_names(self, frame: FrameType | None) -> bool:
         return thread.isolating and self._on_call.get(id(frame and frame.f_code)) is Watcher._open_arguments
@@ -159,8 +179,8 @@ class Watcher:
         if name in _RAW_ACCESS and isinstance(owner, Tensor):
             if name == "numpy" or origin_of_globals(frame.f_globals) in ("user", "library"):
                 self._before_raw_write(owner)
-        elif name in _GROW_LISTS:
-            self._journal.may_grow_lists = True
+        elif name in _RESIZE_LISTS:
+            self._journal.authorship.may_resize_any_list = True
         elif name == "_set_default_dtype":
             self.default_dtype = self.default_dtype or torch.get_default_dtype()
         elif isinstance(owner, np.ufunc):

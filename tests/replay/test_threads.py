@@ -1,21 +1,30 @@
 """Other threads go on undisturbed while a check runs."""
 
 import builtins
+import hashlib
 import logging
 import os
+import queue
 import random
 import threading
+import time
+import types
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_precision_guard import PrecisionGuard, in_shadow
+from lightning_precision_guard._replay import journal
 from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer
-from tests.replay.harness import frozen
+from tests.replay.harness import STEPS, Subject, frozen, run_without_trace
+from tests.replay.test_side_effects import EFFECTS, assert_no_trace
 
 
 def during_each_replay(work, base=Healthy, **options):
@@ -64,6 +73,234 @@ def test_an_attribute_and_an_appended_item_are_not_lost():
 
     module, _ = during_each_replay(produce)
     assert (module.frames, module.produced) == ([1, 1], 2)
+
+
+class Accumulating(Healthy):
+    """Uses ``+=`` on other things than the list that the other thread writes."""
+
+    def loss(self, x, y):
+        loss = super().loss(x, y)
+        loss += 0 * len(self.frames)
+        return loss
+
+
+def test_an_appended_item_is_not_lost_beside_a_steps_own_sums():
+    module, _ = during_each_replay(lambda module: module.frames.append(1), Accumulating)
+    assert module.frames == [1, 1]
+
+
+def test_a_list_that_both_append_to_keeps_the_threads_items_and_the_real_steps():
+    class Logging(Healthy):
+        def loss(self, x, y):
+            self.frames.append("step")
+            return super().loss(x, y)
+
+    module, _ = during_each_replay(lambda module: module.frames.append("thread"), Logging)
+    assert module.frames == ["thread", "thread", "step"]
+
+
+def test_a_step_takes_each_prefetched_item_once():
+    class Consuming(Healthy):
+        def __init__(self):
+            super().__init__()
+            self.ready = deque([0, 1])
+            self.taken = []
+
+        def loss(self, x, y):
+            self.taken.append(self.ready.popleft())
+            return super().loss(x, y)
+
+    module, _ = during_each_replay(lambda module: module.ready.append(module.ready[-1] + 1), Consuming, max_steps=2)
+    assert (module.taken, list(module.ready)) == ([0, 1], [2, 3, 4, 5])
+
+
+def test_what_a_logging_thread_has_taken_does_not_come_back():
+    class Backlogged(Healthy):
+        def on_train_start(self):
+            self.frames += ["a", "b", "c"]
+
+    module, taken = during_each_replay(lambda module: module.frames.pop(0), Backlogged)
+    assert (taken, module.frames) == (["a", "b"], ["c"])
+
+
+def test_a_long_container_and_a_hash_keep_the_threads_writes_and_lose_the_replays():
+    class Shared(Healthy):
+        def on_train_start(self):
+            self.frames.extend([index] for index in range(25_000))
+            self.digest = hashlib.md5()
+
+        def loss(self, x, y):
+            self.frames.append("step")
+            self.digest.update(b"s")
+            return super().loss(x, y)
+
+    def write(module):
+        module.frames.append("thread")
+        module.digest.update(b"t")
+
+    module, _ = during_each_replay(write, Shared)
+    assert module.frames[25_000:] == ["thread", "thread", "step"]
+    assert module.digest.digest() == hashlib.md5(b"tts").digest()
+
+
+def test_a_task_that_a_pool_finishes_during_a_replay_keeps_its_write():
+    class Waiting(Healthy):
+        def on_train_start(self):
+            self.rows = []
+            pool.submit(turns.wait)
+            pool.submit(self.rows.append, "row")
+            pool.submit(turns.wait)
+
+        def loss(self, x, y):
+            if in_shadow() and not self.rows:
+                turns.wait()
+                turns.wait()
+            return super().loss(x, y)
+
+    turns = threading.Barrier(2, timeout=5)
+    module = Waiting()
+    guard = PrecisionGuard("tf32", emulate=True, on_divergence="warn")
+    with ThreadPoolExecutor(1) as pool:
+        fit(module, guard, max_steps=1)
+    assert (module.rows, guard.report.skipped) == (["row"], [])
+
+
+@contextmanager
+def running(target, stop):
+    thread = threading.Thread(target=target)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop()
+        thread.join()
+
+
+@contextmanager
+def idle_pool():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield
+
+
+def blocked_on_a_queue():
+    jobs = queue.Queue()
+    return running(jobs.get, stop=lambda: jobs.put(None))
+
+
+def heartbeat():
+    beats = []
+    state = types.SimpleNamespace(is_running=True)
+
+    def beat():
+        while state.is_running:
+            beats.append(random.Random(0).random())
+            state.count = len(beats)
+            time.sleep(0.001)
+
+    return running(beat, stop=lambda: setattr(state, "is_running", False))
+
+
+BYSTANDERS = [idle_pool, blocked_on_a_queue, heartbeat]
+
+
+def append_from_c(items):
+    deque(map(items.append, [1]), maxlen=0)
+    return len(items)
+
+
+def assign_from_c(state):
+    name = "".join(["co", "unt"])
+    deque(map(state.__setattr__, [name], [state.count + 1]), maxlen=0)
+    return state.count
+
+
+UNSEEN_EFFECTS = {
+    "append from C": (list, append_from_c),
+    "assign from C": (lambda: types.SimpleNamespace(count=0), assign_from_c),
+    "hash": (hashlib.md5, lambda digest: digest.update(b"step") or digest.digest()[0]),
+    "Python's stream": (list, lambda _: random.gauss(0, 1) + random.random()),
+    "NumPy's stream": (list, lambda _: np.random.rand()),
+    "NumPy's stream from C": (logging.Filter, lambda holder: holder.draw()),
+    "torch's stream": (list, lambda _: torch.rand(()).item()),
+}
+
+
+@pytest.fixture
+def all_effects(monkeypatch):
+    for name, effect in UNSEEN_EFFECTS.items():
+        monkeypatch.setitem(EFFECTS, name, effect)
+    monkeypatch.setattr(logging.Filter, "draw", np.random.rand, raising=False)  # The journal does not go there.
+    return [("closure", name) for name in EFFECTS]
+
+
+@pytest.mark.parametrize("bystander", BYSTANDERS)
+def test_a_thread_that_has_nothing_to_do_with_the_step_does_not_weaken_isolation(bystander, all_effects):
+    for pairs in (all_effects, [("closure", "append from C")], [("closure", "NumPy's stream from C")]):
+        with bystander():
+            assert_no_trace(pairs)
+
+
+def test_a_main_thread_that_waits_for_the_fit_does_not_weaken_isolation(all_effects):
+    with ThreadPoolExecutor(1) as pool:
+        for pairs in (all_effects, [("closure", "append from C")]):
+            pool.submit(assert_no_trace, pairs).result()
+
+
+def test_a_watchdog_that_reads_the_trainer_does_not_weaken_isolation():
+    class Watched(Subject):
+        def on_train_start(self):
+            self.rows = []
+            watched.append(self)
+
+        def loss(self, x, y):
+            return super().loss(x, y) * append_from_c(self.rows)
+
+    def watch():
+        while not done.wait(0.001):
+            steps.extend(module.global_step for module in watched)
+
+    watched = []
+    steps = []
+    done = threading.Event()
+    with running(watch, stop=done.set):
+        assert len(run_without_trace(Watched, limit_val_batches=0).report.checks) == STEPS
+
+
+def test_the_batch_is_put_back_even_if_a_busy_thread_holds_it():
+    class Padding(Healthy):
+        def training_step(self, batch, index):
+            return self.loss(*batch["pair"]) * append_from_c(batch["tags"])
+
+    def prefetch():
+        while not done.wait(0.001):
+            sizes.append(len(batches[0]["tags"]))
+
+    batches = [{"pair": next(iter(loader())), "tags": []}]
+    sizes = []
+    done = threading.Event()
+    module = Padding()
+    module.transfer_batch_to_device = lambda batch, *args: batch
+    guard = PrecisionGuard("tf32", emulate=True, on_divergence="warn")
+    with running(prefetch, stop=done.set):
+        make_trainer(guard).fit(module, DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch))
+    assert (batches[0]["tags"], len(guard.report.checks)) == ([1], 1)
+
+
+@pytest.mark.parametrize("bystander", BYSTANDERS)
+def test_large_data_is_neither_walked_nor_refused_beside_a_bystander(bystander, monkeypatch):
+    class Sampling(Healthy):
+        def loss(self, x, y):
+            return super().loss(x, y) + self.buffer[0][0] + int(self.pixels[0])
+
+    monkeypatch.setattr(journal, "_MOST_OBJECTS", 10_000)
+    module = Sampling()
+    module.buffer = deque([index] for index in range(25_000))
+    module.pixels = np.zeros(2**27 + 1, np.uint8)
+    guard = PrecisionGuard("tf32", emulate=True, on_divergence="warn")
+    with bystander():
+        fit(module, guard, max_steps=1)
+    assert (guard.report.skipped, len(guard.report.checks)) == ([], 1)
 
 
 def test_a_gradient_is_not_lost():
