@@ -20,7 +20,7 @@ from .verdict import ErrorHistory
 
 
 class CheckResult(NamedTuple):
-    """What a check found. But for ``unchecked`` and ``adjustments``, it is the same on all ranks."""
+    """What a check found. But for ``unchecked``, ``adjustments`` and ``needs_half``, it is the same on all ranks."""
 
     check: Check | None
     """The worst rank's, or None if there was nothing to compare."""
@@ -32,6 +32,8 @@ class CheckResult(NamedTuple):
     is_reduced: bool = True
     """False if the step turned out to round nothing."""
     is_confirmed: bool = False
+    needs_half: bool = False
+    """Whether some of the step cannot run in float32."""
 
 
 class _RankResult(NamedTuple):
@@ -105,6 +107,7 @@ def run_check(
         unchecked=measurement.unchecked,
         adjustments=measurement.replayer.adjustments,
         is_confirmed=worst.is_confirmed,
+        needs_half=measurement.needs_half,
     )
 
 

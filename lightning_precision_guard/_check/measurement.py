@@ -266,13 +266,19 @@ class Measurement:
 
     @property
     def unchecked(self) -> list[str]:
-        """What the reference ran in 16 bits too, in words."""
+        """What the reference ran in reduced precision too, in words."""
         half = format_name(self.replayer.half, emulated=False)
         kept = [f"{name} refuses float32, so it stays in {half}" for name in sorted(self.replayer.kept_half)]
         kept += [
             f"the step fails without its own casts, so they stay in {half}"
         ] * self.replayer.adjustments.keeps_casts
+        kept += [f"tl.dot in the Triton kernel {name} may use TF32" for name in sorted(self.replayer.tf32_kernels)]
         return [f"{text} in the FP32 reference" for text in kept]
+
+    @property
+    def needs_half(self) -> bool:
+        """Whether some of the step cannot run in float32."""
+        return bool(self.replayer.kept_half) or self.replayer.adjustments.keeps_casts
 
     def as_check(self, format: str) -> Check:
         """``format`` names what the framework reduces."""

@@ -197,8 +197,9 @@ class CheckScheduler:
     def _learn_from(self, step: Step, result: CheckResult) -> None:
         if len(self._adjustments) < _MOST_STREAMS:
             self._adjustments[step.stream] = result.adjustments
-        for text in result.unchecked:
+        if result.needs_half:
             self._run.needs_half = True
+        for text in result.unchecked:
             if self._saved.add_unchecked(text):
                 self._context.info(f"{text}. The code around it is checked.")
         self._note_cost()

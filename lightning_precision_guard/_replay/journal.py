@@ -36,7 +36,7 @@ from .._utils.user_code import origin_of_class, origin_of_globals
 from . import long_containers, snapshots, stubs
 from .authorship import Authorship
 from .current import Stop, in_replay_only, patched, refuse, thread
-from .layouts import is_mock, is_shared, layout_of
+from .layouts import is_mock, is_shared, is_triton_module, layout_of
 from .restore import put_back
 from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Members, Snapshot
 from .usage import Usage
@@ -221,7 +221,8 @@ class Journal:
             self._by_names(scope, self.save(Attributes(scope)))
 
     def _module(self, module: ModuleType) -> None:
-        if origin_of_globals(scope := vars(module)) in ("user", "library"):
+        scope = vars(module)
+        if origin_of_globals(scope) in ("user", "library") and not is_triton_module(scope.get("__name__")):
             self._globals(scope)
             self._attributes[id(module)] = self._attributes[id(scope)]
 

@@ -53,10 +53,19 @@ def attributes_of(value: object) -> dict[str, Any]:
 def is_shared(cls: type) -> bool:
     """Return whether the instances belong to the whole process, so that a replay leaves them as they are."""
     home = str(cls.__module__)
-    if home.startswith(_SHARED_IN_TORCH):
+    if home.startswith(_SHARED_IN_TORCH) or is_of_triton(cls):
         return True
     is_service = home.startswith((*_SHARED_IN_PYTHON, "_frozen")) and home != "unittest.mock"
     return is_service and origin_of_class(cls) == "python"
+
+
+def is_of_triton(cls: type) -> bool:
+    """Return whether this is one of Triton's classes, whose instances hold compiled kernels and their tuning."""
+    return any(is_triton_module(base.__module__) for base in cls.__mro__)
+
+
+def is_triton_module(name: object) -> bool:
+    return isinstance(name, str) and name.partition(".")[0] == "triton"
 
 
 def is_mock(cls: type) -> bool:

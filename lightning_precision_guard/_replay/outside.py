@@ -1,14 +1,18 @@
-"""Keeps a replay from logs, processes and sockets: what it sends there is dropped or refused."""
+"""Drops or refuses what a replay sends to logs, debuggers, CUDA graphs, processes and sockets."""
 
+import bdb
 import builtins
 import io
 import logging
 import os
+import pdb
 import socket
 import sys
 from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
+
+import torch
 
 from .._utils.user_code import origin_of
 from .current import refuse, thread, unless_kept
@@ -47,13 +51,22 @@ def _write(original: Callable[..., int], descriptor: int, data: Any) -> int:
     return len(data)
 
 
+def _refuse_graph(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    refuse("uses a CUDA graph, whose kernels a replay can neither isolate nor run in FP32", "Call the code without it")
+
+
 _STUBS: list[tuple[Any, str, Callable[..., Any]]] = [
     *((os, name, _drop) for name in _DROPPED),
     (os, "write", _write),
     (builtins, "print", _print),
     *((logging.Logger, name, _drop) for name in ("handle", "addHandler", "removeHandler", "setLevel")),
 ]
-PATCHES = [(owner, name, unless_kept(stub)) for owner, name, stub in _STUBS]
+PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
+    *((owner, name, unless_kept(stub)) for owner, name, stub in _STUBS),
+    (sys, "breakpointhook", _drop),
+    *((owner, "set_trace", _drop) for owner in (pdb, bdb.Bdb)),
+    *((torch.cuda.CUDAGraph, name, _refuse_graph) for name in ("capture_begin", "replay")),
+]
 
 
 def screen_call(function: Any, frame: FrameType) -> None:

@@ -96,6 +96,8 @@ class Replayer:
     """Whether one of the variants is in float64."""
     kept_half: set[str] = field(default_factory=set)
     """The names of the kernels that stayed in 16 bits in a reference."""
+    tf32_kernels: set[str] = field(default_factory=set)
+    """The names of the Triton kernels that may have used TF32 in a reference."""
     refusers: list[HalfKernel] | None = None
     """What may have refused float32, if a reference raised."""
 
@@ -133,7 +135,10 @@ class Replayer:
                 sandbox.mode.observer, sandbox.mode.selector = hooks.observer, hooks.selector
                 if not variant.dtype:
                     sandbox.mode.half_use = self.adjustments.half_use
-                return sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks.forward_only))
+                outcome = sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks.forward_only))
+                if variant.dtype:
+                    self.tf32_kernels |= sandbox.tf32_kernels
+                return outcome
         except BaseException as error:
             if variant == STRICT and reference is None and _may_be_about_types(error):
                 self.refusers = candidates(error, [step.function, *step.modules])

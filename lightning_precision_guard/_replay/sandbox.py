@@ -67,6 +67,11 @@ class Sandbox:
         self.mode = ReplayMode(self.journal, ranks, sharded, compares_types)
         self._watcher = Watcher(self.journal, self.mode.before_write)
 
+    @property
+    def tf32_kernels(self) -> set[str]:
+        """The names of the Triton kernels that the replay has launched and that may use TF32."""
+        return self._watcher.tf32_kernels
+
     def run(self, replay: Callable[[], _T]) -> _T:
         """Call ``replay``, and put back all that it changed. It has to run the user's code inside :meth:`watching`."""
         try:
@@ -90,6 +95,7 @@ class Sandbox:
             deliver_ctrl_c()
 
     def _set_up(self, undo: ExitStack, line_watch: LineWatch) -> None:
+        self._wait_for_device()  # A copy that the last real step has queued must land before its target is saved.
         scratch = files.ScratchFiles(undo)
         state = {
             "stopped_by": None,
@@ -139,7 +145,17 @@ class Sandbox:
         with self.mode, self._watcher.watching():
             yield
 
+    def _wait_for_device(self) -> None:
+        if self._step.device.type == "cuda":
+            torch.cuda.synchronize(self._step.device)
+
     def _restore(self) -> None:
+        try:
+            self._wait_for_device()  # A copy to pinned memory, or a side stream, would write over what is put back.
+        finally:
+            self._put_back()
+
+    def _put_back(self) -> None:
         with plain_torch():
             failures = self.journal.restore()
             self._streams.restore()

@@ -17,15 +17,16 @@ from torch import Tensor
 from .._utils.errors import UnsafeToReplay
 from .._utils.torch_private import plain_torch
 from .._utils.user_code import origin_of_globals
-from . import operators, outside
+from . import operators, outside, triton_launches
 from .current import refuse, stop, thread
 from .hand_offs import BLOCKING_CALLS
 from .journal import Journal
+from .layouts import is_triton_module
 from .usage import usage_of
 
 # What these do has to last, and is tied to state in C: imports, compilers, and FSDP2, which is reset by its own means.
 _UNWATCHED = (
-    *("importlib._bootstrap", "triton.", "numba.", "torch._inductor.", "torch.utils.cpp_extension"),
+    *("importlib._bootstrap", "numba.", "torch._inductor.", "torch.utils.cpp_extension"),
     *("torch.distributed.fsdp.", "torch.distributed._composable.fsdp."),
 )
 _IMPORT = "_find_and_load"
@@ -66,6 +67,8 @@ class Watcher:
         self._paused_in: FrameType | None = None
         self.default_dtype: torch.dtype | None = None
         """As it was, if the replay has set it."""
+        self.tf32_kernels: set[str] = set()
+        """The names of the launched Triton kernels that may use TF32, whatever torch's flags say."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -132,7 +135,9 @@ class Watcher:
     def _enter(self, frame: FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals
         origin, action = origin_of_globals(scope), None
-        if f"{scope.get('__name__')}.".startswith(_UNWATCHED):
+        if is_triton_module(scope.get("__name__")):
+            action = Watcher._pause_for_triton
+        elif f"{scope.get('__name__')}.".startswith(_UNWATCHED):
             action = Watcher._pause if code.co_name == _IMPORT or origin != "python" else None
         elif origin != "guard":
             usage, is_foreign = usage_of(code), origin in ("user", "library")
@@ -193,6 +198,14 @@ class Watcher:
         self._paused_in = frame
         if frame.f_code.co_name == _IMPORT:  # It runs once, so what it adds to a registry or a package has to stay.
             thread.kept_writes.begin()
+
+    def _pause_for_triton(self, frame: FrameType) -> None:
+        tensors = triton_launches.tensors_in(frame)
+        for tensor in tensors:
+            self._before_raw_write(tensor)
+        if tensors and (kernel := triton_launches.tf32_kernel_in(frame)):
+            self.tf32_kernels.add(kernel)
+        self._pause(frame)
 
     def _resume(self, frame: FrameType, result: Any) -> None:
         if frame.f_code.co_name == _IMPORT:

@@ -1,0 +1,80 @@
+"""Reads a launch of a Triton kernel from its frame. Triton's launcher is written in C, and passes the dispatcher by."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Iterator
+from functools import lru_cache
+from types import FrameType, FunctionType
+from typing import Any
+
+from torch import Tensor
+
+from .layouts import attributes_of, is_of_triton
+
+_MOST_DEPTH = 4
+
+
+def tensors_in(frame: FrameType) -> list[Tensor]:
+    """Return the tensors among the arguments of one of Triton's functions. A kernel may write to any of them."""
+    return [tensor for value in list(frame.f_locals.values()) for tensor in _tensors(value, _MOST_DEPTH)]
+
+
+def _tensors(value: Any, depth: int) -> Iterator[Tensor]:
+    cls = type(value)
+    if issubclass(cls, Tensor):
+        yield value
+    elif depth and issubclass(cls, (tuple, list, dict)):
+        for item in value.values() if issubclass(cls, dict) else value:
+            yield from _tensors(item, depth - 1)
+    elif depth and is_of_triton(cls):  # A descriptor, or a tensor that is read as another type.
+        yield from _tensors(attributes_of(value).get("base"), depth - 1)
+
+
+def tf32_kernel_in(frame: FrameType) -> str | None:
+    """Return the name of the kernel that a function of Triton's launches, if that kernel may use TF32."""
+    kernel = _function_of(frame.f_locals.get("self"))
+    return kernel.__name__ if kernel is not None and _may_use_tf32(kernel) else None
+
+
+def _function_of(kernel: Any) -> FunctionType | None:
+    """Return the Python function under ``triton.jit`` and the decorators around it."""
+    if not is_of_triton(type(kernel)):
+        return None
+    for _ in range(_MOST_DEPTH):
+        kernel = attributes_of(kernel).get("fn")
+        if type(kernel) is FunctionType:
+            return kernel
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _may_use_tf32(kernel: FunctionType) -> bool:
+    """Return whether a kernel, or a function that it calls, has a ``tl.dot`` that does not rule TF32 out."""
+    functions = [kernel]
+    for function in functions:
+        if "dot" in function.__code__.co_names and not _has_only_exact_dots(function):
+            return True
+        for callee in _callees(function):
+            if callee not in functions:
+                functions.append(callee)
+    return False
+
+
+def _callees(function: FunctionType) -> list[FunctionType]:
+    names = function.__code__.co_names
+    values = [function.__globals__.get(name) for name in names]
+    values += [vars(module).get(name) for module in values if inspect.ismodule(module) for name in names]
+    values += [cell.cell_contents for cell in function.__closure__ or ()]
+    return [callee for callee in map(_function_of, values) if callee is not None]
+
+
+def _has_only_exact_dots(function: FunctionType) -> bool:
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    except (OSError, SyntaxError):
+        return False
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    dots = [call for call in calls if ast.unparse(call.func).rpartition(".")[2] == "dot"]
+    exact = {"input_precision='ieee'", "allow_tf32=False"}
+    return all(exact.intersection(map(ast.unparse, dot.keywords)) for dot in dots)
