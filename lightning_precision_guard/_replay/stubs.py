@@ -188,21 +188,22 @@ def _fork_iterator(iterator: Any) -> Any:
         fork = make(*(_fork_iterator(item) if isinstance(item, Iterator) else item for item in arguments))
         if state and state[0] is not None:
             fork.__setstate__(tuple(map(copy.copy, state[0])) if type(state[0]) is tuple else state[0])
-        return _Fork(in_replay_only(fork.__next__, iterator.__next__))
+        return _Fork(iterator, fork)
     return Channel(iterator)
 
 
 class _Fork:
-    """An iterator that takes each item from a function."""
+    """An iterator that reads from a copy in a replay, and from the original wherever that is to last."""
 
-    def __init__(self, take: Callable[[], Any]) -> None:
-        self._take = take
+    def __init__(self, original: Iterator[Any], duplicate: Iterator[Any]) -> None:
+        self._original = original
+        self._duplicate = duplicate
 
     def __iter__(self) -> "_Fork":
         return self
 
     def __next__(self) -> Any:
-        return self._take()
+        return next(self._duplicate if discards_effects() else self._original)
 
 
 def _private_cache(cache: Any) -> Callable[..., Any]:

@@ -141,6 +141,15 @@ def test_a_removal_and_an_assigned_item_are_kept():
     assert (module.jobs, module.counts) == (["c"], [0, 2])
 
 
+def test_an_iterator_advances_only_by_the_blocks_reads():
+    def act(module):
+        next(module.numbers)
+        with keep_writes():
+            next(module.numbers)
+
+    assert next(in_two_replays(act, numbers=iter(range(9))).numbers) == 2
+
+
 def late_records():
     return LATE_RECORDS
 
