@@ -55,6 +55,9 @@ class Authorship:
         if self.others and len(snapshot.saved) <= _LONGEST_TRACKED and self.others.is_near(snapshot.target):
             self._tracked[id(snapshot.target)] = snapshot
 
+    def is_tracked(self, sequence: object) -> bool:
+        return id(sequence) in self._tracked
+
     def before_call(self, owner: object) -> None:
         """Note that the replay calls a built-in method that may change its object."""
         snapshot = self._tracked.get(id(owner))

@@ -56,7 +56,7 @@ class ThreadReach:
     Going by names matters: every thread's globals lead to the model, and few threads' code does.
     """
 
-    def __init__(self, top: FrameType) -> None:
+    def __init__(self, owner: threading.Thread, top: FrameType) -> None:
         self._objects: dict[int, Any] = {}
         self._pending: deque[Any] = deque()
         self._long_containers: list[Any] = []
@@ -70,8 +70,9 @@ class ThreadReach:
         is_waiting = top.f_globals is vars(threading) and top.f_code.co_name in _SINGLE_WAITS
         self._waiting_frame = top if is_waiting else None
         self.add_stack(top)
-        # A task that the thread finishes during the replay can only be found now.
-        self._walk(_FIRST_OBJECTS)
+        # A task that a worker finishes during the replay can only be found now. A waiting main thread has none.
+        if not (is_waiting and owner is threading.main_thread()):
+            self._walk(_FIRST_OBJECTS)
 
     @property
     def resizes_lists(self) -> bool:
@@ -185,7 +186,7 @@ class OtherThreads:
     """The threads beside a replay's own that may run the user's code. It is false if there are none."""
 
     def __init__(self) -> None:
-        self._reaches = {other: ThreadReach(top) for other, top in _top_frames().items()}
+        self._reaches = {other: ThreadReach(other, top) for other, top in _top_frames().items()}
         self._active: list[ThreadReach] | None = None
 
     def __bool__(self) -> bool:
@@ -202,7 +203,7 @@ class OtherThreads:
         """Return those that may have run during the replay. Call it once the replay is over."""
         if self._active is None:
             tops = _top_frames()
-            self._active = [ThreadReach(top) for other, top in tops.items() if other not in self._reaches]
+            self._active = [ThreadReach(other, top) for other, top in tops.items() if other not in self._reaches]
             for other, reach in self._reaches.items():
                 if not reach.has_slept_through(tops.get(other)):
                     self._active.append(reach)

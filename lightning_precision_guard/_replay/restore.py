@@ -66,7 +66,11 @@ def _put_back_items(snapshot: Items, changes: list[Change], authorship: Authorsh
             break
         spare_if_theirs(latest, now)
         latest = now
-    if not are_same(latest, snapshot.saved):
+    if are_same(latest, snapshot.saved):
+        return
+    if authorship.is_tracked(snapshot.target):
+        snapshot.write_difference(latest)
+    else:
         snapshot.write()
 
 

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain, takewhile
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -157,7 +158,10 @@ class Items(Snapshot):
         super().__init__(target)
 
     def read(self) -> Any:
-        return list(self._base.__iter__(self.target))
+        # In one call of C code, so that no other thread changes a deque or a set under its iterator.
+        if type(self.target) is self._base:
+            return list(self.target)
+        return list(chain.from_iterable(map(self._base.__iter__, [self.target])))
 
     def items(self) -> Iterable[tuple[int, Any]]:
         return enumerate(self.saved)
@@ -189,6 +193,25 @@ class Items(Snapshot):
             removed = Counter(old_keys) - Counter(new_keys)
             self.saved = _without(self.saved, removed) + _without(after, Counter(old_keys))
 
+    def write_difference(self, now: list[Any]) -> None:
+        """Change only what differs from ``now``, so that an item which another thread is just adding stays."""
+        start = _common_length(now, self.saved)
+        suffix = _common_length(now[start:][::-1], self.saved[start:][::-1])
+        unwanted = now[start : len(now) - suffix]
+        missing = self.saved[start : len(self.saved) - suffix]
+        if self._base is list:
+            list.__setitem__(self.target, slice(start, start + len(unwanted)), missing)
+        elif self._base is set:
+            set.difference_update(self.target, set(unwanted).difference(missing))
+            set.update(self.target, missing)
+        elif self._base is deque and self.target.maxlen is None:
+            for _ in unwanted:
+                deque.__delitem__(self.target, start)
+            for item in reversed(missing):
+                deque.insert(self.target, start, item)
+        else:
+            self.write()
+
     def write(self) -> None:
         if self._base in (deque, set):
             self._base.clear(self.target)
@@ -196,6 +219,11 @@ class Items(Snapshot):
         else:
             items = array.array(self.target.typecode, self.saved) if self._base is array.array else self.saved
             self._base.__setitem__(self.target, slice(None), items)
+
+
+def _common_length(first: list[Any], second: list[Any]) -> int:
+    """Return how many items two lists have in common at their start."""
+    return sum(takewhile(bool, map(is_, first, second)))
 
 
 def _without(items: Iterable[Any], unwanted: Counter[object]) -> list[Any]:

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 
 from lightning_precision_guard import PrecisionGuard, in_shadow
 from lightning_precision_guard._replay import journal
+from lightning_precision_guard._replay.snapshots import Items
 from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer
 from tests.replay.harness import STEPS, Subject, frozen, run_without_trace
 from tests.replay.test_side_effects import EFFECTS, assert_no_trace
@@ -112,6 +113,26 @@ def test_a_step_takes_each_prefetched_item_once():
 
     module, _ = during_each_replay(lambda module: module.ready.append(module.ready[-1] + 1), Consuming, max_steps=2)
     assert (module.taken, list(module.ready)) == ([0, 1], [2, 3, 4, 5])
+
+
+@pytest.mark.parametrize("kind", [list, deque])
+def test_an_item_that_arrives_while_a_list_is_put_back_is_not_lost(kind, monkeypatch):
+    class Logging(Healthy):
+        def on_train_start(self):
+            self.frames = kind()
+
+        def loss(self, x, y):
+            self.frames.append("step")
+            return super().loss(x, y)
+
+    def write_after_an_arrival(snapshot, now):
+        snapshot.target.append("late")
+        write_difference(snapshot, now)
+
+    write_difference = Items.write_difference
+    monkeypatch.setattr(Items, "write_difference", write_after_an_arrival)
+    module, _ = during_each_replay(lambda module: module.frames.append("thread"), Logging)
+    assert list(module.frames) == ["thread", "late", "thread", "late", "step"]
 
 
 def test_what_a_logging_thread_has_taken_does_not_come_back():
