@@ -66,6 +66,7 @@ class ThreadReach:
         """The attributes and variables that its code may assign."""
         self.computes_names = False
         self._uses_resizing_operators = False
+        self._has_met_torch = False
         # These functions wait once and return, so a thread that is still in the same frame has not run.
         is_waiting = top.f_globals is vars(threading) and top.f_code.co_name in _SINGLE_WAITS
         self._waiting_frame = top if is_waiting else None
@@ -88,11 +89,19 @@ class ThreadReach:
 
     def includes(self, value: object) -> bool:
         """Return whether the thread can get to ``value``. What lies past the walk's bound counts as out of reach."""
+        self._finish_walk()
+        return self.is_near(value)
+
+    def uses_torch(self) -> bool:
+        """Return whether the thread can get to anything of torch's, any of which may draw from the global stream."""
+        self._finish_walk()
+        return self._has_met_torch
+
+    def _finish_walk(self) -> None:
         self._walk(_MOST_OBJECTS)
         while self._long_containers and len(self._objects) < _MOST_OBJECTS:
             self._add_referents(self._long_containers.pop())
             self._walk(_MOST_OBJECTS)
-        return self.is_near(value)
 
     def add_stack(self, top: FrameType) -> None:
         for frame in _frames_from(top):
@@ -115,6 +124,7 @@ class ThreadReach:
 
     def _visit(self, value: Any) -> None:
         cls: Any = type(value)
+        self._has_met_torch = self._has_met_torch or _is_of_torch(value)
         if cls is CodeType:
             self._visit_code(value)
         elif cls is FunctionType:
@@ -237,6 +247,16 @@ def _is_service(other: threading.Thread, top: FrameType) -> bool:
 
 def _frames_from(top: FrameType) -> list[FrameType]:
     return [frame for frame, _ in walk_stack(top)]
+
+
+def _is_of_torch(value: Any) -> bool:
+    cls = type(value)
+    if issubclass(cls, (Tensor, nn.Module)):
+        return True
+    if issubclass(cls, ModuleType):
+        return origin_of_globals(attributes_of(value)) == "torch"
+    defined = value if cls in (FunctionType, BuiltinMethodType, type) else cls
+    return str(defined.__module__).partition(".")[0] == "torch"
 
 
 @lru_cache(maxsize=4096)

@@ -90,7 +90,8 @@ class GlobalStreams:
         self._spare_gaussian = Attributes(vars(python_stream))
 
     def restore(self) -> None:
-        if not self._others.active():  # Any of torch's functions may draw, and none of them leads to the generator.
+        has_moved = not torch.equal(self._torch.read(), self._torch.saved)
+        if has_moved and not any(other.uses_torch() for other in self._others.active()):
             self._torch.write()
         for state in self._python_and_numpy:
             if not self._others.active() or (_has_moved(state) and not self._others.writers_of(state.target)):

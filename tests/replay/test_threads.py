@@ -236,6 +236,11 @@ def assign_from_c(state):
     return state.count
 
 
+def draw_past_the_dispatcher():
+    with torch.utils._python_dispatch._disable_current_modes():
+        return torch.rand(()).item()
+
+
 UNSEEN_EFFECTS = {
     "append from C": (list, append_from_c),
     "assign from C": (lambda: types.SimpleNamespace(count=0), assign_from_c),
@@ -243,6 +248,7 @@ UNSEEN_EFFECTS = {
     "Python's stream": (list, lambda _: random.gauss(0, 1) + random.random()),
     "NumPy's stream": (list, lambda _: np.random.rand()),
     "NumPy's stream from C": (logging.Filter, lambda holder: holder.draw()),
+    "torch's stream from C": (logging.Filter, lambda holder: holder.draw_unseen()),
     "torch's stream": (list, lambda _: torch.rand(()).item()),
 }
 
@@ -252,12 +258,14 @@ def all_effects(monkeypatch):
     for name, effect in UNSEEN_EFFECTS.items():
         monkeypatch.setitem(EFFECTS, name, effect)
     monkeypatch.setattr(logging.Filter, "draw", np.random.rand, raising=False)  # The journal does not go there.
+    monkeypatch.setattr(logging.Filter, "draw_unseen", staticmethod(draw_past_the_dispatcher), raising=False)
     return [("closure", name) for name in EFFECTS]
 
 
 @pytest.mark.parametrize("bystander", BYSTANDERS)
 def test_a_thread_that_has_nothing_to_do_with_the_step_does_not_weaken_isolation(bystander, all_effects):
-    for pairs in (all_effects, [("closure", "append from C")], [("closure", "NumPy's stream from C")]):
+    alone = [[("closure", name)] for name in UNSEEN_EFFECTS if name.endswith("from C")]
+    for pairs in (all_effects, *alone):
         with bystander():
             assert_no_trace(pairs)
 
