@@ -102,17 +102,16 @@ def test_a_list_that_both_append_to_keeps_the_threads_items_and_the_real_steps()
 
 def test_a_step_takes_each_prefetched_item_once():
     class Consuming(Healthy):
-        def __init__(self):
-            super().__init__()
-            self.ready = deque([0, 1])
+        def on_train_start(self):
+            self.frames = deque([0, 1])
             self.taken = []
 
         def loss(self, x, y):
-            self.taken.append(self.ready.popleft())
+            self.taken.append(self.frames.popleft())
             return super().loss(x, y)
 
-    module, _ = during_each_replay(lambda module: module.ready.append(module.ready[-1] + 1), Consuming, max_steps=2)
-    assert (module.taken, list(module.ready)) == ([0, 1], [2, 3, 4, 5])
+    module, _ = during_each_replay(lambda module: module.frames.append(module.frames[-1] + 1), Consuming, max_steps=2)
+    assert (module.taken, list(module.frames)) == ([0, 1], [2, 3, 4, 5])
 
 
 @pytest.mark.parametrize("kind", [list, deque])
