@@ -6,11 +6,12 @@ run. So the journal always is one step ahead of the replay, and never goes where
 
 import enum
 import gc
+import inspect
 import pathlib
 import random
 import threading
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial, wraps
@@ -20,12 +21,9 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any
 
@@ -36,22 +34,23 @@ from torch import Tensor, nn
 from .._utils.torch_private import TENSOR_HOOKS
 from .._utils.user_code import origin_of_class, origin_of_globals
 from . import long_containers, snapshots, stubs
-from .current import in_replay_only, patched, refuse
-from .snapshots import Attributes, Entries, Fields, Items, Members, Snapshot
-from .stubs import ATOMS
-from .usage import Usage, usage_of
+from .authorship import Authorship
+from .current import Stop, in_replay_only, patched, refuse, thread
+from .layouts import is_mock, is_shared, is_triton_module, layout_of
+from .restore import put_back
+from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Members, Snapshot
+from .usage import Usage
 
 _CONSTANTS = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, frozenset, BaseException, CodeType, FrameType)
-# Their objects belong to the whole process, and are in use by other threads.
-_SHARED = ("threading", "_thread", "logging", "concurrent", "asyncio", "unittest", "typing", "importlib", "_frozen")
-_SHARED_IN_TORCH = ("torch.distributed", "torch._dynamo", "torch._ops", "torch._library", "torch._C", "torch.library")
 # Used without being named by Python code, or needed from the start.
 _IMPLICIT_NAMES = ("__call__", "__getitem__", "__wrapped__", "__class__", "_modules", "_parameters", "_buffers")
 _NEVER_FOLLOWED = ("__builtins__", "__spec__", "__loader__", "__dict__")
-_IDENTITY = {"__class__": vars(object)["__class__"]}
 _DEFAULTS = {name: vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
 _MOST_ITEMS = 20_000  # Of long containers, in all. Following one takes some microseconds.
 _LONG = 256
+_MOST_OBJECTS = 200_000
+_MOST_DEPTH = 150  # Of tuples and wrappers in one another, which are followed by recursion.
+_OUT_OF_REACH = "Take what the step needs out of that structure before the step"
 _MOST_ARRAY_BYTES = 2**27
 
 
@@ -61,32 +60,43 @@ class Journal:
     Args:
         overrides: Gives the attributes that an object has in the replay instead of its own.
         tensor_for: Gives the tensor that the replay is to find in place of one, which is nearly always itself.
-        has_rivals: Whether other threads may write to the same objects meanwhile. Their writes have to stay.
+        authorship: Knows the changes that are other threads', which have to stay.
     """
 
     def __init__(
-        self, overrides: Callable[[Any], Mapping[str, Any]], tensor_for: Callable[[Tensor], Tensor], has_rivals: bool
+        self,
+        overrides: Callable[[Any], Mapping[str, Any]],
+        tensor_for: Callable[[Tensor], Tensor],
+        authorship: Authorship,
     ) -> None:
-        self._overrides, self._tensor_for, self._has_rivals = overrides, tensor_for, has_rivals
+        self._overrides = overrides
+        self._tensor_for = tensor_for
+        self.authorship = authorship
         self.snapshots: list[Snapshot] = []
         self.found: dict[int, tuple[Any, Any]] = {}
         """By id, each object that was reached, with what the replay finds in its place."""
-        self.touched: set[int] = set()
-        """The ids of the objects that the replay may have written to without naming what it writes."""
         self.opened: set[int] = set()
         """The ids of the objects all of whose attributes were followed."""
-        self.has_read_only_arrays = self.may_grow_lists = False
-        self._names, self._stored = set(_IMPLICIT_NAMES), set[str]()
+        self.has_read_only_arrays = False
+        self._names = set(_IMPLICIT_NAMES)
         self._computed: set[str] = set()
         self._attributes: dict[int, list[Attributes]] = defaultdict(list)
         self._by_name: dict[str, list[Attributes]] = defaultdict(list)
         self._pending: list[tuple[Any, Any, Any, bool]] = []
-        self._kept: dict[int | str, Any] = {}  # It holds the objects, or their ids could pass to others.
+        self._changes: dict[int, list[Change]] = defaultdict(list)
+        self._originals: dict[int, Any] = {}
         self._items_left, self._bytes_left = _MOST_ITEMS, _MOST_ARRAY_BYTES
+        self._most_objects = _MOST_OBJECTS
+        self._depth = 0
+
+    def allow_for(self, objects: int) -> None:
+        """Raise the bound on the walk by some objects that the step is known to need, such as its layers."""
+        self._most_objects += objects
 
     def substitute(self, value: Any, replacement: Any) -> None:
         """Have the replay find ``replacement`` wherever it would find ``value``."""
         self.found[id(value)], self.found[id(replacement)] = (value, replacement), (replacement, replacement)
+        self._originals[id(replacement)] = value
 
     def reach(self, value: Any, opens: bool = False) -> Any:
         """Save what the running code can get to from ``value``, and return what the replay is to use for it.
@@ -100,16 +110,17 @@ class Journal:
             holder, key, item, opens = self._pending.pop()
             if (new := self._find(item, opens)) is not item and holder is not None and holder.holds(key, item):
                 holder.put(key, new)
-                self.touched.add(id(holder.target)) if type(key) is not str else self._stored.add(key)
+                if isinstance(holder, Attributes):
+                    self.authorship.stored.add(key)
+                else:
+                    self.authorship.touched.add(id(holder.target))
         return replacement
 
     def enter(self, usage: Usage, scope: dict[str, Any] | None) -> None:
         """Follow the names of a function that has just started. ``scope`` is its globals, if those count too."""
-        self._stored |= usage.stored
+        self.authorship.note_function(usage, is_foreign=scope is not None)
         opens = scope is not None and usage.computes_names
         if scope is not None:
-            self.may_grow_lists |= usage.grows_lists
-            self._keep(usage, scope)
             self._globals(scope)
             if "globals" in usage.names:
                 self._open(scope)
@@ -123,50 +134,63 @@ class Journal:
         self.snapshots.append(snapshot)
         return snapshot
 
+    def note(self, change: Change) -> None:
+        """Take down a change that is to outlast the replay, or one that is known to be the replay's."""
+        self._changes[id(change.snapshot)].append(change)
+
     def restore(self) -> list[Exception]:
         """Put everything back, the latest first, and return what went wrong. It goes on where it was cut short."""
+        for name in self.authorship.augmented:
+            self.authorship.touched.update(id(held.saved.get(name)) for held in self._by_name.get(name, ()))
         failures = []
         while self.snapshots:
+            snapshot = self.snapshots[-1]
             try:
-                self._restore(self.snapshots[-1])
+                put_back(snapshot, self._changes.pop(id(snapshot), []), self.authorship, self._original_of)
             except Exception as error:
                 failures.append(error)
             self.snapshots.pop()
-        self.found.clear(), self._attributes.clear(), self._by_name.clear(), self._pending.clear()  # type: ignore[func-returns-value]
+        for table in (self.found, self._attributes, self._by_name, self._originals):
+            table.clear()
+        self._pending.clear()
         return failures
 
-    def _restore(self, snapshot: Snapshot) -> None:
-        if id(snapshot.target) in self._kept or not snapshot.has_changed():
-            return
-        may_be_theirs = self._has_rivals and id(snapshot.target) not in self.touched
-        if isinstance(snapshot, Attributes):
-            for key in snapshot.changed_keys():
-                is_variable = isinstance(snapshot.target, CellType) or "__builtins__" in snapshot.saved
-                is_theirs = may_be_theirs and key not in self._stored
-                if is_theirs or (is_variable and key in self._kept) or key == "__warningregistry__":
-                    snapshot.keep(key)
-        elif may_be_theirs and not self.may_grow_lists and isinstance(snapshot, Items) and snapshot.has_only_grown():
-            return
-        snapshot.write()
+    def _original_of(self, value: Any) -> Any:
+        return self._originals.get(id(value), value)
 
     def _find(self, value: Any, opens: bool = False) -> Any:
         cls: Any = type(value)
         if cls in ATOMS:
             return value
         if id(value) not in self.found:
-            self.found[id(value)] = value, value
-            if (replacement := _visitor(cls)(self, value)) is not None and replacement is not value:
-                self.substitute(value, replacement)
+            self._visit(value, cls)
         if opens and id(value) not in self.opened:
             self._open(value)
         return self.found[id(value)][1]
+
+    def _visit(self, value: Any, cls: Any) -> None:
+        """Save a new object. Every walk comes through here, so this is where one is cut short."""
+        if thread.stopped_by is not None:
+            raise Stop
+        if len(self.found) > self._most_objects:
+            refuse(f"leads to over {_MOST_OBJECTS:,} objects, which are too many to save", _OUT_OF_REACH)
+        if self._depth > _MOST_DEPTH:
+            refuse(f"leads to objects that are nested over {_MOST_DEPTH} deep", _OUT_OF_REACH)
+        self.found[id(value)] = value, value
+        self._depth += 1
+        try:
+            replacement = _visitor(cls)(self, value)
+        finally:
+            self._depth -= 1
+        if replacement is not None and replacement is not value:
+            self.substitute(value, replacement)
 
     def _open(self, value: Any) -> None:
         self.opened.add(id(value))
         if type(value) in (list, tuple, dict) and len(value) <= _LONG and id(value) not in self._attributes:
             self._pending += [(None, None, item, True) for item in (value.values() if type(value) is dict else value)]
         for held in self._attributes.get(id(value), ()):
-            self.touched.add(id(held.target))
+            self.authorship.touched.add(id(held.target))
             self._pending += [(held, name, item, False) for name, item in held.items() if name not in _NEVER_FOLLOWED]
 
     def _by_names(self, owner: Any, held: Attributes) -> None:
@@ -181,26 +205,15 @@ class Journal:
         self._pending += [(held, key, item, False) for key, item in items if type(item) not in ATOMS]
 
     def _container(self, container: Any) -> Any:
-        """A list, a tuple, a deque or a dict. A long one may be a data set, of which a step uses a few items."""
-        items = container.values() if isinstance(container, dict) else container
-        if len(items) > _LONG and not self._has_rivals and not ATOMS.issuperset(map(type, items)):
-            if len(items) > self._items_left:
+        """Save a built-in container. A long one may be a data set, of which a step uses a few items."""
+        is_long = len(container) > _LONG
+        if is_long and (_has_objects(container) or (isinstance(container, dict) and _has_objects(container.values()))):
+            if len(container) > self._items_left:
                 if type(container) is not tuple:  # Code in C may hold the original.
                     self.save((Entries if isinstance(container, dict) else Items)(container))
                 return long_containers.lazy_copy(container, self.reach)
-            self._items_left -= len(items)
+            self._items_left -= len(container)
         return self._tuple(container) if type(container) is tuple else self._object(container)
-
-    def _keep(self, usage: Usage, variables: Mapping[str, Any]) -> None:
-        """Spare the records that a function keeps under ``if in_shadow():``."""
-        self._kept |= dict.fromkeys(usage.shadow_variables)
-        values = [variables.get(name) for name in usage.shadow_variables]
-        self.found.update((id(value), (value, value)) for value in values if stubs.stub_maker(type(value)))
-        for _ in range(3 if values else 0):
-            values = [value for value in values if _is_record(value)]
-            self._kept.update((id(value), value) for value in values)
-            inner = (vars(value) if hasattr(value, "__dict__") else {} for value in values)
-            values = [*gc.get_referents(*values), *inner]
 
     def _globals(self, scope: dict[str, Any]) -> None:
         if id(scope) not in self.found:
@@ -208,12 +221,13 @@ class Journal:
             self._by_names(scope, self.save(Attributes(scope)))
 
     def _module(self, module: ModuleType) -> None:
-        if origin_of_globals(scope := vars(module)) in ("user", "library"):
+        scope = vars(module)
+        if origin_of_globals(scope) in ("user", "library") and not is_triton_module(scope.get("__name__")):
             self._globals(scope)
             self._attributes[id(module)] = self._attributes[id(scope)]
 
     def _class(self, cls: type) -> None:
-        origin = origin_of_class(cls)
+        origin = "library" if is_mock(cls) else origin_of_class(cls)
         if origin in ("user", "library") or (origin == "torch" and issubclass(cls, nn.Module)):
             members = self.save(Members(cls))  # A parametrization, for one, changes the class of a layer.
             if origin != "torch":
@@ -229,8 +243,6 @@ class Journal:
             if id(cell) not in self.found:
                 self.found[id(cell)] = cell, cell
                 self._whole(held := self.save(Fields(cell, {name: vars(CellType)["cell_contents"]})), held.items())
-                if "in_shadow" in (*code.co_names, *code.co_freevars):
-                    self._keep(usage_of(code), held.saved)
 
     def _object(self, value: Any) -> None:
         """Save the class, the attributes, and whatever a base class that is written in C holds."""
@@ -243,9 +255,12 @@ class Journal:
                 self._whole(entries, entries.items())
             if _has_objects(entries.saved):
                 self._whole(None, enumerate(entries.saved))
-        elif issubclass(cls, snapshots.SEQUENCES) and _has_objects((items := self.save(Items(value))).saved):
-            self._whole(items, items.items())
-        slots, fields, has_dict = _layout(cls)
+        elif issubclass(cls, snapshots.SEQUENCES):
+            items = self.save(Items(value))
+            self.authorship.track(items)
+            if _has_objects(items.saved):
+                self._whole(items, items.items())
+        slots, fields, has_dict = layout_of(cls)
         if slots:
             self._by_names(value, self.save(Fields(value, slots)))
         if fields:
@@ -260,8 +275,10 @@ class Journal:
                 self._override(value, held)
 
     def _override(self, value: Any, held: Attributes) -> None:
-        for name, new in self._overrides(value).items():
-            self._stored.add(name)
+        overrides = self._overrides(value)
+        held.overridden = overrides.keys()
+        for name, new in overrides.items():
+            self.authorship.stored.add(name)
             original = getattr(value, name, None)
             if callable(new) and callable(original):
                 new = wraps(original, updated=())(stubs.Override(in_replay_only(new, original)))
@@ -274,10 +291,13 @@ class Journal:
     def _copy(self, value: Any) -> Any:
         """For an object whose state lies in C, such as a hash or an image's pixels, if it can copy itself."""
         self._opaque(value)
-        if not self._has_rivals and all(part is type(value) for part in gc.get_referents(value)):
-            with suppress(Exception):
-                return value.copy()
-        return value
+        if any(part is not type(value) for part in gc.get_referents(value)):
+            return value
+        try:
+            duplicate = value.copy()
+        except Exception:
+            return value
+        return stubs.PerThread(value, duplicate) if self.authorship.others.can_reach(value) else duplicate
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         replacement = self._tensor_for(tensor)
@@ -293,8 +313,8 @@ class Journal:
 
     def _array(self, array: np.ndarray) -> np.ndarray:
         if array.flags.writeable and array.nbytes > max(self._bytes_left, 2**16):
-            if self._has_rivals:
-                refuse("may write to an array too large to save, while other threads run", "Keep it in a tensor")
+            if self.authorship.others.can_reach(array):
+                refuse("may write to an array too large to save, which another thread uses", "Keep it in a tensor")
             self.has_read_only_arrays, array = True, array.view()
             array.flags.writeable = False
         elif array.flags.writeable:
@@ -330,7 +350,8 @@ class Journal:
         if isinstance(owner, ModuleType):
             return patched.get(method)  # As after `from os import mkdir`.
         new_owner, name = self._find(owner), getattr(method, "__name__", "")
-        self.touched.update([id(owner)] * (function is None))  # C code may call it, where no event shows it.
+        if function is None:  # C code may call it, where no event shows it.
+            self.authorship.touched.add(id(owner))
         if name in self._overrides(owner) or (new_owner is not owner and hasattr(new_owner, name)):
             return getattr(new_owner, name)
         new = self._find(function)
@@ -379,45 +400,18 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
     if visit := next((visit for handled, visit in visitors if issubclass(cls, handled)), None):
         return visit
     if origin_of_class(cls) == "guard":
-        return lambda journal, value: journal._whole(None, [(0, getattr(value, "__wrapped__", None))])
+        return lambda journal, value: journal._whole(None, [(0, inspect.getattr_static(value, "__wrapped__", None))])
     if make := stubs.stub_maker(cls):
         return partial(Journal._stub, make=make)
-    home = str(cls.__module__)
-    if home.startswith(_SHARED_IN_TORCH) or (home.startswith(_SHARED) and origin_of_class(cls) == "python"):
+    if is_shared(cls):
         return stubs.no_op
-    if any(_layout(cls)) or issubclass(cls, (dict, *snapshots.SEQUENCES)):
+    if any(layout_of(cls)) or issubclass(cls, (dict, *snapshots.SEQUENCES)):
         return Journal._object
     return Journal._copy if hasattr(cls, "copy") else Journal._opaque
 
 
 def _has_objects(items: Iterable[Any]) -> bool:
     return not ATOMS.issuperset(map(type, items))
-
-
-@lru_cache(maxsize=4096)
-def _layout(cls: type) -> tuple[dict[str, Any], dict[str, Any], bool]:
-    """The descriptors of a class's slots, those of its fields that C code uses unnamed, and whether it has a dict."""
-    if cls is OrderedDict:  # Each module has a dozen, and nobody gives them attributes.
-        return {}, {}, False
-    slots: dict[str, Any] = {}
-    fields = {"default_factory": vars(defaultdict)["default_factory"]} if issubclass(cls, defaultdict) else {}
-    for base in cls.__mro__:
-        is_extension = origin_of_class(base) in ("user", "library") and not base.__module__.startswith("numpy")
-        for name, member in vars(base).items():
-            if name == "__dict__" and type(member) is GetSetDescriptorType:
-                slots.update(_IDENTITY, __dict__=member)
-            elif type(member) is MemberDescriptorType and "__slots__" in vars(base):
-                slots.update(_IDENTITY, **{name: member})
-            elif type(member) is GetSetDescriptorType and is_extension and not name.startswith("__"):
-                fields[name] = member
-    return slots, fields, bool(cls.__dictoffset__) or issubclass(cls, threading.local)
-
-
-def _is_record(value: Any) -> bool:
-    is_users = origin_of_class(value if isinstance(value, type) else type(value)) == "user"
-    return isinstance(value, (list, dict, set, deque, SimpleNamespace)) or (
-        is_users and not isinstance(value, nn.Module)
-    )
 
 
 def _target_of(proxy: Any) -> Any:

@@ -1,21 +1,21 @@
-"""Keeps a replay from logs, threads, processes and sockets: what it sends there is dropped or refused."""
+"""Drops or refuses what a replay sends to logs, debuggers, CUDA graphs, processes and sockets."""
 
+import bdb
 import builtins
 import io
 import logging
 import os
+import pdb
 import socket
 import sys
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
+import torch
+
 from .._utils.user_code import origin_of
-from .current import discard, is_on_purpose, refuse, thread
-from .stubs import MESSAGE
+from .current import refuse, thread, unless_kept
 
 _DROPPED = ("link", "symlink", "chmod", "utime", "truncate", "putenv", "unsetenv")
 # Built-in functions by name, for calls that pass the patches by, as after `from os import mkdir`.
@@ -34,76 +34,45 @@ _SOCKET_CALLS = ("connect", "connect_ex", "bind", "send", "sendall", "sendto", "
 WATCHED_CALLS = frozenset((*_REFUSED, *_SOCKET_CALLS, "open", "writelines", "enable"))
 
 
-def _drop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs) if is_on_purpose() else None
+def _drop(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    pass
 
 
 def _print(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("file") not in (None, sys.stdout, sys.stderr) or is_on_purpose():
+    if kwargs.get("file") not in (None, sys.stdout, sys.stderr):
         original(*args, **kwargs)
 
 
 def _write(original: Callable[..., int], descriptor: int, data: Any) -> int:
-    discard(MESSAGE)
-    return original(descriptor, data) if descriptor in thread.files.descriptors or is_on_purpose() else len(data)
+    if descriptor in thread.files.descriptors:
+        return original(descriptor, data)
+    if descriptor > 2:  # It may be a pipe.
+        thread.hand_offs.drop()
+    return len(data)
 
 
-def _signal(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if is_on_purpose():
-        return original(*args, **kwargs)
-    discard(MESSAGE)
-    return True
+def _refuse_graph(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    refuse("uses a CUDA graph, whose kernels a replay can neither isolate nor run in FP32", "Call the code without it")
 
 
-def _start_thread(original: Callable[..., None], new: threading.Thread) -> None:
-    original(new) if is_on_purpose() else refuse("starts a thread, whose work a replay cannot watch")
-
-
-def _wait(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-    if thread.discarded[MESSAGE] and not is_on_purpose():
-        refuse("waits for another thread, which a replay sends nothing")
-    return original(*args, **kwargs)
-
-
-class _Deferred(Future[Any]):
-    """An executor's task that runs on the replay's own thread, and only if its result is asked for."""
-
-    def __init__(self, task: Callable[[], Any]) -> None:
-        super().__init__()
-        self.set_result(None)
-        self._task, self._results = task, list[Any]()
-        discard(MESSAGE)
-
-    def result(self, timeout: float | None = None) -> Any:
-        self._results = self._results or [self._task()]
-        return self._results[0]
-
-    def add_done_callback(self, fn: object) -> None:
-        pass
-
-
-def _submit(original: Any, executor: object, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Deferred:
-    return _Deferred(partial(task, *args, **kwargs))
-
-
-PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
+_STUBS: list[tuple[Any, str, Callable[..., Any]]] = [
     *((os, name, _drop) for name in _DROPPED),
-    *((executor, "submit", _submit) for executor in (ThreadPoolExecutor, ProcessPoolExecutor)),
     (os, "write", _write),
     (builtins, "print", _print),
     *((logging.Logger, name, _drop) for name in ("handle", "addHandler", "removeHandler", "setLevel")),
-    *((threading.Event, name, _signal) for name in ("set", "clear")),
-    *((threading.Semaphore, name, _signal) for name in ("acquire", "__enter__", "release")),
-    (threading.BoundedSemaphore, "release", _signal),
-    (threading.Thread, "start", _start_thread),
-    (threading.Condition, "wait", _wait),
+]
+PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
+    *((owner, name, unless_kept(stub)) for owner, name, stub in _STUBS),
+    (sys, "breakpointhook", _drop),
+    *((owner, "set_trace", _drop) for owner in (pdb, bdb.Bdb)),
+    *((torch.cuda.CUDAGraph, name, _refuse_graph) for name in ("capture_begin", "replay")),
 ]
 
 
 def screen_call(function: Any, frame: FrameType) -> None:
     """Refuse a call of a built-in, one of :data:`WATCHED_CALLS`, that would reach outside past the patches."""
     name, owner = function.__name__, function.__self__
-    if origin_of(frame.f_code.co_filename) == "guard":
+    if thread.keeps_writes or origin_of(frame.f_code.co_filename) == "guard":
         return
     if name == "open" and isinstance(owner, ModuleType):
         is_harmful = isinstance(mode := frame.f_locals.get("mode"), str) and bool(set(mode) & set("wax+"))
@@ -113,7 +82,7 @@ def screen_call(function: Any, frame: FrameType) -> None:
         is_harmful = True
     else:
         is_harmful = function.__module__ in _REFUSED.get(name, ()) or type(owner).__module__ == "cProfile"
-    if is_harmful and not is_on_purpose():
+    if is_harmful:
         what = "starts a process" if name in ("fork", "fork_exec", "system", "posix_spawn") else None
         refuse(f"{what or f'calls {function.__qualname__}'}, which a replay could not undo")
 

@@ -2,8 +2,7 @@
 
 import contextvars
 import os
-import random
-import threading
+import sys
 import traceback
 import warnings
 from collections import Counter
@@ -11,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,19 +17,25 @@ from .._utils.distributed import RankGroup
 from .._utils.errors import NotRestored, describe_error, log
 from .._utils.patching import SharedContext, assign
 from .._utils.torch_private import GLOBAL_HOOKS, plain_torch, run_eagerly_where, saved_tensor_hooks
-from .._utils.user_code import origin_of_globals
-from . import files, gradients, outside, widening
+from . import files, gradients, hand_offs, outside, widening
+from .authorship import Authorship
 from .current import patch_for_replays, thread, unwatched
 from .journal import Journal
+from .kept_writes import KeptWrites
+from .line_watch import LineWatch
 from .operators import ReplayMode
+from .other_threads import OtherThreads
+from .restore import GlobalStreams
+from .signals import deliver_ctrl_c
 from .step import Step
 from .stubs import Muted
 from .watcher import Watcher
 
 _T = TypeVar("_T")
 _SMALL_BUFFER = 2**16
+_OBJECTS_OF_A_LAYER = 50
 
-_PATCHES = [*files.PATCHES, *outside.PATCHES, *gradients.PATCHES, *widening.PATCHES]
+_PATCHES = [*files.PATCHES, *outside.PATCHES, *hand_offs.PATCHES, *gradients.PATCHES, *widening.PATCHES]
 _patched = SharedContext(lambda: patch_for_replays(_PATCHES))
 _eager = SharedContext(lambda: run_eagerly_where(lambda: thread.replaying))
 
@@ -55,18 +59,25 @@ class Sandbox:
         tensor_for: Callable[[Tensor], Tensor],
         compares_types: bool,
     ) -> None:
-        self._step, self._has_rivals = step, _has_rivals()
-        self.journal = Journal(overrides, tensor_for, self._has_rivals)
+        self._step = step
+        others = OtherThreads()
+        self._streams = GlobalStreams(others)
+        self.journal = Journal(overrides, tensor_for, Authorship(others, (step.args, step.kwargs)))
         sharded = [weight for module in step.modules for weight in module.parameters()] if step.sharded else []
         self.mode = ReplayMode(self.journal, ranks, sharded, compares_types)
         self._watcher = Watcher(self.journal, self.mode.before_write)
+
+    @property
+    def tf32_kernels(self) -> set[str]:
+        """The names of the Triton kernels that the replay has launched and that may use TF32."""
+        return self._watcher.tf32_kernels
 
     def run(self, replay: Callable[[], _T]) -> _T:
         """Call ``replay``, and put back all that it changed. It has to run the user's code inside :meth:`watching`."""
         try:
             with ExitStack() as undo:
                 try:
-                    self._set_up(undo)
+                    self._set_up(undo, LineWatch(undo, base=sys._getframe()))
                     result = contextvars.copy_context().run(replay)
                 except BaseException as error:
                     if thread.stopped_by is None or isinstance(error, KeyboardInterrupt):
@@ -81,10 +92,21 @@ class Sandbox:
             except KeyboardInterrupt:
                 self._restore()
                 raise
+            deliver_ctrl_c()
 
-    def _set_up(self, undo: ExitStack) -> None:
+    def _set_up(self, undo: ExitStack, line_watch: LineWatch) -> None:
+        self._wait_for_device()  # A copy that the last real step has queued must land before its target is saved.
         scratch = files.ScratchFiles(undo)
-        state = {"replaying": True, "stopped_by": None, "discarded": Counter[str](), "files": scratch}
+        state = {
+            "stopped_by": None,
+            "discarded": Counter[str](),
+            "files": scratch,
+            "hand_offs": hand_offs.HandOffs(self.journal),
+            "line_watch": line_watch,
+            "kept_writes": KeptWrites(self.journal),
+            "keeps_writes": False,
+            "replaying": True,
+        }
         for name, value in state.items():
             assign(undo, thread, name, value)
         undo.enter_context(torch.inference_mode(False))
@@ -104,13 +126,11 @@ class Sandbox:
         if (device := self._step.device).type not in ("cpu", "cuda", "meta"):
             module: Any = torch.get_device_module(device)
             undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+        layers = sum(1 for module in self._step.modules for _ in module.modules())
+        self.journal.allow_for(layers * _OBJECTS_OF_A_LAYER)
         for muted in self._step.muted:
             self.journal.substitute(muted, Muted(muted))
-        # Beside other threads, a global stream is put back only if the replay is seen to use it.
-        streams = (
-            () if self._has_rivals else (torch.default_generator, random.random, np.random.random, warnings.filters)
-        )
-        self.reach((os.environ, *GLOBAL_HOOKS, *streams, *self._step.modules))
+        self.reach((os.environ, *GLOBAL_HOOKS, warnings.filters, *self._step.modules))
         for buffer in (buffer for module in self._step.modules for buffer in module.buffers()):
             if buffer.numel() <= _SMALL_BUFFER:  # An extension may keep running statistics there, past the barrier.
                 self.mode.before_write(buffer)
@@ -125,23 +145,23 @@ class Sandbox:
         with self.mode, self._watcher.watching():
             yield
 
+    def _wait_for_device(self) -> None:
+        if self._step.device.type == "cuda":
+            torch.cuda.synchronize(self._step.device)
+
     def _restore(self) -> None:
+        try:
+            self._wait_for_device()  # A copy to pinned memory, or a side stream, would write over what is put back.
+        finally:
+            self._put_back()
+
+    def _put_back(self) -> None:
         with plain_torch():
             failures = self.journal.restore()
+            self._streams.restore()
         if self._watcher.default_dtype:
             torch.set_default_dtype(self._watcher.default_dtype)
         for failure in failures:
             log.debug("A replay's change could not be undone.", exc_info=failure)
         if failures:
             raise NotRestored(f"a replay made a change that could not be undone ({describe_error(failures[0])})")
-
-
-def _has_rivals() -> bool:
-    """Whether another thread may run the user's code. Those of progress bars, loggers and data loaders do not."""
-    for other in threading.enumerate():
-        work = getattr(other, "_target", None) or type(other).run
-        scope = getattr(getattr(work, "__func__", work), "__globals__", {})
-        is_service = origin_of_globals(scope) in ("library", "torch") or "multiprocessing" in scope.get("__name__", "")
-        if other is not threading.current_thread() and not is_service:
-            return True
-    return False

@@ -2,12 +2,13 @@
 
 import array
 import random
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain, takewhile
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from .._utils.torch_private import is_wrapper_subclass, set_version, storage_key
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence)
 SEQUENCES = (list, deque, set, bytearray, array.array)
+ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
 _ABSENT = object()
 
 
@@ -37,12 +39,20 @@ class Snapshot:
         return True
 
 
-def _are_same(first: Any, second: Any) -> bool:
+def are_same(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _identity(value: Any) -> object:
+    """Return a key that is equal for the same object. An array of Python's makes its numbers anew at each read."""
+    return (type(value), value) if type(value) in ATOMS else id(value)
 
 
 class Entries(Snapshot):
     """A dict's entries, in their order."""
+
+    overridden: Collection[str] = ()
+    """The keys to which the journal has given other values for the replay."""
 
     def __init__(self, target: Any) -> None:
         self._base: Any = OrderedDict if issubclass(type(target), OrderedDict) else dict
@@ -65,15 +75,33 @@ class Entries(Snapshot):
 
     def has_changed(self) -> bool:
         now = self.read()
-        return not (_are_same(now.values(), self.saved.values()) and _are_same(now, self.saved))
+        return not (are_same(now.values(), self.saved.values()) and are_same(now, self.saved))
 
     def changed_keys(self) -> list[Any]:
         now = self.read()
         return [key for key in now | self.saved if now.get(key, _ABSENT) is not self.saved.get(key, _ABSENT)]
 
+    def merge(self, before: dict[Any, Any], after: dict[Any, Any], original_of: Callable[[Any], Any]) -> None:
+        """Make the change from ``before`` to ``after`` part of the saved state, so that it is not undone."""
+        merged = dict(self.saved)
+        for key in before | after:
+            if key in self.overridden:
+                continue
+            if key not in after:
+                merged.pop(key, None)
+            elif original_of(after[key]) is not original_of(before.get(key, _ABSENT)):
+                merged[key] = original_of(after[key])
+        self.saved = merged
+
+    def write_keys(self, keys: Iterable[Any]) -> None:
+        for key in keys:
+            if key in self.saved:
+                self.put(key, self.saved[key])
+            else:
+                self.remove(key)
+
     def write(self) -> None:
-        for key in self.changed_keys():
-            self.put(key, self.saved[key]) if key in self.saved else self.remove(key)
+        self.write_keys(self.changed_keys())
         if not isinstance(self, Attributes) and self.has_changed():  # Only their order is left.
             for key, value in self.saved.items():
                 self.remove(key)
@@ -82,11 +110,6 @@ class Entries(Snapshot):
 
 class Attributes(Entries):
     """The attribute dict of an object or a module."""
-
-    def keep(self, key: str) -> None:
-        """Take an attribute's present value for the saved one."""
-        now = self.read()
-        self.saved.update({key: now[key]}) if key in now else self.saved.pop(key, None)
 
 
 class Members(Attributes):
@@ -135,7 +158,10 @@ class Items(Snapshot):
         super().__init__(target)
 
     def read(self) -> Any:
-        return list(self._base.__iter__(self.target))
+        # In one call of C code, so that no other thread changes a deque or a set under its iterator.
+        if type(self.target) is self._base:
+            return list(self.target)
+        return list(chain.from_iterable(map(self._base.__iter__, [self.target])))
 
     def items(self) -> Iterable[tuple[int, Any]]:
         return enumerate(self.saved)
@@ -150,11 +176,41 @@ class Items(Snapshot):
             self._base.__setitem__(self.target, index, value)
 
     def has_changed(self) -> bool:
-        return not _are_same(self.read(), self.saved)
+        return not are_same(self.read(), self.saved)
 
-    def has_only_grown(self) -> bool:
-        now = self.read()
-        return len(now) > len(self.saved) and (self._base is set or _are_same(now[: len(self.saved)], self.saved))
+    def merge(self, before: list[Any], after: list[Any], original_of: Callable[[Any], Any]) -> None:
+        """Make the change from ``before`` to ``after`` part of the saved state, so that it is not undone."""
+        before = list(map(original_of, before))
+        after = list(map(original_of, after))
+        old_keys = list(map(_identity, before))
+        new_keys = list(map(_identity, after))
+        if old_keys == list(map(_identity, self.saved)):
+            self.saved = after
+        elif len(before) == len(after) and self._base not in (set, deque):
+            assigned = {index: after[index] for index, key in enumerate(new_keys) if key != old_keys[index]}
+            self.saved = [assigned.get(index, item) for index, item in enumerate(self.saved)]
+        else:
+            removed = Counter(old_keys) - Counter(new_keys)
+            self.saved = _without(self.saved, removed) + _without(after, Counter(old_keys))
+
+    def write_difference(self, now: list[Any]) -> None:
+        """Change only what differs from ``now``, so that an item which another thread is just adding stays."""
+        start = _common_length(now, self.saved)
+        suffix = _common_length(now[start:][::-1], self.saved[start:][::-1])
+        unwanted = now[start : len(now) - suffix]
+        missing = self.saved[start : len(self.saved) - suffix]
+        if self._base is list:
+            list.__setitem__(self.target, slice(start, start + len(unwanted)), missing)
+        elif self._base is set:
+            set.difference_update(self.target, set(unwanted).difference(missing))
+            set.update(self.target, missing)
+        elif self._base is deque and self.target.maxlen is None:
+            for _ in unwanted:
+                deque.__delitem__(self.target, start)
+            for item in reversed(missing):
+                deque.insert(self.target, start, item)
+        else:
+            self.write()
 
     def write(self) -> None:
         if self._base in (deque, set):
@@ -163,6 +219,37 @@ class Items(Snapshot):
         else:
             items = array.array(self.target.typecode, self.saved) if self._base is array.array else self.saved
             self._base.__setitem__(self.target, slice(None), items)
+
+
+def _common_length(first: list[Any], second: list[Any]) -> int:
+    """Return how many items two lists have in common at their start."""
+    return sum(takewhile(bool, map(is_, first, second)))
+
+
+def _without(items: Iterable[Any], unwanted: Counter[object]) -> list[Any]:
+    """Return the items without the first ones that ``unwanted`` counts. It uses the counts up."""
+    remaining = []
+    for item in items:
+        if unwanted[_identity(item)] > 0:
+            unwanted[_identity(item)] -= 1
+        else:
+            remaining.append(item)
+    return remaining
+
+
+class Change(NamedTuple):
+    """The content of a snapshot's target before and after something that the replay did."""
+
+    snapshot: Entries | Items
+    before: Any
+    after: Any
+    is_kept: bool
+
+    def added(self) -> list[Any]:
+        """Return the values that only the later content holds."""
+        if isinstance(self.snapshot, Entries):
+            return [value for key, value in self.after.items() if self.before.get(key, _ABSENT) is not value]
+        return _without(self.after, Counter(map(_identity, self.before)))
 
 
 class Elements(Snapshot):

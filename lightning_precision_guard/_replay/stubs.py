@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import gc
+import inspect
 import io
 import mmap
 import os
@@ -12,19 +13,22 @@ import socket
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
-from .current import discard, in_replay_only, refuse, thread
+from .current import discard, discards_effects, in_replay_only, refuse, thread
+from .snapshots import ATOMS
 
-ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
-MESSAGE = "a write to a file, a queue or another thread"
 CACHE: Any = type(functools.cache(len))
 
 # By the start of their classes' qualified names, as most of these packages need not be installed.
 _SINKS = ("torch.utils.tensorboard.", "tensorboardX.", "torch.profiler.", "wandb.sdk.wandb_run.", "_csv.writer")
-_CHANNELS = ("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.pool.", "sqlite3.", "h5py.")
+_CHANNELS = (
+    *("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.pool.", "sqlite3.", "h5py."),
+    *(f"multiprocessing.synchronize.{name}" for name in ("Event", "Semaphore", "Condition", "Barrier")),
+)
 _WRITES = ("write", "send", "put", "flush", "commit", "close", "task_done", "__exit__", "__setitem__")
-_QUERIES = ("tell", "fileno", "isatty", "readable", "writable", "seekable", "getvalue", "qsize", "empty", "full")
+_QUERIES = ("tell", "fileno", "isatty", "readable", "writable", "seekable", "getvalue", "full", "is_set")
 
 
 def no_op(*args: Any, **kwargs: Any) -> None:
@@ -83,8 +87,13 @@ class Muted:
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._original, name)
         if callable(value):
-            return in_replay_only(self._method(name, value), value)
-        if not thread.isolating or type(value) in ATOMS or isinstance(value, (tuple, os.PathLike)):
+            stub = self._method(name, value)
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                return (stub if discards_effects() else value)(*args, **kwargs)
+
+            return functools.wraps(value, updated=())(call)
+        if not discards_effects() or type(value) in ATOMS or isinstance(value, (tuple, os.PathLike)):
             return value
         return copy.copy(value) if type(value) in (list, dict, set) else type(self)(value)
 
@@ -92,7 +101,8 @@ class Muted:
         return method if name == "__len__" else no_op if name == "__exit__" else NoOp()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        in_replay_only(no_op, setattr)(self._original, name, value)
+        if not discards_effects():
+            setattr(self._original, name, value)
 
     def __bool__(self) -> bool:
         return bool(self._original)
@@ -102,21 +112,51 @@ for _name in ("__iter__", "__next__", "__enter__", "__exit__", "__getitem__", "_
     setattr(Muted, _name, functools.partialmethod(lambda self, name, *args: self.__getattr__(name)(*args), _name))
 
 
+class PerThread:
+    """Passes for an object that other threads use too. A replay gets a copy of it, and they get the original."""
+
+    def __init__(self, original: object, duplicate: object) -> None:
+        vars(self).update(_original=original, _duplicate=duplicate)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._duplicate if thread.replaying else self._original, name)
+
+
 class Channel(Muted):
     """For a file, a queue, a socket or an iterator. A replay's writes are discarded, and reading ends the replay."""
 
-    def _method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def drop(data: Any = None, *args: Any, **kwargs: Any) -> int | None:
-            discard(MESSAGE)
-            return len(data) if name in ("write", "send") and isinstance(data, (str, bytes)) else None
+    def __getattr__(self, name: str) -> Any:
+        if name == "unfinished_tasks" and discards_effects():
+            return self._original.unfinished_tasks + self._unsent()
+        return super().__getattr__(name)
 
+    def _method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         if name in (*_QUERIES, "__len__"):
             return method
+        if name == "qsize":
+            return lambda: method() + self._unsent()
+        if name == "empty":
+            return lambda: method() and not self._unsent()
         if name == "__enter__":
             return lambda: self
+        if name.startswith(_WRITES):
+            return functools.partial(self._drop, name)
         action = f"uses a {type(self._original).__name__} object, which a replay would change"
         remedy = "Read from it before the step, or under `if not in_shadow():`"
-        return drop if name.startswith(_WRITES) else lambda *args, **kwargs: refuse(action, remedy)
+        return lambda *args, **kwargs: refuse(action, remedy)
+
+    def _drop(self, name: str, /, data: Any = None, *args: Any, **kwargs: Any) -> int | None:
+        if name.startswith(("put", "send", "task_done")):
+            thread.hand_offs.drop()
+        else:
+            discard("a write to a file")
+        if name.startswith("put"):
+            thread.hand_offs.counts[id(self._original)] += 1
+        return len(data) if name in ("write", "send") and isinstance(data, (str, bytes)) else None
+
+    def _unsent(self) -> int:
+        """Return how many items the replay has put in a queue. It must not look as if a worker had taken them."""
+        return int(thread.hand_offs.counts[id(self._original)])
 
 
 def stub_maker(cls: type) -> Callable[[Any], Any] | None:
@@ -127,11 +167,17 @@ def stub_maker(cls: type) -> Callable[[Any], Any] | None:
     is_channel = issubclass(cls, (io.IOBase, queue.Queue, queue.SimpleQueue, socket.socket, mmap.mmap))
     if is_channel or any(name.startswith(_CHANNELS) for name in names):
         return Channel
-    if issubclass(cls, Iterator) and not hasattr(cls.__next__, "__code__"):  # One written in Python has attributes.
+    # One written in Python has attributes. An ordinary look-up would run a descriptor, which may do anything.
+    if issubclass(cls, Iterator) and _is_written_in_c(inspect.getattr_static(cls, "__next__", None)):
         return _fork_iterator
     if issubclass(cls, (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)):  # Another process may share it.
         return lambda value: type(value).from_buffer_copy(value)
     return _private_cache if cls is CACHE else None
+
+
+def _is_written_in_c(method: object) -> bool:
+    cls = type(method)
+    return cls is not FunctionType and not isinstance(inspect.getattr_static(cls, "__get__", None), FunctionType)
 
 
 def _fork_iterator(iterator: Any) -> Any:
@@ -142,21 +188,22 @@ def _fork_iterator(iterator: Any) -> Any:
         fork = make(*(_fork_iterator(item) if isinstance(item, Iterator) else item for item in arguments))
         if state and state[0] is not None:
             fork.__setstate__(tuple(map(copy.copy, state[0])) if type(state[0]) is tuple else state[0])
-        return _Fork(in_replay_only(fork.__next__, iterator.__next__))
+        return _Fork(iterator, fork)
     return Channel(iterator)
 
 
 class _Fork:
-    """An iterator that takes each item from a function."""
+    """An iterator that reads from a copy in a replay, and from the original wherever that is to last."""
 
-    def __init__(self, take: Callable[[], Any]) -> None:
-        self._take = take
+    def __init__(self, original: Iterator[Any], duplicate: Iterator[Any]) -> None:
+        self._original = original
+        self._duplicate = duplicate
 
     def __iter__(self) -> "_Fork":
         return self
 
     def __next__(self) -> Any:
-        return self._take()
+        return next(self._duplicate if discards_effects() else self._original)
 
 
 def _private_cache(cache: Any) -> Callable[..., Any]:

@@ -17,21 +17,23 @@ from torch import Tensor
 from .._utils.errors import UnsafeToReplay
 from .._utils.torch_private import plain_torch
 from .._utils.user_code import origin_of_globals
-from . import operators, outside
+from . import operators, outside, triton_launches
 from .current import refuse, stop, thread
+from .hand_offs import BLOCKING_CALLS
 from .journal import Journal
-from .snapshots import Snapshot
+from .layouts import is_triton_module
 from .usage import usage_of
 
 # What these do has to last, and is tied to state in C: imports, compilers, and FSDP2, which is reset by its own means.
 _UNWATCHED = (
-    *("importlib._bootstrap", "triton.", "numba.", "torch._inductor.", "torch.utils.cpp_extension"),
+    *("importlib._bootstrap", "numba.", "torch._inductor.", "torch.utils.cpp_extension"),
     *("torch.distributed.fsdp.", "torch.distributed._composable.fsdp."),
 )
+_IMPORT = "_find_and_load"
 _RAW_ACCESS = ("numpy", "data_ptr", "_to_dlpack")
-_GROW_LISTS = ("heappush", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
+_RESIZE_LISTS = ("heappush", "heappop", "delitem", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
 _READS = ("get", "__getitem__", "__len__", "__contains__", "index", "count", "copy", "keys", "values", "items")
-_WATCHED_CALLS = frozenset((*outside.WATCHED_CALLS, *_RAW_ACCESS, *_GROW_LISTS, "at", "_set_default_dtype"))
+_WATCHED_CALLS = frozenset((*outside.WATCHED_CALLS, *_RAW_ACCESS, *_RESIZE_LISTS, "at", "_set_default_dtype"))
 _GENERATORS = (torch.Generator, random.Random)
 
 _OnCall = Callable[["Watcher", FrameType], None]
@@ -60,11 +62,13 @@ class Watcher:
     def __init__(self, journal: Journal, before_raw_write: Callable[[Tensor], None]) -> None:
         self._journal, self._before_raw_write = journal, before_raw_write
         self._on_call: dict[int, _OnCall | None] = {}
+        self._augmented: dict[int, frozenset[str]] = {}
         self._entered: list[CodeType] = []
         self._paused_in: FrameType | None = None
-        self._before_import: list[tuple[Snapshot, Any]] = []
         self.default_dtype: torch.dtype | None = None
         """As it was, if the replay has set it."""
+        self.tf32_kernels: set[str] = set()
+        """The names of the launched Triton kernels that may use TF32, whatever torch's flags say."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -86,6 +90,10 @@ class Watcher:
     def _hook(self) -> Callable[[FrameType, str, Any], None]:
         """It runs some twenty times for each operator, so what it needs lies in local variables."""
         journal, found, on_call, mode_globals = self._journal, self._journal.found, self._on_call, vars(operators)
+        hand_offs = thread.hand_offs
+        running_calls = journal.authorship.running_calls
+        augmented = self._augmented
+        has_others = bool(journal.authorship.others)
 
         def hook(frame: FrameType, event: str, argument: Any) -> None:
             try:
@@ -94,18 +102,24 @@ class Watcher:
                     if action is not None and thread.isolating:
                         self._unwatched(action, self, frame)
                 elif event == "return":
+                    if augmented and id(frame.f_code) in augmented:
+                        self._note_augmented_locals(frame)
                     if frame is self._paused_in:
-                        self._resume()
+                        self._resume(frame, argument)
                     elif argument is not None and id(argument) in found and self._computes_names(frame.f_back):
                         self._unwatched(self._open, argument)
                 elif event == "c_call" and frame.f_globals is not mode_globals and thread.isolating:
                     owner, name = argument.__self__, argument.__name__
                     if id(owner) not in found and type(owner) in _GENERATORS:
                         self._unwatched(self._open, owner)
-                    if id(owner) in found and name not in _READS:
-                        journal.touched.add(id(owner))
+                    if has_others and id(owner) in found and name not in _READS and not thread.keeps_writes:
+                        journal.authorship.before_call(owner)
                     if name in _WATCHED_CALLS:
                         self._unwatched(self._screen, argument, frame)
+                    elif hand_offs.is_outstanding and name in BLOCKING_CALLS and not thread.keeps_writes:
+                        hand_offs.screen_call(argument, frame)
+                elif running_calls and event != "c_call":
+                    self._end_call(argument.__self__)
             except Exception as error:  # Python drops a hook that raises, so the replay must not go on.
                 stop(error)
 
@@ -121,14 +135,18 @@ class Watcher:
     def _enter(self, frame: FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals
         origin, action = origin_of_globals(scope), None
-        if f"{scope.get('__name__')}.".startswith(_UNWATCHED):
-            action = Watcher._pause if code.co_name == "_find_and_load" or origin != "python" else None
+        if is_triton_module(scope.get("__name__")):
+            action = Watcher._pause_for_triton
+        elif f"{scope.get('__name__')}.".startswith(_UNWATCHED):
+            action = Watcher._pause if code.co_name == _IMPORT or origin != "python" else None
         elif origin != "guard":
             usage, is_foreign = usage_of(code), origin in ("user", "library")
             with plain_torch():
                 self._journal.enter(usage, scope if is_foreign else None)
                 for name in code.co_names if is_foreign else ():
                     self._journal.reach(sys.modules.get(name))  # It may import the module inside its body.
+            if is_foreign and usage.augmented and self._journal.authorship.others:
+                self._augmented[id(code)] = usage.augmented
             # These two of torch's work with the name that their caller has spelled out.
             if usage.computes_names and (is_foreign or code.co_name not in ("__getattr__", "__setattr__")):
                 action = Watcher._open_arguments
@@ -136,6 +154,16 @@ class Watcher:
         self._on_call[id(code)] = action
         if action:
             action(self, frame)
+
+    def _note_augmented_locals(self, frame: FrameType) -> None:
+        """Note the lists that a returning function may have resized under a local name, as by ``items += more``."""
+        variables = frame.f_locals
+        names = self._augmented[id(frame.f_code)]
+        self._journal.authorship.touched.update(id(variables[name]) for name in names if name in variables)
+
+    def _end_call(self, owner: object) -> None:
+        if change := self._journal.authorship.after_call(owner):
+            self._journal.note(change)
 
     def _computes_names(self, frame: FrameType | None) -> bool:
         return thread.isolating and self._on_call.get(id(frame and frame.f_code)) is Watcher._open_arguments
@@ -156,8 +184,8 @@ class Watcher:
         if name in _RAW_ACCESS and isinstance(owner, Tensor):
             if name == "numpy" or origin_of_globals(frame.f_globals) in ("user", "library"):
                 self._before_raw_write(owner)
-        elif name in _GROW_LISTS:
-            self._journal.may_grow_lists = True
+        elif name in _RESIZE_LISTS:
+            self._journal.authorship.may_resize_any_list = True
         elif name == "_set_default_dtype":
             self.default_dtype = self.default_dtype or torch.get_default_dtype()
         elif isinstance(owner, np.ufunc):
@@ -168,17 +196,21 @@ class Watcher:
 
     def _pause(self, frame: FrameType) -> None:
         self._paused_in = frame
-        if frame.f_code.co_name == "_find_and_load":
-            self._before_import = [(held, held.read()) for held in self._journal.snapshots if hasattr(held, "items")]
+        if frame.f_code.co_name == _IMPORT:  # It runs once, so what it adds to a registry or a package has to stay.
+            thread.kept_writes.begin()
 
-    def _resume(self) -> None:
-        """An import runs once, so what it adds to a registry or a package has to stay."""
-        for held, before in self._before_import:
-            if isinstance(before, dict):
-                held.saved.update({key: new for key, new in held.read().items() if before.get(key, held) is not new})
-            else:
-                known = set(map(id, before))
-                held.saved += [item for item in held.read() if id(item) not in known] * isinstance(
-                    held.target, (list, set)
-                )
-        self._before_import, self._paused_in, thread.isolating = [], None, True
+    def _pause_for_triton(self, frame: FrameType) -> None:
+        tensors = triton_launches.tensors_in(frame)
+        for tensor in tensors:
+            self._before_raw_write(tensor)
+        if tensors and (kernel := triton_launches.tf32_kernel_in(frame)):
+            self.tf32_kernels.add(kernel)
+        self._pause(frame)
+
+    def _resume(self, frame: FrameType, result: Any) -> None:
+        if frame.f_code.co_name == _IMPORT:
+            thread.kept_writes.end()
+            with plain_torch():
+                self._journal.reach(result)
+        self._paused_in = None
+        thread.isolating = True
