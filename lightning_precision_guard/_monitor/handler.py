@@ -91,8 +91,8 @@ class DivergenceHandler:
             message += f"\n  action: none. The step cannot be taken again, as {failure.obstacle}."
         if run.context.ranks.is_distributed and not ranks.is_distributed:
             return self._react_alone(divergence, message, failure, drops_batch)
-        if failure and reaction == "warn" and report.message == message:  # The check before the step foresaw it.
-            return None
+        if failure and reaction == "warn" and ranks.any("foreseen", report.message == message):
+            return None  # The check before the step has warned of this very failure.
         unshared = ranks.all_gather("unshared", self.unshared and self._unshared_pins)
         was_announced = any(pins is not None for pins in unshared)
         self.unshared, self._unshared_pins, self.awaits_fallback = None, [], False
