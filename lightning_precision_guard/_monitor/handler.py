@@ -18,11 +18,11 @@ from .report_files import ReportFiles
 from .run import PrecisionRun
 
 _MOST_PINS = 24
-_WITHDRAWN = "the TF32 that the policy allowed is off from here on."
+WITHDRAWN = "the TF32 that the policy allowed is off from here on."
 _SPEED_BACK = (
     'To get the speed back, start again with the code at fault marked strict_fp32, or pass on_divergence="pin".'
 )
-_DROPPED = "The batch is left out of the update."
+DROPPED = "The batch is left out of the update."
 
 
 class FailedStep(NamedTuple):
@@ -48,8 +48,6 @@ class DivergenceHandler:
         """Whether this run has diverged. The report may tell of an earlier one."""
         self._stages_explained: set[str] = set()
         self._unshared_pins: list[Pin] = []
-        self._unexplained_loss: str | None = None
-        """What this rank has to tell the others of a loss that no replay could explain."""
         self.files = ReportFiles(run)
         self._why_no_fix = ""
         self._told_only_of_logs = False
@@ -116,19 +114,14 @@ class DivergenceHandler:
         if self._why_no_fix and not fix:
             message += f"\n  action: none. No pin helps. {self._why_no_fix}, so the run cannot fall back to FP32."
         if drops_batch and fix:
-            fix += f" {_DROPPED}"
+            fix += f" {DROPPED}"
         elif drops_batch:
-            message += f" {_DROPPED}"
+            message += f" {DROPPED}"
         if had_pins and fix and reaction != "withdraw":
             self._tell_of_further_fix(fix, step)
             return None
         if fix:
-            message += f"\n  action: {fix}"
-        if fix and divergence.harms_training:
-            before = f"The steps before step {step.number} were" if step.number else "Nothing was"
-            message += f" {before} trained with the fault."
-        if fix and reaction == "withdraw" and divergence.search.fix:
-            message += f"\n    {_SPEED_BACK}"
+            message += _describe_action(fix, divergence, step, reaction)
         if is_first or fix or follows_logs:
             report.message = message
         elif only_adds or run.saved.withdrew_tf32:
@@ -154,32 +147,8 @@ class DivergenceHandler:
             message += "\n  action: falling back: everything runs in FP32 from here on."
         elif run.can_cure and flags and replace(flags, train_only=False) == FP32:
             run.withdraw_tf32(step)
-            message += f"\n  action: {_WITHDRAWN}"
+            message += f"\n  action: {WITHDRAWN}"
         self._tell(message, step, ranks)
-
-    def react_to_unexplained_loss(self, step: int, reason: str) -> None:
-        """Tell of a dropped batch whose loss TF32 may have spoiled. The guard answers for its TF32, so that goes."""
-        run, ranks = self._run, self._run.context.ranks
-        where = f"at step {step} on rank {ranks.rank}" if ranks.world_size > 1 else f"at step {step}"
-        text = f"the loss {where} is not finite. Precision may be the cause, but {reason}. {_DROPPED}"
-        if not ranks.is_distributed:
-            self._settle_unexplained_loss(text, step)
-            return
-        self._unexplained_loss = self._unexplained_loss or text
-        if run.flags_after_withdrawal:
-            run.withdraw_tf32_alone()
-
-    def share_unexplained_loss(self, step: int, ranks: RankGroup) -> None:
-        """Have all ranks follow one that has dropped a batch. Call it on every rank."""
-        if text := next(filter(None, ranks.all_gather("unexplained loss", self._unexplained_loss)), None):
-            self._unexplained_loss = None
-            self._settle_unexplained_loss(text, step)
-
-    def _settle_unexplained_loss(self, text: str, step: int) -> None:
-        if self._run.flags_after_withdrawal:
-            self._run.withdraw_tf32(step)
-            text += f" To be safe, {_WITHDRAWN}"
-        self._run.context.warn_once("unexplained loss", text)
 
     def _tell(self, message: str, step: int, ranks: RankGroup) -> None:
         run, report = self._run, self._run.saved.report
@@ -223,7 +192,7 @@ class DivergenceHandler:
             self.unshared = divergence
         is_retaken = failure is not None and failure.obstacle is None and reaction != "warn"
         if is_retaken or drops_batch:
-            outcome = "The step is taken again." if is_retaken else _DROPPED
+            outcome = "The step is taken again." if is_retaken else DROPPED
             others = "The others follow at the next check of all ranks."
             message += f"\n  action: {self._fix_alone(divergence)} {outcome} {others}"
         elif reaction != "warn" and not failure:
@@ -242,7 +211,7 @@ class DivergenceHandler:
         pins = divergence.pins
         if self._reaction_to(divergence) == "withdraw":
             self._run.withdraw_tf32_alone()
-            return f"on this rank {_WITHDRAWN}"
+            return f"on this rank {WITHDRAWN}"
         if not pins or set(pins) <= set(self._unshared_pins):
             self.awaits_fallback = True
             return "this rank goes on in FP32."
@@ -259,7 +228,7 @@ class DivergenceHandler:
             judge.votes.clear()
         if reaction == "withdraw":
             run.withdraw_tf32(step.number)
-            return _WITHDRAWN
+            return WITHDRAWN
         pins = divergence.pins
         is_new = run.saved.new_among(pins) and len(run.saved.pins) < _MOST_PINS
         can_fall_back = not divergence.half_weights and (search.whole_step or not search.needs_override)
@@ -304,6 +273,17 @@ class DivergenceHandler:
                 if may_raise:
                     raise
                 context.print(message)
+
+
+def _describe_action(fix: str, divergence: Divergence, step: Step, reaction: str) -> str:
+    """Word the lines of a warning that say what the guard has done."""
+    text = f"\n  action: {fix}"
+    if divergence.harms_training:
+        before = f"The steps before step {step.number} were" if step.number else "Nothing was"
+        text += f" {before} trained with the fault."
+    if reaction == "withdraw" and divergence.search.fix:
+        text += f"\n    {_SPEED_BACK}"
+    return text
 
 
 def _place(site: Site) -> tuple[str, int]:

@@ -12,10 +12,11 @@ from .._replay.recording import loss_in
 from .._replay.step import Step
 from .._utils.dispatcher import no_dispatch_modes, no_function_modes
 from .._utils.torch_private import collectives_started, is_wrapper_subclass, local_shard
+from .diagnosis import Cause, Diagnosis
 from .dropped_batch import mute_backward, zero_gradients
 from .retake import Retakes
 from .run import PrecisionRun
-from .scheduler import CheckScheduler, LossCause
+from .scheduler import CheckScheduler
 from .step_start import RealStep
 
 _MOST_FRUITLESS_DIAGNOSES = 3
@@ -39,14 +40,17 @@ class LossWatch:
     ranks a run that cures has to know before backward, whose collectives would spread a NaN to all of them.
     """
 
-    def __init__(self, run: PrecisionRun, scheduler: CheckScheduler, retakes: Retakes | None) -> None:
+    def __init__(
+        self, run: PrecisionRun, scheduler: CheckScheduler, diagnosis: Diagnosis, retakes: Retakes | None
+    ) -> None:
         self._run = run
         self._scheduler = scheduler
+        self._diagnosis = diagnosis
         self._retakes = retakes
         self.in_transit: _InTransit | None = None
         self._has_bad_gradients = False
         self._fruitless_diagnoses = 0
-        self._last_cause = LossCause.OTHER
+        self._last_cause = Cause.OTHER
         self._muting = run.manager.undo.enter_context(ExitStack())
         self._is_muting = False
 
@@ -124,23 +128,23 @@ class LossWatch:
                 with real_step.start.rewound() if may_drop and real_step.start else nullcontext():
                     cause = self._diagnose(step, may_drop)
             else:
-                cause = LossCause.UNKNOWN
+                cause = Cause.UNKNOWN
             if not may_drop:
                 return False
             is_half = bool(step.half if step else run.half)
-            if cause is LossCause.UNKNOWN:
+            if cause is Cause.UNKNOWN:
                 # Where 16 bits may as well be at fault, the default reaction keeps the run as it is.
                 drops = (run.is_reduced or is_half) if run.options.pins_or_falls_back else not is_half
             else:
-                drops = cause is LossCause.TF32 or (cause is LossCause.PRECISION and run.options.pins_or_falls_back)
+                drops = cause is Cause.TF32 or (cause is Cause.PRECISION and run.options.pins_or_falls_back)
             if drops:
                 undo_repair.pop_all()
-        if drops and cause is LossCause.UNKNOWN:
+        if drops and cause is Cause.UNKNOWN:
             reason = "a replay does not show why" if step else _UNWATCHED
             self._scheduler.react_to_unexplained_loss(number, reason)
         return drops
 
-    def _diagnose(self, step: Step, may_drop: bool) -> LossCause:
+    def _diagnose(self, step: Step, may_drop: bool) -> Cause:
         """Replay the step, unless that has brought nothing new a few times. Then the last answer stands."""
         handler, ranks = self._scheduler.handler, self._run.context.ranks
         is_news = may_drop or (not handler.unshared and handler.wants_divergences(step.stage))
@@ -151,7 +155,7 @@ class LossWatch:
         if not (may_drop and ranks.try_barrier(place)):
             ranks = ranks.local()
         fixes = handler.fixes
-        self._last_cause = self._scheduler.diagnose_loss(step, ranks, may_drop)
+        self._last_cause = self._diagnosis.of_loss(step, ranks, may_drop)
         if handler.fixes == fixes:
             self._fruitless_diagnoses += 1
         return self._last_cause

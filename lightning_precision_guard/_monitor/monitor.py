@@ -16,6 +16,7 @@ from .._replay.step import Step
 from .beside_steps import BesideSteps
 from .cast_record import CastRecord
 from .context import RunContext
+from .diagnosis import Diagnosis
 from .guard_state import GuardState
 from .handler import FailedStep
 from .launch import Launch, write_record
@@ -47,6 +48,7 @@ class Monitor:
         self.run: PrecisionRun | None = None
         self._scheduler: CheckScheduler | None = None
         self.beside: BesideSteps | None = None
+        self._diagnosis: Diagnosis | None = None
         self._retakes: Retakes | None = None
         self._losses: LossWatch | None = None
         self._off_in_parent: list[str] = []
@@ -135,8 +137,9 @@ class Monitor:
         self.run = PrecisionRun(self._options_of_run(), self._saved, self._manager, context, stage, strict_stages)
         self._scheduler = CheckScheduler(self.run, self._publish)
         self.beside = BesideSteps(self.run, self._scheduler)
-        self._retakes = Retakes(self.run, self._scheduler) if self.run.options.cures else None
-        self._losses = LossWatch(self.run, self._scheduler, self._retakes)
+        self._diagnosis = Diagnosis(self.run, self._scheduler)
+        self._retakes = Retakes(self.run, self._scheduler, self._diagnosis) if self.run.options.cures else None
+        self._losses = LossWatch(self.run, self._scheduler, self._diagnosis, self._retakes)
         self.run.start(epoch, step, complete)
         self._publish()
 
@@ -207,8 +210,8 @@ class Monitor:
 
     def on_error(self, failure: BaseException, step: Step) -> None:
         """Say whether precision is why the real step raised, when it is too late to take it again."""
-        if self._scheduler and self._scheduler.may_explain(step, failure):
-            self._scheduler.diagnose_failure(step, FailedStep(failure, "it failed after its forward pass"))
+        if self._diagnosis and self._diagnosis.may_explain(step, failure):
+            self._diagnosis.of_exception(step, FailedStep(failure, "it failed after its forward pass"))
 
     def skip(self, reason: str, quietly: bool = False) -> None:
         if self._scheduler:
@@ -222,7 +225,8 @@ class Monitor:
             if self._scheduler:
                 self._scheduler.finish(completed)
         finally:
-            self._manager = self.run = self._scheduler = self.beside = self._retakes = self._losses = None
+            self._manager = self.run = self._scheduler = self.beside = None
+            self._diagnosis = self._retakes = self._losses = None
             self.casts = CastRecord()
 
     def _publish(self) -> None:

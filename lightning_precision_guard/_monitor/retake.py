@@ -13,6 +13,7 @@ from .._strict.region import call_strictly
 from .._utils.errors import log
 from .._utils.patching import assign, replace_all
 from .._utils.torch_private import BEFORE_DDP_FORWARD, collectives_started
+from .diagnosis import Diagnosis
 from .dropped_batch import SavedBuffers
 from .handler import FailedStep
 from .run import PrecisionRun
@@ -28,8 +29,10 @@ _HAS_COMMUNICATED = "it had already communicated with the other ranks, which hav
 class Retakes:
     """Makes the real steps of a run that cures its divergences."""
 
-    def __init__(self, run: PrecisionRun, scheduler: CheckScheduler) -> None:
-        self._run, self._scheduler = run, scheduler
+    def __init__(self, run: PrecisionRun, scheduler: CheckScheduler, diagnosis: Diagnosis) -> None:
+        self._run = run
+        self._scheduler = scheduler
+        self._diagnosis = diagnosis
         self._traffic = _Traffic(run.manager.undo) if run.context.ranks.is_distributed else None
         self.updates = 0
         """Counts the backward passes and the optimizers' steps."""
@@ -54,7 +57,7 @@ class Retakes:
         else:
             self._writes_batches = self._writes_batches or bool(start.written)
             return result
-        if not self._scheduler.may_explain(step := real_step.describe(), failure):
+        if not self._diagnosis.may_explain(step := real_step.describe(), failure):
             raise failure
         obstacle = _HAS_UPDATED if self.updates != updates else _HAS_OVERWRITTEN if start.has_lost_arguments else None
         end = StepStart(context.device, self._parts, arguments, self._writes_batches)
@@ -87,7 +90,7 @@ class Retakes:
         if has_communicated and not is_joint:
             obstacle = obstacle or _HAS_COMMUNICATED
         fixes = handler.fixes
-        self._scheduler.diagnose_failure(step, FailedStep(failure, obstacle), ranks if is_joint else None)
+        self._diagnosis.of_exception(step, FailedStep(failure, obstacle), ranks if is_joint else None)
         return handler.fixes > fixes
 
 

@@ -28,9 +28,9 @@ from .._utils.wording import listed
 from .context import RunContext
 from .guard_state import GuardState
 from .policy_manager import PolicyManager
+from .start_line import describe_auto, start_line
 
 _T = TypeVar("_T")
-_SWITCH_NAMES = {"matmul": "matmuls", "conv": "convolutions"}
 
 
 def mark_options(options: Options, pinner: Pinner, undo: ExitStack, complete: bool) -> None:
@@ -78,7 +78,9 @@ class PrecisionRun:
         self._fast_stages: set[str] = set()
         self._has_withdrawn_alone = False
         self._marks = manager.undo.enter_context(ExitStack())
-        self._asked, self._switches_flags = manager.policy, options.switches_flags
+        self.asked = manager.policy
+        """The policy that the options give for this epoch, whatever a cure has made of it."""
+        self._switches_flags = options.switches_flags
         assign(manager.undo, strict_state.run, "half_weights", None)
         assign(manager.undo, strict_state.run, "tell_half_weights", self._tell_half_weights)
 
@@ -90,10 +92,10 @@ class PrecisionRun:
         external_change = self.manager.external_change()
         self.mark(complete)
         self.resume(epoch, step)
-        self.context.info(self._start_line())
+        self.context.info(start_line(self))
         if external_change:
             self._tell_of(external_change)
-        for conflict in environment.conflicts(self.state.environment, self._asked, self.state.tf32_matmul):
+        for conflict in environment.conflicts(self.state.environment, self.asked, self.state.tf32_matmul):
             self.context.warn_once(conflict, conflict)
 
     def resume(self, epoch: int, step: int) -> None:
@@ -106,7 +108,7 @@ class PrecisionRun:
         self._apply(self.options.policy_at(self.epoch))
         self._observe(step, "start", jointly=True)
         asked_then = self.options.policy_at(trained_epoch)
-        now = self.state.policy if asked_then == self._asked else str(asked_then)
+        now = self.state.policy if asked_then == self.asked else str(asked_then)
         if trained_policy not in (None, now) and not (saved.fell_back or saved.withdrew_tf32):
             self.context.warn_once(
                 "trained", f"the model was trained under policy '{trained_policy}', and this run uses '{now}'."
@@ -150,7 +152,7 @@ class PrecisionRun:
 
     def is_fast(self, stage: str) -> bool:
         """Whether the policy holds in a stage, and not FP32."""
-        between = stage != "train" and self._asked.train_only
+        between = stage != "train" and self.asked.train_only
         return not (between or self.is_strict(stage) or stage in self.options.strict_stages)
 
     def flags_for(self, stage: str) -> AbstractContextManager[None]:
@@ -175,7 +177,7 @@ class PrecisionRun:
 
     def set_epoch(self, epoch: int, step: int) -> None:
         self.epoch = epoch
-        if self.options.policy_at(epoch) != self._asked:
+        if self.options.policy_at(epoch) != self.asked:
             self._apply(self.options.policy_at(epoch))
             self._observe(step, "schedule", jointly=True)
         self.note_training()
@@ -189,8 +191,8 @@ class PrecisionRun:
         if self.manager.has_new_choice:
             self.manager.set_policy(self.manager.policy)
             self._observe(step, "flags", jointly=False)
-            self.context.info(f"from step {step} on, {self._describe_auto()}.")
-        if change and self._asked.train_only:
+            self.context.info(f"from step {step} on, {describe_auto(self.manager)}.")
+        if change and self.asked.train_only:
             self._set_strict()  # The work between the steps is not checked, so it must not stay on TF32.
         elif change:
             self._observe(step, "flags", jointly=False, as_they_are=True)
@@ -198,13 +200,13 @@ class PrecisionRun:
             self._tell_of(change)
 
     def _tell_of(self, change: str) -> None:
-        if self.manager.follows_program or switches_set_to(self._asked, "auto"):
+        if self.manager.follows_program or switches_set_to(self.asked, "auto"):
             return
-        if self._asked.train_only:
+        if self.asked.train_only:
             outcome = "The guard sets the policy's flags again."
         else:
             outcome = "The guard leaves the flags as they now are, and logs them."
-        self.context.warn_once("flags", f"{change} during the run, against policy '{self._asked}'. {outcome}")
+        self.context.warn_once("flags", f"{change} during the run, against policy '{self.asked}'. {outcome}")
 
     def pin(self, pins: list[Pin]) -> None:
         self.pin_unsaved(pins)
@@ -217,30 +219,30 @@ class PrecisionRun:
 
     def fall_back(self, step: int) -> None:
         self.saved.fell_back = True
-        self._apply(self._asked)
+        self._apply(self.asked)
         self._observe(step, "fallback", jointly=False)
 
     @property
     def flags_after_withdrawal(self) -> Policy | None:
         """The flags without the TF32 that the policy allows, or None if no such TF32 is in force on any rank."""
-        withdrawn = without_tf32(self._asked)
-        if withdrawn == self._asked or self.saved.withdrew_tf32 or self.saved.fell_back or not self.any_tf32:
+        withdrawn = without_tf32(self.asked)
+        if withdrawn == self.asked or self.saved.withdrew_tf32 or self.saved.fell_back or not self.any_tf32:
             return None
         return withdrawn
 
     def withdraw_tf32(self, step: int) -> None:
         """Take back the TF32 that the policy allows, in this and all later epochs. Call it on every rank."""
         self.saved.withdrew_tf32 = True
-        self._apply(self._asked)
+        self._apply(self.asked)
         self._observe(step, "fallback", jointly=True)
 
     def withdraw_tf32_alone(self) -> None:
         """Take it back on this rank only. The saved state has to stay the same on all, until they learn of it."""
         self._has_withdrawn_alone = True
-        self._apply(self._asked)
+        self._apply(self.asked)
 
     def _apply(self, policy: Policy) -> None:
-        self._asked = in_force = policy
+        self.asked = in_force = policy
         if self.saved.fell_back:
             in_force = FP32
         elif self.saved.withdrew_tf32 or self._has_withdrawn_alone:
@@ -327,39 +329,3 @@ class PrecisionRun:
         if self.saved.fell_back or self.context.dtype == torch.float64:
             return "everything runs in full precision"
         return None
-
-    def _start_line(self) -> str:
-        state, options, saved = self.state, self.options, self.saved
-        parts = [
-            f"policy '{self._asked}' (was '{self.manager.replaced}') on {state.device} ({state.device_name})",
-            describe_measurement(state) + (" (emulated)" if options.emulate else ""),
-        ]
-        if switches_set_to(self.manager.policy, "auto"):
-            parts.append(self._describe_auto())
-        if self.context.precision:
-            parts.append(f"precision {self.context.precision}")
-        stages = dict.fromkeys((*options.strict_stages, *self.strict_stages))
-        if strict := [*stages, *options.strict_modules, *options.strict_functions, *(pin.name for pin in saved.pins)]:
-            parts.append(f"strict: {', '.join(strict)}")
-        if saved.fell_back:
-            parts.append("fallback to FP32 kept")
-        elif saved.withdrew_tf32:
-            parts.append("TF32 stays off, as the guard has withdrawn it")
-        reason = self.why_no_shadow() or self.context.cannot_replay
-        if not (self.why_no_shadow() or self.half or (self.is_reduced and self.is_fast(self.main_stage))):
-            reason = "nothing runs in reduced precision here, unless a step lowers it itself"
-        parts.append(f"shadow off: {reason}" if reason else "shadow on")
-        was_off = state.has_tf32 and self.manager.replaced.matmul == "fp32"
-        sets_matmul = self._asked.matmul != "inherit" and "matmul" not in self.manager.kept_off
-        if was_off and sets_matmul and self.context.tf32_advice:
-            parts.insert(-1, f"ignore {self.context.tf32_advice}, as the policy sets it")
-        return "; ".join(parts)
-
-    def _describe_auto(self) -> str:
-        """Say what "auto" has come to."""
-        if kept_off := [_SWITCH_NAMES[switch] for switch in self.manager.kept_off]:
-            return f"TF32 stays off for {listed(kept_off)}, as the program has turned it off"
-        text = "TF32 is allowed in the training step" if self._asked.train_only else "TF32 is allowed"
-        if not _flags.HAS_TREE and self.manager.replaced.matmul == "fp32":
-            text += " (torch before 2.9 does not show whether the program had turned it off for matmuls)"
-        return text

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from enum import Enum, auto
 from functools import partial
 
 from .._check.check import CheckResult, count_work, depends_on_rounded_weights, run_check
@@ -20,31 +19,19 @@ from .._replay.signals import signals_deferred
 from .._replay.step import UPDATING_STAGES, Step
 from .._report.summary import closing_line
 from .._utils.distributed import Aborted, RankGroup
-from .._utils.errors import PrecisionDivergenceError, describe_error, is_cuda_error, log, may_be_numerical
+from .._utils.errors import PrecisionDivergenceError, describe_error, is_cuda_error, log
 from .cost import Cost, giving_memory_back
 from .coverage import Coverage
 from .handler import DivergenceHandler, FailedStep
 from .launch import RunRecord
 from .run import PrecisionRun
 from .schedule import ValidationSchedule, is_scheduled
+from .unexplained_loss import UnexplainedLoss
 
 _FOLLOW_UPS = 2
 _MOST_STREAMS = 64
 _CURE_ENDS = " The fix ends with the run. For inference, pass its report or a checkpoint to apply_pins."
 _WITHDRAWN = " TF32 was withdrawn from the run."
-
-
-class LossCause(Enum):
-    """Why a loss was not finite."""
-
-    TF32 = auto()
-    """The TF32 that the guard's policy allows."""
-    PRECISION = auto()
-    """Any other rounding."""
-    OTHER = auto()
-    """It is not finite in FP32 either."""
-    UNKNOWN = auto()
-    """The step cannot be replayed, or its replay is finite."""
 
 
 class CheckScheduler:
@@ -67,7 +54,7 @@ class CheckScheduler:
         self._skips = 0
         self._counts = Counter[str]()
         self._earlier_events = len(run.saved.report.events)
-        self._diagnosed: BaseException | None = None
+        self._unexplained_loss = UnexplainedLoss(run)
         # A short test after a fit must not replace the fit's figure.
         self._reports_cost = run.main_stage == "train" or run.saved.report.time_share is None
 
@@ -125,7 +112,7 @@ class CheckScheduler:
             log.debug("A check failed.", exc_info=error)
             reason = f"the guard raised {describe_error(error)}. Its debug log has the traceback"
             return self.skip(reason, step, is_harmless=not is_cuda_error(error))
-        return self._conclude(step, ranks, divergence)
+        return self.conclude(step, ranks, divergence)
 
     def doubt_training(self) -> None:
         """Have the next training step checked. Call it on every rank."""
@@ -166,8 +153,8 @@ class CheckScheduler:
         if ranks.is_distributed:
             run.agree_on_tf32(has_tf32)
         with self._cost.timing(step), self._run.flags_for(step.stage):
-            check = self._bound_check(step, ranks)
-            result = check(confirms="repeated", locates=any(wishes), other_flags=self._flags_to_try)
+            check = self.bound_check(step, ranks)
+            result = check(confirms="repeated", locates=any(wishes), other_flags=self.flags_to_try)
         self._learn_from(step, result)
         if not result.is_reduced:
             self._compare_scoring(step, ranks)
@@ -181,7 +168,7 @@ class CheckScheduler:
             return None
         if not (step.is_reduced or self.latest):
             self._context.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
-        self._record(step, result.check)
+        self.add_check(step, result.check)
         if step.stage == "train" and not step.title:
             self._training_streams.add(step.stream)
         elif result.check.suspicious and ranks is self._context.ranks and step.stage != "optimizer":
@@ -193,7 +180,8 @@ class CheckScheduler:
         return result.divergence or next(filter(None, unshared_ones), None)
 
     @property
-    def _flags_to_try(self) -> Policy | None:
+    def flags_to_try(self) -> Policy | None:
+        """The flags that ``on_divergence="auto"`` would put in force, if it has any TF32 to withdraw."""
         return self._run.flags_after_withdrawal if self._run.options.on_divergence == "auto" else None
 
     def _compare_scoring(self, step: Step, ranks: RankGroup) -> None:
@@ -208,7 +196,7 @@ class CheckScheduler:
             return
         with self._cost.timing(step), run.flags_for("train"):
             as_trained = replace(step, is_reduced=True, stream=f"{step.stream} as trained")
-            result = self._bound_check(as_trained, ranks)(confirms="repeated", locates=False)
+            result = self.bound_check(as_trained, ranks)(confirms="repeated", locates=False)
             is_real = result.is_confirmed and depends_on_rounded_weights(as_trained, ranks, run.options)
         if ranks is not self._context.ranks or result.check is None:
             return
@@ -219,7 +207,8 @@ class CheckScheduler:
             self._streams_in_doubt.add(step.stream)
             self.doubt_training()
 
-    def _bound_check(self, step: Step, ranks: RankGroup) -> Callable[..., CheckResult]:
+    def bound_check(self, step: Step, ranks: RankGroup) -> Callable[..., CheckResult]:
+        """Return :func:`run_check` with the step, and with what earlier checks of such steps have shown."""
         run, histories = self._run, self._saved.judges
         if len(histories) < _MOST_STREAMS:
             histories.setdefault(step.stream, ErrorHistory())
@@ -254,13 +243,13 @@ class CheckScheduler:
                 reason, f"a check was skipped: {reason}.{' Training is not affected.' * is_harmless}"
             )
 
-    def _record(self, step: Step, check: Check) -> None:
+    def add_check(self, step: Step, check: Check) -> None:
         self.coverage.note_check(step, check)
         self._saved.add_check(check)
         self._counts[check.stage] += 1
         self.latest = check
 
-    def _conclude(
+    def conclude(
         self,
         step: Step,
         ranks: RankGroup,
@@ -268,6 +257,7 @@ class CheckScheduler:
         failure: FailedStep | None = None,
         drops_batch: bool = False,
     ) -> None:
+        """Log the step's check, and react to its divergence if it has one."""
         checks = self._saved.report.checks
         check = checks[-1] if checks and (checks[-1].step, checks[-1].stage) == (step.number, step.stage) else None
         message = self.handler.react(divergence, step, ranks, failure, drops_batch) if divergence else None
@@ -281,64 +271,19 @@ class CheckScheduler:
         if message:
             self.handler.announce(message, ranks, may_raise=failure is None)
 
-    def may_explain(self, step: Step, failure: BaseException) -> bool:
-        """Whether an exception of the real step is worth a replay."""
-        return failure is not self._diagnosed and may_be_numerical(failure) and self._can_replay_alone(step)
-
-    def _can_replay_alone(self, step: Step) -> bool:
-        return not (self._context.cannot_replay or step.cannot_replay or step.sharded)
-
-    def diagnose_loss(self, step: Step, ranks: RankGroup, may_drop: bool) -> LossCause:
-        """Find out whether precision is why the real step's loss was not finite, and react if it is."""
-        if self._context.cannot_replay or step.cannot_replay or (step.sharded and ranks is not self.ranks):
-            return LossCause.UNKNOWN
-        return self._diagnose(step, ranks, None, may_drop)
-
     def react_to_unexplained_loss(self, number: int, reason: str) -> None:
-        """Tell of a batch that is dropped for a loss that is not finite, and withdraw the TF32 that may be at fault."""
-        self.handler.react_to_unexplained_loss(number, reason)
+        self._unexplained_loss.react(number, reason)
         self.publish()
 
     def _share_unexplained_loss(self, number: int, ranks: RankGroup) -> None:
-        if ranks.is_distributed and self._run.can_cure:
-            with suppress(Aborted):
-                self.handler.share_unexplained_loss(number, ranks)
-                self.publish()
-
-    def diagnose_failure(self, step: Step, failure: FailedStep, ranks: RankGroup | None = None) -> None:
-        """Find out whether precision is why the real step raised. This rank does it alone, unless given ``ranks``."""
-        self._diagnosed = failure.error
-        fixes, suspect = self.handler.fixes, self.handler.fix_to_blame(failure.error)
-        if not (suspect and failure.obstacle is not None):
-            self._diagnose(step, ranks or self._context.ranks.local(), failure)
-        if suspect and self.handler.fixes == fixes:
-            self.handler.tell_of_types(failure.error, suspect)
-
-    @signals_deferred()
-    def _diagnose(self, step: Step, ranks: RankGroup, failure: FailedStep | None, may_drop: bool = False) -> LossCause:
-        try:
-            with self._run.flags_for(step.stage):
-                check = self._bound_check(step, ranks)
-                raised = failure.error if failure else None
-                result = check(confirms="infinite", failure=raised, other_flags=self._flags_to_try)
-        except Exception as error:
-            log.debug("A failed step could not be explained.", exc_info=error)
-            fails_in_fp32 = isinstance(error, Aborted) and not error.is_harmless
-            return LossCause.OTHER if fails_in_fp32 else LossCause.UNKNOWN
-        if result.divergence is None:
-            is_finite_in_fp32 = result.check is not None and result.check.loss_error is not None
-            return LossCause.UNKNOWN if is_finite_in_fp32 else LossCause.OTHER
-        self._record(step, result.divergence.check)
-        is_tf32 = result.divergence.is_cured_by_flags
-        drops_batch = may_drop and (is_tf32 or self._run.options.pins_or_falls_back)
-        self._conclude(step, ranks, result.divergence, failure, drops_batch)
-        return LossCause.TF32 if is_tf32 else LossCause.PRECISION
+        if self._unexplained_loss.share(number, ranks):
+            self.publish()
 
     def share_divergence(self, step: Step, ranks: RankGroup) -> None:
         """Have all ranks react to what one of them has found alone. Call it on every rank."""
         with suppress(Aborted):
             if divergence := next(filter(None, ranks.all_gather("share", self.handler.unshared)), None):
-                self._conclude(step, ranks, divergence)
+                self.conclude(step, ranks, divergence)
         self._share_unexplained_loss(step.number, ranks)
 
     def _note_cost(self) -> None:
