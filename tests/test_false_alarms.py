@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_precision_guard import PrecisionGuard, audit
-from tests.helpers import Healthy, batch, fit
+from lightning_precision_guard import audit
+from tests.helpers import Healthy, batch, fit, tf32_guard
 
 
 class Block(nn.Module):
@@ -31,7 +31,7 @@ class Prompted(Healthy):
 
 
 def test_a_frozen_backbone_counts_in_the_control():
-    guard = PrecisionGuard()
+    guard = tf32_guard()
     assert fit(Prompted(), guard, precision="bf16-mixed") == []
     assert max(check.grad_error for check in guard.report.checks) > 0.3
 
@@ -122,14 +122,14 @@ class Pose(Healthy):
 
 
 def test_an_error_that_a_cheap_line_removes_is_not_excused_as_noise():
-    guard = PrecisionGuard(emulate=True)
+    guard = tf32_guard(emulate=True)
     (warning,) = fit(Pose(32), guard)
     assert 0.1 < guard.report.checks[0].grad_error < 2
     assert "place = " in str(warning)
 
 
 def test_a_tolerance_of_the_users_is_the_limit():
-    excused, held = PrecisionGuard(), PrecisionGuard(grad_tolerance=0.3)
+    excused, held = tf32_guard(), tf32_guard(grad_tolerance=0.3)
     assert [len(fit(Prompted(), guard, precision="bf16-mixed")) for guard in (excused, held)] == [0, 1]
     worst = max(excused.report.checks, key=lambda check: check.grad_error)
     assert worst.limits["gradient"].value > worst.grad_error > worst.grad_tolerance

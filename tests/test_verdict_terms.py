@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_precision_guard import PrecisionGuard, audit
+from lightning_precision_guard import audit
 from lightning_precision_guard._check import verdict
-from tests.helpers import Healthy, guard_warnings, make_trainer
+from tests.helpers import Healthy, guard_warnings, make_trainer, tf32_guard
 
 
 def validation_differs(score, batches):
@@ -19,7 +19,7 @@ def validation_differs(score, batches):
         def validation_step(self, _):
             self.log("score", score(batches[self.global_step - 1]), batch_size=1)
 
-    guard, once = PrecisionGuard(emulate=True), DataLoader([(torch.ones(2, 8),) * 2], None)
+    guard, once = tf32_guard(emulate=True), DataLoader([(torch.ones(2, 8),) * 2], None)
     with guard_warnings():
         make_trainer(guard, max_epochs=len(batches)).fit(Scored(), once, once)
     return guard.report.diverged

@@ -4,7 +4,9 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .. import _flags
 from .._locate.culprits import CulpritSearch, SearchResult
+from .._policy import Policy
 from .._records import Check, Culprit, Pin
 from .._replay.recording import GRADIENT
 from .._utils.errors import describe_error
@@ -40,6 +42,8 @@ class Divergence:
     """Whether the fault is in a cached tensor, which the real run has already made."""
     defeats_scaler: bool
     is_epoch_end: bool
+    flags: Policy
+    """Those that the step ran under. They change when it ends, and with a cure."""
     is_cured_by_flags: bool = False
     """Whether a replay without the TF32 that the guard's policy allows was free of the difference."""
 
@@ -81,6 +85,7 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
         casts=measurement.harmful_casts(),
         rebuilds=any(_may_hold(type(module), search) for module in step.rebuilds),
         is_epoch_end=step.compares == "metrics",
+        flags=_flags.read().policy,
         defeats_scaler=measurement.defeats_scaler,
         float64_errors=float64_errors,
         failure=describe_error(measurement.failure) if measurement.failure else None,

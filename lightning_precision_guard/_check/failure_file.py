@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import _flags
+from .._policy import Policy
 from .._replay.rng import RandomState
 from .._replay.step import Step
 from .._utils.io import read_bytes, write_atomically
@@ -16,8 +16,9 @@ from .._utils.torch_private import tree_map_only
 _FORMAT, _VERSION = "lightning-precision-guard failure", 1
 
 
-def save_failure(step: Step, path: str) -> None:
-    rng, policy = RandomState.capture(step.device), _flags.read().policy
+def save_failure(step: Step, policy: Policy, path: str) -> None:
+    """Write the step, with the flags that it ran under."""
+    rng = RandomState.capture(step.device)
     # Copies, since a view would bring along the whole data set that it was cut from.
     args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().to("cpu", copy=True), (step.args, step.kwargs))
     contents = {

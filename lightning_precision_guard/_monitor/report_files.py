@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 from .._check.divergence import Divergence
@@ -11,7 +12,7 @@ from .._replay.step import Step
 from .._report.files import REPORT_FILE
 from .._utils.distributed import RankGroup
 from .._utils.errors import describe_error
-from .._utils.io import exists
+from .._utils.io import exists, is_url
 from .run import PrecisionRun
 
 
@@ -23,11 +24,12 @@ class ReportFiles:
         self.report_path: str | None = None
 
     def save_report(self, ranks: RankGroup) -> str:
-        """Save the report on rank 0, or on this rank if it is alone in ``ranks``."""
-        if ranks.is_distributed and ranks.rank != 0:
-            return ""
-        self.report_path = self.report_path or self._choose_report_path()
-        return self.update_report()
+        """Save the report on rank 0, or on this rank if it is alone in ``ranks``. Call it on each of them."""
+        line = ""
+        if ranks.rank == 0 or not ranks.is_distributed:
+            self.report_path = self.report_path or self._choose_report_path()
+            line = self.update_report()
+        return ranks.all_gather("report file", line)[0]
 
     def update_report(self) -> str:
         """Save the report again, if it has been saved before."""
@@ -42,7 +44,7 @@ class ReportFiles:
             path = f"{prefix or ''}precision_failure.pt"
             line = ""
             if divergence.check.rank == ranks.rank:
-                line = _attempt("failing step", path, lambda path: save_failure(step.plainer or step, path))
+                line = _attempt("failing step", path, partial(save_failure, step.plainer or step, divergence.flags))
             lines += "".join(ranks.all_gather("failure file", line))
         return lines
 
@@ -56,9 +58,11 @@ class ReportFiles:
         if (prefix := self._logger_prefix()) is not None:
             return prefix + REPORT_FILE
         context = self._run.context
-        if context.launch and os.path.abspath(context.root_folder) == context.launch.working_folder:
+        # The program may change its working folder, as a sweep does between trials.
+        folder = context.root_folder if is_url(context.root_folder) else os.path.abspath(context.root_folder)
+        if context.launch and folder == context.launch.working_folder:
             return None  # The command saves one report for all runs there.
-        stem, suffix = os.path.splitext(os.path.join(context.root_folder, REPORT_FILE))
+        stem, suffix = os.path.splitext(os.path.join(folder, REPORT_FILE))
         paths = (f"{stem}-v{version}{suffix}" if version else stem + suffix for version in count())
         with suppress(OSError):  # The attempt to write will say what is wrong with the folder.
             return next(path for path in paths if not exists(path))

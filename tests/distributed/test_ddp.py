@@ -191,7 +191,7 @@ def test_a_fault_in_a_validation_on_rank_0_is_pinned_by_all_at_the_next_check(ra
 def test_a_last_validation_on_rank_0_reaches_its_report(ranks):
     first, _ = ranks("fabric-rank_0_validates_last")
     assert first.report.diverged
-    assert first.told == [first.report.message]
+    assert [text.partition("\n  report: ")[0] for text in first.told] == [first.report.message]
 
 
 def test_a_call_with_gradients_on_rank_0_does_not_hang(ranks):

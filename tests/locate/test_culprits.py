@@ -8,14 +8,14 @@ import torch
 import torchmetrics
 from torch import nn
 
-from lightning_precision_guard import PrecisionGuard, _flags, in_shadow, keep_writes
+from lightning_precision_guard import _flags, in_shadow, keep_writes
 from lightning_precision_guard._check.measurement import Measurement
 from tests import helpers
-from tests.helpers import FragileFunction, FragileModule, Healthy, Variance, fit, variance_by_moments
+from tests.helpers import FragileFunction, FragileModule, Healthy, Variance, fit, tf32_guard, variance_by_moments
 
 
 def blame(model, validate=False, precision="32-true", **options):
-    guard = PrecisionGuard(emulate=precision == "32-true", **options)
+    guard = tf32_guard(emulate=precision == "32-true", **options)
     (warning,) = fit(model, guard, validate=validate, precision=precision, max_steps=4 if validate else 1)
     return [culprit.name for culprit in guard.report.culprits], str(warning), guard.report
 
@@ -87,7 +87,7 @@ class ThirdParty(Healthy):
 def test_culprit_is_named_and_the_pasted_fix_ends_the_warning(model, precision, expected):
     names, message, _ = blame(model(), model is OnlyInValidation, precision)
     assert sorted(names) == expected
-    guard = PrecisionGuard(emulate=precision == "32-true", **pasted(message))
+    guard = tf32_guard(emulate=precision == "32-true", **pasted(message))
     fit(model(), guard, validate=True, precision=precision)
     assert not guard.report.diverged
     assert guard.report.checks
@@ -102,7 +102,7 @@ def test_warning_gives_place_remaining_error_fast_share_and_fix():
     assert "97% of matmul work stays on TF32" in message  # 2 * 8 * 32 against 2 * 8 a sample.
     assert "@strict_fp32" in message
     assert 'strict_functions: ["tests.helpers.variance_by_moments"]' in message
-    guard = PrecisionGuard(emulate=True, **pasted(message))
+    guard = tf32_guard(emulate=True, **pasted(message))
     fit(FragileFunction(), guard, max_steps=1)
     assert f"The gradient error is then {100 * guard.report.checks[0].grad_error:.2g}%" in message
 
@@ -203,7 +203,7 @@ def test_step_without_float64_is_still_located():
 
 
 def train(model, reaction, **options):
-    losses, policies, guard = [], [], PrecisionGuard(emulate=True, on_divergence=reaction, check_every_n_steps=1)
+    losses, policies, guard = [], [], tf32_guard(emulate=True, on_divergence=reaction, check_every_n_steps=1)
     model.on_before_backward = lambda loss: (losses.append(loss.item()), policies.append(str(_flags.read().policy)))
     return fit(model, guard, max_epochs=2, **options), losses, policies, guard.report
 

@@ -257,7 +257,7 @@ def resume_after_an_edit(tmp_path, monkeypatch, **edit):
     with guard_warnings():
         trainer.fit(load("first"), loader())
     trainer.save_checkpoint("pinned.ckpt")
-    guard = PrecisionGuard(emulate=True, check_every_n_steps=1)
+    guard = PrecisionGuard(emulate=True, on_divergence="warn", check_every_n_steps=1)
     return fit(load("second", **edit), guard, ckpt_path="pinned.ckpt", max_epochs=2), guard.report.checks[-1]
 
 

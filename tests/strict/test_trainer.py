@@ -8,8 +8,17 @@ import torch
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from lightning_precision_guard import PrecisionGuard, _flags, strict_fp32
-from tests.helpers import FragileModule, Healthy, fit, guard_warnings, loader, make_trainer, variance_by_moments
+from lightning_precision_guard import _flags, strict_fp32
+from tests.helpers import (
+    FragileModule,
+    Healthy,
+    fit,
+    guard_warnings,
+    loader,
+    make_trainer,
+    tf32_guard,
+    variance_by_moments,
+)
 from tests.strict.tools import same
 
 STAGES = {"train": "fit", "validate": "validate", "test": "test", "predict": "predict"}
@@ -18,7 +27,7 @@ both_formats = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 
 
 def guard(**options):
-    return PrecisionGuard(**{"emulate": True, "shadow": False, **options})
+    return tf32_guard(**{"emulate": True, "shadow": False, **options})
 
 
 def is_exact():

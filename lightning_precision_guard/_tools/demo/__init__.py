@@ -37,7 +37,8 @@ VARIANTS = (
     Variant("FP32", 'PrecisionGuard("fp32")', policy="fp32"),
     Variant("TF32, left on", 'PrecisionGuard("tf32", on_divergence="warn")', policy="tf32", on_divergence="warn"),
     Variant("The default", "PrecisionGuard()"),
-    Variant("TF32, marked", "PrecisionGuard(), and @strict_fp32 above to_map", marked=True),
+    # It only warns, so that the mark alone has to cure it.
+    Variant("TF32, marked", "@strict_fp32 above to_map", marked=True, on_divergence="warn"),
     Variant("TF32, self-healing", 'PrecisionGuard(on_divergence="pin"), and no edit', on_divergence="pin"),
 )
 

@@ -52,7 +52,7 @@ def _train(network: str, precision: str, target: Target, shadow: bool) -> tuple[
     torch.manual_seed(0)
     model, batches = Regression(NETWORKS[network]()), [sequences() for _ in range(_STEPS)]
     untrained = _bits(model.parameters())
-    guard = PrecisionGuard(shadow=shadow, check_every_n_steps=1, emulate=target.emulated)
+    guard = PrecisionGuard(on_divergence="warn", shadow=shadow, check_every_n_steps=1, emulate=target.emulated)
     with tempfile.TemporaryDirectory() as folder:  # A divergence would leave a report there.
         word = "32-true" if precision == "TF32" else precision
         trainer = bare_trainer(target.device, _STEPS, guard, precision=word, default_root_dir=folder)
