@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._replay.recording import GRADIENT, Value
+from .._replay.recording import GRADIENT, LOSS, Value
 from .._replay.replayer import Outcome
 from .verdict import Difference
 
@@ -16,7 +16,8 @@ def compare(outcome: Outcome, reference: Outcome, weights: Mapping[str, int] = {
     """The difference of each value, of the gradient, and of the gradients of ``weights``, given by their keys."""
     numbers, arrays = {}, {}
     for name, expected in reference.values.items():
-        value = outcome.values.get(name)
+        # A step may return None instead of a loss that is not finite, so that its batch is skipped.
+        value = outcome.values.get(name, math.nan if name == LOSS else None)
         if value is not None and _is_number(value) and _is_number(expected):
             numbers[name] = value, expected
         elif isinstance(value, Tensor) and isinstance(expected, Tensor) and value.shape == expected.shape:

@@ -118,8 +118,11 @@ def turned_off() -> set[str]:
     return found
 
 
-def meaning_of_write(setter_name: str, arguments: tuple[Any, ...]) -> dict[str, bool]:
-    """Return, for each of "matmul" and "conv" that a call of one of torch's setters writes, whether it turns it off."""
+def meaning_of_write(setter_name: str, arguments: tuple[Any, ...]) -> dict[str, bool | None]:
+    """Return, for each of "matmul" and "conv" that a call of one of torch's setters writes, whether it turns it off.
+
+    The answer is None for the value "none", which leaves the choice to another node.
+    """
     written: tuple[str, ...] = ()
     if setter_name in ("_set_float32_matmul_precision", "_set_cublas_allow_tf32"):
         written = ("matmul",)
@@ -127,6 +130,8 @@ def meaning_of_write(setter_name: str, arguments: tuple[Any, ...]) -> dict[str, 
         written = ("conv",)
     elif setter_name == "_set_fp32_precision_setter" and arguments[0] in ("generic", "cuda"):
         written = {"all": SWITCHES, "matmul": ("matmul",)}.get(arguments[1], ("conv",))
+    if not written or arguments[-1] == "none":
+        return dict.fromkeys(written)
     return dict.fromkeys(written, arguments[-1] in (False, "highest", "ieee"))
 
 

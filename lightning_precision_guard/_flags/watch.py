@@ -4,12 +4,13 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch.compiler import is_compiling
 
 from .._utils.patching import SharedContext, replace_all
 from . import switches
+from .choices import SetterCall
 
 _HISTORY = 100
 _BYSTANDERS = ("torch", "contextlib", __name__.partition(".")[0])
@@ -32,13 +33,12 @@ class FlagWatch:
     """Records, between :meth:`start` and :meth:`stop`, the writes that change a flag, on any thread.
 
     Args:
-        on_choice: Is told of each write that is meant to last, also if the flag had that value already. It gets what
-            :func:`switches.meaning_of_write` returns.
+        on_call: Is told of each call of a setter by the program, also if the flag had that value already.
     """
 
-    def __init__(self, on_choice: Callable[[dict[str, bool]], None] = lambda choice: None) -> None:
+    def __init__(self, on_call: Callable[[SetterCall], None] = lambda call: None) -> None:
         self.writes: deque[Write] = deque(maxlen=_HISTORY)
-        self.on_choice = on_choice
+        self.on_call = on_call
         self.calls = 0
         """How often a setter was called, by anyone but this package."""
 
@@ -72,12 +72,16 @@ def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
         for watch in list(_watches):
             watch.calls += 1
         if frame := _author(sys._getframe(1)):
-            is_lasting = not _is_for_a_block(sys._getframe(1), frame)
+            call = SetterCall(
+                switches.meaning_of_write(setter.__name__, args),
+                _block_part(sys._getframe(1), frame),
+                (setter.__name__, frame.f_code, id(frame)),
+                frame.f_lasti,
+            )
             for watch in list(_watches):
                 if after != before:
                     watch.writes.append(Write(frame.f_code.co_filename, frame.f_lineno, before, after))
-                if is_lasting:
-                    watch.on_choice(switches.meaning_of_write(setter.__name__, args))
+                watch.on_call(call)
         return result
 
     # Dynamo lists torch's functions once, at its first use. Without this it would list the wrapper for good.
@@ -85,14 +89,16 @@ def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _is_for_a_block(frame: FrameType | None, author: FrameType) -> bool:
-    """Return whether a context manager makes the write, which then sets a flag for a while or puts it back."""
+def _block_part(frame: FrameType | None, author: FrameType) -> Literal["__enter__", "__exit__"] | None:
+    """Return the method of a context manager in which a write is made, if any."""
     outermost = author.f_back or author  # For a manager that is written as a generator, this is contextlib's frame.
     while frame is not None and frame is not outermost.f_back:
-        if frame.f_code.co_name in ("__enter__", "__exit__"):
-            return True
+        if frame.f_code.co_name == "__enter__":
+            return "__enter__"
+        if frame.f_code.co_name == "__exit__":
+            return "__exit__"
         frame = frame.f_back
-    return False
+    return None
 
 
 def _author(frame: FrameType | None) -> FrameType | None:

@@ -1,8 +1,12 @@
 """Keeps track of the steps that rounded and were never compared with FP32."""
 
+from collections import Counter
+
 from .._records import Check, Report
 from .._replay.step import Step
-from .._report.summary import UNCHECKED_LOSS, UNWATCHED_LOSS
+from .._report.summary import UNCHECKED_LATE_LOSS, UNCHECKED_LOSS, UNEXPLAINED_LOSS, UNWATCHED_LOSS
+
+_SKIPS_THAT_LEAVE_A_GAP = 2  # In a row, at the end of a run. One may be chance, such as a batch that fills the memory.
 
 
 class Coverage:
@@ -12,6 +16,8 @@ class Coverage:
         self.has_rounded_training = False
         self.has_unwatched_loss = False
         """Whether a loop of the user's has differentiated a loss that no watched function gave."""
+        self.has_unexplained_loss = False
+        self._skips_since_check = Counter[str]()
         self._has_compared_loss = False
         self._had_compared_loss = any(check.stage == "train" and check.loss is not None for check in report.checks)
         self._compared_streams: set[str] = set()
@@ -26,15 +32,18 @@ class Coverage:
         elif check.loss_error is not None or (step.compares == "loss" and check.grad_error is not None):
             self._compared_streams.add(step.stream)
             self._has_compared_loss = True
+            self._skips_since_check[step.stream] = 0
 
     def note_skip(self, step: Step) -> None:
+        if _computes_training_loss(step):
+            self._skips_since_check[step.stream] += 1
         if step.stage != "train" or _computes_training_loss(step):
             self._stages_of_skipped_streams[step.stream] = step.stage
 
     def write_to(self, report: Report) -> None:
         """Bring ``report.unchecked`` up to date."""
         gaps = self._gaps()
-        outdated = [*self._listed, UNCHECKED_LOSS] if self._has_compared_loss else self._listed
+        outdated = [*self._listed, UNCHECKED_LOSS, UNCHECKED_LATE_LOSS] if self._has_compared_loss else self._listed
         kept = [text for text in report.unchecked if text in gaps or text not in outdated]
         report.unchecked = list(dict.fromkeys((*kept, *gaps)))
         self._listed = gaps
@@ -48,6 +57,10 @@ class Coverage:
             gaps.insert(0, UNWATCHED_LOSS)
         elif "train" in stages or lacks_loss:
             gaps.insert(0, UNCHECKED_LOSS)
+        elif max(self._skips_since_check.values(), default=0) >= _SKIPS_THAT_LEAVE_A_GAP:
+            gaps.insert(0, UNCHECKED_LATE_LOSS)
+        if self.has_unexplained_loss:
+            gaps.append(UNEXPLAINED_LOSS)
         return gaps
 
 

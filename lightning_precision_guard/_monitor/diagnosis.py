@@ -1,7 +1,9 @@
 """Finds out whether precision is why a real step raised, or gave a loss that is not finite."""
 
 from enum import Enum, auto
+from typing import Literal
 
+from .._check.check import CheckResult
 from .._replay.signals import signals_deferred
 from .._replay.step import Step
 from .._utils.distributed import Aborted, RankGroup
@@ -41,11 +43,26 @@ class Diagnosis:
         lacks_shards = bool(step.sharded) and not ranks.is_distributed
         return not (self._run.context.cannot_replay or step.cannot_replay or lacks_shards)
 
-    def of_loss(self, step: Step, ranks: RankGroup, may_drop: bool) -> Cause:
-        """Diagnose a loss that is not finite. ``may_drop`` says that the caller can leave its batch out."""
+    def of_result(
+        self, step: Step, ranks: RankGroup, kind: Literal["loss", "gradient"] = "loss", may_drop: bool = False
+    ) -> Cause:
+        """Diagnose a loss or a gradient that is not finite. With ``may_drop``, the caller can leave its batch out."""
         if not self._can_replay(step, ranks):
             return Cause.UNKNOWN
-        return self._diagnose(step, ranks, None, may_drop)
+        try:
+            is_news = ranks.any("news", self._scheduler.handler.wants_divergences(step.stage))
+            result = self._check(step, ranks, None, is_news)
+        except Exception as error:
+            log.debug("A step that is not finite could not be explained.", exc_info=error)
+            fails_in_fp32 = isinstance(error, Aborted) and not error.is_harmless
+            return Cause.OTHER if fails_in_fp32 else Cause.UNKNOWN
+        if not result.is_confirmed:
+            # A check has no reading of what is not finite in FP32.
+            reading = result.check and (result.check.loss_error if kind == "loss" else result.check.grad_error)
+            return Cause.OTHER if reading is None else Cause.UNKNOWN
+        is_tf32 = result.divergence is not None and result.divergence.is_cured_by_flags
+        self._react(step, ranks, result, None, may_drop and (is_tf32 or self._run.options.pins_or_falls_back))
+        return Cause.TF32 if is_tf32 else Cause.PRECISION
 
     def of_exception(self, step: Step, failure: FailedStep, ranks: RankGroup | None = None) -> None:
         """Diagnose a step that raised. This rank does it alone, unless it is given ``ranks``."""
@@ -54,27 +71,26 @@ class Diagnosis:
         fixes = handler.fixes
         suspect = handler.fix_to_blame(failure.error)
         if not (suspect and failure.obstacle is not None):
-            self._diagnose(step, ranks or self._run.context.ranks.local(), failure, may_drop=False)
+            ranks = ranks or self._run.context.ranks.local()
+            try:
+                result = self._check(step, ranks, failure.error, locates=True)
+            except Exception as error:  # The step fails in FP32 too, or cannot be replayed. There is nothing to add.
+                log.debug("A step that raised could not be explained.", exc_info=error)
+            else:
+                self._react(step, ranks, result, failure, drops_batch=False)
         if suspect and handler.fixes == fixes:
             handler.tell_of_types(failure.error, suspect)
 
     @signals_deferred()
-    def _diagnose(self, step: Step, ranks: RankGroup, failure: FailedStep | None, may_drop: bool) -> Cause:
-        scheduler = self._scheduler
-        raised = failure.error if failure else None
-        try:
-            with self._run.flags_for(step.stage):
-                check = scheduler.bound_check(step, ranks)
-                result = check(confirms="infinite", failure=raised, other_flags=scheduler.flags_to_try)
-        except Exception as error:
-            log.debug("A failed step could not be explained.", exc_info=error)
-            fails_in_fp32 = isinstance(error, Aborted) and not error.is_harmless
-            return Cause.OTHER if fails_in_fp32 else Cause.UNKNOWN
-        if result.divergence is None:
-            is_finite_in_fp32 = result.check is not None and result.check.loss_error is not None
-            return Cause.UNKNOWN if is_finite_in_fp32 else Cause.OTHER
-        is_tf32 = result.divergence.is_cured_by_flags
-        drops_batch = may_drop and (is_tf32 or self._run.options.pins_or_falls_back)
-        scheduler.add_check(step, result.divergence.check)
-        scheduler.conclude(step, ranks, result.divergence, failure, drops_batch)
-        return Cause.TF32 if is_tf32 else Cause.PRECISION
+    def _check(self, step: Step, ranks: RankGroup, error: BaseException | None, locates: bool) -> CheckResult:
+        with self._run.flags_for(step.stage):
+            check = self._scheduler.bound_check(step, ranks)
+            return check(confirms="infinite", failure=error, locates=locates, other_flags=self._scheduler.flags_to_try)
+
+    @signals_deferred()
+    def _react(
+        self, step: Step, ranks: RankGroup, result: CheckResult, failure: FailedStep | None, drops_batch: bool
+    ) -> None:
+        if result.divergence:
+            self._scheduler.add_check(step, result.divergence.check)
+            self._scheduler.conclude(step, ranks, result.divergence, failure, drops_batch)

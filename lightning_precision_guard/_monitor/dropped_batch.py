@@ -1,15 +1,13 @@
-"""Keeps a batch whose loss is not finite away from the weights and the buffers."""
+"""Keeps a batch whose loss is not finite away from the weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._utils.torch_private import after_backward, graph_nodes
-
-_LARGEST_BUFFER = 2**18
 
 
 def mute_backward(loss: Tensor, weights: Sequence[Tensor], undo: ExitStack) -> None:
@@ -42,30 +40,3 @@ def zero_gradients(weights: Iterable[Tensor]) -> None:
     for weight in weights:
         if weight.grad is not None:
             weight.grad.detach().zero_()
-
-
-class SavedBuffers:
-    """Copies of small buffers, such as BatchNorm's statistics, which one NaN in a forward pass would spoil for good."""
-
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._copies: list[tuple[nn.Module, str, Tensor]] = []
-        for module in modules:
-            for name, buffer in module.named_buffers(recurse=False):
-                is_plain = type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_meta
-                if is_plain and buffer.is_floating_point() and buffer.numel() <= _LARGEST_BUFFER:
-                    self._copies.append((module, name, buffer.detach().clone()))
-
-    def repair(self, undo: ExitStack) -> None:
-        """Give each element that is no longer finite its saved value, until ``undo`` closes."""
-        for buffer, saved in self._spoiled():
-            # Through `data`, so that a graph which has saved the buffer does not take it for overwritten.
-            elements = buffer.data
-            undo.callback(elements.copy_, elements.clone())
-            elements.copy_(torch.where(elements.isfinite(), elements, saved.to(elements)))
-
-    def _spoiled(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for module, name, saved in self._copies:
-            buffer = getattr(module, name, None)
-            is_comparable = isinstance(buffer, Tensor) and buffer.shape == saved.shape and not buffer.is_inference()
-            if is_comparable and buffer is not None and (saved.isfinite().to(buffer.device) & ~buffer.isfinite()).any():
-                yield buffer, saved

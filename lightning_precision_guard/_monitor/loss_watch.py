@@ -3,7 +3,7 @@
 import math
 import weakref
 from contextlib import ExitStack, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,15 @@ from .scheduler import CheckScheduler
 from .step_start import RealStep
 
 _MOST_FRUITLESS_DIAGNOSES = 3
-_UNWATCHED = "the loop computes it outside guard.watch"
+
+
+class _Suspect(NamedTuple):
+    """A loss or a gradient that is being looked at."""
+
+    real_step: RealStep | None
+    """None for a training loss that no replay can reach."""
+    number: int
+    kind: Literal["loss", "gradient"] = "loss"
 
 
 class _InTransit(NamedTuple):
@@ -29,12 +37,11 @@ class _InTransit(NamedTuple):
     copy: Tensor
     arrived: torch.cuda.Event
     loss: "weakref.ref[Tensor]"
-    real_step: RealStep | None
-    number: int
+    suspect: _Suspect
 
 
 class LossWatch:
-    """Looks at the loss of every step.
+    """Looks at the loss of every step, or at its gradient where it sees no loss.
 
     On one CUDA device the host waits for the loss only once backward is queued, so the device stays busy. With several
     ranks a run that cures has to know before backward, whose collectives would spread a NaN to all of them.
@@ -47,18 +54,22 @@ class LossWatch:
         self._scheduler = scheduler
         self._diagnosis = diagnosis
         self._retakes = retakes
-        self.in_transit: _InTransit | None = None
+        self.in_transit: list[_InTransit] = []
+        self.last_number = -1
+        """The latest step in which a loss that requires a gradient was seen."""
+        self.has_dropped = False
+        """Whether a batch was dropped since :meth:`clean_up`."""
         self._has_bad_gradients = False
-        self._fruitless_diagnoses = 0
+        self._last_verdict = (-1, False)
+        """The latest step in which something was not finite, and whether its batch was dropped."""
         self._last_cause = Cause.OTHER
+        self._fruitless_in_a_row = 0
+        self._other_diagnoses = 0
+        self._skipped_batches = 0
         self._muting = run.manager.undo.enter_context(ExitStack())
-        self._is_muting = False
 
     def watch(self, result: Any, real_step: RealStep | None, number: int) -> None:
         """Look at the loss in a step's result. ``real_step`` is None for a training loss that no replay can reach."""
-        if self._is_muting:  # The backward pass that should have ended it has raised.
-            self._is_muting = False
-            self._muting.close()
         if (loss := loss_in(result)) is None:
             return
         value = loss if type(loss) is Tensor else local_shard(loss)
@@ -66,35 +77,63 @@ class LossWatch:
             return
         if not value.is_cpu and (not value.is_cuda or torch.cuda.is_current_stream_capturing()):
             return
+        if loss.requires_grad:
+            self.last_number = number
         if not value.is_cpu and not (self._run.can_cure and self._run.context.ranks.is_distributed):
-            self._send_to_host(loss, value, real_step, number)
+            self._send_to_host(loss, value, _Suspect(real_step, number))
             return
         # A mode that traces the step must not take this for a part of it.
         with no_function_modes(), no_dispatch_modes():
             is_finite = math.isfinite(value.item())
-        if not is_finite and self._must_drop(real_step, number):
+        if is_finite:
+            self._fruitless_in_a_row = 0
+        elif self._must_drop(_Suspect(real_step, number)):
             self._mute(loss)
 
-    def _send_to_host(self, loss: Tensor, value: Tensor, real_step: RealStep | None, number: int) -> None:
+    def watch_gradients(self, real_step: RealStep | None, number: int) -> None:
+        """Look at the gradients of a step whose backward pass the guard was not shown. It waits for the device."""
+        weights = self._weights()
+        gradients = [local_shard(weight.grad) for weight in weights if weight.grad is not None]
+        dense = [gradient for gradient in gradients if type(gradient) is Tensor and not gradient.is_sparse]
+        if not dense or (dense[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        with no_function_modes(), no_dispatch_modes():
+            sums = [gradient.sum().abs().to(dense[0].device, torch.float32) for gradient in dense]
+            is_finite = math.isfinite(torch.stack(sums).sum().item())
+        if is_finite:
+            self._fruitless_in_a_row = 0
+        elif self._must_drop(_Suspect(real_step, number, "gradient")):
+            zero_gradients(weights)
+
+    def watch_skipped_batch(self, real_step: RealStep) -> None:
+        """Diagnose the 1st, 2nd, 4th ... training step that returns None, as many do for a loss that is not finite."""
+        self._skipped_batches += 1
+        if self._skipped_batches.bit_count() == 1 and real_step.start:
+            with real_step.start.rewound():
+                self._diagnosis.of_result(real_step.describe(), self._run.context.ranks.local())
+
+    def _send_to_host(self, loss: Tensor, value: Tensor, suspect: _Suspect) -> None:
         with no_function_modes():
             copy = value.detach().to("cpu", non_blocking=True)
         arrived = torch.cuda.Event()
         arrived.record(torch.cuda.current_stream(value.device))
-        self._receive()
-        self.in_transit = _InTransit(copy, arrived, weakref.ref(loss), real_step, number)
+        if suspect.real_step:  # Any other loss is about to be differentiated, and is settled after that.
+            self._receive()
+        self.in_transit.append(_InTransit(copy, arrived, weakref.ref(loss), suspect))
 
     def _receive(self) -> None:
-        """Wait for the last loss alone. Work that was queued after it runs on."""
-        if (sent := self.in_transit) is None:
-            return
-        self.in_transit = None
-        sent.arrived.synchronize()
-        with no_function_modes(), no_dispatch_modes():
-            is_finite = math.isfinite(sent.copy.item())
-        if not is_finite and self._must_drop(sent.real_step, sent.number):
-            self._has_bad_gradients = True
-            if (loss := sent.loss()) is not None:  # Its backward pass may be yet to come.
-                self._mute(loss)
+        """Wait for the losses alone. Work that was queued after them runs on."""
+        while self.in_transit:
+            sent = self.in_transit.pop(0)
+            sent.arrived.synchronize()
+            with no_function_modes(), no_dispatch_modes():
+                is_finite = math.isfinite(sent.copy.item())
+            if is_finite:
+                self._fruitless_in_a_row = 0
+            elif self._must_drop(sent.suspect):
+                self._has_bad_gradients = True
+                if (loss := sent.loss()) is not None:  # Its backward pass may be yet to come.
+                    self._mute(loss)
 
     def settle(self) -> None:
         """Finish with the losses that are on their way. Call it after backward, and before the weights change."""
@@ -105,8 +144,14 @@ class LossWatch:
             self._has_bad_gradients = False
             zero_gradients(self._weights())
 
+    def clean_up(self) -> None:
+        """Before the step after a dropped batch, repair what hooks have made of its loss since."""
+        self.has_dropped = False
+        self._muting.close()  # The backward pass that should have done so may have raised.
+        if self._retakes:
+            self._retakes.carried_state.repair(ExitStack())
+
     def _mute(self, loss: Tensor) -> None:
-        self._is_muting = True
         mute_backward(loss, self._weights(), self._muting)
 
     def _weights(self) -> list[Tensor]:
@@ -116,46 +161,57 @@ class LossWatch:
             weights += [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]
         return list({id(weight): weight for weight in weights}.values())
 
-    def _must_drop(self, real_step: RealStep | None, number: int) -> bool:
-        """Find out why a loss is not finite, and react. Returns whether its batch is to be left out of the update."""
+    def _must_drop(self, suspect: _Suspect) -> bool:
+        """Find out why something is not finite, and react. Returns whether the batch is to be left out."""
         run = self._run
-        step = real_step.describe() if real_step else None
-        may_drop = run.can_cure and (step is None or step.stage == "train")
+        step = suspect.real_step.describe() if suspect.real_step else None
+        if step and not (run.can_cure and step.stage == "train"):
+            self._explain(step)
+            return False
+        if step is None and self._last_verdict[0] == suspect.number:  # It comes of a watched loss that was not finite.
+            return self._last_verdict[1]
         with ExitStack() as undo_repair:
-            if may_drop and self._retakes:  # A spoiled buffer would make the step fail in FP32 too.
-                self._retakes.buffers.repair(undo_repair)
-            if real_step and step:
-                with real_step.start.rewound() if may_drop and real_step.start else nullcontext():
-                    cause = self._diagnose(step, may_drop)
-            else:
-                cause = Cause.UNKNOWN
-            if not may_drop:
-                return False
-            is_half = bool(step.half if step else run.half)
-            if cause is Cause.UNKNOWN:
-                # Where 16 bits may as well be at fault, the default reaction keeps the run as it is.
-                drops = (run.is_reduced or is_half) if run.options.pins_or_falls_back else not is_half
-            else:
-                drops = cause is Cause.TF32 or (cause is Cause.PRECISION and run.options.pins_or_falls_back)
+            if self._retakes:  # What the step has spoiled would make it fail in FP32 too.
+                self._retakes.carried_state.repair(undo_repair)
+            cause = self._diagnose(suspect, step) if step else Cause.UNKNOWN
+            drops = self._is_cured_by_dropping(cause, is_half=bool(step.half if step else run.half))
             if drops:
                 undo_repair.pop_all()
+        self._last_verdict = (suspect.number, drops)
+        self.has_dropped |= drops
         if drops and cause is Cause.UNKNOWN:
-            reason = "a replay does not show why" if step else _UNWATCHED
-            self._scheduler.react_to_unexplained_loss(number, reason)
+            reason = "a replay does not show why" if step else "no function under guard.watch returns the loss"
+            self._scheduler.react_to_unexplained_loss(suspect.kind, suspect.number, reason)
         return drops
 
-    def _diagnose(self, step: Step, may_drop: bool) -> Cause:
-        """Replay the step, unless that has brought nothing new a few times. Then the last answer stands."""
-        handler, ranks = self._scheduler.handler, self._run.context.ranks
-        is_news = may_drop or (not handler.unshared and handler.wants_divergences(step.stage))
-        if not is_news or self._fruitless_diagnoses >= _MOST_FRUITLESS_DIAGNOSES:
+    def _is_cured_by_dropping(self, cause: Cause, is_half: bool) -> bool:
+        """Decide on the batch. Where 16 bits may be at fault, the default reaction keeps the run as it is."""
+        run = self._run
+        if run.options.pins_or_falls_back:
+            return cause in (Cause.TF32, Cause.PRECISION) or (cause is Cause.UNKNOWN and (run.is_reduced or is_half))
+        return cause is Cause.TF32 or (cause is Cause.UNKNOWN and not is_half)
+
+    def _explain(self, step: Step) -> None:
+        """Say whether precision is the cause, a few times in a run, where there is no update to protect."""
+        handler = self._scheduler.handler
+        is_news = not handler.unshared and handler.wants_divergences(step.stage)
+        if is_news and self._other_diagnoses < _MOST_FRUITLESS_DIAGNOSES:
+            self._other_diagnoses += 1
+            self._diagnosis.of_result(step, self._run.context.ranks.local())
+
+    def _diagnose(self, suspect: _Suspect, step: Step) -> Cause:
+        """Replay the step from its start. While every loss fails and replays bring nothing, the last answer stands."""
+        if self._fruitless_in_a_row >= _MOST_FRUITLESS_DIAGNOSES:
             return self._last_cause
+        handler, ranks = self._scheduler.handler, self._run.context.ranks
         # Ranks whose losses fail together decide together, as their step may communicate.
         place = f"loss/{step.stream}/{step.number}/{collectives_started()}" if ranks.is_distributed else ""
-        if not (may_drop and ranks.try_barrier(place)):
+        if not ranks.try_barrier(place):
             ranks = ranks.local()
         fixes = handler.fixes
-        self._last_cause = self._diagnosis.of_loss(step, ranks, may_drop)
+        start = suspect.real_step.start if suspect.real_step else None
+        with start.rewound() if start else nullcontext():
+            self._last_cause = self._diagnosis.of_result(step, ranks, suspect.kind, may_drop=True)
         if handler.fixes == fixes:
-            self._fruitless_diagnoses += 1
+            self._fruitless_in_a_row += 1
         return self._last_cause

@@ -171,6 +171,8 @@ class Monitor:
             is_first: Whether it is the first of its stream in this training step, or in this validation.
             describe: Describes it, which is too slow to do at every step.
         """
+        if self._losses and self._losses.has_dropped:
+            self._losses.clean_up()
         if self._scheduler and self._scheduler.is_due(stage, stream, number, is_first):
             self._scheduler.check(describe())
 
@@ -179,16 +181,34 @@ class Monitor:
         if self._losses:
             self._losses.watch(result, real_step, number)
 
-    def watch_unwatched_loss(self, loss: Any, number: int, is_half: bool) -> None:
-        """Take a training loss that no replay can reach. ``is_half`` says that the loop has used an autocast."""
+    def watch_skipped_batch(self, real_step: RealStep) -> None:
+        """Take a training step that returned None in place of a loss."""
+        if self._losses:
+            self._losses.watch_skipped_batch(real_step)
+
+    def note_unwatched_loss(self, is_half: bool) -> None:
+        """Name a training loss that no check covers. ``is_half`` says that the loop has used an autocast."""
         run, scheduler = self.run, self._scheduler
-        if not (run and scheduler and self._losses):
-            return
-        if (run.rounds_training or is_half) and not scheduler.coverage.has_unwatched_loss:
+        if run and scheduler and (run.rounds_training or is_half) and not scheduler.coverage.has_unwatched_loss:
             scheduler.coverage.has_unwatched_loss = True
             scheduler.publish()
-        if run.can_cure and self.watches("train") and (run.options.pins_or_falls_back or not is_half):
+
+    def watch_loops_loss(self, loss: Any, number: int, is_half: bool) -> None:
+        """React if a loss is not finite that the loop has computed itself, where no replay can reach it."""
+        if self._losses and self._protects_updates(is_half):
             self._losses.watch(loss, None, number)
+
+    def _protects_updates(self, is_half: bool) -> bool:
+        run = self.run
+        return bool(run and run.can_cure and self.watches("train") and (run.options.pins_or_falls_back or not is_half))
+
+    def before_update(self, real_step: RealStep | None, number: int, is_half: bool) -> None:
+        """Make sure of the gradients that an optimizer is about to use."""
+        losses = self._losses
+        if losses and losses.in_transit:
+            losses.settle()
+        if losses and losses.last_number != number and self._protects_updates(is_half):
+            losses.watch_gradients(real_step, number)
 
     def settle(self) -> None:
         """Wait for the last loss. Call it before the weights change, when backward keeps the device busy."""

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 
 from .. import _flags
 from .._emulator import emulate_tf32
+from .._flags.choices import ProgramChoices, SetterCall
 from .._flags.override import FlagOverride, drop_stale_graphs, overrides_lock
 from .._flags.watch import FlagWatch
 from .._options import Options
@@ -22,7 +23,7 @@ def switches_off_by_program() -> set[str]:
     """Return those of "matmul" and "conv" that the program has turned off. What another guard holds is no choice."""
     for manager in _open_managers:
         if manager.is_innermost:
-            return set(manager.turned_off)
+            return set(manager.choices.turned_off)
     return _flags.turned_off()
 
 
@@ -39,8 +40,7 @@ class PolicyManager:
     def __init__(self, options: Options, is_added: bool, off_in_parent: Iterable[str] = ()) -> None:
         self.is_added = is_added
         self.replaced = _flags.read().policy
-        self.turned_off = switches_off_by_program().union(off_in_parent)
-        """The switches that the program keeps off. It follows the program's writes during the run."""
+        self.choices = ProgramChoices(switches_off_by_program().union(off_in_parent))
         self.undo = ExitStack()
         """Takes what has to be undone when the run ends."""
         self.policy = options.policy_at(0)
@@ -48,7 +48,8 @@ class PolicyManager:
         self.fast_flags = self.replaced
         """The policy with "auto" and "inherit" spelled out."""
         self.has_new_choice = False
-        """Whether the program has changed what "auto" means since :meth:`set_policy`."""
+        """Whether the program has changed what "auto" means since :meth:`accept_choice`."""
+        self._accepted_flags = self.replaced
         self._strict_between_steps = "epoch_end" in options.strict_stages
         self._overrides: list[FlagOverride] = []
         self.watch = FlagWatch(self._follow_choice)
@@ -82,16 +83,19 @@ class PolicyManager:
     @property
     def kept_off(self) -> list[str]:
         """The switches that "auto" leaves off, because the program has turned them off."""
-        return [switch for switch in switches_set_to(self.policy, "auto") if switch in self.turned_off]
+        return [switch for switch in switches_set_to(self.policy, "auto") if switch in self.choices.turned_off]
 
-    def _follow_choice(self, is_off: dict[str, bool]) -> None:
+    def _follow_choice(self, call: SetterCall) -> None:
         """Apply a write by the program to "auto" at once, so that it holds for the backward pass that follows."""
-        kept_off = self.kept_off
-        self.turned_off -= is_off.keys()
-        self.turned_off.update(switch for switch in is_off if is_off[switch])
-        if self.kept_off != kept_off:
-            self.fast_flags = self._spelled_out(self.policy)
-            self.has_new_choice = True
+        self.choices.follow(call)
+        self.fast_flags = self._spelled_out(self.policy)
+        self.has_new_choice = self.fast_flags != self._accepted_flags
+
+    def accept_choice(self) -> None:
+        """Take ``fast_flags`` for the flags of the steps to come."""
+        drop_stale_graphs(self._accepted_flags, self.fast_flags)
+        self._accepted_flags = self.fast_flags
+        self.has_new_choice = False
 
     def _keep_changes(self, last: ExitStack) -> None:
         self._release(1)
@@ -100,20 +104,18 @@ class PolicyManager:
 
     def _spelled_out(self, policy: Policy) -> Policy:
         """Replace "auto" by its meaning, and "inherit" by the flags that the run started with."""
-        policy = resolve_auto(policy, self.turned_off)
+        policy = resolve_auto(policy, self.choices.turned_off)
         matmul = self.replaced.matmul if policy.matmul == "inherit" else policy.matmul
         conv = self.replaced.conv if policy.conv == "inherit" else policy.conv
         return Policy(matmul, conv)
 
     def set_policy(self, policy: Policy) -> None:
-        before = self.fast_flags
         self._release(0)
         self.policy = policy
         self.fast_flags = self._spelled_out(policy)
-        self.has_new_choice = False
         self._has_been_strict = False
-        self._overrides.append(FlagOverride(resolve_auto(policy, self.turned_off), "run"))
-        drop_stale_graphs(before, self.fast_flags)
+        self._overrides.append(FlagOverride(resolve_auto(policy, self.choices.turned_off), "run"))
+        self.accept_choice()
         self.set_strict(self.strict)
 
     @property

@@ -13,8 +13,8 @@ from .._strict.region import call_strictly
 from .._utils.errors import log
 from .._utils.patching import assign, replace_all
 from .._utils.torch_private import BEFORE_DDP_FORWARD, collectives_started
+from .carried_state import CarriedState
 from .diagnosis import Diagnosis
-from .dropped_batch import SavedBuffers
 from .handler import FailedStep
 from .run import PrecisionRun
 from .scheduler import CheckScheduler
@@ -36,8 +36,8 @@ class Retakes:
         self._traffic = _Traffic(run.manager.undo) if run.context.ranks.is_distributed else None
         self.updates = 0
         """Counts the backward passes and the optimizers' steps."""
-        self.buffers = SavedBuffers(())
-        """The modules' buffers, as they were after the latest check."""
+        self.carried_state = CarriedState(())
+        """As it was after the latest check."""
         self._parts = ModelParts(())
         self._listed_at = scheduler.latest
         self._writes_batches = False
@@ -45,9 +45,14 @@ class Retakes:
     def take(self, attempt: Callable[[], _T], arguments: Any, real_step: RealStep) -> _T:
         """Call ``attempt``, and once more if it raises and a cure is found. Otherwise its first exception stands."""
         context, updates, traffic = self._run.context, self.updates, self._traffic
-        if self._parts.roots != context.modules or self._listed_at is not self._scheduler.latest:
-            self._list_parts()
-        start = real_step.start = StepStart(context.device, self._parts, arguments, self._writes_batches)
+        try:
+            if self._parts.roots != context.modules or self._listed_at is not self._scheduler.latest:
+                self._list_parts()
+            real_step.start = StepStart(context.device, self._parts, arguments, self._writes_batches)
+        except Exception as error:  # Such as a lack of memory for the copies, which must not end the run.
+            log.debug("The start of a step could not be noted.", exc_info=error)
+        if (start := real_step.start) is None:
+            return attempt()
         collectives = traffic.own_collectives if traffic else 0
         forwards = dict(traffic.forwards) if traffic else {}
         try:
@@ -80,7 +85,7 @@ class Retakes:
         """List the model's parts anew. This follows each check, since a model may grow."""
         self._parts = ModelParts(self._run.context.modules)
         self._listed_at = self._scheduler.latest
-        self.buffers = SavedBuffers(self._parts.modules)
+        self.carried_state = CarriedState(self._parts.modules)
 
     def _cure(self, failure: Exception, step: Step, obstacle: str | None, has_communicated: bool) -> bool:
         """Whether to take the step again. Ranks that have failed at the same place decide together."""

@@ -31,6 +31,7 @@ from .policy_manager import PolicyManager
 from .start_line import describe_auto, start_line
 
 _T = TypeVar("_T")
+_MOST_CHOICES_TOLD = 8  # A loop may make some of its calls inside a block without TF32, at every step.
 
 
 def mark_options(options: Options, pinner: Pinner, undo: ExitStack, complete: bool) -> None:
@@ -77,6 +78,7 @@ class PrecisionRun:
         """Whether steps are replayed at all."""
         self._fast_stages: set[str] = set()
         self._has_withdrawn_alone = False
+        self._choices_told = 0
         self._marks = manager.undo.enter_context(ExitStack())
         self.asked = manager.policy
         """The policy that the options give for this epoch, whatever a cure has made of it."""
@@ -188,8 +190,9 @@ class PrecisionRun:
     def watch_flags(self, step: int) -> None:
         """Log and tell what the program has done to the flags since the last step."""
         change = self.manager.external_change()
-        if self.manager.has_new_choice:
-            self.manager.set_policy(self.manager.policy)
+        if self.manager.has_new_choice and self._choices_told < _MOST_CHOICES_TOLD:
+            self._choices_told += 1
+            self.manager.accept_choice()
             self._observe(step, "flags", jointly=False)
             self.context.info(f"from step {step} on, {describe_auto(self.manager)}.")
         if change and self.asked.train_only:
@@ -247,8 +250,9 @@ class PrecisionRun:
             in_force = FP32
         elif self.saved.withdrew_tf32 or self._has_withdrawn_alone:
             in_force = without_tf32(policy)
-        if in_force != self.manager.policy or self.manager.has_new_choice:
+        if in_force != self.manager.policy:
             self.manager.set_policy(in_force)
+        self.manager.accept_choice()
         self._set_strict()
 
     def _set_strict(self) -> None:

@@ -271,12 +271,14 @@ class CheckScheduler:
         if message:
             self.handler.announce(message, ranks, may_raise=failure is None)
 
-    def react_to_unexplained_loss(self, number: int, reason: str) -> None:
-        self._unexplained_loss.react(number, reason)
+    def react_to_unexplained_loss(self, kind: str, number: int, reason: str) -> None:
+        self.coverage.has_unexplained_loss = True
+        self._unexplained_loss.react(kind, number, reason)
         self.publish()
 
     def _share_unexplained_loss(self, number: int, ranks: RankGroup) -> None:
         if self._unexplained_loss.share(number, ranks):
+            self.coverage.has_unexplained_loss = True
             self.publish()
 
     def share_divergence(self, step: Step, ranks: RankGroup) -> None:

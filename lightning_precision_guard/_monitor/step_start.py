@@ -132,9 +132,11 @@ def _contents(arguments: Any) -> tuple[list[tuple[Any, Any]], list[Tensor]]:
         elif len(queue) > _MOST_PARTS or isinstance(value, (int, float, str, nn.Module, type)):
             continue
         elif issubclass(type(value), (tuple, list)):
+            # A subclass's own methods are not called, as they may work otherwise.
+            items = list.copy(value) if isinstance(value, list) else list(tuple.__iter__(value))
             if isinstance(value, list):
-                containers.append((value, list.copy(value)))
-            queue += value[:_MOST_PARTS]
+                containers.append((value, items))
+            queue += items[:_MOST_PARTS]
         elif issubclass(type(value), dict) or _is_batch_object(value):
             entries = value if issubclass(type(value), dict) else vars(value)
             base: Any = OrderedDict if isinstance(entries, OrderedDict) else dict

@@ -15,11 +15,11 @@ class UnexplainedLoss:
         self._unshared: str | None = None
         """The warning that this rank has yet to pass to the others."""
 
-    def react(self, step: int, reason: str) -> None:
-        """React on this rank. ``reason`` says why the cause is not known."""
+    def react(self, kind: str, step: int, reason: str) -> None:
+        """React on this rank. ``kind`` is "loss" or "gradient", and ``reason`` says why the cause is not known."""
         run, ranks = self._run, self._run.context.ranks
         where = f"at step {step} on rank {ranks.rank}" if ranks.world_size > 1 else f"at step {step}"
-        text = f"the loss {where} is not finite. Precision may be the cause, but {reason}. {DROPPED}"
+        text = f"the {kind} {where} is not finite. Precision may be the cause, but {reason}. {DROPPED}"
         if not ranks.is_distributed:
             self._withdraw_and_warn(text, step)
             return

@@ -270,6 +270,8 @@ _STUBS: list[tuple[Any, str, Callable[..., Any]]] = [
     (threading.Thread, "start", _start_thread),
     (threading.Thread, "join", _wait),
     (time, "sleep", _wait),
+    (torch.futures.Future, "wait", _wait),
+    (torch.futures, "wait_all", _wait),
     (asyncio.BaseEventLoop, "call_soon_threadsafe", _call_in_loop),
 ]
 PATCHES = [

@@ -18,7 +18,10 @@ ERRORS = ("loss error", "gradient error", "metric error")
 EMULATED = "TF32 was emulated, so these figures approximate what a GPU computes."
 # The entries of `report.unchecked` that mean that training itself was not compared.
 UNCHECKED_LOSS = "the training loss"
-UNWATCHED_LOSS = "the training loss that the loop computes outside guard.watch"
+UNWATCHED_LOSS = "the loop's training loss, which no function under guard.watch returns"
+UNCHECKED_LATE_LOSS = "the training loss of the later steps, whose checks were skipped"
+UNEXPLAINED_LOSS = "a training loss that was not finite"
+_LOSS_GAPS = {UNCHECKED_LOSS, UNWATCHED_LOSS, UNCHECKED_LATE_LOSS, UNEXPLAINED_LOSS}
 
 _NOTHING = "-"
 _HARMLESS = "harmless rounding"  # Version 1 recorded no reasons.
@@ -62,7 +65,7 @@ class Line(NamedTuple):
 
 def lacks_loss_check(report: Report) -> bool:
     """Return whether some training ran in reduced precision, and its loss was never compared with FP32."""
-    return UNCHECKED_LOSS in report.unchecked or UNWATCHED_LOSS in report.unchecked
+    return not _LOSS_GAPS.isdisjoint(report.unchecked)
 
 
 def passes(report: Report) -> bool:

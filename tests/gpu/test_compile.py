@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from lightning_precision_guard import Policy, PrecisionGuard, precision_policy
+from lightning_precision_guard import Policy, precision_policy
 from tests.gpu.training import (
     RIGHT,
     WRONG,
@@ -21,6 +21,7 @@ from tests.gpu.training import (
     assert_same_bits,
     fit,
 )
+from tests.helpers import tf32_guard
 
 pytestmark = pytest.mark.gpu
 needs_triton = pytest.mark.real_gpu("Inductor's Triton kernels")
@@ -51,8 +52,8 @@ def fresh_compiler():
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_checks_compile_nothing_and_change_no_bit(compile_model, precision):
     """The second run reuses the first one's kernels, so autotuning cannot tell them apart."""
-    off = fit(Healthy, PrecisionGuard(shadow=False), prepare=compile_model, precision=precision)
-    graphs, guard = counters["stats"]["unique_graphs"], PrecisionGuard()
+    off = fit(Healthy, tf32_guard(shadow=False), prepare=compile_model, precision=precision)
+    graphs, guard = counters["stats"]["unique_graphs"], tf32_guard()
     on = fit(Healthy, guard, prepare=compile_model, precision=precision)
     assert counters["stats"]["unique_graphs"] == graphs > 0
     assert not counters["inductor"]["cudagraph_skips"]
@@ -62,7 +63,7 @@ def test_checks_compile_nothing_and_change_no_bit(compile_model, precision):
 
 @each_backend
 def test_a_fault_is_named(compile_model):
-    guard = PrecisionGuard()
+    guard = tf32_guard()
     run = fit(FragileFunction, guard, prepare=compile_model)
     assert_named(run, guard.report, FragileFunction.culprit)
     assert min(run.loss_errors) > WRONG
@@ -70,7 +71,7 @@ def test_a_fault_is_named(compile_model):
 
 @each_backend
 def test_a_marked_module_is_silent_and_right(compile_model):
-    guard = PrecisionGuard(strict_modules=[FragileModule.culprit])
+    guard = tf32_guard(strict_modules=[FragileModule.culprit])
     run = fit(FragileModule, guard, prepare=compile_model)
     assert_checked_and_silent(run, guard.report)
     assert max(run.loss_errors) < RIGHT
@@ -85,8 +86,8 @@ def test_a_marked_module_is_silent_and_right(compile_model):
     ids=["matmul", "cudnn flag alone"],
 )
 def test_a_reaction_reaches_code_that_was_compiled_under_tf32(compile_model, model, policy, reaction):
-    assert min(fit(model, PrecisionGuard(policy, shadow=False), prepare=compile_model).loss_errors) > WRONG
-    guard = PrecisionGuard(policy, on_divergence=reaction)
+    assert min(fit(model, tf32_guard(policy, shadow=False), prepare=compile_model).loss_errors) > WRONG
+    guard = tf32_guard(policy, on_divergence=reaction)
     assert_cured(fit(model, guard, prepare=compile_model), guard.report, reaction)
 
 
@@ -103,8 +104,8 @@ def test_a_reaction_reaches_graphs_that_keep_their_precision():
         return run
 
     policy, compile_model = Policy(matmul="fp32", conv="tf32"), partial(torch.compile, backend=backend)
-    fit(FragileConvolution, PrecisionGuard(policy, shadow=False), prepare=compile_model)
-    guard = PrecisionGuard(policy, on_divergence="fallback")
+    fit(FragileConvolution, tf32_guard(policy, shadow=False), prepare=compile_model)
+    guard = tf32_guard(policy, on_divergence="fallback")
     assert_cured(fit(FragileConvolution, guard, prepare=compile_model), guard.report, "fallback")
 
 
@@ -136,7 +137,7 @@ class Inference(L.Callback):
 
 @with_and_without_graph
 def test_a_graph_captured_before_checks_still_reads_the_trained_weights(captures):
-    guard = PrecisionGuard()
+    guard = tf32_guard()
     assert_checked_and_silent(fit(Healthy, guard, Inference(captures)), guard.report)
 
 
@@ -148,5 +149,5 @@ def test_checks_do_not_change_the_training_of_a_graphed_callable(captures):
             if captures:
                 torch.cuda.make_graphed_callables(self.net, (sample,))
 
-    off, on = (fit(Graphed, PrecisionGuard(shadow=shadow)) for shadow in (False, True))
+    off, on = (fit(Graphed, tf32_guard(shadow=shadow)) for shadow in (False, True))
     assert_same_bits(on.state, off.state)

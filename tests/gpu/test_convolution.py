@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_precision_guard import Policy, PrecisionGuard, precision_policy, strict_fp32
+from lightning_precision_guard import Policy, precision_policy, strict_fp32
 from tests.gpu.training import (
     RIGHT,
     WIDTH,
@@ -19,6 +19,7 @@ from tests.gpu.training import (
     assert_same_bits,
     fit,
 )
+from tests.helpers import tf32_guard
 
 pytestmark = pytest.mark.gpu
 
@@ -64,17 +65,17 @@ def test_a_strict_convolution_does_not_reuse_the_tf32_plan(kind, cudnn_benchmark
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
 def test_checks_are_silent_and_change_no_bit(layout, precision, cudnn_benchmark, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    guard = PrecisionGuard()
+    guard = tf32_guard()
     off, on = (
         fit(Convolutional, one, prepare=lambda model: model.to(memory_format=layout), precision=precision)
-        for one in (PrecisionGuard(shadow=False), guard)
+        for one in (tf32_guard(shadow=False), guard)
     )
     assert_checked_and_silent(on, guard.report)
     assert_same_bits(on.state, off.state)
 
 
 def test_a_fault_under_torchs_default_flags_is_named():
-    guard = PrecisionGuard("inherit")
+    guard = tf32_guard("inherit")
     run = fit(FragileConvolution, guard)
     assert_named(run, guard.report, FragileConvolution.culprit)
     assert min(run.loss_errors) > WRONG
@@ -82,12 +83,12 @@ def test_a_fault_under_torchs_default_flags_is_named():
 
 @pytest.mark.parametrize("reaction", ["pin", "fallback"])
 def test_a_fault_is_cured(reaction):
-    guard = PrecisionGuard(on_divergence=reaction)
+    guard = tf32_guard(on_divergence=reaction)
     assert_cured(fit(FragileConvolution, guard), guard.report, reaction)
 
 
 def test_a_policy_can_keep_only_convolutions_in_fp32():
-    guard = PrecisionGuard(Policy(matmul="tf32", conv="fp32"))
+    guard = tf32_guard(Policy(matmul="tf32", conv="fp32"))
     run = fit(FragileConvolution, guard)
     assert_checked_and_silent(run, guard.report)
     assert max(run.loss_errors) < RIGHT

@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 import torch
 
-from lightning_precision_guard import PrecisionGuardPlugin, precision_state
+from lightning_precision_guard import precision_state
 from tests.gpu.training import (
     RIGHT,
     WRONG,
@@ -17,6 +17,7 @@ from tests.gpu.training import (
     assert_same_bits,
     fabric_loop,
 )
+from tests.helpers import tf32_plugin
 
 pytestmark = pytest.mark.gpu
 either_format = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -25,16 +26,16 @@ either_format = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("watch", [True, False], ids=["watched", "module alone"])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed", "bf16-true"])
 def test_checks_are_silent_and_change_no_bit(precision, watch):
-    guard = PrecisionGuardPlugin(precision=precision)
+    guard = tf32_plugin(precision=precision)
     on = fabric_loop(Stateful, guard, watch=watch)
-    off = fabric_loop(Stateful, PrecisionGuardPlugin(precision=precision, shadow=False), watch=watch)
+    off = fabric_loop(Stateful, tf32_plugin(precision=precision, shadow=False), watch=watch)
     assert_checked_and_silent(on, guard.report)
     assert_same_bits(on.state, off.state)
 
 
 @either_format
 def test_a_fault_is_named(precision):
-    guard = PrecisionGuardPlugin(precision=precision)
+    guard = tf32_plugin(precision=precision)
     run = fabric_loop(FragileFunction, guard)
     assert_named(run, guard.report, FragileFunction.culprit)
     assert min(run.loss_errors) > WRONG
@@ -42,7 +43,7 @@ def test_a_fault_is_named(precision):
 
 @either_format
 def test_a_marked_module_is_silent_and_right(precision):
-    guard = PrecisionGuardPlugin(precision=precision, strict_modules=[FragileModule.culprit])
+    guard = tf32_plugin(precision=precision, strict_modules=[FragileModule.culprit])
     run = fabric_loop(FragileModule, guard)
     assert_checked_and_silent(run, guard.report)
     assert max(run.loss_errors) < RIGHT
@@ -52,12 +53,12 @@ def test_a_marked_module_is_silent_and_right(precision):
 @pytest.mark.parametrize("reaction", ["pin", "fallback"])
 @pytest.mark.parametrize("model", [FragileFunction, FragileModule])
 def test_a_fault_is_cured(model, reaction, precision):
-    guard = PrecisionGuardPlugin(precision=precision, on_divergence=reaction)
+    guard = tf32_plugin(precision=precision, on_divergence=reaction)
     assert_cured(fabric_loop(model, guard), guard.report, reaction)
 
 
 def test_the_device_rounds_inside_the_block_and_not_after_it():
-    with PrecisionGuardPlugin() as guard:
+    with tf32_plugin() as guard:
         L.Fabric(accelerator="cuda", devices=1, plugins=[guard]).setup(torch.nn.Linear(8, 8))
         assert guard.report.state.device == "cuda:0"
         assert precision_state("cuda").measured["matmul"]

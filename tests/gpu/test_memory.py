@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_precision_guard import PrecisionGuard, in_shadow, keep_writes
+from lightning_precision_guard import in_shadow, keep_writes
 from tests.cuda_stand_in import fail_allocation, is_active
 from tests.gpu import training
 from tests.gpu.training import WIDTH, assert_same_bits, fit
+from tests.helpers import tf32_guard
 
 pytestmark = pytest.mark.gpu
 MB = 2**20
@@ -55,7 +56,7 @@ class Room(L.Callback):
 
 
 def test_a_row_of_a_large_buffer_needs_room_for_that_row_only():
-    fit(lambda: Banked(32 * MB), guard := PrecisionGuard(), Room(64 * MB))
+    fit(lambda: Banked(32 * MB), guard := tf32_guard(), Room(64 * MB))
     assert (len(guard.report.checks), guard.report.skipped) == (4, [])
 
 
@@ -69,8 +70,8 @@ def test_a_buffer_whose_copy_does_not_fit_is_a_skip():
     def run(guard):
         return fit(lambda: Decaying(32 * MB), guard, Room(64 * MB)).state
 
-    guard = PrecisionGuard()
-    assert_same_bits(run(guard), run(PrecisionGuard(shadow=False)))
+    guard = tf32_guard()
+    assert_same_bits(run(guard), run(tf32_guard(shadow=False)))
     assert [check.step for check in guard.report.checks] == [0]
     assert ["out of memory" in reason for reason in guard.report.skipped] == [True]
 
@@ -95,10 +96,10 @@ def test_any_allocation_of_a_check_or_a_search_may_fail(make, stride):
                 armed.close()
             return super().training_step(batch)
 
-    expected, armed, fired = fit(make, PrecisionGuard(shadow=False), max_steps=1).state, ExitStack(), []
+    expected, armed, fired = fit(make, tf32_guard(shadow=False), max_steps=1).state, ExitStack(), []
     for number in range(1, 10**4, stride):  # noqa: B007  The module reads it.
         with armed:
-            assert_same_bits(fit(Failing, guard := PrecisionGuard(), max_steps=1).state, expected)
+            assert_same_bits(fit(Failing, guard := tf32_guard(), max_steps=1).state, expected)
         assert guard.report.checks or guard.report.skipped
         if not fired[-1]:
             break
@@ -124,7 +125,7 @@ def test_a_reference_that_does_not_fit_takes_a_part_of_the_batch_and_remembers_i
                     sizes.append(len(batch[0]))
             return super().training_step(batch)
 
-    guard = PrecisionGuard()
+    guard = tf32_guard()
     run = fit(Counting, guard, Room(90 * SCALE * MB), precision="bf16-mixed")
     shares = [check.batch_share for check in guard.report.checks]
     assert (run.warnings, len(shares), shares[0]) == ([], 4, 1)
@@ -145,7 +146,7 @@ def test_a_check_gives_its_memory_back_to_the_device():
                 reserved.append(torch.cuda.memory_reserved())
             return super().training_step(batch)
 
-    fit(Watching, guard := PrecisionGuard(), max_steps=2)
+    fit(Watching, guard := tf32_guard(), max_steps=2)
     assert len(guard.report.checks) == 2
     activation = 32 * SCALE * MB
     assert reserved[3] - reserved[2] < 0.75 * activation  # The first step makes cuBLAS's workspace.

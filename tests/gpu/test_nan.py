@@ -7,7 +7,7 @@ import torch
 from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard, PrecisionGuardPlugin
 from tests.cuda_stand_in import waits
 from tests.gpu import training
-from tests.helpers import guard_warnings, make_trainer
+from tests.helpers import guard_warnings, make_trainer, tf32_guard
 
 pytestmark = pytest.mark.gpu
 
@@ -60,7 +60,7 @@ def test_raise_comes_before_the_weights_change():
 
 @pytest.mark.parametrize("batches", [4, 6])
 def test_in_a_test_run_also_on_its_last_batch(batches):
-    model, guard = type("Tested", (Late,), {"test_step": Late.training_step})(), PrecisionGuard()
+    model, guard = type("Tested", (Late,), {"test_step": Late.training_step})(), tf32_guard()
     with guard_warnings() as told:
         make_trainer(guard, accelerator="cuda", devices=1).test(model, training.batches(model, batches))
     assert_explained(told, guard.report)

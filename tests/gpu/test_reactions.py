@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard, precision_state
+from lightning_precision_guard import PrecisionDivergenceError, precision_state
 from tests.gpu.training import (
     RIGHT,
     WRONG,
@@ -15,6 +15,7 @@ from tests.gpu.training import (
     assert_same_bits,
     fit,
 )
+from tests.helpers import tf32_guard
 
 pytestmark = pytest.mark.gpu
 each_precision = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
@@ -26,17 +27,17 @@ def probe_at_the_end(states):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_warn_names_the_culprit_and_changes_nothing(precision):
-    guard = PrecisionGuard()
+    guard = tf32_guard()
     run = fit(FragileFunction, guard, precision=precision)
     assert_named(run, guard.report, FragileFunction.culprit)
     assert min(run.loss_errors) > WRONG
-    assert_same_bits(run.state, fit(FragileFunction, PrecisionGuard(shadow=False), precision=precision).state)
+    assert_same_bits(run.state, fit(FragileFunction, tf32_guard(shadow=False), precision=precision).state)
 
 
 @each_precision
 @pytest.mark.parametrize("model", [FragileFunction, FragileModule])
 def test_pin_cures_the_loss_and_leaves_the_rest_reduced(model, precision):
-    guard, states = PrecisionGuard(on_divergence="pin"), []
+    guard, states = tf32_guard(on_divergence="pin"), []
     run = fit(model, guard, probe_at_the_end(states), precision=precision)
     assert_named(run, guard.report, model.culprit)
     assert_cured(run, guard.report, "pin")
@@ -47,7 +48,7 @@ def test_pin_cures_the_loss_and_leaves_the_rest_reduced(model, precision):
 
 @each_precision
 def test_fallback_cures_the_loss_and_ends_all_rounding(precision):
-    guard, states = PrecisionGuard(on_divergence="fallback"), []
+    guard, states = tf32_guard(on_divergence="fallback"), []
     run = fit(FragileFunction, guard, probe_at_the_end(states), precision=precision)
     assert_named(run, guard.report, FragileFunction.culprit)
     assert_cured(run, guard.report, "fallback")
@@ -57,14 +58,14 @@ def test_fallback_cures_the_loss_and_ends_all_rounding(precision):
 def test_raise_ends_the_run_and_gives_the_flags_back():
     before = torch.backends.cuda.matmul.allow_tf32
     with pytest.raises(PrecisionDivergenceError, match=FragileFunction.culprit):
-        fit(FragileFunction, PrecisionGuard(on_divergence="raise"))
+        fit(FragileFunction, tf32_guard(on_divergence="raise"))
     assert torch.backends.cuda.matmul.allow_tf32 == before
 
 
 @pytest.mark.parametrize("reaction", ["pin", "fallback"])
 def test_a_resumed_run_is_cured_from_its_first_step(reaction):
     save = LambdaCallback(on_train_end=lambda trainer, module: trainer.save_checkpoint("last.ckpt"))
-    fit(FragileModule, PrecisionGuard(on_divergence=reaction), save)
-    run = fit(FragileModule, PrecisionGuard(on_divergence=reaction), ckpt_path="last.ckpt", max_epochs=2)
+    fit(FragileModule, tf32_guard(on_divergence=reaction), save)
+    run = fit(FragileModule, tf32_guard(on_divergence=reaction), ckpt_path="last.ckpt", max_epochs=2)
     assert run.warnings == []
     assert max(run.loss_errors) < RIGHT

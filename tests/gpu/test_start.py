@@ -63,7 +63,7 @@ def test_a_trainer_starts_without_any_warning():
             assert measured.keys() == {"matmul", "conv", "rnn"}, measured
             assert measured["matmul"], measured  # cuDNN is free to choose kernels without TF32.
     """)
-    assert "policy 'tf32'" in output
+    assert "policy 'auto'" in output
     assert "on cuda:0" in output
 
 

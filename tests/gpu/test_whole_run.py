@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from lightning_precision_guard import PrecisionGuard
-from tests.helpers import Healthy, fit, guard_warnings, loader, make_trainer
+from tests.helpers import Healthy, fit, guard_warnings, loader, make_trainer, tf32_guard
 from tests.trainer.test_half_state import FineBatch, FineBuffer, Gain
 
 pytestmark = pytest.mark.gpu
@@ -47,15 +46,15 @@ class Optimized(Healthy):
 )
 def test_the_fault_is_told_and_the_run_is_unchanged(model, options, words):
     on, off = model(), model()
-    (warning,) = fit(on, PrecisionGuard(), **ON_GPU, **options)
-    fit(off, PrecisionGuard(shadow=False), **ON_GPU, **options)
+    (warning,) = fit(on, tf32_guard(), **ON_GPU, **options)
+    fit(off, tf32_guard(shadow=False), **ON_GPU, **options)
     assert words in str(warning)
     assert all(map(torch.equal, on.parameters(), off.parameters()))
 
 
 @pytest.mark.parametrize("model", [Moving, Optimized])
 def test_tf32_for_training_alone_leaves_nothing_to_tell(model):
-    assert fit(model(), guard := PrecisionGuard("tf32-train"), validate=True, **ON_GPU) == []
+    assert fit(model(), guard := tf32_guard("tf32-train"), validate=True, **ON_GPU) == []
     assert {check.stage for check in guard.report.checks} == {"train"}
 
 
@@ -65,5 +64,5 @@ def test_a_prediction_is_checked():
             return rounded(self(batch[0]), 30007)
 
     with guard_warnings() as told:
-        make_trainer(PrecisionGuard(), **ON_GPU).predict(Wide(), loader())
+        make_trainer(tf32_guard(), **ON_GPU).predict(Wide(), loader())
     assert ["prediction under TF32" in str(warning) for warning in told] == [True]

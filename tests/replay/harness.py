@@ -12,11 +12,10 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_precision_guard import PrecisionGuard
 from lightning_precision_guard._replay.replayer import Replayer
 from lightning_precision_guard._replay.step import Step
 from lightning_precision_guard._utils.distributed import RankGroup
-from tests.helpers import Healthy, guard_warnings, loader, make_trainer, variance_by_moments
+from tests.helpers import Healthy, guard_warnings, loader, make_trainer, tf32_guard, variance_by_moments
 
 STEPS = 3
 
@@ -99,7 +98,7 @@ def run(make_module, *, shadow, fragile=False, datamodule=None, callbacks=list, 
     module, logger = make_module(), ListLogger()
     module.fragile = fragile
     L.seed_everything(0, verbose=False)
-    guard = PrecisionGuard(shadow=shadow, check_every_n_steps=1, emulate="precision" not in options)
+    guard = tf32_guard(shadow=shadow, check_every_n_steps=1, emulate="precision" not in options)
     if options.get("plugins"):
         del options["precision"]
         options["plugins"] = options["plugins"]()

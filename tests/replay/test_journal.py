@@ -16,7 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_precision_guard import keep_writes
-from lightning_precision_guard._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant, leading_part
+from lightning_precision_guard._replay.splitting import leading_samples
+from lightning_precision_guard._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant
 from lightning_precision_guard._utils.errors import UnsafeToReplay
 from tests.replay.harness import frozen, replayer
 
@@ -259,5 +260,5 @@ def test_an_open_file_is_not_written_and_not_read(tmp_path):
 
 def test_a_part_of_the_batch_keeps_what_is_not_per_sample():
     batch = {"x": RECORDS[3](torch.ones(8, 2), Pair(torch.ones(8), torch.ones(3))), "names": ["a"] * 8}
-    part = leading_part(batch, 8, 2, id)
+    part = leading_samples(batch, 1 / 4, id)
     assert [len(leaf) for leaf in (part["x"].first, *part["x"].second, part["names"])] == [2, 2, 3, 2]

@@ -258,7 +258,7 @@ def test_check_fails_for_a_fabric_loop_that_computes_its_own_loss(run):
     code, _, summary, _ = run(script, *PREFLIGHT, "--check")
     assert code == 1
     assert "no divergence" not in summary.lower()
-    assert "unchecked: the training loss that the loop computes" in summary
+    assert "unchecked: the loop's training loss" in summary
 
 
 def test_the_summary_of_a_sweep_names_the_fits_that_diverged(run):

@@ -128,7 +128,27 @@ def test_a_block_that_puts_the_flags_back_is_no_choice(block):
     assert model.seen == training_with(BOTH)
 
 
-@pytest.mark.parametrize("block", [lambda: precision_policy("fp32"), strict_fp32])
+def saves_and_restores():
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    torch.set_float32_matmul_precision(before)
+
+
+@pytest.mark.parametrize("hook", ["on_validation_start", "in_step"])
+def test_nor_is_a_function_that_does(hook, caplog):
+    with caplog.at_level("INFO"):
+        fit(model := Witness(**{hook: saves_and_restores}), PrecisionGuard(), validate=True, max_epochs=2)
+    assert model.seen == training_with(BOTH)
+    assert "from step" not in caplog.text
+
+
+@contextmanager
+def without_tf32():
+    with exact_matmuls(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.parametrize("block", [lambda: precision_policy("fp32"), strict_fp32, without_tf32])
 def test_a_strict_block_around_the_step_and_backward_holds(block):
     with PrecisionGuardPlugin() as guard:
         fabric = loops.make_fabric(guard)

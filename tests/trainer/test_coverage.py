@@ -8,7 +8,7 @@ from tests.fabric import loops
 from tests.helpers import Healthy, batch, fit, guard_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
-UNWATCHED = "the training loss that the loop computes outside guard.watch"
+UNWATCHED = "the loop's training loss, which no function under guard.watch returns"
 
 
 @pytest.fixture
@@ -54,6 +54,16 @@ def test_a_later_check_closes_the_gap(closing_line):
     assert closing_line().endswith("Skipped: 1 check.")
 
 
+def test_an_early_check_does_not_vouch_for_the_rest(closing_line):
+    class Later(Reads):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) if batch_idx else self.loss(*batch)
+
+    fit(Later("train"), PrecisionGuard(emulate=True))
+    assert "no divergence" not in closing_line()
+    assert "unchecked: the training loss of the later steps" in closing_line()
+
+
 @pytest.mark.parametrize(("emulate", "unchecked"), [(True, ["the training loss"]), (False, [])])
 def test_without_the_shadow_only_training_that_rounds_is_unchecked(emulate, unchecked):
     fit(Healthy(), guard := PrecisionGuard(emulate=emulate, shadow=False))
@@ -81,6 +91,10 @@ def one_of_two_watched(guard, fabric, model):
     fabric.backward(loops.healthy_loss(model, *batch()))
 
 
+def one_term_watched(guard, fabric, model):
+    fabric.backward(guard.watch(loops.healthy_loss)(model, *batch()) + loops.healthy_loss(model, *batch()))
+
+
 def past_fabric(guard, fabric, model):
     loops.healthy_loss(model, *batch()).backward()
 
@@ -95,6 +109,7 @@ def past_the_wrapper(guard, fabric, model):
         (watched_and_scaled, []),
         (only_the_criterion_watched, []),
         (one_of_two_watched, [UNWATCHED]),
+        (one_term_watched, [UNWATCHED]),
         (past_fabric, ["the training loss"]),
         (past_the_wrapper, [UNWATCHED]),
     ],

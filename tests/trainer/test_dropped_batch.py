@@ -72,6 +72,34 @@ class ByChance(Late):
         return self.loss(x / 100, y) + nan_if_rounded(self(x / 100), is_fresh and is_unlucky).mean()
 
 
+class Recurrent(Late):
+    """It carries a hidden state, a running mean and a large queue, and the NaN reaches them all."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.mean_loss = None, 1.0
+        self.register_buffer("queue", torch.zeros(2**16, 8))
+
+    def training_step(self, batch, batch_idx):
+        output = self(batch[0]) + (0 if self.hidden is None else 0.1 * self.hidden[0]) + self.queue.mean()
+        output = output + nan_if_rounded(output, batch_idx >= 3)
+        self.hidden, self.queue[:16] = (output.detach(), None), output.detach()
+        return (output - batch[1]).square().mean() / self.mean_loss
+
+    def on_train_batch_end(self, outputs, *args):
+        self.mean_loss = 0.9 * self.mean_loss + 0.1 * outputs["loss"].item()
+
+
+class PlainBackward(ByHand):
+    def manual_backward(self, loss):
+        loss.backward()
+
+
+class SeededBackward(ByHand):
+    def manual_backward(self, loss):
+        super().manual_backward(loss.expand(2), gradient=torch.ones(2))
+
+
 class LineSearch(Late):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters(), max_iter=2, line_search_fn="strong_wolfe")
@@ -87,13 +115,55 @@ def guarded(model, reaction, steps=8, **options):
 
 
 @curing
-@pytest.mark.parametrize("make", [Late, ByHand, Normalised, Recomputed, ByChance, LineSearch])
+@pytest.mark.parametrize(
+    "make", [Late, ByHand, Normalised, Recomputed, ByChance, Recurrent, PlainBackward, SeededBackward, LineSearch]
+)
 def test_the_run_goes_on_with_finite_weights(make, reaction):
     [told] = guarded(model := make(), reaction)
     assert is_finite(model)
     assert "differs from FP32 at step 3" in told
     assert "in nan_if_rounded" in told
     assert "The batch is left out of the update." in told
+
+
+def test_other_losses_that_were_not_finite_do_not_use_the_protection_up():
+    class Scored(Late):
+        def validation_step(self, batch, batch_idx):
+            return self.loss(*batch) * torch.nan
+
+    guarded(model := Scored(), "auto", validate=True, val_check_interval=1)
+    assert is_finite(model)
+
+
+@curing
+@pytest.mark.parametrize("first", [2, 3])
+def test_a_step_that_skips_its_own_nan_does_not_lose_its_batches(reaction, first):
+    class Skips(Late):
+        skipped = 0
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx + 3 - first)
+            self.skipped += not loss.isfinite()
+            return loss if loss.isfinite() else None
+
+    [told] = guarded(model := Skips(), reaction)
+    assert "in nan_if_rounded" in told
+    assert model.skipped == (first == 3)  # Step 2 is checked before it is taken.
+
+
+def test_odd_batches_and_buffers_do_no_harm():
+    class Columns(list):
+        def __getitem__(self, index):
+            return super().__getitem__(int(index))
+
+    class Odd(Late):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return Columns(batch)
+
+    model = Odd()
+    model.register_buffer("codes", torch.zeros(4, dtype=torch.float8_e4m3fn), persistent=False)
+    assert len(guarded(model, "auto")) == 1
+    assert is_finite(model)
 
 
 def test_warn_keeps_the_run_as_it_is():
@@ -156,7 +226,7 @@ class Network(nn.Module):
 
 
 @curing
-@pytest.mark.parametrize("watched", ["loss", "scaled loss", "step", "nothing"])
+@pytest.mark.parametrize("watched", ["loss", "scaled loss", "step", "nothing", "plain backward"])
 def test_under_fabric(reaction, watched):
     def loss_of(x, y, is_fragile):
         return (model(x, is_fragile) - y).square().mean()
@@ -164,8 +234,11 @@ def test_under_fabric(reaction, watched):
     def step(*inputs):
         optimizer.zero_grad()
         loss = guard.watch(loss_of)(*inputs) if "loss" in watched else loss_of(*inputs)
-        fabric.backward(loss / 2 if watched == "scaled loss" else loss)
-        fabric.clip_gradients(model, optimizer, max_norm=1)
+        if watched == "plain backward":
+            loss.backward()
+        else:
+            fabric.backward(loss / 2 if watched == "scaled loss" else loss)
+            fabric.clip_gradients(model, optimizer, max_norm=1)
         optimizer.step()
         return loss
 

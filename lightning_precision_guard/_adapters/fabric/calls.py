@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from ..._replay.recording import loss_in
 from ..._replay.step import Step
 from ..._strict import strict_state
 from ..._strict.region import call_strictly
-from ..._utils.torch_private import current_backward_id, dispatch_modes, graph_nodes, is_tracing, is_transformed
+from ..._utils.torch_private import current_backward_id, dispatch_modes, is_tracing, is_transformed
 from .. import common
 from .registry import SetupRegistry
 from .step_counter import StepCounter
@@ -63,11 +62,18 @@ def _is_recorded() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _is_watched(loss: Any) -> bool:
-    """Return whether a loss is that of a watched function, or was made from one."""
-    if not isinstance(loss, torch.Tensor):
-        return False
-    return any(_WATCHED in node.metadata for node in islice(graph_nodes([loss]), _NEAREST_NODES))
+def _is_watched(node: Any) -> bool:
+    return node is not None and _WATCHED in node.metadata
+
+
+def _is_made_of_watched_losses(loss: Any) -> bool:
+    """Return whether every path from a loss to the weights leads through the loss of a watched function."""
+    pending = [getattr(loss, "grad_fn", None)]
+    for node in pending:
+        if node is None or hasattr(node, "variable") or len(pending) > _NEAREST_NODES:
+            return False
+        pending += [child for child, _ in node.next_functions if child is not None and not _is_watched(child)]
+    return True
 
 
 class CallChecker:
@@ -133,8 +139,10 @@ class CallChecker:
         if _thread.real_step:
             _thread.has_run_backward = True
             self._monitor.watch_loss(loss, _thread.real_step, self.counter.step)
-        elif not (_thread.in_watched_call or _is_watched(loss)):
-            self._monitor.watch_unwatched_loss(loss, self.counter.step, self._has_used_autocast)
+        elif not _thread.in_watched_call and not _is_watched(getattr(loss, "grad_fn", None)):
+            if not _is_made_of_watched_losses(loss):
+                self._monitor.note_unwatched_loss(self._has_used_autocast)
+            self._monitor.watch_loops_loss(loss, self.counter.step, self._has_used_autocast)
 
     @torch.compiler.disable
     def stop_at_limit(self) -> None:
@@ -149,12 +157,18 @@ class CallChecker:
     @torch.compiler.disable
     def before_update(self, optimizer: Any, has_gradients: bool) -> None:
         self.settle()
+        precision = self.fabric.strategy.precision
+        scaler = getattr(precision, "scaler", None)
+        if has_gradients and scaler is None:  # A scaler itself skips a gradient that is not finite.
+            self.registry.optimizers.add(optimizer)
+            self._monitor.before_update(_thread.real_step, self.counter.step, self._has_used_autocast)
+            _thread.has_run_backward = True
         if (beside := self._monitor.beside) and has_gradients and not _is_recorded():
-            precision, optimizers = self.fabric.strategy.precision, {optimizer, *self.registry.optimizers}
+            optimizers = {optimizer, *self.registry.optimizers}
             describe = partial(
                 common.describe_step, self.fabric, precision, self._monitor.run, (), number=self.counter.step
             )
-            beside.before_update(optimizer, optimizers, getattr(precision, "scaler", None), self.counter.step, describe)
+            beside.before_update(optimizer, optimizers, scaler, self.counter.step, describe)
 
     @torch.compiler.disable
     def _explain(self, failure: Exception) -> None:

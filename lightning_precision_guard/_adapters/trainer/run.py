@@ -42,7 +42,7 @@ class TrainerRun:
         # Kept here, as each of the Trainer's properties would cost every step some Python calls.
         self._number, self._optimizers, self._scaler = 0, list[Any](), None
         self._has_run_backward = False
-        """Whether the step has called ``manual_backward``, where its loss was looked at."""
+        """Whether a manual step has run a backward pass, so that it is too late to look at what it returns."""
         self._started: set[str] = set()
         """The loaders that have given a batch in this loop."""
         self.in_flight: RealStep | None = None
@@ -126,8 +126,12 @@ class TrainerRun:
         if is_dynamo_compiling():
             outside_dynamo(self.before_update, optimizer)
             return
-        self._monitor.settle()
+        if self.in_flight and self._scaler is None:
+            self._monitor.before_update(self.in_flight, self._number, is_half=False)
+        else:  # A scaler itself skips a gradient that is not finite, and the Tuner's steps are not watched.
+            self._monitor.settle()
         self._monitor.note_update()
+        self._has_run_backward = self.is_manual
         if beside := self._monitor.beside:
             beside.before_update(optimizer, self._optimizers, self._scaler, self._number, self._describe_work)
 
@@ -213,7 +217,9 @@ class TrainerRun:
         if self._switches_flags:
             attempt = partial(monitor.run.call_with_flags, stage, attempt)
         result = monitor.take(attempt, args, self.in_flight)
-        if self.in_flight and not self._has_run_backward:
+        if self.in_flight and result is None and stage == "train" and not self.is_manual:
+            monitor.watch_skipped_batch(self.in_flight)
+        elif self.in_flight and not self._has_run_backward:
             monitor.watch_loss(result, self.in_flight, self._number)
         return result
 

@@ -1,0 +1,53 @@
+"""Works out from a program's calls of torch's setters which switches it wants off.
+
+A guard holds the flags in FP32 between its steps, so such a call may change nothing that could be read back.
+"""
+
+from collections.abc import Iterable
+from types import CodeType
+from typing import Literal, NamedTuple
+
+
+class SetterCall(NamedTuple):
+    """One call of a setter by the program."""
+
+    turns_off: dict[str, bool | None]
+    """For each of "matmul" and "conv" that it writes, whether it turns TF32 off. None leaves that to torch."""
+    block_part: Literal["__enter__", "__exit__"] | None
+    """Set if a context manager makes the call."""
+    function: tuple[str, CodeType, int]
+    """The setter's name, and the code and the frame's id of the function that calls it."""
+    position: int
+    """Where in that function's code the call is."""
+
+
+class ProgramChoices:
+    """The switches that a program keeps off, for good or inside a ``with`` block."""
+
+    def __init__(self, turned_off: Iterable[str]) -> None:
+        self.turned_off = set(turned_off)
+        self._before_blocks: dict[str, list[bool]] = {"matmul": [], "conv": []}
+        self._last_calls: dict[str, tuple[SetterCall, bool]] = {}
+
+    def follow(self, call: SetterCall) -> None:
+        for switch in call.turns_off:
+            if self._is_off_after(call, switch):
+                self.turned_off.add(switch)
+            else:
+                self.turned_off.discard(switch)
+
+    def _is_off_after(self, call: SetterCall, switch: str) -> bool:
+        was_off = switch in self.turned_off
+        turns_off = call.turns_off[switch]
+        if call.block_part == "__enter__":
+            self._before_blocks[switch].append(was_off)
+        elif call.block_part == "__exit__" and self._before_blocks[switch]:
+            return self._before_blocks[switch].pop()
+        elif last := self._last_calls.pop(switch, None):
+            earlier, was_off_earlier = last
+            # Code that saves a flag, turns it off and writes it back has saved the guard's FP32, and not a choice.
+            if turns_off and earlier.function == call.function and earlier.position != call.position:
+                return was_off_earlier
+        if turns_off and call.block_part is None:
+            self._last_calls[switch] = (call, was_off)
+        return was_off if turns_off is None else turns_off
