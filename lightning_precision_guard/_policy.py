@@ -41,7 +41,10 @@ class Policy:
 
     def __str__(self) -> str:
         names = [name for name, policy in _GUARD_POLICIES.items() if policy == self]
-        return names[0] if names else f"matmul={self.matmul}, conv={self.conv}" + ", in training only" * self.train_only
+        if names:
+            return names[0]
+        text = f"matmul={self.matmul}, conv={self.conv}"
+        return f"{text}, in training only" if self.train_only else text
 
 
 AUTO = Policy("auto", "auto", train_only=True)

@@ -56,7 +56,8 @@ def context_for_owner(owner: Any, precision: Any, modules: list[nn.Module]) -> R
 
 def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any], stage: str, **fields: Any) -> Step:
     """A step under a Trainer or a Fabric, which may be None. ``fields`` has what the two know differently."""
-    modules, scaler = run.context.modules, getattr(precision, "scaler", None)
+    modules = run.context.modules
+    scaler = getattr(precision, "scaler", None)
     is_lbfgs = any("LBFGS" in cls.__name__ for optimizer in optimizers for cls in type(optimizer).__mro__)
     half = fields.pop("half", None) or run.half
     return Step(
@@ -78,7 +79,8 @@ def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any
 def with_uncast(step: Step, casts: CastRecord, batch: Uncast | None = None) -> Step:
     """The step with the buffers, and the entries of its batch, as they were before Lightning cast them."""
     try:
-        caches, uncast = casts.caches(), {**(batch or {}), **casts.buffers()}
+        caches = casts.caches()
+        uncast = {**(batch or {}), **casts.buffers()}
     except Exception as error:  # Such as a lack of memory, which must not end the run.
         log.debug("The buffers could not be compared with their originals.", exc_info=error)
         return step

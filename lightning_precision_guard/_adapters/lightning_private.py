@@ -129,7 +129,8 @@ def is_fabric(value: object) -> bool:
 def install_stock_precision(fabric: Any, precision: str) -> None:
     """Give the Fabric the plugin that ``Fabric(precision=...)`` would have chosen for its device and strategy."""
     connector = fabric._connector
-    connector._precision_instance, connector._precision_input = None, precision
+    connector._precision_instance = None
+    connector._precision_input = precision
     fabric._precision = fabric.strategy.precision = connector.precision = connector._check_and_init_precision()
 
 

@@ -87,12 +87,15 @@ def run_check(
         return CheckResult(None, None, False, [], measurement.replayer.adjustments, is_reduced=False)
     measurement.run(NoiseTests(measurement).run)
 
-    readings, differences, wants_more = measurement.readings, measurement.differences, False
+    readings = measurement.readings
+    differences = measurement.differences
+    wants_more = False
     excess = max((reading.excess for reading in readings.values()), default=0.0)
     is_confirmed = math.isinf(excess) if confirms == "infinite" else excess > 0
     if confirms == "repeated" and readings:
         history.note(differences, readings)
-        trains, is_last = step.stage in UPDATING_STAGES, step.is_final and not step.has_next
+        trains = step.stage in UPDATING_STAGES
+        is_last = step.is_final and not step.has_next
         is_confirmed = any(history.confirms(name, reading, trains, is_last) for name, reading in readings.items())
         wants_more = any(history.wants_more(name, reading, differences[name]) for name, reading in readings.items())
 
@@ -144,7 +147,8 @@ def depends_on_rounded_weights(step: Step, ranks: RankGroup, options: Options) -
     measurement.run(lambda: None)
     with ranks.sync_errors():
         draws = [measurement.errors_of(Variant(torch.float32, MANTISSA_BITS[None], seed)) for seed in range(2)]
-    over, readings = measurement.over_limit, measurement.readings
+    over = measurement.over_limit
+    readings = measurement.readings
     moved = {name: max(errors.get(name, 0) for errors in draws) for name in over}
     return ranks.any(
         "gap", [name for name in over if moved[name] > max(readings[name].tolerance.value, readings[name].error / 10)]

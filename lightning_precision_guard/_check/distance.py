@@ -14,7 +14,8 @@ from .verdict import Difference
 
 def compare(outcome: Outcome, reference: Outcome, weights: Mapping[str, int] = {}) -> dict[str, Difference]:
     """The difference of each value, of the gradient, and of the gradients of ``weights``, given by their keys."""
-    numbers, arrays = {}, {}
+    numbers = {}
+    arrays = {}
     for name, expected in reference.values.items():
         # A step may return None instead of a loss that is not finite, so that its batch is skipped.
         value = outcome.values.get(name, math.nan if name == LOSS else None)
@@ -30,7 +31,8 @@ def compare(outcome: Outcome, reference: Outcome, weights: Mapping[str, int] = {
     floats = iter(_to_host([part for pair in (*numbers.values(), *arrays.values()) for part in pair]))
     differences = {}
     for name in numbers:
-        got, wanted = next(floats), next(floats)
+        got = next(floats)
+        wanted = next(floats)
         differences[name] = Difference(_finite_or_inf(abs(got - wanted)), abs(wanted), got, wanted)
     for name in arrays:
         differences[name] = Difference(_finite_or_inf(next(floats)), next(floats))
@@ -53,13 +55,15 @@ def _finite_or_inf(distance: float) -> float:
 
 
 def _distance_and_size(value: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
-    value, expected = value.to_dense(), expected.to_dense()
+    value = value.to_dense()
+    expected = expected.to_dense()
     if not (expected.is_floating_point() or expected.is_complex()):  # Indices and masks: the share that differs.
         return (value != expected).float().mean(), expected.new_ones((), dtype=torch.float32)
     expected = expected.to(torch.promote_types(expected.dtype, torch.float32))
     # A mask is written as minus infinity, or as the lowest number of whichever type is in use.
     masked = ~expected.isfinite() | (expected.abs() >= torch.finfo(torch.float32).max / 2)
-    difference, expected = (value - expected).masked_fill_(masked, 0), expected.masked_fill(masked, 0)
+    difference = (value - expected).masked_fill_(masked, 0)
+    expected = expected.masked_fill(masked, 0)
     return torch.linalg.vector_norm(difference), torch.linalg.vector_norm(expected)
 
 

@@ -66,11 +66,14 @@ class Divergence:
 
 def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[str], None]) -> Divergence:
     """Search for the cause. Call it on every rank; only the leader's answer means anything."""
-    step, readings, over_limit = measurement.step, measurement.readings, measurement.over_limit
+    step = measurement.step
+    readings = measurement.readings
+    over_limit = measurement.over_limit
     floors = {name: readings[name].limit.value if readings[name].limit.reason else 0.0 for name in over_limit}
     limits = {name: readings[name].limit.value for name in over_limit}
     if (noise := gradient_noise_of_failure(measurement)) and GRADIENT in limits:
-        floors[GRADIENT], limits[GRADIENT] = noise, max(noise, limits[GRADIENT])
+        floors[GRADIENT] = noise
+        limits[GRADIENT] = max(noise, limits[GRADIENT])
     goals = {name: _goal(readings[name].error, readings[name].tolerance.value, floors[name]) for name in over_limit}
     float64_errors = measurement.float64_errors()
     # Any change upstream draws FP32's own error anew, and an innocent layer may then seem to help by luck.

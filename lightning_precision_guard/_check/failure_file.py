@@ -13,7 +13,8 @@ from .._replay.step import Step
 from .._utils.io import read_bytes, write_atomically
 from .._utils.torch_private import tree_map_only
 
-_FORMAT, _VERSION = "lightning-precision-guard failure", 1
+_FORMAT = "lightning-precision-guard failure"
+_VERSION = 1
 
 
 def save_failure(step: Step, policy: Policy, path: str) -> None:
@@ -50,7 +51,11 @@ def load_failure(path: str | os.PathLike[str], weights_only: bool) -> dict[str, 
         try:
             contents = torch.load(file, map_location="cpu", weights_only=weights_only)
         except Exception as error:
-            hint = " If its batch holds your own classes and you trust it, pass weights_only=False." * weights_only
+            hint = (
+                " If its batch holds your own classes and you trust it, pass weights_only=False."
+                if weights_only
+                else ""
+            )
             raise ValueError(f"{os.fspath(path)} is damaged, or cannot be loaded safely.{hint}") from error
     if not isinstance(contents, dict) or contents.get("format") != _FORMAT:
         raise ValueError(f"{os.fspath(path)} is not a file that save_failure=True wrote.")

@@ -34,7 +34,8 @@ from .verdict import Difference, ErrorHistory, Kind, Reading, relative
 _SMALLEST_BATCH_SHARE = 1 / 64
 _SMALLEST_SCALE = 2**-14
 _MOST_METRICS = 32
-_MOST_REFUSALS, _MOST_CASTS = 8, 32
+_MOST_REFUSALS = 8
+_MOST_CASTS = 32
 _MOST_LOST_GRADIENTS = 4
 _FAILURE_REPEATS = 5
 _TOO_SMALL_TO_LEARN = 1e-10  # A gradient's norm at a hundredth of Adam's epsilon.
@@ -64,9 +65,14 @@ class Measurement:
         failure: BaseException | None = None,
         adjustments: Adjustments | None = None,
     ) -> None:
-        self.step, self.ranks, self.history, self._options, self.failure = step, ranks, history, options, failure
+        self.step = step
+        self.ranks = ranks
+        self.history = history
+        self._options = options
+        self.failure = failure
         self.replayer = Replayer(step, ranks, copy.copy(adjustments) or Adjustments())
-        self._refusals, self.defeats_scaler = 0, False
+        self._refusals = 0
+        self.defeats_scaler = False
         self._raised: Exception | None = None
         self._foresees_failure = False
         self.differences: dict[str, Difference] = {}
@@ -139,7 +145,8 @@ class Measurement:
             adjustments.batch_share /= 2
             return adjustments.batch_share >= _SMALLEST_BATCH_SHARE
         if not self._foresees_failure and self.ranks.any("raises", self._is_new_failure):
-            self.failure, self._foresees_failure = self.failure or self._raised, True
+            self.failure = self.failure or self._raised
+            self._foresees_failure = True
             return True
         if not (self.ranks.any("refusers", self.replayer.refusers is not None) and self.lowers_precision()):
             return False
@@ -147,7 +154,9 @@ class Measurement:
             return True
         if adjustments.keeps_casts:
             return False
-        adjustments.keeps_casts, adjustments.half_kernels, self._refusals = True, [], 1
+        adjustments.keeps_casts = True
+        adjustments.half_kernels = []
+        self._refusals = 1
         self.replayer.kept_half.clear()
         return True
 
@@ -160,8 +169,10 @@ class Measurement:
 
     def _keep_a_kernel_half(self) -> bool:
         """Whether to try again after a reference that raised, perhaps in a kernel that has no float32."""
-        adjustments, refusers = self.replayer.adjustments, self.replayer.refusers or []
-        self.replayer.refusers, self._refusals = None, self._refusals + 1
+        adjustments = self.replayer.adjustments
+        refusers = self.replayer.refusers or []
+        self.replayer.refusers = None
+        self._refusals += 1
         kept = [kernel.target for kernel in adjustments.half_kernels]
         new = [kernel for kernel in refusers if kernel.target not in kept][:1]
         if not self.ranks.any("refusers", new) or self._refusals > _MOST_REFUSALS:
@@ -179,7 +190,9 @@ class Measurement:
         return adjustments.keeps_casts or not self.ranks.any("needs casts", needs_casts)
 
     def _measure(self) -> None:
-        self._reference, self._weights, self._raised = None, {}, None
+        self._reference = None
+        self._weights = {}
+        self._raised = None
         differences = self._differences(AS_TRAINED, is_first=True)
         if self._foresees_failure and self._raised is None:
             self.failure = None
@@ -206,10 +219,12 @@ class Measurement:
 
     def _without_scaler(self, scaled: dict[str, Difference]) -> dict[str, Difference]:
         """A scaler finds its scale by overflowing, and skips those steps. It cannot if no scale is small enough."""
-        scaler, self.step.scale_loss = self.step.scale_loss, lambda loss: loss * _SMALLEST_SCALE
+        scaler = self.step.scale_loss
+        self.step.scale_loss = lambda loss: loss * _SMALLEST_SCALE
         gradient = self._differences(AS_TRAINED).get(GRADIENT)
         if self.ranks.any("at any scale", gradient and math.isinf(gradient.distance)):
-            self.step.scale_loss, self.defeats_scaler = None, True
+            self.step.scale_loss = None
+            self.defeats_scaler = True
             return self._differences(AS_TRAINED)
         self.step.scale_loss = scaler
         return {name: found for name, found in scaled.items() if not is_gradient(name)}
@@ -259,7 +274,8 @@ class Measurement:
         for name in self.ranks.all_gather("casts", list(self.step.uncast))[0][:_MOST_CASTS]:
             with suppress(Aborted), self.ranks.sync_errors():
                 errors = self.errors_of(Variant(torch.float32, keeps_cast=name))
-                found += [name] * any(errors.get(over, 0) > self.readings[over].limit.value for over in self.over_limit)
+                if any(errors.get(over, 0) > self.readings[over].limit.value for over in self.over_limit):
+                    found.append(name)
         return found
 
     def float64_errors(self) -> dict[str, float]:
@@ -281,9 +297,8 @@ class Measurement:
         """What the reference ran in reduced precision too, in words."""
         half = format_name(self.replayer.half, emulated=False)
         kept = [f"{name} refuses float32, so it stays in {half}" for name in sorted(self.replayer.kept_half)]
-        kept += [
-            f"the step fails without its own casts, so they stay in {half}"
-        ] * self.replayer.adjustments.keeps_casts
+        if self.replayer.adjustments.keeps_casts:
+            kept.append(f"the step fails without its own casts, so they stay in {half}")
         kept += [f"tl.dot in the Triton kernel {name} may use TF32" for name in sorted(self.replayer.tf32_kernels)]
         return [f"{text} in the FP32 reference" for text in kept]
 
@@ -296,7 +311,8 @@ class Measurement:
         """``format`` names what the framework reduces."""
         if own := None if self.step.half else self.replayer.half:
             format = format_name(own, emulated=False) if self.half else f"{format} and {format_name(own, False)}"
-        readings, tolerances = self.readings, self.tolerances
+        readings = self.readings
+        tolerances = self.tolerances
         loss = self.differences.get(LOSS)
         metrics = [name for name in readings if name not in (LOSS, GRADIENT, UPDATE)]
         if len(metrics) > _MOST_METRICS:

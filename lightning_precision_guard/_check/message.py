@@ -81,7 +81,8 @@ def _readings(divergence: Divergence) -> str:
     parts = []
     for name in (LOSS, GRADIENT, *metrics[:_MOST_VALUES_SHOWN]):
         if reading := divergence.readings.get(name):
-            found, error = divergence.differences[name], f"error {percent(reading.error)}"
+            found = divergence.differences[name]
+            error = f"error {percent(reading.error)}"
             tolerance = f"tolerance {percent(reading.tolerance.value)}"
             if reading.limit.reason and not reading.excess:
                 tolerance += f"; it passes, as {reading.limit.reason}"
@@ -129,12 +130,14 @@ def _cause(divergence: Divergence) -> str:
 
 
 def _quoted_sites(divergence: Divergence) -> str:
-    search, lines = divergence.search, []
+    search = divergence.search
+    lines = []
     for before, site in zip([None, *search.sites], search.sites, strict=False):
         is_deeper = before and before.operation == "call" and search.functions[before] != search.functions[site]
         lead = "  which leads to " if is_deeper else "  and " if before else ""
         lines.append(f"{lead}{short_path(site.file)}:{site.line}, in {search.functions[site]}")
-        lines += [f"    {site.source}"] * bool(site.source)
+        if site.source:
+            lines.append(f"    {site.source}")
     reasons = [site.reason for site in search.sites if site.reason]
     return "\n  ".join([*lines, *(f"  {reason}" for reason in reasons[-1:])])
 
@@ -149,7 +152,8 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
         f"use precision={mixed_precision(divergence.check.format)}, which keeps weights, buffers and batches in float32"
     )
     if (search.fix or search.capped) and not divergence.rebuilds:
-        return _local_fix(divergence, options) + f"\n  or: {mixed}" * divergence.half_weights
+        local = _local_fix(divergence, options)
+        return f"{local}\n  or: {mixed}" if divergence.half_weights else local
     if divergence.half_weights:
         return mixed
     if search.whole_step:
@@ -176,7 +180,8 @@ def _whole(divergence: Divergence, subject: str | None) -> str:
 def _local_fix(divergence: Divergence, options: Options) -> str:
     """The edit that does what the pins do, and then the marks that need none. Each has its own measured result."""
     search = divergence.search
-    fix, marks = search.edit or search.fix, search.marks
+    fix = search.edit or search.fix
+    marks = search.marks
     by_marks, _, in_config = suggested_fix(search.culprits, vars(options)).partition("\n")
     in_config = f"\n{in_config}" if in_config else ""
     if fix is None:
@@ -189,14 +194,16 @@ def _local_fix(divergence: Divergence, options: Options) -> str:
     if not edit:
         pin = f'\n  or: pass on_divergence="pin", which pins only these lines, and {_work(divergence, fix)}'
         is_cheaper = (fix.fast_share or 0) > (marks.fast_share or 0) + 0.02
-        return f"{by_marks}. {_result(divergence, marks)}{in_config}{pin * is_cheaper}"
+        text = f"{by_marks}. {_result(divergence, marks)}{in_config}"
+        return text + pin if is_cheaper else text
     share = "" if _work(divergence, marks) == _work(divergence, fix) else f", and {_work(divergence, marks)}"
     return f"{edit}. {_result(divergence, fix)}\n  or: {by_marks}{share}{in_config}"
 
 
 def _edit(divergence: Divergence, fix: Fix) -> str | None:
     """The change to the user's own code, if there is one to make."""
-    search, pin = divergence.search, fix.pins[0]
+    search = divergence.search
+    pin = fix.pins[0]
     is_users = all(pin.statement and not is_installed(pin.scope.file) for pin in fix.pins)
     lines = "the line" if len(search.sites) == 1 else "these lines"
     if is_users and any(site.operation == "call" for site in search.sites):
@@ -207,7 +214,7 @@ def _edit(divergence: Divergence, fix: Fix) -> str | None:
         return f"{remove}, or {strict}" if strict else f"{remove}, or keep {lines} out of it"
     if fix.pins[-1].narrows and not any(is_installed(pin.scope.file) for pin in fix.pins):
         where = listed([pin.name for pin in fix.pins])
-        remove = "remove the cast to 16 bits there, and " * search.has_cast
+        remove = "remove the cast to 16 bits there, and " if search.has_cast else ""
         return f"{remove}compute {where} in float32, with .float(). Cast only the last result back to 16 bits"
     if pin.overrides_casts and (search.has_cast or not divergence.half_weights):
         return "remove the cast to 16 bits there, which strict_fp32 would not undo"
@@ -222,9 +229,10 @@ def _work(divergence: Divergence, fix: Fix) -> str:
 
 def _result(divergence: Divergence, fix: Fix) -> str:
     name = GRADIENT if GRADIENT in divergence.over_limit else divergence.over_limit[0]
-    subject = (
-        f"{_label(name)} error" if name in (LOSS, GRADIENT, UPDATE) else f"error in {'the ' * is_gradient(name)}{name}"
-    )
+    if name in (LOSS, GRADIENT, UPDATE):
+        subject = f"{_label(name)} error"
+    else:
+        subject = f"error in the {name}" if is_gradient(name) else f"error in {name}"
     error = f"The {subject} is then {percent(fix.remaining[name])}"
     return ", and ".join(filter(None, (error, _work(divergence, fix)))) + "."
 

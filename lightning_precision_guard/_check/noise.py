@@ -33,7 +33,9 @@ class NoiseTests:
     """Runs each test only while some rank has an error over its limit that the test could explain."""
 
     def __init__(self, measurement: Measurement) -> None:
-        self._measurement, self._readings, self._step = measurement, measurement.readings, measurement.step
+        self._measurement = measurement
+        self._readings = measurement.readings
+        self._step = measurement.step
 
     def run(self) -> None:
         if not self._is_wanted(lambda name, reading: True, given_too=True):
@@ -68,7 +70,8 @@ class NoiseTests:
                     and reading.kind != "gradient"
                     and is_zero(tiny[name].size, tiny[name].distance, moved * measurement.scales[name])
                 ):
-                    measurement.scales[name], reading.error = 1.0, tiny.pop(name).distance
+                    measurement.scales[name] = 1.0
+                    reading.error = tiny.pop(name).distance
 
     def _test_weight_noise(self) -> None:
         """Some models, deep ReLU networks above all, move this far for any weights that are one rounding away."""
@@ -100,7 +103,9 @@ class NoiseTests:
 
     def _replay_in_fp32(self) -> Decisions:
         """A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too."""
-        decisions, sums, measurement = Decisions(is_few), _Sums(self._step.stage != "train"), self._measurement
+        decisions = Decisions(is_few)
+        sums = _Sums(self._step.stage != "train")
+        measurement = self._measurement
 
         def observe(*call: Any) -> None:
             decisions.keep(*call)

@@ -233,7 +233,8 @@ class ErrorHistory:
 
     def wants_more(self, name: str, reading: Reading, found: Difference) -> bool:
         """Whether further batches could settle a reading, once it is noted."""
-        votes, sizes = self.votes.get(name, []), self.sizes.get(name, [0.0])
+        votes = self.votes.get(name, [])
+        sizes = self.sizes.get(name, [0.0])
         if reading.vote:
             return len(votes) < BATCHES or not {1, -1} <= set(votes)
         # It may have hit a floor that its larger past still hides.

@@ -37,7 +37,8 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     if dropout_p:
         return kernel(query, key, value, dropout_p)  # It refuses dropout, in torch's words.
-    output, logsumexp = torch.empty_like(query), _empty_result(query, query.shape[:3])
+    output = torch.empty_like(query)
+    logsumexp = _empty_result(query, query.shape[:3])
     for part in _parts(tf32, query, key, value, is_causal, attn_mask, scale):
         # For a backward pass in FP32, which the fused kernel runs. There, a row with every key masked has 0.
         logsumexp[part.samples] = (part.scores.amax(-1) - part.weights.amax(-1).log()).nan_to_num(0.0)
@@ -65,7 +66,8 @@ def backward(
     for part in _parts(tf32, query, key, value, is_causal, attn_mask, scale):
         for_output = _operand(tf32, gradient[part.samples])
         for_scores = torch.ops.aten._softmax_backward_data(for_output @ part.value.mT, part.weights, -1, query.dtype)
-        for_scores, weights = tf32.in_place(for_scores), tf32.in_place(part.weights)
+        for_scores = tf32.in_place(for_scores)
+        weights = tf32.in_place(part.weights)
         torch.mul(for_scores @ part.key, query_factor, out=for_query[part.samples])
         torch.mul(_per_key_head(for_scores.mT @ part.query, key), key_factor, out=for_key[part.samples])
         for_value[part.samples] = _per_key_head(weights.mT @ for_output, key)

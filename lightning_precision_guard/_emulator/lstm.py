@@ -38,7 +38,8 @@ def backward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Te
         torch.zeros_like(result) if gradient is None else gradient
         for result, gradient in zip(args[7:10], args[10:13], strict=True)
     )
-    reverse, bias = args[13], input_bias + hidden_bias if args[17] else None
+    reverse = args[13]
+    bias = input_bias + hidden_bias if args[17] else None
     steps = list(_steps(tf32, inputs, input_weight, hidden_weight, bias, hidden, cell, reverse))
 
     for_gates = inputs.new_empty(*inputs.shape[:2], len(input_weight))
@@ -55,9 +56,11 @@ def backward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Te
             for_hidden * squashed * emit * (1 - emit),
         )
         for_gates[step.time], hiddens[step.time] = torch.cat(parts, -1), step.rounded_hidden_before
-        for_hidden, for_cell = tf32(for_gates[step.time]) @ hidden_weight, for_cell * forget
+        for_hidden = tf32(for_gates[step.time]) @ hidden_weight
+        for_cell = for_cell * forget
 
-    rounded, for_bias = tf32(for_gates), for_gates.sum((0, 1))
+    rounded = tf32(for_gates)
+    for_bias = for_gates.sum((0, 1))
     for_weights = (rounded.flatten(0, 1).T @ operand.flatten(0, 1) for operand in (inputs, hiddens))
     return rounded @ input_weight, *for_weights, for_bias, for_bias.clone(), for_hidden, for_cell
 
@@ -74,7 +77,8 @@ def _steps(
 ) -> Iterator[_Step]:
     from_inputs = torch.nn.functional.linear(inputs, input_weight, bias)
     for time in range(len(inputs))[:: -1 if reverse else 1]:
-        rounded, before = tf32(hidden), cell
+        rounded = tf32(hidden)
+        before = cell
         enter, forget, candidate, emit = torch.addmm(from_inputs[time], rounded, hidden_weight.T).chunk(4, -1)
         gates = enter, forget, candidate, emit = enter.sigmoid(), forget.sigmoid(), candidate.tanh(), emit.sigmoid()
         cell = forget * before + enter * candidate

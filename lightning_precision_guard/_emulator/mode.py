@@ -41,7 +41,8 @@ class Emulator(dispatcher.Mode):
 
 
 def _route(operator: Operator) -> tuple[Callable[..., Any] | None, _Handler | None, Operator]:
-    name, builtin = dispatcher.name_of(operator), dispatcher.builtin_call(operator)
+    name = dispatcher.name_of(operator)
+    builtin = dispatcher.builtin_call(operator)
     handler: _Handler | None = None
     # A generated out= variant only calls the plain operator and copies the result.
     if name in RULES and torch.Tag.generated not in operator.tags:

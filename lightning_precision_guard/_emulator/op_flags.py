@@ -67,7 +67,8 @@ def allowed(flag: str) -> bool:
 
 @contextmanager
 def following(flag: str | None) -> Iterator[None]:
-    outer, _origin.flag = _origin.flag, flag
+    outer = _origin.flag
+    _origin.flag = flag
     try:
         yield
     finally:
@@ -88,7 +89,8 @@ def _run_composite(operator: Operator, args: Arguments, kwargs: Keywords) -> Any
 
 
 def _mark_rnn(start: set[Node], stop: set[Node]) -> None:
-    pending, seen = list(start - stop), start | stop
+    pending = list(start - stop)
+    seen = start | stop
     while pending:
         node: Any = pending.pop()
         if node.name() in _RNN_PRODUCTS:

@@ -74,5 +74,6 @@ def _rnn(value: Tensor) -> Tensor:
     # No nn.RNN, whose constructor draws random numbers. cuDNN wants one buffer, always with room for two biases.
     buffer = value.new_zeros(2 * _SIZE + 2, _SIZE)
     weights = buffer[: 2 * _SIZE].fill_(1 / _SIZE).chunk(2)
-    inputs, hidden = value.repeat(1, _SIZE, _SIZE), value.new_zeros(1, _SIZE, _SIZE)
+    inputs = value.repeat(1, _SIZE, _SIZE)
+    hidden = value.new_zeros(1, _SIZE, _SIZE)
     return torch.rnn_relu(inputs, hidden, weights, False, 1, 0.0, False, False, False)[0]

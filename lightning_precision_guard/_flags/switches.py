@@ -19,8 +19,10 @@ _C: Any = torch._C
 HAS_TREE = hasattr(_C, "_get_fp32_precision_getter")
 
 # Bound at import, so that the package's own writes pass by the watch that `setter_slots` serves.
-_get_word, _set_word = _C._get_float32_matmul_precision, _C._set_float32_matmul_precision
-_get_cudnn, _set_cudnn = _C._get_cudnn_allow_tf32, _C._set_cudnn_allow_tf32
+_get_word = _C._get_float32_matmul_precision
+_set_word = _C._set_float32_matmul_precision
+_get_cudnn = _C._get_cudnn_allow_tf32
+_set_cudnn = _C._set_cudnn_allow_tf32
 _get: Any = getattr(_C, "_get_fp32_precision_getter", None)
 _set: Any = getattr(_C, "_set_fp32_precision_setter", None)
 
@@ -80,7 +82,8 @@ def fingerprint() -> tuple[str, ...]:
         _end_overdue()
     if HAS_TREE:
         return tuple(starmap(_get, _LEAVES))
-    word, cudnn = _get_word(), "tf32" if _get_cudnn() else "ieee"
+    word = _get_word()
+    cudnn = "tf32" if _get_cudnn() else "ieee"
     return ("ieee" if word == "highest" else "tf32", cudnn, cudnn, "bf16" if word == "medium" else "ieee", *_FULL)
 
 
@@ -180,7 +183,9 @@ def _snapshot_by_experiment() -> Snapshot:
 @lru_cache(maxsize=256)
 def under(start: Snapshot, matmul: str, conv: str) -> Snapshot:
     """Return what ``start`` becomes under a policy's two words, with the legacy fields and the tree in agreement."""
-    word, cudnn, tree = start.word, start.cudnn, dict(zip(_NODES, start.tree, strict=True))
+    word = start.word
+    cudnn = start.cudnn
+    tree = dict(zip(_NODES, start.tree, strict=True))
     if matmul != "inherit":
         word = _WORDS[matmul]
         tree[_CUDA_MATMUL], tree[_CPU_MATMUL] = _LEAVES_OF_WORD[word]

@@ -21,7 +21,8 @@ from .trials import Fix, Measured, Trials
 
 _SAME_WORK = 0.02  # Of all work. Two fixes this close are equally cheap, and the one that is easier to make wins.
 _SMALL_SCOPE = 0.3  # Of all work. In one, lines that do little harm on this batch count too, as they may on the next.
-_MOST_PARENTS, _MOST_LATER_LINES = 3, 4
+_MOST_PARENTS = 3
+_MOST_LATER_LINES = 4
 
 
 @dataclass
@@ -68,7 +69,9 @@ class CulpritSearch:
     def __init__(
         self, measured: Measured, goals: dict[str, float], limits: dict[str, float], say: Callable[[str], None]
     ) -> None:
-        self._measured, self._replayer, self._goals = measured, measured.replayer, goals
+        self._measured = measured
+        self._replayer = measured.replayer
+        self._goals = goals
         self._step = measured.replayer.step
         self._profile = Profile(self._step.modules)
         self._trials = Trials(measured, self._profile.stacks, limits, say)
@@ -92,7 +95,8 @@ class CulpritSearch:
 
     def _take_profile(self) -> None:
         """As trained, as only then are all casts made. A step that raises there is followed to its end in FP32."""
-        ranks, hooks = self._replayer.ranks, Hooks(self._profile.observe)
+        ranks = self._replayer.ranks
+        hooks = Hooks(self._profile.observe)
         with ranks.sync_errors():
             reference = self._measured.reference()
         try:
@@ -103,7 +107,8 @@ class CulpritSearch:
                 self._replayer.run(STRICT, reference, hooks)
 
     def _lead(self) -> SearchResult:
-        trials, profile = self._trials, self._profile
+        trials = self._trials
+        profile = self._profile
         scopes = profile.scopes(self._step.function)
         for scope in scopes:
             if scope.module is None and scope.defined_by:
@@ -122,7 +127,8 @@ class CulpritSearch:
         return replace(result, replays=trials.replays)
 
     def _search(self, scopes: list[Scope]) -> SearchResult:
-        trials, profile = self._trials, self._profile
+        trials = self._trials
+        profile = self._profile
         search = ScopeSearch(scopes, profile, Bisection(lambda chosen: trials.are_under(self._goals, keys_of(chosen))))
         found = search.run()
         if lines := [] if search.spread or search.capped else self._find_lines(found):
@@ -165,7 +171,8 @@ class CulpritSearch:
 
     def _lines_of(self, scopes: Sequence[Scope]) -> set[Line]:
         """The lines inside these scopes, and for one of torch's layers or functions the line that calls it."""
-        keys, lines = keys_of(scopes), set[Line]()
+        keys = keys_of(scopes)
+        lines = set[Line]()
         for stack in self._profile.stacks_in(keys):
             last = max(place for place, key in enumerate(stack) if key in keys)
             lines.update(lines_of(stack[:last]) or lines_of(stack)[:1])
@@ -173,11 +180,13 @@ class CulpritSearch:
 
     def _find_lines(self, scopes: Sequence[Scope]) -> list[Line]:
         """The fewest and cheapest lines that cure, in the order in which they run."""
-        profile, inside = self._profile, self._lines_of(scopes)
+        profile = self._profile
+        inside = self._lines_of(scopes)
         if not all(map(lines_of, profile.stacks_in(keys_of(scopes)))):
             return []
         # A layer may cure only because its float32 result makes a cheaper line after it float32 too.
-        sizes, work = profile.sizes(), profile.work_in(keys_of(scopes))
+        sizes = profile.sizes()
+        work = profile.work_in(keys_of(scopes))
         rounding = {line for stack in (*profile.rounders, *profile.casts) for line in lines_of(stack)}
         candidates = [key for key in sizes if key in inside or (key in rounding and sizes[key][0] < work)]
         # For the same reason, of lines that cure equally cheaply, the last to run is where the harm is done.
@@ -195,7 +204,8 @@ class CulpritSearch:
 
         The library may reach them by other calls at the next step, and in inference.
         """
-        profile, candidates = self._profile, list[Line]()
+        profile = self._profile
+        candidates = list[Line]()
         for line in lines:
             rounding = [stack for stack in profile.stacks_in([line]) if stack in profile.rounders]
             inner = [lines_of(stack)[0] for stack in rounding] if is_installed(line[0].file) else []
@@ -227,7 +237,8 @@ class CulpritSearch:
         return list(dict.fromkeys(found))
 
     def _find_casts(self, keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
-        opened, casts = self._replayer.adjustments.half_use.autocasts, self._profile.casts
+        opened = self._replayer.adjustments.half_use.autocasts
+        casts = self._profile.casts
         stacks = [stack for stack in self._profile.stacks_in(keys) if stack in casts]
         around = (
             function for stack in stacks for function, line in lines_of(stack) if line >= opened.get(function, 1e9)
@@ -240,7 +251,8 @@ class CulpritSearch:
         """Pins of the user's nearest lines, and of the lines themselves. Either is empty if a scope is cheaper."""
         # One of torch's layers has no line of its own. It is pinned whole, and so for its other callers too.
         layers = [scope for scope in scopes if scope.module is not None and scope.defined_by is None]
-        lines, work = [line for line in lines if line not in self._lines_of(layers)], self._profile.work_in
+        lines = [line for line in lines if line not in self._lines_of(layers)]
+        work = self._profile.work_in
         most = min(work(lines), work(keys_of(scopes))) + self._same_work
         choices = []
         for chosen in (self._callers(lines, only_users=True), lines):
@@ -259,7 +271,9 @@ class CulpritSearch:
 
     def _first_fix(self, pins: list[Pin], has_cast: bool) -> Fix | None:
         """Tries the pins as ``strict_fp32`` would act, and then with the casts inside them undone."""
-        strengths = [(False, False)] * (not has_cast) + [(True, False), (True, True)] * bool(self._replayer.half)
+        strengths = [] if has_cast else [(False, False)]
+        if self._replayer.half:
+            strengths += [(True, False), (True, True)]
         for overrides, narrows in strengths if pins else ():
             if fix := self._trials.fix([replace(pin, overrides_casts=overrides, narrows=narrows) for pin in pins]):
                 return fix
@@ -291,7 +305,9 @@ class CulpritSearch:
         return [], None
 
     def _add_sites(self, lines: list[Line], keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
-        profile, calls, operations = self._profile, list[Line](), dict[Line, str]()
+        profile = self._profile
+        calls = list[Line]()
+        operations = dict[Line, str]()
         for line in lines:
             stacks = sorted(profile.stacks_in([line]), key=lambda stack: -profile.work[stack])
             rounding = [stack for stack in stacks if stack in profile.rounders]

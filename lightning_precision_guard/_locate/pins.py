@@ -51,7 +51,8 @@ def describe_lost(pins: Iterable[Pin]) -> str:
     """Name the pins that match nothing."""
 
     def describe(pin: Pin) -> str:
-        scope, file = pin.scope, ntpath.basename(pin.scope.file)
+        scope = pin.scope
+        file = ntpath.basename(pin.scope.file)
         if scope.kind == "module":
             return f"The model has no submodule {scope.name!r}."
         what = f"line `{pin.statement}` of {scope.name} ({pin.name})" if pin.statement else f"function {scope.name}"
@@ -68,7 +69,8 @@ class Pinner:
     """
 
     def __init__(self, roots: Sequence[nn.Module], near: Iterable[object] = (), for_replays: bool = False) -> None:
-        self._roots, self._for_replays = roots, for_replays
+        self._roots = roots
+        self._for_replays = for_replays
         self._modules = [named_modules(root) for root in roots]
         self._near = [*(module for root in roots for module in root.modules()), *near]
         self._functions: dict[Culprit, list[Any]] = {}
@@ -94,7 +96,8 @@ class Pinner:
 
     def pin(self, pin: Pin, undo: ExitStack) -> bool:
         """Keep the pin in force until ``undo`` closes. False if its scope or its statement no longer exists."""
-        scope, strength = pin.scope, Strength.STRICT
+        scope = pin.scope
+        strength = Strength.STRICT
         if pin.overrides_casts:
             strength = Strength.NARROWS if pin.narrows else Strength.OVERRIDES_CASTS
         if scope.kind == "model":
@@ -105,7 +108,8 @@ class Pinner:
             return self.mark_modules(scope.name, undo, strength)
         if scope not in self._functions:
             self._functions[scope] = self._find(scope)
-        found, before = self._functions[scope], _codes(self._functions[scope])
+        found = self._functions[scope]
+        before = _codes(self._functions[scope])
         results = [_pin_in(function, pin, strength, undo) for function in found]
         # Dynamo does not notice new code in a method that it has inlined.
         if _codes(found) != before and not self._for_replays and has_compiled_code():
@@ -131,7 +135,7 @@ class Pinner:
         # Names need not be unique, so those that are still in the recorded place come first.
         found = [f for f in found if lines.original_code(f).co_filename.endswith(scope.file)] or found
         found = [f for f in found if any(code.co_firstlineno == scope.line for code in _definitions(f, scope))] or found
-        return found or [by_path] * bool(by_path)
+        return found or ([by_path] if by_path else [])
 
 
 def _loaded_function(scope: Culprit) -> Any:

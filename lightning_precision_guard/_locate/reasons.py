@@ -20,7 +20,8 @@ from .._utils.wording import percent
 from .stacks import CallStacks, Key, Line, Stack, lines_of
 from .trials import Trials
 
-_SAMPLE, _MOST_OPERATORS = 1024, 20_000
+_SAMPLE = 1024
+_MOST_OPERATORS = 20_000
 _FORMATS = {None: ("TF32", 11), torch.float16: ("fp16", 11), torch.bfloat16: ("bf16", 8)}
 _FP16 = torch.finfo(torch.float16)
 _GAIN = 10  # The least growth of a relative error that is worth telling.
@@ -67,7 +68,9 @@ class _Samples:
     """Samples of the results of one replay, from the first operator at fault on."""
 
     def __init__(self, stacks: CallStacks, keys: frozenset[Key]) -> None:
-        self._stacks, self._keys, self._counts = stacks, keys, Counter[Any]()
+        self._stacks = stacks
+        self._keys = keys
+        self._counts = Counter[Any]()
         self.kept: dict[Any, Tensor] = {}
 
     def locate(self, operator: Any) -> tuple[Any, Stack, bool] | None:
@@ -100,24 +103,33 @@ class _Comparison:
     """Follows the error of the lines at fault from operator to operator."""
 
     def __init__(self, samples: _Samples, exact: dict[Any, Tensor], half: Any, lines: list[Line]) -> None:
-        self._samples, self._exact, self._half, self._lines = samples, exact, half, lines
+        self._samples = samples
+        self._exact = exact
+        self._half = half
+        self._lines = lines
         self._errors: dict[int, float] = {}
-        self._best, self._offset, self._whole_numbers = _Finding(), "", ""
+        self._best = _Finding()
+        self._offset = ""
+        self._whole_numbers = ""
         self._own_errors: list[float] = []
         self.has_rounded = False
 
     def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         if (found := self._samples.locate(operator)) is None:
             return
-        (key, stack, is_at_fault), name = found, operator.overloadpacket.__name__
+        key, stack, is_at_fault = found
+        name = operator.overloadpacket.__name__
         operands = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
         given = max((self._errors.get(storage_key(operand), 0.0) for operand in operands), default=0.0)
-        tensor, is_cast = _main(operator, args, result), name == "_to_copy"
+        tensor = _main(operator, args, result)
+        is_cast = name == "_to_copy"
         is_decision = bool(choices_in(operator, args, result))
-        rounded, exact = _sample(tensor), _sample(args[0]) if is_cast and not is_decision else self._exact.get(key)
+        rounded = _sample(tensor)
+        exact = _sample(args[0]) if is_cast and not is_decision else self._exact.get(key)
         if tensor is None or rounded is None or exact is None or rounded.shape != exact.shape:
             return
-        place, error = self._place(stack), _relative_error(rounded, exact)
+        place = self._place(stack)
+        error = _relative_error(rounded, exact)
         # A wrong index is wholly wrong, however near the right one. So what it selects magnifies nothing.
         inherited = given if is_cast or not tensor.is_floating_point() else 0.0
         self._errors[storage_key(tensor)] = max(float(error > 0) if is_decision else error, inherited)
@@ -161,7 +173,8 @@ class _Comparison:
             self._own_errors.append(error)
             self._offset = self._offset or next(filter(None, map(_describe_offset, operands)), "")
         rounds_operands = product_of(name) and result.dtype == torch.float32
-        for values in map(_sample, operands) if rounds_operands else [exact] * (result.element_size() == 2):
+        half_results = [exact] if result.element_size() == 2 else []
+        for values in map(_sample, operands) if rounds_operands else half_results:
             if error and values is not None and _has_whole_numbers_beyond(values, bits):
                 self._whole_numbers = self._whole_numbers or (
                     f"The line handles whole numbers up to {values.abs().max():,.0f}, and {format} holds them "
@@ -173,7 +186,8 @@ class _Comparison:
             self._best = _Finding(weight, text, may_centre)
 
     def _place(self, stack: Stack) -> str:
-        files, lines = {function.file for function, _ in self._lines}, lines_of(stack)
+        files = {function.file for function, _ in self._lines}
+        lines = lines_of(stack)
         near = (line for line in lines if any(map(is_installed, files)) or not is_installed(line[0].file))
         if (line := next(near, lines[0] if lines else None)) is None:
             return "a line of torch's"
@@ -206,7 +220,8 @@ def _sample(tensor: Any) -> Tensor | None:
 
 def _relative_error(rounded: Tensor, exact: Tensor) -> float:
     usable = exact.abs() < torch.finfo(torch.bfloat16).max / 2  # The others are masks.
-    distance, size = (rounded - exact)[usable].norm().item(), exact[usable].norm().item()
+    distance = (rounded - exact)[usable].norm().item()
+    size = exact[usable].norm().item()
     return math.inf if math.isnan(distance) else distance / size if size else 0.0
 
 

@@ -83,9 +83,11 @@ class Profile:
     """The distinct call stacks of a step, in the order of their first use. Its :meth:`observe` fills it in."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
-        self._roots, self.stacks = roots, CallStacks(roots)
+        self._roots = roots
+        self.stacks = CallStacks(roots)
         self.modules = self.stacks.modules
-        self.work, self.operations = Counter[Stack](), Counter[Stack]()
+        self.work = Counter[Stack]()
+        self.operations = Counter[Stack]()
         self.rounders: dict[Stack, str] = {}
         """The name of each stack's first matmul or the like, or else of its first operator that gives 16 bits."""
         self.casts: set[Stack] = set()
@@ -98,7 +100,8 @@ class Profile:
         stack = self.stacks.current()
         if strict_state.thread.regions or not stack or not self.stacks.runs_python:
             return
-        work, is_half = _work(operator, args, kwargs, result), half_among([result]) and not operator.is_view
+        work = _work(operator, args, kwargs, result)
+        is_half = half_among([result]) and not operator.is_view
         if is_half and not half_among(arg for arg in args if not isinstance(arg, torch.dtype)):
             self.casts.add(stack)
         elif (work and _is_forward() and not self.work[stack]) or ((work or is_half) and stack not in self.rounders):
@@ -135,7 +138,8 @@ class Profile:
 
     def scopes(self, entry: Callable[..., Any]) -> list[Scope]:
         """The scopes of the step, those with the least work first, and so each before the scopes around it."""
-        sizes, roots = self.sizes(), [entry, *self._roots, *self.stacks.globals.values()]
+        sizes = self.sizes()
+        roots = [entry, *self._roots, *self.stacks.globals.values()]
         own = _live_functions({key[0] if is_line(key) else key for key in sizes}, roots)
         self.functions = {Function.of(inner): f for f in own.values() for inner in codes_in(f.__code__)} | own
         for stack in self.operations:
@@ -150,7 +154,8 @@ class Profile:
                 scope = self._function_scope(own[key])
             else:
                 continue
-            scope.work, scope.rank = work, (*scope.rank, *rest)
+            scope.work = work
+            scope.rank = (*scope.rank, *rest)
             scopes.append(scope)
         return sorted(scopes, key=lambda scope: (scope.work, scope.rank))
 
@@ -160,7 +165,8 @@ class Profile:
         code = getattr(method, "__code__", None)
         if code is None or code.co_filename.startswith(TORCH):  # The user's line tells more than one of torch.nn's.
             caller, line = self._call_lines.get(name) or (Function.of(code or type(module).__call__.__code__), 1)
-            place, method = (caller.file, line), None
+            place = (caller.file, line)
+            method = None
         else:
             place = code.co_filename, code.co_firstlineno
         return Scope(Culprit(name, *place, "module", name), frozenset([name]), 0, (0,), module, method)

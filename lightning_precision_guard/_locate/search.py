@@ -84,7 +84,8 @@ class ScopeSearch:
 
     def run(self) -> list[Scope]:
         found: list[Scope] = []
-        candidates, cures = self.scopes, self.bisection.attempt
+        candidates = self.scopes
+        cures = self.bisection.attempt
         try:
             while candidates and len(found) <= _SMALL_SET:
                 *candidates, last = self.bisection.shortest_prefix(found, candidates)

@@ -58,7 +58,8 @@ class CallStacks:
 
     def current(self) -> Stack:
         """Call it from a selector or an observer."""
-        stack, node = self._of_frames(), current_node()
+        stack = self._of_frames()
+        node = current_node()
         self.runs_python = node is None or bool(stack)
         if node is not None:
             forward = self._by_node.get(sequence_number(node), ())
@@ -96,7 +97,8 @@ class CallStacks:
         return tuple(keys)
 
     def _learn(self, frame: FrameType) -> _Code | None:
-        code, file = frame.f_code, frame.f_code.co_filename
+        code = frame.f_code
+        file = frame.f_code.co_filename
         has_lines = not is_plumbing(file)
         # The methods that `strict_modules` marks.
         is_public = has_lines and not code.co_name.startswith(("_", "<")) and not hasattr(nn.Module, code.co_name)
@@ -134,7 +136,9 @@ class Selection:
     """A selector for the operators inside any of ``keys``, or with ``inverts``, for all others."""
 
     def __init__(self, stacks: CallStacks, keys: frozenset[Key], inverts: bool = False) -> None:
-        self._stacks, self._keys, self._inverts = stacks, keys, inverts
+        self._stacks = stacks
+        self._keys = keys
+        self._inverts = inverts
         stacks.start_replay()
 
     def __call__(self, operator: Any) -> bool:

@@ -58,11 +58,16 @@ class Trials:
     def __init__(
         self, measured: Measured, stacks: CallStacks, limits: Mapping[str, float], say: Callable[[str], None]
     ) -> None:
-        self._measured, self._stacks, self.limits, self._say = measured, stacks, limits, say
-        self._ranks, step = measured.replayer.ranks, measured.replayer.step
+        self._measured = measured
+        self._stacks = stacks
+        self.limits = limits
+        self._say = say
+        self._ranks = measured.replayer.ranks
+        step = measured.replayer.step
         self.pinner = Pinner(step.modules, [step.function], for_replays=True)
         self._errors: dict[frozenset[Key], dict[str, float]] = {}
-        self.replays, self._said_at = 0, time.monotonic()
+        self.replays = 0
+        self._said_at = time.monotonic()
 
     def follow(self) -> None:
         """Make the leader's replays, until it calls :meth:`end`."""
@@ -93,7 +98,8 @@ class Trials:
 
     def _lead(self, trial: _Trial, observer: Observer | None = None) -> dict[str, float]:
         self._broadcast(trial)
-        errors, self.replays = self._replay(trial, observer), self.replays + 1
+        errors = self._replay(trial, observer)
+        self.replays = self.replays + 1
         if time.monotonic() - self._said_at > _SECONDS_BETWEEN_PROGRESS:
             self._said_at = time.monotonic()
             self._say(f"searching for the cause, replay {self.replays}")

@@ -18,7 +18,8 @@ from .stalled_sums import SAMPLED_AFTER, StalledSums
 from .updates import UpdateChecks
 
 _T = TypeVar("_T")
-_POLL_SCALE_EVERY, _COLLAPSE = 16, 2**-3
+_POLL_SCALE_EVERY = 16
+_COLLAPSE = 2**-3
 _METRICS = "torchmetrics' compute on a whole epoch"
 
 
@@ -26,10 +27,13 @@ class BesideSteps:
     """An adapter calls it on every rank. ``describe(stage, **fields)`` gives a :class:`Step` of its framework."""
 
     def __init__(self, run: PrecisionRun, scheduler: CheckScheduler) -> None:
-        self._run, self._scheduler = run, scheduler
+        self._run = run
+        self._scheduler = scheduler
         self._updates: dict[int, UpdateChecks] = {}
         self._lost: LostUpdates | None = LostUpdates()
-        self._count, self._last_number, self._scale = -1, -1, 0.0
+        self._count = -1
+        self._last_number = -1
+        self._scale = 0.0
         self._sums: dict[str, StalledSums] | None = {}
         self._batches: dict[str, int] = {}
         self._metrics_round: dict[str, bool] = {}
@@ -42,7 +46,8 @@ class BesideSteps:
         """Call it when the gradients are ready."""
         run = self._run
         if number != self._last_number:
-            self._count, self._last_number = self._count + 1, number
+            self._count = self._count + 1
+            self._last_number = number
             if self._count in LOOKS:
                 self._look_for_lost_updates(optimizers, number)
             if scaler is not None and self._count % _POLL_SCALE_EVERY == 0:
@@ -83,7 +88,8 @@ class BesideSteps:
     def _poll(self, scaler: Any) -> None:
         """A scale that falls fast may be finding its level, or collapsing. A check tells which."""
         if scaler.is_enabled() and self._run.options.shadow:
-            before, self._scale = self._scale, scaler.get_scale()
+            before = self._scale
+            self._scale = scaler.get_scale()
             if self._scale < _COLLAPSE * before:
                 self._scheduler.doubt_training()
 

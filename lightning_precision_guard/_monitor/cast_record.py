@@ -64,7 +64,8 @@ def copy_batch(batch: Any, raw: Any) -> tuple[Any, Uncast]:
     """A copy that no hook will change, and the entries that the framework has cast, if it made it from ``raw``."""
     # A deep copy of a view would bring along the whole data set that it was cut from.
     copies: dict[int, Any] = {id(t): t.clone() for _, t in _tensors("", batch) if not t.requires_grad}
-    copied, found = copy.deepcopy(batch, copies), Uncast()
+    copied = copy.deepcopy(batch, copies)
+    found = Uncast()
     for (name, original), (_, cast) in zip(_tensors("batch", raw), _tensors("batch", batch), strict=False):
         if id(cast) in copies and cast.dtype in HALF_DTYPES and original.dtype not in HALF_DTYPES:
             found |= _if_changed(name, copies[id(cast)], original)

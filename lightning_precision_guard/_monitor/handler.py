@@ -75,7 +75,8 @@ class DivergenceHandler:
         self, divergence: Divergence, step: Step, ranks: RankGroup, failure: FailedStep | None, drops_batch: bool
     ) -> str | None:
         """Record the divergence and fix it if asked to. Returns what is left to announce."""
-        run, report = self._run, self._run.saved.report
+        run = self._run
+        report = self._run.saved.report
         reaction = self._reaction_to(divergence)
         self.has_found = True
         self._has_only_warned |= reaction == "warn"
@@ -93,12 +94,13 @@ class DivergenceHandler:
             return None  # The check before the step has warned of this very failure.
         unshared = ranks.all_gather("unshared", self.unshared and self._unshared_pins)
         was_announced = any(pins is not None for pins in unshared)
-        self.unshared, self._unshared_pins, self.awaits_fallback = None, [], False
-        is_first, had_pins = was_announced or not report.diverged, report.diverged and bool(run.saved.pins)
-        follows_logs, self._told_only_of_logs = (
-            self._told_only_of_logs,
-            is_first and step.stage not in UPDATING_STAGES,
-        )
+        self.unshared = None
+        self._unshared_pins = []
+        self.awaits_fallback = False
+        is_first = was_announced or not report.diverged
+        had_pins = report.diverged and bool(run.saved.pins)
+        follows_logs = self._told_only_of_logs
+        self._told_only_of_logs = is_first and step.stage not in UPDATING_STAGES
         only_adds = bool(run.context.launch) and not (is_first or failure) and reaction == "warn"
         is_known = set(map(_place, divergence.search.sites)) <= set(map(_place, report.sites))
         report.diverged = True
@@ -140,7 +142,8 @@ class DivergenceHandler:
 
     def tell_of_gap(self, message: str, step: int, ranks: RankGroup) -> None:
         """For weights that score otherwise in FP32 than in the format that they were trained in."""
-        run, flags = self._run, self._run.flags_after_withdrawal
+        run = self._run
+        flags = self._run.flags_after_withdrawal
         if run.options.pins_or_falls_back:
             run.saved.add_to_fix([WHOLE_MODEL])
             run.fall_back(step)
@@ -151,7 +154,8 @@ class DivergenceHandler:
         self._tell(message, step, ranks)
 
     def _tell(self, message: str, step: int, ranks: RankGroup) -> None:
-        run, report = self._run, self._run.saved.report
+        run = self._run
+        report = self._run.saved.report
         report.message = f"{report.message}\n{message}" if report.diverged and report.message else message
         report.diverged = self.has_found = True
         run.log(step)
@@ -174,9 +178,12 @@ class DivergenceHandler:
 
     def _record(self, divergence: Divergence, adds: bool) -> None:
         """With ``adds``, what is pinned stays in the report."""
-        report, search = self._run.saved.report, divergence.search
-        report.culprits = list(dict.fromkeys((*report.culprits * adds, *search.culprits)))
-        report.sites = list({_place(site): site for site in (*report.sites * adds, *search.sites)}.values())
+        report = self._run.saved.report
+        search = divergence.search
+        earlier_culprits = report.culprits if adds else []
+        earlier_sites = report.sites if adds else []
+        report.culprits = list(dict.fromkeys((*earlier_culprits, *search.culprits)))
+        report.sites = list({_place(site): site for site in (*earlier_sites, *search.sites)}.values())
         self._run.saved.add_to_fix(search.fix.pins if search.fix else [])
         if search.fix or not adds:
             report.fast_share = search.fix.fast_share if search.fix else None
@@ -185,7 +192,8 @@ class DivergenceHandler:
         self, divergence: Divergence, message: str, failure: FailedStep | None, drops_batch: bool
     ) -> str | None:
         """The run may end before the next check of all ranks, so this rank's report tells of it at once."""
-        run, report = self._run, self._run.saved.report
+        run = self._run
+        report = self._run.saved.report
         reaction = self._reaction_to(divergence)
         is_new = self.unshared is None
         if is_new or not (self.unshared and self.unshared.is_cured_by_flags):  # The others have to withdraw TF32 too.
@@ -198,7 +206,8 @@ class DivergenceHandler:
         elif reaction != "warn" and not failure:
             message += "\n  action: it waits for the next check that all ranks make together."
         if not report.diverged:
-            report.diverged, report.message = True, message
+            report.diverged = True
+            report.message = message
             self._record(divergence, adds=False)
         ends_run = failure is not None and not is_retaken
         if ends_run or (is_new and run.context.ranks.claim_once("warn")):
@@ -220,7 +229,8 @@ class DivergenceHandler:
         return f"this rank has pinned {listed([pin.name for pin in pins])} to FP32."
 
     def _fix(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
-        run, search = self._run, divergence.search
+        run = self._run
+        search = divergence.search
         reaction = self._reaction_to(divergence)
         if reaction in ("warn", "raise"):
             return None
@@ -235,7 +245,9 @@ class DivergenceHandler:
         if is_new and (run.options.on_divergence == "pin" or not can_fall_back):
             run.pin(pins)
             lines = listed([pin.name for pin in pins if pin.statement])
-            text = f"pinned {listed([culprit.name for culprit in search.culprits])}{f' at {lines}' * bool(lines)}"
+            text = f"pinned {listed([culprit.name for culprit in search.culprits])}"
+            if lines:
+                text += f" at {lines}"
             run.saved.add_event(Event(step.number, "pin", text))
             return f"{text} to FP32 from here on."
         if ranks.any("needs half", run.needs_half) or not can_fall_back:

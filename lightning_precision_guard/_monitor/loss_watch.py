@@ -203,7 +203,8 @@ class LossWatch:
         """Replay the step from its start. While every loss fails and replays bring nothing, the last answer stands."""
         if self._fruitless_in_a_row >= _MOST_FRUITLESS_DIAGNOSES:
             return self._last_cause
-        handler, ranks = self._scheduler.handler, self._run.context.ranks
+        handler = self._scheduler.handler
+        ranks = self._run.context.ranks
         # Ranks whose losses fail together decide together, as their step may communicate.
         place = f"loss/{step.stream}/{step.number}/{collectives_started()}" if ranks.is_distributed else ""
         if not ranks.try_barrier(place):

@@ -23,7 +23,10 @@ LOOKS = frozenset((*WINDOWS, *(count + AVERAGES_AFTER for count in WINDOWS)))
 _STUCK = 0.9  # Healthy runs leave up to 56% of a tensor unmoved in a window, and harmed ones 95% or more.
 _SPACINGS = 8  # Noise lets a weight drift a fifth of the most that it could, and Kahan summation may hold one back.
 _STUCK_AVERAGE, _MOST_SPACINGS = 0.95, 24  # Stochastic rounding moves an eighth of these, at a decay of 0.999.
-_FEWEST_WEIGHTS, _FEWEST_AVERAGES, _MOST_NAMED, _MOST_ITEMS = 8, 32, 4, 4096
+_FEWEST_WEIGHTS = 8
+_FEWEST_AVERAGES = 32
+_MOST_NAMED = 4
+_MOST_ITEMS = 4096
 
 
 class _Snapshot(NamedTuple):
@@ -54,11 +57,13 @@ class LostUpdates:
         trained = {name: tensor for name, tensor in tensors.items() if id(tensor) in owners and tensor.requires_grad}
         halves = {name: t for name, t in tensors.items() if t.dtype in HALF_DTYPES and t.layout == torch.strided}
         lags = _lags({name: t for name, t in halves.items() if name not in trained and "running_" not in name}, trained)
-        earlier, self._averages = self._averages, _snapshots(halves, lags)
+        earlier = self._averages
+        self._averages = _snapshots(halves, lags)
         if count not in WINDOWS:
             return _describe(_stuck_averages(earlier, self._averages), halves, AVERAGES_AFTER, step, are_weights=False)
         sizes = {name: _update_size(tensor, *owners[id(tensor)]) for name, tensor in halves.items() if name in trained}
-        earlier, self._weights = self._weights, _snapshots(halves, sizes)
+        earlier = self._weights
+        self._weights = _snapshots(halves, sizes)
         length = count - WINDOWS[WINDOWS.index(count) - 1]
         return _describe(_stuck_weights(earlier, self._weights, length), halves, length, step, are_weights=True)
 
@@ -129,7 +134,8 @@ def _update_size(weight: Tensor, optimizer: Any, group: Mapping[str, Any]) -> Te
 
 def _lags(averages: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
     """The distance of each from the nearest trained weight of its shape, if that is near."""
-    twins, lags = dict[torch.Size, Tensor](), dict[str, Tensor | None]()
+    twins = dict[torch.Size, Tensor]()
+    lags = dict[str, Tensor | None]()
     for name, average in averages.items():
         if average.shape not in twins and (alike := [t for t in trained.values() if t.shape == average.shape]):
             twins[average.shape] = torch.stack([sample(weight).to(alike[0].device) for weight in alike])
@@ -147,14 +153,17 @@ def _describe(
     if not (names := list(stuck)):
         return None
     share = torch.cat([same.cpu() for same in stuck.values()]).float().mean()
-    format, more = format_name(tensors[names[0]].dtype, emulated=False), len(names) - _MOST_NAMED
-    shown = listed([*names[:_MOST_NAMED], *[f"{more} more"] * (more > 0)])
+    format = format_name(tensors[names[0]].dtype, emulated=False)
+    more = len(names) - _MOST_NAMED
+    shown = listed([*names[:_MOST_NAMED], f"{more} more"] if more > 0 else names)
     if are_weights:
         fix = f"use precision={mixed_precision(format)} with float32 weights, or an optimizer with Kahan summation"
         effect = "training is harmed, as these weights do not learn."
     else:
         with_weights = any(tensor.requires_grad for tensor in tensors.values())
-        fix = "keep the moving average in float32" + f", as precision={mixed_precision(format)} does" * with_weights
+        fix = "keep the moving average in float32"
+        if with_weights:
+            fix += f", as precision={mixed_precision(format)} does"
         effect = "the average no longer follows the trained weights."
     return (
         f"PrecisionGuard: training under {format} differs from FP32 at step {step}.\n"

@@ -41,9 +41,12 @@ class Monitor:
     """
 
     def __init__(self, options: Options, is_added: bool = False) -> None:
-        self.options, self.is_added = options, is_added
+        self.options = options
+        self.is_added = is_added
         self._record_file: Path | None = None
-        self._saved, self._spawn_file, self._was_loaded = GuardState(), SpawnStateFile(), False
+        self._saved = GuardState()
+        self._spawn_file = SpawnStateFile()
+        self._was_loaded = False
         self._manager: PolicyManager | None = None
         self.run: PrecisionRun | None = None
         self._scheduler: CheckScheduler | None = None
@@ -70,7 +73,8 @@ class Monitor:
     def from_plain(plain: dict[str, Any]) -> "Monitor":
         monitor = Monitor(Options.parse(plain["options"]), plain.get("is_added", False))
         monitor._adopt(plain)
-        monitor._was_loaded, monitor._spawn_file = plain["was_loaded"], SpawnStateFile(plain["spawn_file"])
+        monitor._was_loaded = plain["was_loaded"]
+        monitor._spawn_file = SpawnStateFile(plain["spawn_file"])
         monitor._off_in_parent = plain.get("off_in_parent", [])
         return monitor
 
@@ -109,7 +113,8 @@ class Monitor:
 
     def _options_of_run(self) -> Options:
         """Apply ``precision-guard run --emulate``. Such a preflight has to see every fault, so it withdraws nothing."""
-        options, launch = self.options, Launch.current()
+        options = self.options
+        launch = Launch.current()
         if not (launch and launch.emulate):
             return options
         if options.on_divergence == "auto" and not self.is_added:  # An added guard has the command's own choice.
@@ -132,7 +137,8 @@ class Monitor:
         starts_over = (stage == "train" and step == 0) or self.saved.model not in (None, model)
         if starts_over and self.saved.report.events and not self._was_loaded:
             self._saved = GuardState()
-        self._saved.model, self._was_loaded = model, False
+        self._saved.model = model
+        self._was_loaded = False
         self._record_file = context.launch.new_record_file() if context.launch else None
         self.run = PrecisionRun(self._options_of_run(), self._saved, self._manager, context, stage, strict_stages)
         self._scheduler = CheckScheduler(self.run, self._publish)
@@ -188,7 +194,8 @@ class Monitor:
 
     def note_unwatched_loss(self, is_half: bool) -> None:
         """Name a training loss that no check covers. ``is_half`` says that the loop has used an autocast."""
-        run, scheduler = self.run, self._scheduler
+        run = self.run
+        scheduler = self._scheduler
         if run and scheduler and (run.rounds_training or is_half) and not scheduler.coverage.has_unwatched_loss:
             scheduler.coverage.has_unwatched_loss = True
             scheduler.publish()

@@ -144,7 +144,8 @@ class PolicyManager:
         """What other code did to the flags since the last call, if anything."""
         if _flags.fingerprint() == self._expected or (now := self._own_flags()) is None:
             return None
-        before, after = _flags.as_flags(self._expected or now), _flags.as_flags(now)
+        before = _flags.as_flags(self._expected or now)
+        after = _flags.as_flags(now)
         self._expected = now
         changes = [f"{name} from {a} to {b}" for name, a, b in zip(after._fields, before, after, strict=True) if a != b]
         if not changes:

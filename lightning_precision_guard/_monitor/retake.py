@@ -44,7 +44,9 @@ class Retakes:
 
     def take(self, attempt: Callable[[], _T], arguments: Any, real_step: RealStep) -> _T:
         """Call ``attempt``, and once more if it raises and a cure is found. Otherwise its first exception stands."""
-        context, updates, traffic = self._run.context, self.updates, self._traffic
+        context = self._run.context
+        updates = self.updates
+        traffic = self._traffic
         try:
             if self._parts.roots != context.modules or self._listed_at is not self._scheduler.latest:
                 self._list_parts()
@@ -89,7 +91,8 @@ class Retakes:
 
     def _cure(self, failure: Exception, step: Step, obstacle: str | None, has_communicated: bool) -> bool:
         """Whether to take the step again. Ranks that have failed at the same place decide together."""
-        ranks, handler = self._run.context.ranks, self._scheduler.handler
+        ranks = self._run.context.ranks
+        handler = self._scheduler.handler
         place = f"failure/{step.stream}/{step.number}/{bool(obstacle)}/{collectives_started()}" if self._traffic else ""
         is_joint = ranks.try_barrier(place)
         if has_communicated and not is_joint:

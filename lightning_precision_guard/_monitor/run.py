@@ -60,7 +60,10 @@ class PrecisionRun:
         main_stage: str,
         strict_stages: tuple[str, ...],
     ) -> None:
-        self.options, self.saved, self.manager, self.context = options, saved, manager, context
+        self.options = options
+        self.saved = saved
+        self.manager = manager
+        self.context = context
         self.main_stage = self.stage = main_stage
         self.strict_stages = strict_stages
         self.epoch = 0
@@ -103,7 +106,8 @@ class PrecisionRun:
     def resume(self, epoch: int, step: int) -> None:
         """Put in force what was saved: the epoch's policy, or a fallback."""
         saved = self.saved
-        trained_policy, trained_epoch = saved.trained_policy, saved.trained_epoch
+        trained_policy = saved.trained_policy
+        trained_epoch = saved.trained_epoch
         if self.options.on_divergence != "auto":  # The user has chosen otherwise, as by "pin" to get the speed back.
             saved.withdrew_tf32 = False
         self.epoch = epoch if self.main_stage == "train" or trained_policy is None else trained_epoch
@@ -118,7 +122,9 @@ class PrecisionRun:
 
     def mark(self, complete: bool = False) -> None:
         """Apply the strict options and the pins. Once the context's modules are ``complete``, each has to match."""
-        options, context, pinner = self.options, self.context, Pinner(self.context.modules, self.context.near)
+        options = self.options
+        context = self.context
+        pinner = Pinner(self.context.modules, self.context.near)
         if complete:
             modules = {name: module for root in context.modules for name, module in named_modules(root).items()}
             check_patterns(options.strict_modules, modules)
@@ -185,7 +191,8 @@ class PrecisionRun:
         self.note_training()
 
     def note_training(self) -> None:
-        self.saved.trained_policy, self.saved.trained_epoch = self.state.policy, self.epoch
+        self.saved.trained_policy = self.state.policy
+        self.saved.trained_epoch = self.epoch
 
     def watch_flags(self, step: int) -> None:
         """Log and tell what the program has done to the flags since the last step."""
@@ -269,7 +276,8 @@ class PrecisionRun:
 
     def _observe(self, step: int, cause: str, jointly: bool, as_they_are: bool = False) -> None:
         """Probe the device under the policy's flags, or under the flags ``as_they_are``, and log what it does."""
-        ranks, report = self.context.ranks, self.saved.report
+        ranks = self.context.ranks
+        report = self.saved.report
         is_masked = self.manager.rests_in_fp32 and not as_they_are
         with overriding(self.manager.fast_flags) if is_masked else nullcontext():
             self.state = state = precision_state(self.context.device)
@@ -281,7 +289,8 @@ class PrecisionRun:
             self.compare_ranks([description for _, description in states])
         elif not ranks.is_distributed:  # One rank must not start or stop checking on its own.
             self.any_tf32 = self.has_tf32
-        report.state, report.emulated = state, self.options.emulate
+        report.state = state
+        report.emulated = self.options.emulate
         text = f"policy {state.policy}"
         if cause == "fallback":
             text = "all in FP32" if self.saved.fell_back else "TF32 withdrawn"
@@ -312,7 +321,9 @@ class PrecisionRun:
             self.context.warn_once("ranks", f"the TF32 state differs between ranks ({parts}).")
 
     def log(self, step: int, **readings: float | None) -> None:
-        state, saved, allowed = self.state, self.saved, self.is_fast(self.main_stage)
+        state = self.state
+        saved = self.saved
+        allowed = self.is_fast(self.main_stage)
         values = {
             "tf32_matmul": allowed and state.tf32_matmul,
             "tf32_conv": allowed and state.tf32_conv,

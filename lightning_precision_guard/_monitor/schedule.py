@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-_DENSE_UNTIL, _SPARSE_EVERY = 256, 500
+_DENSE_UNTIL = 256
+_SPARSE_EVERY = 500
 _FIRST_VALIDATIONS = 8
 
 
@@ -17,7 +18,8 @@ class ValidationSchedule:
     """Counts the validations of a run, for each stream apart."""
 
     def __init__(self, every: int | str) -> None:
-        self._every, self._counts = every, Counter[str]()
+        self._every = every
+        self._counts = Counter[str]()
         self._checked_at: dict[str, int] = {}
 
     def is_due(self, stream: str, step: int) -> bool:

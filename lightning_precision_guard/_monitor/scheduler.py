@@ -38,8 +38,12 @@ class CheckScheduler:
     """Makes the checks of one run, and hands a divergence to its handler."""
 
     def __init__(self, run: PrecisionRun, publish: Callable[[], None]) -> None:
-        self._run, self._context, self._saved, self._send = run, run.context, run.saved, publish
-        self.handler, self._cost = DivergenceHandler(run), Cost()
+        self._run = run
+        self._context = run.context
+        self._saved = run.saved
+        self._send = publish
+        self.handler = DivergenceHandler(run)
+        self._cost = Cost()
         self.coverage = Coverage(run.saved.report)
         self._adjustments: dict[str, Adjustments] = {}
         self._follow_ups: dict[str, int] = {}
@@ -72,7 +76,8 @@ class CheckScheduler:
 
     def is_due(self, stage: str, stream: str, number: int, is_first: bool) -> bool:
         """The answer is the same on every rank."""
-        every, follows_up = self._run.options.check_every_n_steps, self._follow_ups.get(stream, 0) > 0
+        every = self._run.options.check_every_n_steps
+        follows_up = self._follow_ups.get(stream, 0) > 0
         if stage not in UPDATING_STAGES:
             return is_first or follows_up
         # A run that resumes from an unchecked one, or leaves FP32 by its schedule, should not wait 500 steps.
@@ -84,7 +89,8 @@ class CheckScheduler:
     @signals_deferred()
     def check(self, step: Step, ranks: RankGroup | None = None) -> None:
         """Make a check. Only a divergence under ``on_divergence="raise"`` and Ctrl-C get out of it."""
-        ranks, self._has_tried = ranks or self._context.ranks, True
+        ranks = ranks or self._context.ranks
+        self._has_tried = True
         self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
         self._streams_in_doubt.discard(step.stream)
         if step.barrier and not ranks.try_barrier(step.barrier, step.expects_all_ranks):
@@ -209,7 +215,8 @@ class CheckScheduler:
 
     def bound_check(self, step: Step, ranks: RankGroup) -> Callable[..., CheckResult]:
         """Return :func:`run_check` with the step, and with what earlier checks of such steps have shown."""
-        run, histories = self._run, self._saved.judges
+        run = self._run
+        histories = self._saved.judges
         if len(histories) < _MOST_STREAMS:
             histories.setdefault(step.stream, ErrorHistory())
         cpu_bfloat16 = run.state.policy == "medium" and step.device.type == "cpu"
@@ -239,9 +246,8 @@ class CheckScheduler:
             self.coverage.note_skip(step)
         self.publish()
         if is_new and not quietly:
-            self._context.warn_once(
-                reason, f"a check was skipped: {reason}.{' Training is not affected.' * is_harmless}"
-            )
+            assurance = " Training is not affected." if is_harmless else ""
+            self._context.warn_once(reason, f"a check was skipped: {reason}.{assurance}")
 
     def add_check(self, step: Step, check: Check) -> None:
         self.coverage.note_check(step, check)
@@ -294,7 +300,8 @@ class CheckScheduler:
 
     def record(self) -> RunRecord:
         """What this run has found, without what earlier ones left in the guard's report."""
-        report, run = self._saved.report, self._run
+        report = self._saved.report
+        run = self._run
         checks = report.checks[-self._counts.total() :] if self._counts else []
         own = replace(report, checks=checks, events=report.events[self._earlier_events :])
         if not self.handler.has_found:

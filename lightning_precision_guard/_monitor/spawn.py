@@ -21,7 +21,8 @@ class SpawnStateFile:
 
     def __init__(self, address: tuple[str, int] | None = None) -> None:
         self.address = address or (f"{tempfile.gettempdir()}/precision-guard-{uuid.uuid4().hex}.json", os.getpid())
-        self._path, self._parent_pid = Path(self.address[0]), self.address[1]
+        self._path = Path(self.address[0])
+        self._parent_pid = self.address[1]
         self._child_pid: int | None = None
         weakref.finalize(self, _discard, self._path, self._parent_pid)
 

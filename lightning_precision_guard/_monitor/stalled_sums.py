@@ -51,7 +51,8 @@ class StalledSums:
             errors = (1 - value / expected).where(value.isfinite(), math.inf)
             errors = errors.where(is_sum & is_coarse & (value / course[-1] > 1), 0)
             if errors.max() > _TOLERANCE and is_sum.sum() >= _FEWEST_STEADY * course[-1].count_nonzero():
-                worst, format = errors.argmax(), format_name(tensor.dtype, emulated=False)
+                worst = errors.argmax()
+                format = format_name(tensor.dtype, emulated=False)
                 return (
                     f"PrecisionGuard: {ACTIVITIES[stage]} under {format} differs from FP32 at step {step}.\n"
                     f"  after {batches:,} batches {name} is {value[worst]:.4g}, and by its first {late} it should be "

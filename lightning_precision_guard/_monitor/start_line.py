@@ -16,7 +16,8 @@ _SWITCH_NAMES = {"matmul": "matmuls", "conv": "convolutions"}
 
 def start_line(run: "PrecisionRun") -> str:
     """Say which precision is in force, what the device makes of it, and whether steps will be checked."""
-    state, manager = run.state, run.manager
+    state = run.state
+    manager = run.manager
     parts = [
         f"policy '{run.asked}' (was '{manager.replaced}') on {state.device} ({state.device_name})",
         describe_measurement(state) + (" (emulated)" if run.options.emulate else ""),

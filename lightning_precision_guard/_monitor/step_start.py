@@ -16,8 +16,10 @@ from .._replay.snapshots import Entries, Items, TensorValues
 from .._replay.step import Step
 from .._utils.torch_private import is_wrapper_subclass, set_version, version_of_normal_tensor
 
-_MOST_PARTS, _MOST_INFERENCE_BYTES = 512, 2**27
-_TRAINING, _REQUIRES_GRAD = attrgetter("training"), attrgetter("requires_grad")
+_MOST_PARTS = 512
+_MOST_INFERENCE_BYTES = 2**27
+_TRAINING = attrgetter("training")
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class ModelParts:

@@ -17,7 +17,8 @@ class UnexplainedLoss:
 
     def react(self, kind: str, step: int, reason: str) -> None:
         """React on this rank. ``kind`` is "loss" or "gradient", and ``reason`` says why the cause is not known."""
-        run, ranks = self._run, self._run.context.ranks
+        run = self._run
+        ranks = self._run.context.ranks
         where = f"at step {step} on rank {ranks.rank}" if ranks.world_size > 1 else f"at step {step}"
         text = f"the {kind} {where} is not finite. Precision may be the cause, but {reason}. {DROPPED}"
         if not ranks.is_distributed:

@@ -20,24 +20,32 @@ from .scheduler import CheckScheduler
 _LOOK_AHEAD, _LOOK_AGAIN_AT = 64, (128, 1024, 8192)  # A preconditioner may start after a warm-up.
 _UPDATES = 2  # The second shows what the first has left in the state, such as a new preconditioner.
 # An error feeds back through the state, and can grow from a tenth of its tolerance to NaN between two checks.
-_NEAR, _WATCH_AFTER, _MOST_WATCHES = 0.1, 8, 16
+_NEAR = 0.1
+_WATCH_AFTER = 8
+_MOST_WATCHES = 16
 
 
 class UpdateChecks:
     """The checks of one optimizer. They wait for the steps on which it does most work, such as every tenth."""
 
     def __init__(self, optimizer: Any, scheduler: CheckScheduler) -> None:
-        self._scheduler, self._stream = scheduler, f"optimizer {type(optimizer).__name__}"
+        self._scheduler = scheduler
+        self._stream = f"optimizer {type(optimizer).__name__}"
         # Of torch's own, only Muon has matmuls, and it makes them in bf16 by design.
         self.is_needed = not str(getattr(getattr(type(optimizer), "step", None), "__module__", "")).startswith("torch.")
-        self._count, self._last_number, self._is_waiting = -1, -1, False
-        self._watch_at, self._watches, self._has_matmuls = -1, 0, False
+        self._count = -1
+        self._last_number = -1
+        self._is_waiting = False
+        self._watch_at = -1
+        self._watches = 0
+        self._has_matmuls = False
         self._phase: tuple[int, int] | None = None
 
     def before_update(self, optimizer: Any, number: int, describe: Callable[..., Step]) -> None:
         if number == self._last_number:  # It may call its closure several times.
             return
-        self._count, self._last_number = self._count + 1, number
+        self._count = self._count + 1
+        self._last_number = number
         if not self._has_matmuls and self._count not in (0, *_LOOK_AGAIN_AT):
             return
         self._phase = self._phase if self._has_matmuls else None
@@ -49,12 +57,14 @@ class UpdateChecks:
         if self._phase is None:
             self._look_ahead(step)
         else:
-            self._is_waiting, before = False, self._scheduler.latest
+            self._is_waiting = False
+            before = self._scheduler.latest
             self._scheduler.check(step)
             check = self._scheduler.latest
             is_near = check and check is not before and (check.grad_error or 0) > _NEAR * (check.grad_tolerance or 1)
             if is_near and self._watches < _MOST_WATCHES:
-                self._watch_at, self._watches = self._count + _WATCH_AFTER, self._watches + 1
+                self._watch_at = self._count + _WATCH_AFTER
+                self._watches += 1
 
     def _look_ahead(self, step: Step) -> None:
         work = _WorkByUpdate()

@@ -44,7 +44,8 @@ def comparable_attention(half: torch.dtype | None, note_kept: Callable[[str], No
 def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     if _thread.replay is None:
         return call_composite(operator, args, kwargs)
-    (half, note_kept), query = _thread.replay, args[0]
+    half, note_kept = _thread.replay
+    query = args[0]
     args = tuple(0.0 if position == _DROPOUT else value for position, value in enumerate(args))
     if len({item.dtype for item in args[:3]}) > 1:  # The search has widened some of them.
         args = tuple(item.float() if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
@@ -57,7 +58,8 @@ def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
             return call_composite(operator, tuple(halves), kwargs).to(query.dtype)
     if kwargs.get("enable_gqa"):  # The only fused kernel for float32 needs a key and a value for each head.
         repeated = (item.repeat_interleave(query.size(-3) // item.size(-3), -3) for item in args[1:3])
-        args, kwargs = (query, *repeated, *args[3:]), {**kwargs, "enable_gqa": False}
+        args = (query, *repeated, *args[3:])
+        kwargs = {**kwargs, "enable_gqa": False}
     return call_composite(operator, args, kwargs)
 
 

@@ -122,7 +122,8 @@ def discard(effect: str, most: int = 100_000) -> None:
 @contextmanager
 def unwatched() -> Iterator[None]:
     """For the guard's own work amid the user's."""
-    was_isolating, thread.isolating = thread.isolating, False
+    was_isolating = thread.isolating
+    thread.isolating = False
     try:
         yield
     finally:

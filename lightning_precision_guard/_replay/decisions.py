@@ -62,5 +62,6 @@ def _count_flips(wanted: Tensor, choice: Tensor) -> tuple[int, int]:
     """
     if choice.dtype is not torch.bool:
         return int((wanted != choice).sum()), choice.numel()
-    chosen, flips = int(wanted.sum()), max(int((wanted & ~choice).sum()), int((choice & ~wanted).sum()))
+    chosen = int(wanted.sum())
+    flips = max(int((wanted & ~choice).sum()), int((choice & ~wanted).sum()))
     return flips, max(flips, min(chosen, choice.numel() - chosen))

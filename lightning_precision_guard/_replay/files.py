@@ -25,7 +25,8 @@ class ScratchFiles:
     def __init__(self, undo: ExitStack) -> None:
         self.descriptors: set[int] = set()
         self.changed: set[Path] = set()
-        self._undo, self._folder = undo, ""
+        self._undo = undo
+        self._folder = ""
 
     def folder(self) -> Path:
         self._folder = self._folder or self._undo.enter_context(tempfile.TemporaryDirectory(prefix="precision-guard-"))

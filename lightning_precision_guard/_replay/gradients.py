@@ -47,15 +47,20 @@ class Backward:
         before_write: Callable[[Tensor], None],
         keeps_sizes: bool = False,
     ) -> None:
-        self._keys, self._reference, self._scale, self._before_write = keys, reference, scale, before_write
+        self._keys = keys
+        self._reference = reference
+        self._scale = scale
+        self._before_write = before_write
         self._gradient: Gradient = {}
         self._keeps_sizes = keeps_sizes
         self.distances: dict[int, Tensor] = {}
         self.sizes: dict[int, Tensor] = {}
         self._factor: Tensor | None = None
-        self._is_last, self._first_node = False, next_sequence_number()
+        self._is_last = False
+        self._first_node = next_sequence_number()
         self._done_by_step: set[Any] = set()
-        self.depth, self.ran = 0, False
+        self.depth = 0
+        self.ran = False
 
     def run(
         self,
@@ -135,7 +140,8 @@ class Backward:
         self.ran = True
         if key in self.distances:
             return
-        gradient, earlier = self._unscaled(gradient), self._gradient.get(key)
+        gradient = self._unscaled(gradient)
+        earlier = self._gradient.get(key)
         if earlier is not None and (self._is_last or leaf.grad is earlier):  # Otherwise the step has cleared it.
             gradient = earlier + gradient
         if not self._is_last:  # The step may go on to clip it.

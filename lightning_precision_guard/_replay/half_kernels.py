@@ -43,7 +43,8 @@ class HalfKernel:
         elif is_operator(self.target):
             wrap_operator(self.target, wrapper, undo)
         else:  # All autograd functions inherit one `apply`.
-            apply, own = self.target.apply, vars(self.target).get("apply")
+            apply = self.target.apply
+            own = vars(self.target).get("apply")
             undo.callback(lambda: setattr(self.target, "apply", own) if own else delattr(self.target, "apply"))
             self.target.apply = staticmethod(lambda *args, **kwargs: wrapper(apply, args, kwargs))
 

@@ -85,7 +85,8 @@ class Journal:
         self._pending: list[tuple[Any, Any, Any, bool]] = []
         self._changes: dict[int, list[Change]] = defaultdict(list)
         self._originals: dict[int, Any] = {}
-        self._items_left, self._bytes_left = _MOST_ITEMS, _MOST_ARRAY_BYTES
+        self._items_left = _MOST_ITEMS
+        self._bytes_left = _MOST_ARRAY_BYTES
         self._most_objects = _MOST_OBJECTS
         self._depth = 0
 
@@ -95,7 +96,8 @@ class Journal:
 
     def substitute(self, value: Any, replacement: Any) -> None:
         """Have the replay find ``replacement`` wherever it would find ``value``."""
-        self.found[id(value)], self.found[id(replacement)] = (value, replacement), (replacement, replacement)
+        self.found[id(value)] = (value, replacement)
+        self.found[id(replacement)] = (replacement, replacement)
         self._originals[id(replacement)] = value
 
     def reach(self, value: Any, opens: bool = False) -> Any:
@@ -126,7 +128,8 @@ class Journal:
                 self._open(scope)
         for name in usage.names - (self._computed if opens else self._names):
             self._names.add(name)
-            self._computed.update([name] * opens)
+            if opens:
+                self._computed.add(name)
             self._pending += [(held, name, held.saved.get(name), opens) for held in self._by_name.get(name, ())]
         self.reach(None)
 
@@ -235,7 +238,8 @@ class Journal:
             self._whole(None, enumerate(cls.__bases__))
 
     def _function(self, function: FunctionType) -> None:
-        code, cells = function.__code__, function.__closure__ or ()
+        code = function.__code__
+        cells = function.__closure__ or ()
         if function.__defaults__ or function.__kwdefaults__:
             self._whole(defaults := self.save(Fields(function, _DEFAULTS)), defaults.items())
         self._by_names(function, self.save(Attributes(vars(function))))
@@ -315,7 +319,8 @@ class Journal:
         if array.flags.writeable and array.nbytes > max(self._bytes_left, 2**16):
             if self.authorship.others.can_reach(array):
                 refuse("may write to an array too large to save, which another thread uses", "Keep it in a tensor")
-            self.has_read_only_arrays, array = True, array.view()
+            self.has_read_only_arrays = True
+            array = array.view()
             array.flags.writeable = False
         elif array.flags.writeable:
             self._bytes_left -= self.save(snapshots.Elements(np.asarray(array))).saved.nbytes
@@ -346,10 +351,12 @@ class Journal:
 
     def _method(self, method: Any) -> Any:
         """A method that is kept under another name has to follow its object's stub, or its override."""
-        owner, function = method.__self__, getattr(method, "__func__", None)
+        owner = method.__self__
+        function = getattr(method, "__func__", None)
         if isinstance(owner, ModuleType):
             return patched.get(method)  # As after `from os import mkdir`.
-        new_owner, name = self._find(owner), getattr(method, "__name__", "")
+        new_owner = self._find(owner)
+        name = getattr(method, "__name__", "")
         if function is None:  # C code may call it, where no event shows it.
             self.authorship.touched.add(id(owner))
         if name in self._overrides(owner) or (new_owner is not owner and hasattr(new_owner, name)):
@@ -360,7 +367,8 @@ class Journal:
     def _wrapper(self, wrapper: Any) -> Any:
         if isinstance(wrapper, partial):
             self._pending.append((None, None, wrapper.keywords, False))
-            function, arguments = self._find(wrapper.func), self._find(wrapper.args)
+            function = self._find(wrapper.func)
+            arguments = self._find(wrapper.args)
             is_same = function is wrapper.func and arguments is wrapper.args
             return wrapper if is_same else partial(function, *arguments, **wrapper.keywords)
         self._opaque(wrapper)

@@ -85,7 +85,8 @@ _traits: dict[int, _Traits] = {}
 
 
 def _traits_of(operator: Operator) -> _Traits:
-    name, communicates = operator.__name__, operator.namespace in _COLLECTIVES
+    name = operator.__name__
+    communicates = operator.namespace in _COLLECTIVES
     is_seeded = torch.Tag.nondeterministic_seeded in operator.tags
     may_draw = is_seeded or operator.namespace not in ("aten", "profiler", *_COLLECTIVES)
     # The schemas of batch norms and of collectives leave out what they write.
@@ -123,7 +124,9 @@ class ReplayMode(dispatcher.Mode):
         self, journal: Journal, ranks: RankGroup, sharded_weights: Iterable[Tensor], compares_types: bool
     ) -> None:
         super().__init__()
-        self._journal, self._ranks, self._compares_types = journal, ranks, compares_types
+        self._journal = journal
+        self._ranks = ranks
+        self._compares_types = compares_types
         self._sharded = {storage_key(local_shard(weight)) for weight in sharded_weights}
         self._born: set[int] = set()
         self._saved: set[object] = set()
@@ -238,7 +241,8 @@ class ReplayMode(dispatcher.Mode):
             stop(error)
 
     def _alter(self, traits: _Traits, /, *args: Any, **kwargs: Any) -> Any:
-        alteration, written = self.alteration, traits.written(args, kwargs)
+        alteration = self.alteration
+        written = traits.written(args, kwargs)
         assert alteration is not None
         if alteration.dtype:
             return call_in(alteration.dtype, (torch.float32,), traits.kernel, traits.written, args, kwargs)

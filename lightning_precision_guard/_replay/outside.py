@@ -71,7 +71,8 @@ PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
 
 def screen_call(function: Any, frame: FrameType) -> None:
     """Refuse a call of a built-in, one of :data:`WATCHED_CALLS`, that would reach outside past the patches."""
-    name, owner = function.__name__, function.__self__
+    name = function.__name__
+    owner = function.__self__
     if thread.keeps_writes or origin_of(frame.f_code.co_filename) == "guard":
         return
     if name == "open" and isinstance(owner, ModuleType):

@@ -26,7 +26,9 @@ class Recording:
     """Takes down the values that a step logs, differentiates or returns."""
 
     def __init__(self, compares: str, backward: Backward, takes_gradient: bool) -> None:
-        self._compares, self.backward, self._takes_gradient = compares, backward, takes_gradient
+        self._compares = compares
+        self.backward = backward
+        self._takes_gradient = takes_gradient
         self.values: dict[str, Value] = {}
         self._logged_metrics: dict[str, Any] = {}
         self._losses = 0
@@ -145,7 +147,8 @@ def _loss_entry(result: Any) -> Any:
 
 def _projection(result: Any) -> Tensor | None:
     """A fixed random projection of the outputs. Their plain sum has no gradient after a softmax or a normalisation."""
-    generator, total = torch.Generator().manual_seed(0), None
+    generator = torch.Generator().manual_seed(0)
+    total = None
     for _, output in named_values("", result):
         if isinstance(output, Tensor) and output.requires_grad and output.is_floating_point():
             direction = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu")

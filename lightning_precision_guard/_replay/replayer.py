@@ -46,7 +46,8 @@ from .stubs import no_op, no_op_step
 from .variants import STRICT, Variant
 from .widening import WideLiterals
 
-_SMALL_TENSOR, _HUGE_TENSOR = 2**16, 2**20
+_SMALL_TENSOR = 2**16
+_HUGE_TENSOR = 2**20
 _SECONDS_TO_WAIT_FOR_A_TURN = 5
 _HAVE_AUTOGRAD_THREADS = ("cuda", "xpu", "mps")
 _turn = threading.RLock()
@@ -121,7 +122,8 @@ class Replayer:
 
     def run(self, variant: Variant, reference: Outcome | None = None, hooks: Hooks = NO_HOOKS) -> Outcome:
         """Replay, measuring the gradient against ``reference``."""
-        step, keys = self.step, dict[int, int]()
+        step = self.step
+        keys = dict[int, int]()
         deliver_ctrl_c()
         if self.adjustments.cuda_error:
             raise self.adjustments.cuda_error
@@ -141,7 +143,8 @@ class Replayer:
                 if compares_types:
                     stack.enter_context(comparable_attention(self.half, self.kept_half.add))
                 sandbox = Sandbox(step, self.ranks, self._overrides, tensor_for, compares_types)
-                sandbox.mode.observer, sandbox.mode.selector = hooks.observer, hooks.selector
+                sandbox.mode.observer = hooks.observer
+                sandbox.mode.selector = hooks.selector
                 if not variant.dtype:
                     sandbox.mode.half_use = self.adjustments.half_use
                 outcome = sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks.forward_only))
@@ -171,13 +174,17 @@ class Replayer:
     def _replay(
         self, sandbox: Sandbox, variant: Variant, reference: Outcome | None, keys: dict[int, int], forward_only: bool
     ) -> Outcome:
-        step, mode, half_use = self.step, sandbox.mode, self.adjustments.half_use
-        scale, save = None if variant.dtype else step.scale_loss, partial(mode.before_write, values=False)
+        step = self.step
+        mode = sandbox.mode
+        half_use = self.adjustments.half_use
+        scale = None if variant.dtype else step.scale_loss
+        save = partial(mode.before_write, values=False)
         may_underflow = torch.float16 in (step.half, *half_use.dtypes)
         backward = Backward(keys, reference.gradient if reference else None, scale, save, may_underflow)
         takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or forward_only)
         recording = Recording(step.compares, backward, takes_gradient)
-        function, (args, kwargs) = sandbox.reach(step.function), sandbox.reach((step.args, step.kwargs))
+        function = sandbox.reach(step.function)
+        args, kwargs = sandbox.reach((step.args, step.kwargs))
         if step.device.type == "cuda" and variant.dtype and step.half:
             with sandbox.watching():  # cuDNN wants the upcast weights in one buffer, which an alteration would undo.
                 flatten_new_rnn_weights(step.modules)
@@ -211,7 +218,8 @@ class Replayer:
             fold(outcome.gradient, _HUGE_TENSOR)
         elif backward.ran and takes_gradient:
             outcome.gradient_size = backward.distance()
-        outcome.sizes, outcome.distances = backward.sizes, backward.distances
+        outcome.sizes = backward.sizes
+        outcome.distances = backward.distances
         return outcome
 
     def _make_strict(self, stack: ExitStack) -> None:

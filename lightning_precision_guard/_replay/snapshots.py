@@ -316,7 +316,8 @@ class TensorState(Snapshot):
         return data, is_leaf(tensor), tensor.requires_grad, tensor.grad if is_leaf(tensor) else None, version(tensor)
 
     def write(self) -> None:
-        tensor, (data, was_leaf, requires_grad, gradient, writes) = self.target, self.saved
+        tensor = self.target
+        data, was_leaf, requires_grad, gradient, writes = self.saved
         if was_leaf and not is_leaf(tensor) and view_base(tensor) is None:
             tensor.detach_()
         if data is not None and _geometry(tensor) != _geometry(data):

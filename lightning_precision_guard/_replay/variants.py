@@ -66,7 +66,8 @@ class _WeightNoise:
 
     def __init__(self, weights: Sequence[Tensor], bits: int, seed: int) -> None:
         self._noisy: dict[int, Tensor | None] = dict.fromkeys(map(storage_key, weights))
-        self._reach, self._seed = 0.75 * 2.0 ** -(bits + 1), seed
+        self._reach = 0.75 * 2.0 ** -(bits + 1)
+        self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def __call__(self, tensor: Tensor) -> Tensor:

@@ -41,7 +41,8 @@ _OnCall = Callable[["Watcher", FrameType], None]
 
 def _pausing_for_collections() -> Callable[[str, object], None]:
     """A callback for the garbage collector, whose finalizers are no part of the step that it happens to interrupt."""
-    owner, was_isolating = threading.get_ident(), False
+    owner = threading.get_ident()
+    was_isolating = False
 
     def on_collection(phase: str, info: object) -> None:
         nonlocal was_isolating
@@ -60,7 +61,8 @@ class Watcher:
     """
 
     def __init__(self, journal: Journal, before_raw_write: Callable[[Tensor], None]) -> None:
-        self._journal, self._before_raw_write = journal, before_raw_write
+        self._journal = journal
+        self._before_raw_write = before_raw_write
         self._on_call: dict[int, _OnCall | None] = {}
         self._augmented: dict[int, frozenset[str]] = {}
         self._entered: list[CodeType] = []
@@ -89,7 +91,10 @@ class Watcher:
 
     def _hook(self) -> Callable[[FrameType, str, Any], None]:
         """It runs some twenty times for each operator, so what it needs lies in local variables."""
-        journal, found, on_call, mode_globals = self._journal, self._journal.found, self._on_call, vars(operators)
+        journal = self._journal
+        found = self._journal.found
+        on_call = self._on_call
+        mode_globals = vars(operators)
         hand_offs = thread.hand_offs
         running_calls = journal.authorship.running_calls
         augmented = self._augmented
@@ -109,7 +114,8 @@ class Watcher:
                     elif argument is not None and id(argument) in found and self._computes_names(frame.f_back):
                         self._unwatched(self._open, argument)
                 elif event == "c_call" and frame.f_globals is not mode_globals and thread.isolating:
-                    owner, name = argument.__self__, argument.__name__
+                    owner = argument.__self__
+                    name = argument.__name__
                     if id(owner) not in found and type(owner) in _GENERATORS:
                         self._unwatched(self._open, owner)
                     if has_others and id(owner) in found and name not in _READS and not thread.keeps_writes:
@@ -133,14 +139,17 @@ class Watcher:
             thread.isolating = self._paused_in is None
 
     def _enter(self, frame: FrameType) -> None:
-        code, scope = frame.f_code, frame.f_globals
-        origin, action = origin_of_globals(scope), None
+        code = frame.f_code
+        scope = frame.f_globals
+        origin = origin_of_globals(scope)
+        action = None
         if is_triton_module(scope.get("__name__")):
             action = Watcher._pause_for_triton
         elif f"{scope.get('__name__')}.".startswith(_UNWATCHED):
             action = Watcher._pause if code.co_name == _IMPORT or origin != "python" else None
         elif origin != "guard":
-            usage, is_foreign = usage_of(code), origin in ("user", "library")
+            usage = usage_of(code)
+            is_foreign = origin in ("user", "library")
             with plain_torch():
                 self._journal.enter(usage, scope if is_foreign else None)
                 for name in code.co_names if is_foreign else ():
@@ -180,7 +189,8 @@ class Watcher:
                 self._journal.reach(value, opens=True)
 
     def _screen(self, function: Any, frame: FrameType) -> None:
-        name, owner = function.__name__, function.__self__
+        name = function.__name__
+        owner = function.__self__
         if name in _RAW_ACCESS and isinstance(owner, Tensor):
             if name == "numpy" or origin_of_globals(frame.f_globals) in ("user", "library"):
                 self._before_raw_write(owner)

@@ -21,8 +21,13 @@ from . import summary
 from .summary import Line
 
 # Orange and blue stay apart under colour blindness. All of these show on a white and on a dark background.
-_TRAINED, _REFERENCE, _ERROR, _ALARM, _GREY = "#e69f00", "#0a7cc1", "#9467bd", "#d1242f", "#888888"
-_EXCUSED, _HIGHLIGHT = "#2da44e", "#ffeb99"
+_TRAINED = "#e69f00"
+_REFERENCE = "#0a7cc1"
+_ERROR = "#9467bd"
+_ALARM = "#d1242f"
+_GREY = "#888888"
+_EXCUSED = "#2da44e"
+_HIGHLIGHT = "#ffeb99"
 _STYLE = {
     "font.size": 9,
     "text.parse_math": False,  # Names and source text may hold dollar signs.
@@ -114,7 +119,8 @@ def draw(report: Report) -> Figure:
     """Draw the losses, then each kind of error that was measured."""
     losses = [check for check in report.checks if check.loss is not None or check.loss_fp32 is not None]
     names = [name for name in summary.ERRORS if any(name in summary.errors(check) for check in report.checks)]
-    heights = [2.2] * bool(losses) + [1.15] * len(names)
+    charted = ["loss", *names] if losses else names
+    heights = [2.2 if name == "loss" else 1.15 for name in charted]
     figure = Figure(figsize=(9, sum(heights) + 0.65 * len(heights) + 0.25))
     if not heights:
         return figure
@@ -125,7 +131,7 @@ def draw(report: Report) -> Figure:
     changes = sorted((event.step, int(mark)) for mark, event in summary.numbered_events(report) if mark)
     steps = [check.step for check in report.checks] + [step for step, _ in changes]
     margin = max(0.5, 0.025 * (max(steps) - min(steps)), 1e-9 * abs(steps[0]))
-    for axes, name in zip(column, ["loss"] * bool(losses) + names, strict=True):
+    for axes, name in zip(column, charted, strict=True):
         axes.set_xlim(min(steps) - margin, max(steps) + margin)
         axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         axes.xaxis.set_major_formatter("{x:.0f}")
@@ -193,7 +199,8 @@ def _set_y_axis(
 ) -> _Position:
     """Label the y axis, with a row at the top for NaN and infinity, and return the map from a value to its y."""
     finite = [value for value in values if math.isfinite(value)]
-    low, high = min(finite, default=0.0), max(finite, default=0.0)
+    low = min(finite, default=0.0)
+    high = max(finite, default=0.0)
     position: _Position = float
     if log_from is None:
         # Curves that agree to float32's last digits would otherwise be pulled apart over the whole height.
@@ -203,7 +210,8 @@ def _set_y_axis(
         position, ticks = _symlog(low, high, log_from, rows)
         title += " (signed log scale)" if low < 0 else " (log scale)"
     labels = {y: label(value) if value else "0" for y, value in ticks.items() if finite and abs(value) < 1e306}
-    bottom, top = min(ticks), max(ticks)
+    bottom = min(ticks)
+    top = max(ticks)
     if others := {summary.number(abs(value)) for value in values if not math.isfinite(value)}:
         top += (top - bottom) / rows
         labels[top] = ", ".join(sorted(others))

@@ -8,7 +8,8 @@ from .._records import Report
 from .._utils.user_code import is_installed
 from . import summary
 
-_ROWS_ON_A_PAGE, _ROWS_IN_A_NOTEBOOK = 60, 8
+_ROWS_ON_A_PAGE = 60
+_ROWS_IN_A_NOTEBOOK = 8
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )

@@ -22,9 +22,11 @@ def read_pins(source: object) -> list[Pin]:
     if isinstance(source, (list, tuple)) and all(isinstance(pin, (Pin, dict)) for pin in source):
         return parse([asdict(pin) if isinstance(pin, Pin) else pin for pin in source], list[Pin], "pins")
     if isinstance(source, Report):
-        name, report = "The report", source
+        name = "The report"
+        report = source
     elif isinstance(source, dict):
-        name, report = "The checkpoint", _report_in(source, "The checkpoint")
+        name = "The checkpoint"
+        report = _report_in(source, "The checkpoint")
     elif isinstance(source, (str, os.PathLike)):
         name = posixpath.join(source, REPORT_FILE) if is_folder(source) else os.fspath(source)
         report = _read(name)

@@ -53,7 +53,8 @@ def from_plain(data: object) -> Report:
 
 
 def _dump(value: Any, kind: Any, finite: bool) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin is UnionType:
         return None if value is None else _dump(value, arguments[0], finite)
     if origin is list:
@@ -70,7 +71,8 @@ def _dump(value: Any, kind: Any, finite: bool) -> Any:
 
 def parse(value: Any, kind: Any, where: str) -> Any:
     """``value`` as the annotation ``kind`` describes it. A ValueError names the field, from ``where`` on."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin is UnionType:
         return None if value is None else parse(value, arguments[0], where)
     if origin is list and isinstance(value, list):

@@ -74,7 +74,8 @@ def passes(report: Report) -> bool:
 
 
 def verdict(report: Report) -> str:
-    total, suspicious = len(report.checks), sum(check.suspicious for check in report.checks)
+    total = len(report.checks)
+    suspicious = sum(check.suspicious for check in report.checks)
     formats = dict.fromkeys(check.format for check in report.checks if check.suspicious or not suspicious)
     under = f" under {' and '.join(formats)}" if formats else ""
     if report.diverged:

@@ -55,8 +55,10 @@ def mark(
         make_mode: Makes a mode that a recomputation needs in order to match the forward pass.
         caller: The thread that is expected to call backward. The default is this one.
     """
-    end, caller = next_sequence_number(), caller or threading.get_ident()
-    pending, seen = list(roots), {None, *older}
+    end = next_sequence_number()
+    caller = caller or threading.get_ident()
+    pending = list(roots)
+    seen = {None, *older}
     while pending:
         node = pending.pop()
         if node in seen or node is None or not first <= sequence_number(node) < end:
@@ -89,7 +91,9 @@ class _RunningNode:
     __slots__ = ("first", "hold", "make_mode", "mode", "runs_python")
 
     def __init__(self, make_mode: MakeMode | None, runs_python: bool) -> None:
-        self.first, self.make_mode, self.runs_python = next_sequence_number(), make_mode, runs_python
+        self.first = next_sequence_number()
+        self.make_mode = make_mode
+        self.runs_python = runs_python
         self.open()
 
     def open(self) -> None:

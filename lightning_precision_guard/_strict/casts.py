@@ -47,7 +47,8 @@ def without_half_dtypes(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], torch.dtype | None]:
     """The same call asking for float32 wherever it names a 16-bit type, and the type that it named, if any."""
-    name, named = operation_name(func), None
+    name = operation_name(func)
+    named = None
     if name in _METHODS:
         return Tensor.float, args, kwargs, _METHODS[name]
     if name in _READS_BYTES:
@@ -65,7 +66,8 @@ def without_half_dtypes(
                 return _TENSOR_TYPE.sub("Float", text)
         return value
 
-    args, kwargs = tuple(map(widened, args)), {key: widened(value) for key, value in kwargs.items()}
+    args = tuple(map(widened, args))
+    kwargs = {key: widened(value) for key, value in kwargs.items()}
     return func, args, kwargs, named
 
 

@@ -56,14 +56,17 @@ class _Widening(TorchFunctionMode):
 
     def __init__(self, rewrite: Callable[..., Any] | None, device: str) -> None:
         super().__init__()
-        self.rewrite, self.device, self.is_on = rewrite, device, True
+        self.rewrite = rewrite
+        self.device = device
+        self.is_on = True
         self.cast: torch.dtype | None = None
         self.widened: torch.dtype | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, device = kwargs or {}, self.device
+        kwargs = kwargs or {}
+        device = self.device
         if not self.is_on or "out" in kwargs or not _computes(func):
             return func(*args, **kwargs)
         for value in tree_leaves((args, kwargs)):

@@ -139,7 +139,8 @@ class _Mark:
     """Keeps one function strict for as long as anybody asks for it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._undo = function, ExitStack()
+        self._function = function
+        self._undo = ExitStack()
         self._asked: list[Strength] = []
         self._strength = Strength.STRICT
         self._apply()
@@ -177,10 +178,12 @@ class _Mark:
 
 def intercept(function: FunctionType, wrapper: Callable[..., Any], undo: ExitStack) -> None:
     """Route calls through ``wrapper(function, args, kwargs)``. It swaps the code, so every name for it is covered."""
-    code, key = function.__code__, next(_keys)
+    code = function.__code__
+    key = next(_keys)
     body = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
-    originals[key], _wrappers[key] = body, wrapper
+    originals[key] = body
+    _wrappers[key] = wrapper
     _bodies.setdefault(function, []).append(body)
     undo.callback(_wrappers.pop, key)
     undo.callback(originals.pop, key)
@@ -214,7 +217,8 @@ def _trampoline(code: CodeType, key: int) -> CodeType:
     keyword_only = list(itertools.islice(names, code.co_kwonlyargcount))
     rest = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
     more = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
-    parameters = [*positional, *(rest or ["*"] * bool(keyword_only)), *keyword_only, *more]
+    separator = ["*"] if keyword_only else []
+    parameters = [*positional, *(rest or separator), *keyword_only, *more]
     if code.co_posonlyargcount:
         parameters.insert(code.co_posonlyargcount, "/")
     source = _TRAMPOLINE.format(

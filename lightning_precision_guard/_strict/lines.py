@@ -45,7 +45,8 @@ def pinned_lines(function: FunctionType) -> list[int]:
 
 def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit], undo: ExitStack) -> None:
     """Make statements strict until ``undo`` closes. They may be those of a function that this one defines."""
-    function, added = owner_of(function), Counter(edits)
+    function = owner_of(function)
+    added = Counter(edits)
     _, counts = _marked.setdefault(function, (source, Counter()))
 
     def take_back() -> None:
@@ -61,8 +62,10 @@ def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit
 
 
 def _install(function: FunctionType, source: Source, edits: frozenset[Edit]) -> None:
-    body, original = body_of(function), original_code(function)
-    old, unedited = body.__code__, original
+    body = body_of(function)
+    original = original_code(function)
+    old = body.__code__
+    unedited = original
     for outer, (_, counts) in _marked.items():  # A closure also has the pins of the function that made it.
         if outer is not function and any(code is original for code in list(codes_in(original_code(outer)))[1:]):
             unedited = counterpart(original, body_of(outer).__code__) or original

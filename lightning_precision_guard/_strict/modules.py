@@ -32,7 +32,9 @@ class _StrictMethod:
     asked: Counter[Strength] | None = None
 
     def __init__(self, module: nn.Module, name: str, strength: Strength | None = None) -> None:
-        self.module, self.name, self.strength = module, name, strength
+        self.module = module
+        self.name = name
+        self.strength = strength
         self.own = vars(module).get(name)
 
     def add(self, strength: Strength, undo: ExitStack) -> None:

@@ -29,7 +29,8 @@ class StrictOperations(TorchFunctionMode):
     """The mode of one region. ``hooks_nodes`` is False where backward is known to run under strict flags anyway."""
 
     def __init__(self, upcasts: bool = True, hooks_nodes: bool = True) -> None:
-        self.upcasts, self._hooks_nodes = upcasts, hooks_nodes
+        self.upcasts = upcasts
+        self._hooks_nodes = hooks_nodes
         self.half_weights: torch.dtype | None = None
         self._upcaster: upcast.Upcaster | None = None
         self._recomputes = self._missed_nodes = False
@@ -111,4 +112,5 @@ class StrictOperations(TorchFunctionMode):
         if next_sequence_number() > self._first and (self._hooks_nodes or self._upcaster):
             nodes = backward.nodes_of([reference() for reference in self._results])
             backward.mark(nodes, self._first, recomputes=self._recomputes, make_mode=self._mode_for_backward())
-        self._first, self._results = next_sequence_number(), []
+        self._first = next_sequence_number()
+        self._results = []

@@ -68,7 +68,8 @@ class Region:
         # An export runs it eagerly anyway, apart from `torch.cond` and its like, which need the compiler.
         self.outer: Any = force_eager
         if export.is_recording():
-            self.outer, self.autocast = recorded_without_autocast(self.autocast), []
+            self.outer = recorded_without_autocast(self.autocast)
+            self.autocast = []
         self.outer.__enter__()
         self.hold = FlagOverride(FP32)
         switch_autocast(self.autocast, False)
@@ -111,7 +112,8 @@ def call_strictly(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
 @never_compiled
 def _call_in_region(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     half_arguments = upcast.has_half((args, kwargs), depth=4)
-    autocast, half_weights = autocast_devices(), strict_state.half_weights()
+    autocast = autocast_devices()
+    half_weights = strict_state.half_weights()
     outer = StrictOperations.active()
     if not (half_arguments or autocast or half_weights) and _is_covered(outer):
         with overriding(INHERIT):  # The function may write the flags itself.
@@ -199,7 +201,8 @@ class _Strict(AbstractContextManager[None]):
 
     @never_compiled
     def __exit__(self, *exception: object) -> None:
-        region, caller = _blocks.regions.pop(), sys._getframe(2)
+        region = _blocks.regions.pop()
+        caller = sys._getframe(2)
         try:
             if operations := StrictOperations.active():
                 operations.track_variables(caller)

@@ -24,7 +24,8 @@ _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 _HAVE_VALUES = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
 _READ_THE_FRAME = ("super", "locals", "vars", "dir", "eval", "exec")
 # Both variables are deleted before the user's code goes on, so `locals()` never shows them.
-_HELPER, _VALUE = "_precision_guard_helper_", "_precision_guard_value_"
+_HELPER = "_precision_guard_helper_"
+_VALUE = "_precision_guard_value_"
 _DROP_VALUE = f"{_VALUE} = None; del {_VALUE}"
 
 
@@ -41,7 +42,8 @@ class Source:
     """The text from which a function's ``code`` was compiled."""
 
     def __init__(self, code: CodeType, text: str) -> None:
-        self.code, self._text = code, text
+        self.code = code
+        self._text = text
         self._top = self._parse().body
 
     @staticmethod
@@ -186,7 +188,8 @@ def _spelling(node: Any) -> str:
     if isinstance(node, ast.Match):
         header.cases = [ast.match_case(ast.MatchAs(), None, [ast.Pass()])]
     elif hasattr(node, "body"):
-        header.body, header.orelse = [ast.Pass()], []
+        header.body = [ast.Pass()]
+        header.orelse = []
     return ast.unparse(header)
 
 
@@ -200,7 +203,8 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if not isinstance(node, ast.stmt) or _place(node) not in self._strengths:
             return node
-        self._place, self._strength = _place(node), self._strengths[_place(node)]
+        self._place = _place(node)
+        self._strength = self._strengths[self._place]
         if isinstance(node, ast.While):
             (loop,) = self._parse("while True:\n if _: pass\n else: break")
             (test,) = loop.body
@@ -218,7 +222,8 @@ class _Rewriter(ast.NodeTransformer):
         if not (isinstance(node, _HAVE_VALUES) and node.value):
             return self._block([node])
         narrows = self._strength == Strength.NARROWS and not isinstance(node, ast.Expr)
-        rest, value = copy.deepcopy(node), copy.deepcopy(node.value)
+        rest = copy.deepcopy(node)
+        value = copy.deepcopy(node.value)
         rest.value = self._parse(_VALUE)[0].value
         if isinstance(node, ast.Assign) and all(isinstance(target, (ast.Tuple, ast.List)) for target in node.targets):
             value = self._parse("[*_]", value)[0].value  # It may be a generator, which has to run in the block.
@@ -227,7 +232,8 @@ class _Rewriter(ast.NodeTransformer):
         return self._unless_compiling(block, value, narrows, finish) if _only_binds(node) else block
 
     def _header(self, node: Any, owner: Any, field: str) -> list[ast.stmt]:
-        value, narrows = getattr(owner, field), self._strength == Strength.NARROWS and isinstance(node, ast.For)
+        value = getattr(owner, field)
+        narrows = self._strength == Strength.NARROWS and isinstance(node, ast.For)
         setattr(owner, field, self._parse(_VALUE)[0].value)
         for body in [case.body for case in node.cases] if isinstance(node, ast.Match) else [node.body]:
             body[:0] = self._parse(_DROP_VALUE)

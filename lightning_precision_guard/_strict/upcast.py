@@ -110,7 +110,8 @@ class _Copy:
     """A 16-bit tensor and its float32 copy, kept in step with each other."""
 
     def __init__(self, original: Tensor) -> None:
-        self.original, self.wide = original, widen(original)
+        self.original = original
+        self.wide = widen(original)
         self._note_versions()
 
     def _note_versions(self) -> None:
@@ -122,7 +123,8 @@ class _Copy:
 
     def carry_back(self, always: bool = False) -> bool:
         """Give the original what was written to the copy, if anything was."""
-        original, wide = self.original, self.wide
+        original = self.original
+        wide = self.wide
         if not always and version(wide) == self._versions[1]:
             return False
         if wide.shape != original.shape:  # As after `out=` or `unsqueeze_`.

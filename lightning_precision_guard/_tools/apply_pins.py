@@ -19,7 +19,8 @@ class PinHandle:
     """What :func:`apply_pins` returns. Its ``pins`` are in force until :meth:`remove`, or the end of its block."""
 
     def __init__(self, pins: list[Pin], undo: ExitStack) -> None:
-        self.pins, self._undo = pins, undo
+        self.pins = pins
+        self._undo = undo
 
     def remove(self) -> None:
         """Take the pins out. A second call does nothing."""
@@ -51,7 +52,8 @@ def apply_pins(
     models = list(model) if isinstance(model, (list, tuple)) else [model]
     if not all(isinstance(one, nn.Module) for one in models):
         raise TypeError(f"apply_pins takes a torch.nn.Module or a list of them, not {brief(model)}.")
-    pinner, stored = Pinner([_unwrapped(one) for one in models]), read_pins(source)
+    pinner = Pinner([_unwrapped(one) for one in models])
+    stored = read_pins(source)
     pins = pinner.own_among(stored)
     if stored and not pins:
         classes = quoted(dict.fromkeys(str(pin.model) for pin in stored))

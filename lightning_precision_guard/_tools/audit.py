@@ -106,7 +106,8 @@ def replay_failure(
         for part, training in zip(module.modules(), modes, strict=False):
             part.training = training
     step_method = getattr(modules[0], _STEP_METHODS[saved["stage"]], None) if modules and fn is None else None
-    device, training = _device_of(modules), saved["stage"] == "train"
+    device = _device_of(modules)
+    training = saved["stage"] == "train"
     arguments = (saved["args"], saved["kwargs"])
     args, kwargs = replace_leaves(arguments, lambda leaf: leaf.to(device) if is_tensor(leaf) else leaf)
     step = replace(
@@ -176,11 +177,14 @@ def _audit(step: Step, policy: Policy, options: Options) -> Report:
                 raise (again.__cause__ or again) from None
     if result.check is None:
         return replace(report, skipped=["the call returned no tensor and no number to compare"])
-    report.checks, report.unchecked = [result.check], result.unchecked
+    report.checks = [result.check]
+    report.unchecked = result.unchecked
     if result.divergence:
         name = getattr(step.function, "__name__", type(step.function).__name__)
         search = result.divergence.search
-        report.diverged, report.culprits, report.sites = True, search.culprits, search.sites
+        report.diverged = True
+        report.culprits = search.culprits
+        report.sites = search.sites
         report.fast_share = search.fix.fast_share if search.fix else None
         report.pins = portable(search.fix.pins if search.fix else ())
         report.message = describe(result.divergence, options, subject=name)

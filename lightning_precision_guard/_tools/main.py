@@ -13,7 +13,9 @@ from .._utils.io import is_folder, is_url
 
 _PROGRAM = "precision-guard"
 _CHECK_HELP = "exit with 1 if it diverged, nothing was checked, or a training loss was left unchecked"
-_USER_ERROR, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+_USER_ERROR = 2
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
 
 
 class _Parser(argparse.ArgumentParser):

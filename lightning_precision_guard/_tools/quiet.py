@@ -65,7 +65,9 @@ def without_trace() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(precision_policy("inherit"))
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
-        for device in ("cpu", *gpus, *["mps"] * torch.backends.mps.is_available()):
+        if torch.backends.mps.is_available():
+            gpus.append("mps")
+        for device in ("cpu", *gpus):
             stack.callback(RandomState.capture(torch.device(device)).restore)
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)

@@ -29,7 +29,8 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _C: Any = torch._C
-_Key, _Keys = _C.DispatchKey, _C.DispatchKeySet
+_Key = _C.DispatchKey
+_Keys = _C.DispatchKeySet
 _COMPOSITE = _Key.CompositeImplicitAutograd
 _BELOW_MODES = _C._dispatch_keyset_full_after(_Key.Python)
 _DEVICES = ("CPU", "CUDA", "XPU", "MPS")
@@ -182,7 +183,8 @@ def callers_keys(entry: str) -> Iterator[None]:
     Args:
         entry: The operator that the user called. If autocast has a rule for it, that rule is already applied.
     """
-    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    included = _C._dispatch_tls_local_include_set()
+    excluded = _C._dispatch_tls_local_exclude_set()
     with _C._RestorePythonTLSSnapshot():
         were_on = _keys_needed_inside(entry) - _C._dispatch_tls_local_exclude_set()
         with _C._ForceDispatchKeyGuard(included, excluded - were_on):
@@ -195,7 +197,8 @@ def kernel_of(operator: Operator) -> Callable[..., Any]:
     Whether a rule of autocast has switched it off further up, as cdist's does, cannot be told here. Where the caller is
     unknown it stays off, as under mm's rule, so that a replay never rounds more than the real step.
     """
-    name, builtin = name_of(operator), builtin_call(operator)
+    name = name_of(operator)
+    builtin = builtin_call(operator)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with callers_keys(CONTAINERS.get(name, "aten::mm")):

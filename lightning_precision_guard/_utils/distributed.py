@@ -16,7 +16,9 @@ from .errors import NotFinite, NotRestored, UnsafeToReplay, explain_failure, is_
 from .torch_private import default_store
 
 _FAILED = "failed"
-_PATIENT_SECONDS, _HOPEFUL_SECONDS, _BRIEF_SECONDS = 10.0, 3.0, 0.05
+_PATIENT_SECONDS = 10.0
+_HOPEFUL_SECONDS = 3.0
+_BRIEF_SECONDS = 0.05
 
 
 class Aborted(Exception):
@@ -24,7 +26,9 @@ class Aborted(Exception):
 
     def __init__(self, reason: str, out_of_memory: bool = False, is_harmless: bool = True) -> None:
         super().__init__(reason)
-        self.reason, self.out_of_memory, self.is_harmless = reason, out_of_memory, is_harmless
+        self.reason = reason
+        self.out_of_memory = out_of_memory
+        self.is_harmless = is_harmless
 
     @property
     def is_from_user_code(self) -> bool:
@@ -59,7 +63,8 @@ class RankGroup:
     """The same on all ranks, so it keeps the keys of barriers apart from those of earlier runs."""
 
     def __init__(self, rank: int = 0, world_size: int = 1, alone: bool = False) -> None:
-        self.rank, self.world_size = rank, world_size
+        self.rank = rank
+        self.world_size = world_size
         self.in_process_group = dist.is_available() and dist.is_initialized()
         self.is_distributed = world_size > 1 and self.in_process_group and not alone
         self._aborted: Aborted | None = None
@@ -95,7 +100,8 @@ class RankGroup:
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
         """Turns an exception on any rank into :class:`Aborted` on all. Blocks do not nest."""
-        self._aborted, self._syncs_errors = None, True
+        self._aborted = None
+        self._syncs_errors = True
         try:
             try:
                 yield
@@ -106,7 +112,8 @@ class RankGroup:
                 self.all_gather(_FAILED, failure)
                 raise Aborted(*failure) from error
         finally:
-            self._aborted, self._syncs_errors = None, False
+            self._aborted = None
+            self._syncs_errors = False
 
     def try_barrier(self, name: str, patient: bool = False) -> bool:
         """Whether all ranks arrive here soon. Unlike a collective, it is safe in code that only some ranks run.
@@ -117,7 +124,8 @@ class RankGroup:
         """
         if not self.is_distributed:
             return True
-        store, key = default_store(), _key(name)
+        store = default_store()
+        key = _key(name)
         if store.add(f"{key}/arrived", 1) == self.world_size:
             return store.compare_set(key, "", "all") == b"all"
         missed = self._missed_barriers[patient]

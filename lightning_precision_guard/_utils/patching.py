@@ -56,7 +56,9 @@ class SharedContext:
     """
 
     def __init__(self, apply: Callable[[], Callable[[], object]]) -> None:
-        self._apply, self._lock, self._users = apply, threading.RLock(), 0
+        self._apply = apply
+        self._lock = threading.RLock()
+        self._users = 0
 
     def __enter__(self) -> None:
         with self._lock:
@@ -75,7 +77,8 @@ class _Wrapped:
     """A method that goes through a wrapper."""
 
     def __init__(self, wrapper: Callable[..., Any], method: Callable[..., Any]) -> None:
-        self.wrapper, self.__wrapped__ = wrapper, method
+        self.wrapper = wrapper
+        self.__wrapped__ = method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.wrapper(self.__wrapped__, *args, **kwargs)

@@ -140,7 +140,8 @@ def reset_sharded_module(module: Any) -> None:
     """Leave an FSDP2 module as between two steps, also after a forward pass that raised."""
     state = module._get_fsdp_state()
     idle = type(state._training_state).IDLE
-    state._training_state, state._state_ctx.iter_forward_root = idle, None
+    state._training_state = idle
+    state._state_ctx.iter_forward_root = None
     getattr(state, "_modules_to_run_forward", set()).clear()
     for group in _parameter_groups(state):
         group._training_state = idle

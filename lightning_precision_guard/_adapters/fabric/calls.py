@@ -80,7 +80,9 @@ class CallChecker:
     """Numbers the calls of a Fabric loop as steps, and describes them to the monitor."""
 
     def __init__(self, monitor: Monitor) -> None:
-        self._monitor, self.registry, self.counter = monitor, SetupRegistry(), StepCounter()
+        self._monitor = monitor
+        self.registry = SetupRegistry()
+        self.counter = StepCounter()
         self.fabric: Any = None
         self.limit = StepLimit()
         self._has_used_autocast = False
@@ -91,7 +93,8 @@ class CallChecker:
 
     def make(self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool) -> Any:
         """Run a watched function, after its check. If it fails, find out whether precision is the cause."""
-        real_step, run = self.check_if_due(function, args, kwargs, is_strict), self._monitor.run
+        real_step = self.check_if_due(function, args, kwargs, is_strict)
+        run = self._monitor.run
 
         def attempt() -> Any:
             with run.flags_for(stage_of_call()) if run and not strict_state.strict_now() else nullcontext():
@@ -113,7 +116,8 @@ class CallChecker:
 
     def call_module(self, wrapper: Any, attempt: Callable[[], Any], arguments: Any, real_step: RealStep | None) -> Any:
         """Run a set-up module whose call has had its check."""
-        outer, _thread.module = _thread.module, wrapper
+        outer = _thread.module
+        _thread.module = wrapper
         try:
             return self._monitor.take(attempt, arguments, real_step)
         finally:
@@ -180,7 +184,10 @@ class CallChecker:
         self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool, module_name: str | None = None
     ) -> RealStep | None:
         """Check a call if that is due, and return it if it is watched. ``module_name`` is for a set-up module."""
-        monitor, run, counter, trains = self._monitor, self._monitor.run, self.counter, torch.is_grad_enabled()
+        monitor = self._monitor
+        run = self._monitor.run
+        counter = self.counter
+        trains = torch.is_grad_enabled()
         stage = stage_of_call()
         stream = f"{stage} {module_name or name_of(function)}"
         if run is None or current_backward_id() != -1:  # A checkpoint recomputes it.
@@ -203,7 +210,8 @@ class CallChecker:
             is_first = counter.is_evaluation_due(stream, run.options.check_every_n_steps, monitor.is_validation_due)
 
         def describe() -> Step:
-            precision, optimizers = self.fabric and self.fabric.strategy.precision, list(self.registry.optimizers)
+            precision = self.fabric and self.fabric.strategy.precision
+            optimizers = list(self.registry.optimizers)
             call = {"function": function, "args": args, "kwargs": kwargs, "number": counter.step, "stream": stream}
             compares = "outputs" if module_name else "result"
             step = common.describe_step(

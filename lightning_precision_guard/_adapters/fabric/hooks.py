@@ -24,7 +24,9 @@ class Hook:
     """Stands for one of Fabric's methods, and calls the listener's method of that name with the stock one first."""
 
     def __init__(self, listener: Any, name: str, stock: Callable[..., Any]) -> None:
-        self.listener, self.name, self.stock = listener, name, stock
+        self.listener = listener
+        self.name = name
+        self.stock = stock
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -65,7 +67,8 @@ def inputs_for(stock: Callable[[Any], Any], data: Any, mixed: bool, strict: bool
     converted = stock(data)
     if mixed and not torch.compiler.is_compiling():
         # A strict submodule should get the input as it was before Fabric rounded it.
-        casts, originals = _tensors(converted), _tensors(data)
+        casts = _tensors(converted)
+        originals = _tensors(data)
         for cast, original in zip(casts, originals, strict=True) if len(casts) == len(originals) else ():
             if cast is not original:
                 remember_uncast(cast, original)

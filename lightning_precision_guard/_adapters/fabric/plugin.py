@@ -102,7 +102,8 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         return copyreg.__newobj__, (type(self),), vars(self) | plain  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        watched, run = self._run.watched if "_run" in vars(self) else [], state["_run"]
+        watched = self._run.watched if "_run" in vars(self) else []
+        run = state["_run"]
         if isinstance(run, Released):
             state["_precision_state"] = run.precision.state_dict() if run.precision else state["_precision_state"]
             run = {"monitor": run.monitor.to_plain(), "step": run._clock.step, "epoch": run._epoch}

@@ -34,7 +34,8 @@ class SetupRegistry:
         """Whether it is new."""
         if is_new := module not in self.modules:
             self.modules.append(module)
-            self._numbers[module], self._added = self._added, self._added + 1
+            self._numbers[module] = self._added
+            self._added += 1
         return is_new
 
     def add_wrapper(self, wrapper: nn.Module) -> bool:

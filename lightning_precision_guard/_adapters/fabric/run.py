@@ -50,7 +50,9 @@ class FabricRun:
         self._epoch: int | None = None
         self._hooks = ExitStack()
         self._keeps_hooks = self._is_mixed = self._is_closed = self._knows_modules = self._missed_a_call = False
-        self._has_seen_a_call, self._casts_weights, self._steps_taken = False, False, 0
+        self._has_seen_a_call = False
+        self._casts_weights = False
+        self._steps_taken = 0
         self._unmatched: str | None = None
 
     @property
@@ -64,7 +66,8 @@ class FabricRun:
     @staticmethod
     def from_plain(plain: dict[str, Any]) -> "FabricRun":
         run = FabricRun(Monitor.from_plain(plain["monitor"]))
-        run._calls.counter.step, run._epoch = plain["step"], plain["epoch"]
+        run._calls.counter.step = plain["step"]
+        run._epoch = plain["epoch"]
         return run
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,14 +84,17 @@ class FabricRun:
             return
         if self.fabric is not None:
             self._leave(completed=True)
-            self._calls.counter, self._epoch = StepCounter(), None
+            self._calls.counter = StepCounter()
+            self._epoch = None
         self._take_fabric(fabric, for_good)
         if self.monitor.run:  # A watched function was called before the guard met its Fabric.
             self.monitor.close(completed=False)
         self.open(begin=False)
 
     def _take_fabric(self, fabric: Any, for_good: bool) -> None:
-        self._calls.fabric, self.precision, self._keeps_hooks = fabric, fabric.strategy.precision, for_good
+        self._calls.fabric = fabric
+        self.precision = fabric.strategy.precision
+        self._keeps_hooks = for_good
         self._is_mixed = "mixed" in self.precision.precision
         self._casts_weights = self.monitor.options.shadow and self.precision.precision.endswith("16-true")
 
@@ -117,7 +123,8 @@ class FabricRun:
             return
         if not (all_ranks_come or context.ranks.try_barrier("start", patient=True)):
             context.ranks = context.ranks.local()
-        context.near, context.is_own_loop = self.watched, True
+        context.near = self.watched
+        context.is_own_loop = True
         context.optimizers = lambda: self._calls.registry.optimizers
         context.around_logging = lightning_private.keeping_row_count
         self._calls.limit.start(context.launch, self._calls.counter.step)
@@ -144,7 +151,8 @@ class FabricRun:
         return self.call_watched(method, args, kwargs)
 
     def close(self, completed: bool) -> None:
-        run, self._is_closed = self.monitor.run, True
+        run = self.monitor.run
+        self._is_closed = True
         if not self._keeps_hooks:
             self._hooks.close()
         try:
@@ -154,7 +162,8 @@ class FabricRun:
             if run and completed and self._unmatched:
                 run.context.warn_once("unmatched", self._unmatched)
         finally:
-            self._calls.registry, self._unmatched = SetupRegistry(), None
+            self._calls.registry = SetupRegistry()
+            self._unmatched = None
             self.monitor.close(completed)
         for logger in run.context.loggers() if run and run.context.ranks.rank == 0 else ():
             with suppress(Exception):  # Fabric never flushes them. A logger that fails has been reported.
@@ -294,7 +303,8 @@ class FabricRun:
         if not torch.compiler.is_compiling() and torch.is_grad_enabled() and turns_gradients_off(function):
             with torch.no_grad():  # The grad mode tells training from scoring.
                 return self.call_watched(function, args, kwargs)
-        is_strict, self._has_seen_a_call = self._is_strict_call(), True
+        is_strict = self._is_strict_call()
+        self._has_seen_a_call = True
         if torch.compiler.is_compiling():
             self._missed_a_call = True
         elif not (in_shadow() or self._calls.in_watched_call):

@@ -21,7 +21,8 @@ class StepCounter:
     def note_optimizer_step(self, optimizer: object) -> None:
         self.follows_optimizer = True
         if self._leader in (None, id(optimizer)) or id(optimizer) in self._followers:
-            self._leader, self._followers = id(optimizer), set()
+            self._leader = id(optimizer)
+            self._followers = set()
             self.step += 1
         else:
             self._followers.add(id(optimizer))
@@ -40,7 +41,8 @@ class StepCounter:
 
         One that comes in every step, as a teacher's does, follows the training schedule instead.
         """
-        last, self._last_call[stream] = self._last_call.get(stream), self.step
+        last = self._last_call.get(stream)
+        self._last_call[stream] = self.step
         self._calls_in_step[stream] = self._calls_in_step[stream] + 1 if last == self.step else 0
         if last is None or self.step > last + 1:
             return is_validation_due(stream, self.step)

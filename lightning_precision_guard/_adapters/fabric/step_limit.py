@@ -16,7 +16,8 @@ class StepLimit:
         self.last_step = math.inf
 
     def start(self, launch: Launch | None, step: int) -> None:
-        self._launch, self.last_step = launch, step + launch.max_steps if launch and launch.max_steps else math.inf
+        self._launch = launch
+        self.last_step = step + launch.max_steps if launch and launch.max_steps else math.inf
 
     def end_program(self) -> None:
         assert self._launch is not None

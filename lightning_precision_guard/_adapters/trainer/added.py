@@ -19,7 +19,8 @@ def callbacks_to_add(options: Options) -> list[Any]:
     """For the Trainer that is being built."""
     if in_shadow():
         return []
-    trainer, launch = lightning_private.trainer_being_built(), Launch.current()
+    trainer = lightning_private.trainer_being_built()
+    launch = Launch.current()
     given = trainer.callbacks if trainer else []
     added: list[_Added] = []
     if not any(isinstance(callback, PrecisionGuard) for callback in given):
@@ -46,7 +47,8 @@ class AddedGuard(_Added, PrecisionGuard):
     """Steps aside for a guard of the program's own, and leaves only a cure in checkpoints."""
 
     def __init__(self, options: Options) -> None:
-        self._monitor, self._run = Monitor(options, is_added=True), None
+        self._monitor = Monitor(options, is_added=True)
+        self._run = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "AddedGuard":
         copy = AddedGuard(self._monitor.options)
@@ -68,7 +70,9 @@ class StepLimit(_Added):
     """Ends each fit after some steps, in the way that early stopping does, so the program goes on."""
 
     def __init__(self, steps: int) -> None:
-        self._steps, self._start, self._undo = steps, (0, 0), ExitStack()
+        self._steps = steps
+        self._start = (0, 0)
+        self._undo = ExitStack()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StepLimit":
         copy = StepLimit(self._steps)

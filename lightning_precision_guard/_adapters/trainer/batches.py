@@ -24,12 +24,14 @@ class RawBatches:
             for hook in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
         )
         self.has_hook = any(has_own(owner, "on_after_batch_transfer") for owner in (module, datamodule))
-        self._is_cast, self._index = False, 0
+        self._is_cast = False
+        self._index = 0
         self._kept: tuple[Any, Uncast] | None = None
 
     def convert_input(self, stock: Callable[[Any], Any], batch: Any) -> Any:
         """The cast comes first of all, so here the copy has to be made before the loader is known."""
-        converted, self._is_cast = stock(batch), True
+        converted = stock(batch)
+        self._is_cast = True
         self._keep(None, converted, batch)
         return converted
 
@@ -50,10 +52,12 @@ class RawBatches:
 
     def with_hooks(self, step: Step) -> tuple[Step, Uncast]:
         """The step from its raw batch on, if that was kept, and the entries that Lightning has cast."""
-        kept, self._kept = self._kept, None
+        kept = self._kept
+        self._kept = None
         if kept is None or not step.args or not (self.has_hook or kept[1]):
             return step, {}
-        (batch, uncast), before = kept, self._before if self._is_cast else None
+        batch, uncast = kept
+        before = self._before if self._is_cast else None
         prepare = partial(_prepare, before, self._transfer, self._after, step.device, self._index)
         return replace(step, args=(batch, *step.args[1:]), prepare=prepare, plainer=step), uncast
 

@@ -33,14 +33,21 @@ class TrainerRun:
     """Wraps the strategy's steps, and describes them to the monitor."""
 
     def __init__(self, monitor: Monitor, trainer: Any, module: Any, main_stage: str) -> None:
-        self._monitor, self._trainer, self._module, self.main_stage = monitor, trainer, module, main_stage
+        self._monitor = monitor
+        self._trainer = trainer
+        self._module = module
+        self.main_stage = main_stage
         self._batch_index = self._loader_index = 0
         self._expected = self._knows_epoch = self.is_manual = False
-        self._last_training_step, self._stage, self._was_checked = -1, main_stage, False
+        self._last_training_step = -1
+        self._stage = main_stage
+        self._was_checked = False
         self._batches: RawBatches | None = None
         self._switches_flags = monitor.options.switches_flags
         # Kept here, as each of the Trainer's properties would cost every step some Python calls.
-        self._number, self._optimizers, self._scaler = 0, list[Any](), None
+        self._number = 0
+        self._optimizers = list[Any]()
+        self._scaler = None
         self._has_run_backward = False
         """Whether a manual step has run a backward pass, so that it is too late to look at what it returns."""
         self._started: set[str] = set()
@@ -61,10 +68,13 @@ class TrainerRun:
         if self._monitor.run is None:
             self._begin()
         self._monitor.settle()
-        run, step = self._monitor.run, lightning_private.logging_step(self._trainer)
+        run = self._monitor.run
+        step = lightning_private.logging_step(self._trainer)
         assert run is not None
         run.enter_stage(stage, step)
-        self._stage, self._started, self.is_manual = stage, set(), not self._module.automatic_optimization
+        self._stage = stage
+        self._started = set()
+        self.is_manual = not self._module.automatic_optimization
         self._optimizers = self._trainer.optimizers
         self._scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         if stage == "train" and run.context.mirror:  # The sanity check has emptied `callback_metrics`.
@@ -72,7 +82,9 @@ class TrainerRun:
 
     def _begin(self) -> None:
         """Runs when the first loop starts. By then the model is configured and the checkpoint is loaded."""
-        trainer, monitor, plugin = self._trainer, self._monitor, self._trainer.precision_plugin
+        trainer = self._trainer
+        monitor = self._monitor
+        plugin = self._trainer.precision_plugin
         self._early_marks.close()
         context = common.context_for_owner(trainer, plugin, [self._module])
         context.mirror = self._mirror
@@ -92,7 +104,8 @@ class TrainerRun:
         self._watch_beside_steps(monitor.run)
 
     def _watch_beside_steps(self, run: PrecisionRun) -> None:
-        trainer, casts_batches = self._trainer, run.context.casts_weights
+        trainer = self._trainer
+        casts_batches = run.context.casts_weights
         if not (run.options.shadow and self._monitor.beside):
             return
         self._monitor.beside.callbacks = trainer.callbacks
@@ -107,13 +120,15 @@ class TrainerRun:
             wrap(self._undo, trainer.precision_plugin, "convert_input", batches.convert_input)
 
     def _wants_raw_batch(self, loader_index: int | None) -> bool:
-        run, stream = self._monitor.run, f"{self._stage} {loader_index}"
+        run = self._monitor.run
+        stream = f"{self._stage} {loader_index}"
         if not (run and self._monitor.watches(self._stage)) or self._trainer.sanity_checking or in_shadow():
             return False
         if not (run.context.casts_weights or (run.is_fast("transfer") and run.is_fast(self._stage))):
             return False
         if self._stage == "train":
-            stream, is_first = "train", self._step_number != self._last_training_step
+            stream = "train"
+            is_first = self._step_number != self._last_training_step
         elif loader_index is None:  # The next batch is of the same loader as the last, unless that was its last.
             stream = f"{self._stage} {self._loader_index}"
             is_first = not (self._started and self._has_next_batch(self._stage))
@@ -136,17 +151,21 @@ class TrainerRun:
             beside.before_update(optimizer, self._optimizers, self._scaler, self._number, self._describe_work)
 
     def after_batch(self) -> None:
-        self.in_flight, run, beside = None, self._monitor.run, self._monitor.beside
+        self.in_flight = None
+        run = self._monitor.run
+        beside = self._monitor.beside
         if run and beside and run.half:
             beside.after_batch(self._stage, self._batch_index)
 
     def _before_epoch_end(self) -> None:
-        was_checked, self._was_checked = self._was_checked, False
+        was_checked = self._was_checked
+        self._was_checked = False
         if (beside := self._monitor.beside) and not self._trainer.sanity_checking:
             beside.before_epoch_end(self._stage, self._step_number, was_checked, self._describe_work)
 
     def _describe_work(self, stage: str, **fields: Any) -> Step:
-        trainer, number = self._trainer, self._step_number
+        trainer = self._trainer
+        number = self._step_number
         return common.describe_step(
             trainer, trainer.precision_plugin, self._monitor.run, (), stage, number=number, **fields
         )
@@ -160,7 +179,8 @@ class TrainerRun:
 
         The optimizer calls the step through its closure, and a manual step calls the optimizer. So these nest.
         """
-        strategy, plugin = self._trainer.strategy, self._trainer.precision_plugin
+        strategy = self._trainer.strategy
+        plugin = self._trainer.precision_plugin
         has_strict_parts = run.options.strict_steps != run.options.strict_stages
         wrap(self._undo, plugin, "backward", partial(run.call_with_flags, "train"))
         if has_strict_parts or not self._module.automatic_optimization:
@@ -185,7 +205,9 @@ class TrainerRun:
 
     def expect(self, batch_index: int, loader_index: int = 0) -> None:
         """The Tuner calls no batch hook, so its steps pass unwatched, as do L-BFGS's further calls."""
-        self._batch_index, self._loader_index, self._expected = batch_index, loader_index, True
+        self._batch_index = batch_index
+        self._loader_index = loader_index
+        self._expected = True
 
     def _step(self, stage: str, real_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Stands for the strategy's step: after all batch hooks, and outside Lightning's autocast."""
@@ -193,7 +215,8 @@ class TrainerRun:
             return outside_dynamo(self._step, stage, real_step, *args, **kwargs)
         monitor = self._monitor
         if self._expected and (run := monitor.run):
-            self._expected, trains = False, stage == "train"
+            self._expected = False
+            trains = stage == "train"
             self._has_run_backward = False
             self._number = number = lightning_private.logging_step(self._trainer)
             run.watch_flags(number)
@@ -244,7 +267,9 @@ class TrainerRun:
             self._monitor.close(completed=False)
 
     def _describe(self, stage: str, stream: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
-        trainer, plugin, trains = self._trainer, self._trainer.precision_plugin, stage == "train"
+        trainer = self._trainer
+        plugin = self._trainer.precision_plugin
+        trains = stage == "train"
         function = getattr(self._module, _METHODS[stage])
         reads_iterator = "dataloader_iter" in inspect.signature(function).parameters
         return common.describe_step(

@@ -123,7 +123,8 @@ def _builder(source: Any, overrides: Sequence[str], *classes: Any) -> tuple[Call
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
-    arguments, remaining = {}, iter(words)
+    arguments = {}
+    remaining = iter(words)
     for word in remaining:
         name, equals, text = word.partition("=")
         value = text if equals else next(remaining, None)

@@ -87,7 +87,9 @@ def _recommend(summaries: dict[str, Summary], policies: list[str], metrics: int,
     if not metrics:
         return None, "No recommendation: the model logs no validation metric. Call self.log in validation_step."
 
-    safe, unclear, grounds = [], [], []
+    safe = []
+    unclear = []
+    grounds = []
     for policy in (policy for policy in policies if policy != BASELINE):
         summary = summaries.get(policy)
         if summary is None or summary.seeds < summaries[BASELINE].seeds:

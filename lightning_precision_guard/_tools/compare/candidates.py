@@ -29,7 +29,8 @@ class Candidate:
         return replace(self, pinned=False)
 
     def __str__(self) -> str:
-        return f"{self.precision if self.is_mixed else self.policy}{'+pins' * self.pinned}"
+        name = str(self.precision if self.is_mixed else self.policy)
+        return f"{name}+pins" if self.pinned else name
 
 
 def read_candidates(names: str | Policy | Iterable[str | Policy]) -> list[Candidate]:

@@ -117,7 +117,8 @@ def _reader(path: Path, base: Any) -> Any:
         """A CLI that stops short of the Trainer, and leaves its arguments in ``trainer``."""
 
         def __init__(self, words: list[str], build: bool, **classes: Any) -> None:
-            self.words, self.builds = words, build
+            self.words = words
+            self.builds = build
             super().__init__(run=False, seed_everything_default=False, save_config_callback=None, **classes)
 
         def parse_arguments(self, parser: Any, args: Any) -> None:

@@ -37,7 +37,9 @@ def verdict(
     if not all(map(math.isfinite, values)):
         return "worse"
     changes = [value - base for value, base in zip(values, baseline, strict=True)]
-    change, noise, negligible = fmean(changes), stdev(baseline), tolerance * abs(fmean(baseline))
+    change = fmean(changes)
+    noise = stdev(baseline)
+    negligible = tolerance * abs(fmean(baseline))
 
     if abs(median(changes)) > negligible:
         # A fault often scatters its runs widely, which would hide it in the pooled noise. So FP32's alone is tried too.

@@ -96,7 +96,8 @@ class Recipe:
 
 def _save_in(folder: str, report: Report) -> str:
     """Under the first name that is free. A file that has the same pins already serves as it is."""
-    path, numbers = posixpath.join("" if folder == "." else folder, f"{_PINS_STEM}.json"), itertools.count(2)
+    path = posixpath.join("" if folder == "." else folder, f"{_PINS_STEM}.json")
+    numbers = itertools.count(2)
     stem = path.removesuffix(".json")
     while True:
         try:

@@ -29,14 +29,18 @@ class Series:
     """Trains each candidate from each seed, and keeps what the table needs beside the runs."""
 
     def __init__(self, build: Callable[[int], Job], options: dict[str, Any], emulate: bool | None, show: bool) -> None:
-        self._build, self._options, self._emulate = build, options, emulate
-        self.device, self.emulated = "No device", bool(emulate)
+        self._build = build
+        self._options = options
+        self._emulate = emulate
+        self.device = "No device"
+        self.emulated = bool(emulate)
         self._hardware: torch.device | None = None
         self.notes: list[str] = []
         self.recipes: dict[str, Recipe] = {}
         # Redrawn from the training loop and between steps, since a thread of its own would disturb the timing.
         self._bar = Progress(console=Console(stderr=True), auto_refresh=False, disable=not show, redirect_stdout=False)
-        self._task, self._done = self._bar.add_task(""), 0
+        self._task = self._bar.add_task("")
+        self._done = 0
 
     def run(self, candidates: list[Candidate], seeds: list[int]) -> list[Run]:
         searches = sum(candidate.pinned for candidate in candidates)
@@ -95,7 +99,8 @@ class Series:
                 job = self._build(seed)
                 job.trainer.update(copy.deepcopy(self._options))  # Callbacks keep state.
                 trial = Trial(job, candidate, seed, self._emulate, folder)
-                self.device, self.emulated = precision_state(trial.device).device_name, trial.emulated
+                self.device = precision_state(trial.device).device_name
+                self.emulated = trial.emulated
                 self._hardware = trial.device
                 yield trial
         finally:

@@ -35,7 +35,8 @@ def from_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> C
         raise BadSource(
             f"Expected a function that builds a fresh model, or a config's path, and got a {type(factory).__name__}."
         )
-    name, signature = getattr(factory, "__name__", "The factory"), inspect.signature(factory)
+    name = getattr(factory, "__name__", "The factory")
+    signature = inspect.signature(factory)
 
     def arguments_for(seed: int) -> dict[str, Any]:
         return {"seed": seed, **arguments} if "seed" in signature.parameters else dict(arguments)

@@ -45,7 +45,9 @@ class Trial:
     """The training of one job. ``device`` and ``emulated`` are known from construction, also if training fails."""
 
     def __init__(self, job: Job, candidate: Candidate, seed: int, emulate: bool | None, folder: str) -> None:
-        self.job, self.candidate, self.seed = job, candidate, seed
+        self.job = job
+        self.candidate = candidate
+        self.seed = seed
         module = uncompiled(job.module)
         package: Any = importlib.import_module(str(lightning_package(type(module), "LightningModule")))
         self.package = package
@@ -79,10 +81,13 @@ class Trial:
         self.emulated = not has_tf32(self.device) if emulate is None else emulate
 
     def _build_trainer(self, options: dict[str, Any]) -> Any:
-        package, precision, plugins = self.package, self.candidate.precision, _as_list(options.get("plugins"))
+        package = self.package
+        precision = self.candidate.precision
+        plugins = _as_list(options.get("plugins"))
         others = [plugin for plugin in plugins if not isinstance(plugin, package.plugins.Precision)]
         own_plugin = next((plugin for plugin in plugins if plugin not in others), None)
-        self.has_own_plugin, self.needs_cpu_plugin = own_plugin is not None, False
+        self.has_own_plugin = own_plugin is not None
+        self.needs_cpu_plugin = False
         self.own_precision = str(own_plugin.precision if own_plugin else options.get("precision") or "32-true")
         if precision is None:
             return package.Trainer(**options)
@@ -98,7 +103,9 @@ class Trial:
         keeps_plugin = self.has_own_plugin and self.candidate.precision is None
         precision = None if keeps_plugin else self.trainer.precision
         recipe = Recipe(self.candidate.policy, precision, self.strict, pins or self.own_pins)
-        recipe.package, recipe.has_guard_key, recipe.resets = self.package.__name__, self.job.has_guard_key, self.resets
+        recipe.package = self.package.__name__
+        recipe.has_guard_key = self.job.has_guard_key
+        recipe.resets = self.resets
         if self.has_own_plugin and not keeps_plugin:
             recipe.remarks.append("Remove your own precision plugin.")
         if self.needs_cpu_plugin and self.emulated:  # Then the advice is for a GPU.
@@ -109,7 +116,8 @@ class Trial:
         return recipe
 
     def run(self, pins: Report | None, on_progress: Callable[[float], None]) -> Run:
-        policy, stopwatch = self.candidate.policy, _Stopwatch(on_progress)
+        policy = self.candidate.policy
+        stopwatch = _Stopwatch(on_progress)
         options = {**self.strict, "pins": pins or self.own_pins}
         self._guard(policy, shadow=False, **options)
         self._fit(stopwatch)
@@ -154,7 +162,8 @@ class Trial:
 
     def _score_in_fp32(self) -> dict[str, float]:
         self._guard(FP32, shadow=False, strict_stages=["validate"])
-        strategy, plugin = self.trainer.strategy, self.trainer.precision_plugin
+        strategy = self.trainer.strategy
+        plugin = self.trainer.precision_plugin
         if str(plugin.precision).endswith("16-true"):
             strategy.precision_plugin = self.package.plugins.Precision()
             self.job.module.float()

@@ -15,7 +15,9 @@ from ... import PrecisionDivergenceWarning, PrecisionGuard, Report, precision_po
 from ..quiet import bare_trainer, quietly, without_trace
 from .demo_model import Locator, sensor_pose, sightings, to_map
 
-_STEPS, _BATCH_SIZE, _CHECK_EVERY = 400, 128, 10
+_STEPS = 400
+_BATCH_SIZE = 128
+_CHECK_EVERY = 10
 _PADDINGS = (0, 8, 16, 32, 64, 128)
 _HARM = 2.0
 """A model counts as harmed when it misses by this many times as much as the FP32 one."""

@@ -60,7 +60,8 @@ def diagnose(modules: Sequence[str] = ()) -> Diagnosis:
     """Import the modules, then read the flags and probe every device."""
     started_on = _flags.allows_tf32("matmul")
     imports = [watch_import(module) for module in modules]
-    flags, variables = _flags.read(), environment.variables()
+    flags = _flags.read()
+    variables = environment.variables()
     warnings = environment.conflicts(variables, INHERIT, tf32_matmul=False)
     if variables.get(_CUBLAS_OVERRIDE) == "1" and started_on and flags.matmul == "tf32":
         warnings.append(f"{_CUBLAS_OVERRIDE}=1 allows TF32 matmuls without any code asking for them.")
@@ -92,7 +93,8 @@ def devices() -> list[str]:
     for kind, backend in (("cuda", torch.cuda), ("xpu", torch.xpu)):
         if backend.is_available():
             found += [f"{kind}:{index}" for index in range(backend.device_count())]
-    return [*found, *["mps"] * torch.backends.mps.is_available(), "cpu"]
+    mps = ["mps"] if torch.backends.mps.is_available() else []
+    return [*found, *mps, "cpu"]
 
 
 def verdict(states: Sequence[PrecisionState]) -> str:
@@ -156,7 +158,8 @@ def _named(operations: Iterable[str]) -> str:
 
 def _effect(name: str, value: str, started_on: bool) -> str:
     """The variable's meaning, and what it does on this build of torch."""
-    cuda, here = torch.version.cuda, ""
+    cuda = torch.version.cuda
+    here = ""
     if name == _CUBLAS_OVERRIDE:
         took = value == "1" and started_on
         here = "This torch started with TF32 matmuls allowed" if took else "It had no effect on this torch"

@@ -38,8 +38,10 @@ class Import:
 
 
 def watch_import(module: str) -> Import:
-    flags, variables = _flags.read(), environment.variables()
-    watch, error = FlagWatch(), None
+    flags = _flags.read()
+    variables = environment.variables()
+    watch = FlagWatch()
+    error = None
     watch.start()
     try:
         with _as_if_run_here(module) as name, _stdout_to_stderr():
@@ -80,7 +82,8 @@ def _as_if_run_here(module: str) -> Iterator[str]:
     if module.endswith(".py") and os.path.isfile(module):
         folders.insert(0, Path(module).parent)
         module = Path(module).stem
-    argv, sys.argv = sys.argv, [module]
+    argv = sys.argv
+    sys.argv = [module]
     try:
         with importing_from(*folders):
             yield module

@@ -32,17 +32,24 @@ def run_program(
     if report_file:
         renderer_for(report_file)
     text = _variable_for(flags)
-    options, command = variable.options_in(text), program.command_for(words, is_module)
+    options = variable.options_in(text)
+    command = program.command_for(words, is_module)
     with tempfile.TemporaryDirectory(prefix="precision-guard-", ignore_cleanup_errors=True) as folder:
         launch = Launch(folder, max_steps, options.emulate)
         code = program.wait_for(command, {**os.environ, VARIABLE: text, **launch.environment})
-        records, was_stopped = launch.records(), launch.stop_file.exists()
+        records = launch.records()
+        was_stopped = launch.stop_file.exists()
     code = 0 if was_stopped and code == program.TERMINATED else code
-    report, notes = merge(records), [f"failed: the program ended with exit code {code}"] * bool(code)
-    notes += [f"stopped: --max-steps ended the program after step {max_steps} of its Fabric loop"] * was_stopped
+    report = merge(records)
+    notes = []
+    if code:
+        notes.append(f"failed: the program ended with exit code {code}")
+    if was_stopped:
+        notes.append(f"stopped: --max-steps ended the program after step {max_steps} of its Fabric loop")
     path = report_file or (REPORT_FILE if report.diverged else None)
     if path and code and not report.diverged and os.path.exists(path):  # It may hold the pins of a whole run.
-        path, notes = None, [*notes, f"report: {path} is left as it was"]
+        notes.append(f"report: {path} is left as it was")
+        path = None
     if unused := _unused(flags, records):
         notes.append(f"not used: {unused}, where the program has a guard of its own")
     if path:
@@ -50,7 +57,9 @@ def run_program(
             report.save(path)
         except OSError as error:
             notes.append(f"report: could not be written ({error})")
-            path, code = None, code or _USER_ERROR * bool(report_file)
+            path = None
+            if report_file and not code:
+                code = _USER_ERROR
     print(describe(records, report, options, path), *notes, sep="\n  ", file=sys.stderr)
     return code or int(check and not passes(report))
 

@@ -22,7 +22,8 @@ _RUNS = {"train": "fit", "validate": "validation", "test": "test", "predict": "p
 def merge(records: list[RunRecord]) -> Report:
     """Where several kinds of model ran, each pin names the one that it is for."""
     counted = _counted(records)
-    reports, faulty = [record.report for record in counted], [r.report for r in records if r.report.diverged]
+    reports = [record.report for record in counted]
+    faulty = [r.report for r in records if r.report.diverged]
     is_one_model = len({record.model for record in records} - {None}) <= 1
     shares = [report.fast_share for report in faulty if report.fast_share is not None]
     return Report(

@@ -28,7 +28,8 @@ _LONGEST_TEXT = 400
 def run_selftest(device: str | None, *, as_json: bool) -> int:
     """Run every test on the device, print the results, and return the exit code."""
     target = find_target(device)
-    system, tests = output.describe(target), plan(target)
+    system = output.describe(target)
+    tests = plan(target)
     width = max(map(len, tests))
     if not as_json:
         print(output.heading(system, width), flush=True)

@@ -50,7 +50,8 @@ def _train(network: str, precision: str, target: Target, shadow: bool) -> tuple[
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)
-    model, batches = Regression(NETWORKS[network]()), [sequences() for _ in range(_STEPS)]
+    model = Regression(NETWORKS[network]())
+    batches = [sequences() for _ in range(_STEPS)]
     untrained = _bits(model.parameters())
     guard = PrecisionGuard(on_divergence="warn", shadow=shadow, check_every_n_steps=1, emulate=target.emulated)
     with tempfile.TemporaryDirectory() as folder:  # A divergence would leave a report there.

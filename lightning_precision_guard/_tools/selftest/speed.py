@@ -12,11 +12,13 @@ from .models import Perceptron
 from .records import Result
 from .target import Target
 
-_LAYERS, _BATCH_SIZE = 4, 4096
+_LAYERS = 4
+_BATCH_SIZE = 4096
 _WIDTHS = (64, 128, 256, 512, 1024, 2048, 4096)
 _SHORTEST_STEP = 0.015
 """Seconds in FP32. A shorter step would time Python and not the GPU."""
-_WARM_UP, _CHECKED_STEP = 5, 25
+_WARM_UP = 5
+_CHECKED_STEP = 25
 
 
 class Stopwatch(Callback):
@@ -31,7 +33,8 @@ class Stopwatch(Callback):
 
 
 def of_policies(target: Target) -> Result:
-    device, guard = target.device, PrecisionGuard(check_every_n_steps=_CHECKED_STEP)
+    device = target.device
+    guard = PrecisionGuard(check_every_n_steps=_CHECKED_STEP)
     width = _choose_width(device)
     with precision_policy("fp32"):
         fp32, _ = _time_steps(device, width)
@@ -56,7 +59,8 @@ def _choose_width(device: torch.device) -> int:
     """Find the narrowest layer that keeps this GPU busy, which also spares a small GPU's time and memory."""
     with precision_policy("fp32"):
         for width in _WIDTHS:
-            batch, weight = torch.ones(_BATCH_SIZE, width, device=device), torch.ones(width, width, device=device)
+            batch = torch.ones(_BATCH_SIZE, width, device=device)
+            weight = torch.ones(width, width, device=device)
             durations = []
             for _ in range(3):
                 start = clock(device)
@@ -71,7 +75,8 @@ def _time_steps(device: torch.device, width: int, *callbacks: Callback) -> tuple
     """Return the milliseconds of a mean step after the warm-up, and of the last step, which a guard checks."""
     torch.manual_seed(0)
     with device:
-        model, batch = Perceptron(width, _LAYERS), torch.randn(_BATCH_SIZE, width)
+        model = Perceptron(width, _LAYERS)
+        batch = torch.randn(_BATCH_SIZE, width)
     stopwatch = Stopwatch()
     bare_trainer(device, _CHECKED_STEP + 1, *callbacks, stopwatch).fit(model, repeat(batch))
     warm, before_check, end = stopwatch.times

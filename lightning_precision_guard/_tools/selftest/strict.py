@@ -22,7 +22,8 @@ _TOLERANCE = 1e-5
 
 
 def equals_fp32(direction: str, precision: str, target: Target) -> Result:
-    marked, unmarked = {}, {}
+    marked = {}
+    unmarked = {}
     with deterministic(target.device):
         for name, build in _LAYERS.items():
             marked[name], unmarked[name] = _errors(build, direction, precision, target)
@@ -40,7 +41,8 @@ def equals_fp32(direction: str, precision: str, target: Target) -> Result:
 def _errors(build: Callable[[], nn.Module], direction: str, precision: str, target: Target) -> tuple[float, float]:
     """Measure a layer's relative error against FP32, marked and unmarked."""
     torch.manual_seed(0)
-    layer, inputs = build().to(target.device), sequences().to(target.device).requires_grad_()
+    layer = build().to(target.device)
+    inputs = sequences().to(target.device).requires_grad_()
 
     def forward(x: Tensor) -> Tensor:
         return layer(x)

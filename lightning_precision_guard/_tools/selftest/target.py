@@ -78,7 +78,8 @@ def deterministic(device: torch.device) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     with without_trace(), ExitStack() as stack:
         stack.callback(setattr, cudnn, "deterministic", cudnn.deterministic)
-        cudnn.deterministic, cudnn.benchmark = True, False
+        cudnn.deterministic = True
+        cudnn.benchmark = False
         _configure_cublas()
         # With warn_only, fused attention keeps its nondeterministic backward.
         torch.use_deterministic_algorithms(True)
