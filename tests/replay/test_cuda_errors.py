@@ -31,9 +31,9 @@ def count_replays(monkeypatch):
     started = []
     set_up = Sandbox._set_up
 
-    def counting(sandbox, undo):
+    def counting(*args):
         started.append(None)
-        set_up(sandbox, undo)
+        set_up(*args)
 
     monkeypatch.setattr(Sandbox, "_set_up", counting)
     return lambda: len(started)

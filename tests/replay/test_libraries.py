@@ -55,7 +55,7 @@ def test_a_step_that_runs_its_own_backward_and_optimizer_is_compared():
 
     models = [Inference(), Inference()]
     for model, shadow in zip(models, (False, True), strict=True):
-        fit(model, guard := PrecisionGuard(emulate=True, shadow=shadow))
+        fit(model, guard := PrecisionGuard(emulate=True, on_divergence="warn", shadow=shadow))
     assert guard.report.checks[0].grad_error > 0.1
     assert all(map(torch.equal, *(model.parameters() for model in models)))
 
