@@ -1,1 +1,1 @@
-"""Isolated re-runs of a step, and their comparison."""
+"""Isolated re-runs of a step."""

@@ -17,7 +17,7 @@ _DROPOUT = 4  # The position of `dropout_p`.
 
 
 class _Thread(threading.local):
-    """The type of this thread's replay, and where it notes what stays unchecked."""
+    """The 16-bit type of this thread's replay, and the callback that is told which calls stay in that type."""
 
     replay: tuple[torch.dtype | None, Callable[[str], None]] | None = None
 
@@ -27,11 +27,13 @@ _thread = _Thread()
 
 @contextmanager
 def comparable_attention(half: torch.dtype | None, note_kept: Callable[[str], None]) -> Iterator[None]:
-    """On this thread attention has no dropout, as each kernel draws other masks and the type chooses the kernel.
+    """Run attention without dropout on this thread, so that replays in different types can be compared.
+
+    The type decides which kernel runs, and each kernel draws different dropout masks.
 
     Args:
-        half: The type for a call that is held to kernels without float32.
-        note_kept: Is told the name of such a call.
+        half: The type in which the reference runs a call for which no float32 kernel is enabled.
+        note_kept: Called with the name of such a call.
     """
     with _wrapped:
         _thread.replay = half, note_kept
@@ -42,12 +44,13 @@ def comparable_attention(half: torch.dtype | None, note_kept: Callable[[str], No
 
 
 def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run one attention call. In a replay, turn its dropout off and give it operands that an enabled kernel takes."""
     if _thread.replay is None:
         return call_composite(operator, args, kwargs)
     half, note_kept = _thread.replay
     query = args[0]
     args = tuple(0.0 if position == _DROPOUT else value for position, value in enumerate(args))
-    if len({item.dtype for item in args[:3]}) > 1:  # The search has widened some of them.
+    if len({item.dtype for item in args[:3]}) > 1:  # The search has widened some of the operands to float32.
         args = tuple(item.float() if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
     if not (strict_state.thread.is_reference and query.is_cuda):
         return call_composite(operator, args, kwargs)

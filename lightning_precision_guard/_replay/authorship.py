@@ -1,7 +1,8 @@
 """Tells a replay's changes from those that other threads made meanwhile, which have to stay.
 
-A change is the replay's unless all of this speaks against it: another thread has run, it can get to the object, its
-code makes changes of that kind, the replay was not seen to make it, and the object is no part of the step's arguments.
+A change counts as the replay's unless all of these hold: another thread has run, that thread can get to the object, its
+code makes changes of that kind, the replay was not seen to make the change, and the object is no part of the step's
+arguments.
 """
 
 import gc
@@ -35,23 +36,30 @@ class Authorship:
         self.stored: set[str] = set()
         """The attributes and variables that the replay may have assigned."""
         self.augmented: set[str] = set()
-        """Those of them to which it may have applied an operator such as ``+=``."""
+        """The attributes and variables to which the replay may have applied an operator such as ``+=``."""
         self.touched: set[int] = set()
         """The ids of the objects that the replay may have written to without naming what it writes."""
         self.may_resize_any_list = False
         self._tracked: dict[int, Items] = {}
         self.running_calls: dict[int, Change] = {}
-        """By its id, each tracked sequence of which the replay is calling a method, with its items before the call."""
+        """The method call that the replay is making on each tracked sequence, by the sequence's id.
+
+        Each entry holds the items from before the call.
+        """
 
     def note_function(self, usage: Usage, is_foreign: bool) -> None:
-        """Note a function that the replay runs. torch's and Python's own do not resize a user's lists."""
+        """Note what a function that the replay runs may write to.
+
+        ``is_foreign`` is true for the user's and a library's functions. Only those count for resizing, since torch's
+        and Python's own do not resize a user's lists.
+        """
         self.stored |= usage.stored
         if is_foreign:
             self.augmented |= usage.augmented
             self.may_resize_any_list |= usage.resizes_items
 
     def track(self, snapshot: Items) -> None:
-        """Tell the replay's method calls apart on a sequence that another thread uses, so that both may change it."""
+        """Track the replay's method calls on a sequence that another thread uses, so that both may change it."""
         if self.others and len(snapshot.saved) <= _LONGEST_TRACKED and self.others.is_near(snapshot.target):
             self._tracked[id(snapshot.target)] = snapshot
 

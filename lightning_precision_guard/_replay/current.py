@@ -16,7 +16,7 @@ from .._utils.user_code import place_among
 
 
 class Stop(BaseException):
-    """Ends a replay from inside the user's code. An ``except Exception`` there does not catch it."""
+    """The exception that ends a replay from inside the user's code, where ``except Exception`` does not catch it."""
 
 
 class _Thread(threading.local):
@@ -24,7 +24,10 @@ class _Thread(threading.local):
 
     replaying = False
     isolating = False
-    """False in a replay too while the guard's own code runs, or an import or a compiler, whose effects must last."""
+    """Whether the running code is watched and its effects are contained.
+
+    It is false inside a replay while the guard's own code, an import or a compiler runs, as their effects must last.
+    """
     keeps_writes = False
     """True inside a ``keep_writes`` block."""
     kept_writes: Any = None
@@ -56,6 +59,9 @@ def in_shadow() -> bool:
     a replay cannot undo, such as a write to state in C code, or one that has the check skipped, such as a request to
     a server. To write something that outlasts a replay, see :func:`keep_writes`.
 
+    Returns:
+        ``True`` on the thread that runs a replay. ``False`` in the real step, on other threads and in compiled code.
+
     Example:
         ```python
         if not in_shadow():
@@ -76,6 +82,9 @@ def keep_writes() -> AbstractContextManager[None]:
     value, store a copy of it. ``self.log`` and an optimizer's ``step`` stay without effect.
 
     Outside a replay, and in compiled code, the block simply runs.
+
+    Returns:
+        A context manager for one ``with`` block.
 
     Example:
         ```python
@@ -108,12 +117,15 @@ def stop(error: Exception) -> NoReturn:
 
 
 def refuse(action: str, remedy: str = GUARD_IT) -> NoReturn:
-    """End the replay before it does what cannot be undone. The check is skipped."""
+    """End the replay before it does something that cannot be undone, so that the check is skipped."""
     stop(UnsafeToReplay(f"{place_among(walk_stack(sys._getframe())) or 'the step'} {action}. {remedy}"))
 
 
 def discard(effect: str, most: int = 100_000) -> None:
-    """Count an effect that the replay leaves out. A loop that waits for it to happen would never end."""
+    """Count an effect that the replay leaves out, and end the replay once the count is over ``most``.
+
+    A loop that waits for the effect would otherwise never end.
+    """
     thread.discarded[effect] += 1
     if thread.discarded[effect] > most:
         refuse(f"repeats {effect}, which does nothing in a replay, over {most:,} times")
@@ -121,7 +133,7 @@ def discard(effect: str, most: int = 100_000) -> None:
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """For the guard's own work amid the user's."""
+    """Turn isolation off for the block, so that the guard can do its own work in the middle of the user's code."""
     was_isolating = thread.isolating
     thread.isolating = False
     try:
@@ -147,7 +159,7 @@ def unless_kept(stub: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def in_replay_only(stub: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls ``stub`` in this thread's replay, and ``original`` on other threads and afterwards."""
+    """Return a function that calls ``stub`` while its thread is isolated in a replay, and else ``original``."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return (stub if thread.isolating else original)(*args, **kwargs)
@@ -156,7 +168,10 @@ def in_replay_only(stub: Callable[..., Any], original: Callable[..., Any]) -> Ca
 
 
 def patch_for_replays(patches: list[tuple[Any, str, Callable[..., Any]]]) -> Callable[[], None]:
-    """Route each ``owner.name`` through ``stub(original, *args, **kwargs)`` in replays. Returns the undo."""
+    """Route each ``owner.name`` through ``stub(original, *args, **kwargs)`` in replays.
+
+    Return a function that removes the patches.
+    """
 
     def make(owner: Any, stub: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
         function = in_replay_only(partial(stub, original), original)

@@ -15,7 +15,7 @@ _CHOOSES = frozenset(
 
 
 def choices_in(operator: Any, args: Any, result: Any) -> list[Tensor]:
-    """The results that an operator has chosen by floating-point values."""
+    """Return the discrete results, such as indices and masks, that an operator chose from floating-point values."""
     name = operator.overloadpacket.__name__
     if not (name in _CHOOSES or name in _ROUNDS) or not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
         return []
@@ -24,26 +24,28 @@ def choices_in(operator: Any, args: Any, result: Any) -> list[Tensor]:
 
 
 class Decisions:
-    """Takes down the choices of one replay, and makes another follow them where it differs in only a few.
+    """A record of one replay's choices, which another replay is made to follow where only a few of its own differ.
 
     Args:
-        is_few: Says that of so many flips among so many choices.
+        is_few: Given the number of flips and the number of choices, returns whether the flips are few.
     """
 
     def __init__(self, is_few: Callable[[int, int], bool]) -> None:
         self._is_few = is_few
         self._kept: dict[str, deque[Tensor]] = defaultdict(deque)
         self.flips, self.totals = Counter[str](), Counter[str]()
-        """By operator, of the choices that were imposed."""
+        """The number of flips and the number of choices among those that were imposed, by operator."""
 
     def __bool__(self) -> bool:
         return bool(self._kept)
 
     def keep(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Record the choices that an operator has made."""
         for choice in choices_in(operator, args, result):
             self._kept[operator.overloadpacket.__name__].append(choice.clone())
 
     def impose(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Overwrite an operator's choices with the recorded ones, if only a few of them differ."""
         name = operator.overloadpacket.__name__
         for choice in choices_in(operator, args, result):
             if self._kept[name] and (wanted := self._kept[name].popleft().to(choice.dtype)).shape == choice.shape:
@@ -55,10 +57,10 @@ class Decisions:
 
 
 def _count_flips(wanted: Tensor, choice: Tensor) -> tuple[int, int]:
-    """How many choices differ, and of how many.
+    """Return how many choices differ, and how many there are in all.
 
-    A mask has as many as its rarer value, as to lose each point's nearest neighbour changes few of its elements.
-    And a mark that moves from one element to another is one flip.
+    A mask has as many choices as it has elements of its rarer value, because losing each point's nearest neighbour
+    changes only a few of all its elements. A ``True`` that moves from one element to another counts as one flip.
     """
     if choice.dtype is not torch.bool:
         return int((wanted != choice).sum()), choice.numel()

@@ -25,7 +25,7 @@ _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 def testing_kernel_of(operator: Operator) -> Callable[..., Any]:
-    """Return what passes an operator on from a mode, after the test of its operands if it has one."""
+    """Return the function that runs an operator from a dispatch mode, and first tests its operands if it has a test."""
     kernel = dispatcher.kernel_of(operator)
     if operator.namespace != "aten":
         return partial(_call_custom, operator, kernel) if dispatcher.may_hide_matmuls(operator) else kernel
@@ -47,7 +47,7 @@ def testing_kernel_of(operator: Operator) -> Callable[..., Any]:
 
 
 def _call_custom(operator: Operator, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a user's operator that is made of torch's, which the replay's own mode does not see."""
+    """Call a custom operator, and test the torch operators inside it, which the replay's own mode does not see."""
     if not _can_assert(args):
         return kernel(*args, **kwargs)
     with dispatcher.callers_keys("aten::mm"), dispatcher.resumed(_TestingMode()):
@@ -55,7 +55,7 @@ def _call_custom(operator: Operator, kernel: Callable[..., Any], /, *args: Any, 
 
 
 class _TestingMode(dispatcher.Mode):
-    """Tests the operands of each operator, and does nothing else."""
+    """A dispatch mode that tests the operands of each operator, and does nothing else."""
 
     def __torch_dispatch__(self, func: Operator, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kernel = func if dispatcher.is_higher_order(func) else _cached_kernel_of(func)
@@ -66,7 +66,7 @@ _cached_kernel_of = cache(testing_kernel_of)
 
 
 class _BadOperand(Exception):
-    """An operand fails its test. ``error_type`` is what the step gets to see."""
+    """The error for an operand that fails its test. ``error_type`` is the type that is raised in the step."""
 
     def __init__(self, message: str, error_type: type[Exception] = RuntimeError) -> None:
         super().__init__(message)
@@ -74,6 +74,7 @@ class _BadOperand(Exception):
 
 
 def _can_assert(args: tuple[Any, ...]) -> bool:
+    """Return whether a call with these arguments could assert on a CUDA device, and can be tested beforehand."""
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if not any(tensor.is_cuda for tensor in tensors):
         return False
@@ -169,7 +170,7 @@ def _test_one_hot(operands: Operands) -> None:
 def _test_class_targets(operands: Operands) -> None:
     scores = operands.self
     target = operands.target
-    if target.is_floating_point():  # It holds probabilities.
+    if target.is_floating_point():  # The target holds probabilities, not class indices.
         return
     classes = _size(scores, 1 if scores.dim() > 1 else 0)
     if hasattr(operands, "ignore_index"):
@@ -237,8 +238,9 @@ def _take_along_dim_wraps() -> bool:
     return True
 
 
-# An in-place operator goes by the name without its last underscore. A composite one, such as `cross_entropy_loss`,
-# reaches a mode whole under inference mode. An operator of a backward pass gets operands that passed in the forward.
+# An in-place operator is listed under its name without the last underscore. Composite operators, such as
+# `cross_entropy_loss`, are listed because they reach a mode whole under inference mode. Backward operators are not
+# listed, since their operands have passed the test in the forward pass.
 _OPERATORS: dict[Test, tuple[str, ...]] = {
     _test_advanced_indices: ("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"),
     _test_index_along_dim: (

@@ -20,7 +20,7 @@ _LARGEST_COPY = 2**24
 
 
 class ScratchFiles:
-    """Mirrors each path that one replay makes, changes or deletes, with all that is below it."""
+    """A scratch folder that mirrors each path which one replay makes, changes or deletes, with all that is below it."""
 
     def __init__(self, undo: ExitStack) -> None:
         self.descriptors: set[int] = set()
@@ -33,14 +33,18 @@ class ScratchFiles:
         return Path(self._folder)
 
     def find(self, path: Any) -> Any:
-        """Where the replay finds ``path``: in the mirror, or else ``path`` itself."""
+        """Return where the replay finds ``path``: in the mirror if it was changed, and else at ``path`` itself."""
         if not self.changed or not isinstance(path, (str, bytes, os.PathLike)):
             return path
         full = _absolute(path)
         return path if self.changed.isdisjoint((full, *full.parents)) else self._mirror(full)
 
     def make(self, path: Any, keeps_content: bool = False) -> str:
-        """Where the replay is to write ``path``. Until it does, the path seems to be deleted."""
+        """Mark ``path`` as changed, and return the mirror to which the replay is to write.
+
+        Until the mirror exists, the path seems to be deleted. ``keeps_content`` copies a file there, unless it is
+        large.
+        """
         if (full := _absolute(path)).is_relative_to(self.folder()):
             return str(full)
         if self.find(path) is path:
@@ -72,14 +76,14 @@ def _open_descriptor(original: Callable[..., int], path: Any, flags: int, *args:
     if not flags & _WRITE_FLAGS:
         return original(thread.files.find(path), flags, *args, **kwargs)
     if os.path.exists(found := thread.files.find(path)) and not os.path.isdir(found):
-        flags |= os.O_CREAT  # A device, or a large file, has no copy.
+        flags |= os.O_CREAT  # A device or a large file is not copied, so its mirror has to be created.
     descriptor = original(_destination(path, keeps_content=not flags & os.O_TRUNC), flags, *args, **kwargs)
     thread.files.descriptors.add(descriptor)
     return descriptor
 
 
 def _destination(path: Any, keeps_content: bool) -> str:
-    if os.path.isdir(thread.files.find(path)):  # For a file without a name, which `tempfile` makes in a folder.
+    if os.path.isdir(thread.files.find(path)):  # `tempfile` opens a folder to make a file without a name in it.
         return str(thread.files.folder())
     return thread.files.make(path, keeps_content)
 
@@ -90,7 +94,7 @@ def _save(original: Callable[..., Any], name: Any, *args: Any) -> Any:
 
 def _make_folder(original: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
     if os.path.exists(found := thread.files.find(path)):
-        original(found)  # It raises.
+        original(found)  # This raises FileExistsError, as the real call would.
     os.makedirs(thread.files.make(path), exist_ok=True)
 
 
@@ -116,6 +120,7 @@ def _look_up(original: Callable[..., Any], path: Any = ".", *args: Any, **kwargs
 
 
 def _list(original: Callable[..., list[Any]], path: Any = ".") -> list[Any]:
+    """List a folder as the replay sees it, with the entries that it made and without those that it deleted."""
     names = original(thread.files.find(path))
     if not isinstance(path, (str, os.PathLike)):
         return names
@@ -125,7 +130,8 @@ def _list(original: Callable[..., list[Any]], path: Any = ".") -> list[Any]:
 
 
 def _run(stub: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("opener"):  # It chooses the file, and comes back here through `os.open`.
+    """Call a stub with isolation off, or the original function inside a ``keep_writes`` block."""
+    if kwargs.get("opener"):  # The opener chooses the file, and comes back here through `os.open`.
         return original(*args, **kwargs)
     with unwatched():
         return original(*args, **kwargs) if thread.keeps_writes else stub(original, *args, **kwargs)

@@ -16,10 +16,12 @@ from .._utils.torch_private import graph_nodes, local_shard, next_sequence_numbe
 from .current import in_replay_only, thread
 
 Gradient = dict[int, Tensor]
-"""By the id of the real weight."""
+"""The gradient of each weight, by the id of the real weight."""
 
 _WORTH_A_HOOK = 2**12
-_SIGNS = (1, 1, -1, 1, -1, -1, 1, 1, 1, -1, 1, -1, 1)  # Their sum is near the root of their number, as random ones' is.
+# The signs with which `_folded` adds up a tensor's parts. Like random signs, they sum to about the square root of their
+# number.
+_SIGNS = (1, 1, -1, 1, -1, -1, 1, 1, 1, -1, 1, -1, 1)
 
 PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
     (torch.autograd, "_engine_run_backward", lambda *args, **kwargs: thread.recording.backward.engine(*args, **kwargs)),
@@ -29,13 +31,15 @@ PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
 
 
 class Backward:
-    """Runs one replay's backward passes. torch accumulates no gradient, so no hook of DDP's or an optimizer's runs.
+    """The runner of one replay's backward passes.
+
+    torch accumulates no gradient in them, so no hook of DDP's or an optimizer's runs.
 
     Args:
         keys: By the id of each leaf whose gradient counts, the id of the real tensor.
         reference: The gradient to measure the distance from, or None to keep this one.
         scale: Applies the run's loss scaling.
-        before_write: Gets each leaf before its ``grad`` is set.
+        before_write: Called with each leaf that is not in ``keys``, before its ``grad`` is set.
         keeps_sizes: Whether to note the norm of each weight's gradient, beside its distance.
     """
 
@@ -74,7 +78,7 @@ class Backward:
     ) -> None:
         """Differentiate a loss as the framework would, with the arguments of ``Tensor.backward``.
 
-        Unless the loss is the ``last``, the step finds each ``grad`` set.
+        Unless ``last`` is true, each weight's ``grad`` is set, since the step may go on to use it.
         """
         if loss.requires_grad and not (last and loss.grad_fn in self._done_by_step):
             with no_autocast(), ExitStack() as undo:
@@ -87,13 +91,14 @@ class Backward:
     def engine(
         self, engine: Callable[..., Any], roots: Any, seeds: Any, retain: bool, *rest: Any, **options: Any
     ) -> Any:
-        """Stands for torch's engine, and turns each ``backward`` into a ``grad``."""
+        """Stand in for torch's autograd engine, and turn each ``backward`` into a ``grad``."""
         if not options.get("accumulate_grad"):
             return engine(roots, seeds, retain, *rest, **options)
         nodes = list(graph_nodes(roots))
         create_graph, inputs = rest[:2]
         leaves = list(inputs) or _leaves(nodes, roots)
-        retain = retain or any(sequence_number(node) < self._first_node for node in nodes)  # The real step needs it.
+        # A graph that is older than the replay has to be retained, since the real step needs it.
+        retain = retain or any(sequence_number(node) < self._first_node for node in nodes)
         self._done_by_step.update(() if self._is_last else nodes)
         with ExitStack() as undo:
             recomputes = self.depth or any("Checkpoint" in type(node).__name__ for node in nodes)
@@ -109,7 +114,10 @@ class Backward:
         return ()
 
     def _compare_on_arrival(self, leaves: list[Any], undo: ExitStack) -> None:
-        """Free each large gradient at once, so that two whole gradients never coexist."""
+        """Add hooks that compare each large gradient as soon as it is computed, and then free it.
+
+        That way two whole gradients never coexist.
+        """
 
         def compare(key: int, gradient: Tensor | None) -> Tensor | None:
             if gradient is None or type(gradient) is not Tensor or gradient.layout != torch.strided:
@@ -132,6 +140,7 @@ class Backward:
         return gradient if self._factor is None else gradient.float() / self._factor.to(gradient.device)
 
     def _receive(self, leaf: Tensor, gradient: Tensor) -> None:
+        """Add a leaf's gradient to the replay's gradient, or only to the leaf's ``grad`` if the leaf does not count."""
         key = self._keys.get(id(leaf))
         if key is None:
             self._before_write(leaf)
@@ -152,12 +161,13 @@ class Backward:
         return {key: _comparable(self._gradient.pop(key)) for key in list(self._gradient)}
 
     def gradient(self) -> tuple[Gradient, Tensor]:
-        """The gradient and its norm."""
+        """Return the gradient and its norm."""
         gradient = self._take()
         self.sizes = dict(zip(gradient, _norms(list(gradient.values())), strict=True))
         return gradient, _total(list(self.sizes.values()))
 
     def distance(self) -> Tensor:
+        """Return the norm of the gradient's difference from the reference's. A missing part counts as zero."""
         for key, own in self._take().items():
             self._compare(key, own)
         missing = [part for key, part in (self._reference or {}).items() if key not in self.distances]
@@ -165,14 +175,20 @@ class Backward:
 
 
 def fold(gradient: Gradient, smallest: int) -> None:
-    """Shrink each tensor of at least this size 13-fold. Distances from it are then estimates, good to a few percent."""
+    """Shrink each tensor of at least ``smallest`` elements to a thirteenth of its size.
+
+    Distances from such a tensor are estimates, good to a few percent.
+    """
     for key, tensor in gradient.items():
         if tensor.numel() >= smallest and not tensor.is_sparse and not hasattr(tensor, "is_folded"):
             gradient[key] = _folded(tensor)
 
 
 def _folded(tensor: Tensor) -> Tensor:
-    """The signed sum of its parts. Unlike a sample, it keeps the size of an error that lies in a few entries."""
+    """Split a tensor into parts, and return their signed sum.
+
+    Unlike a sample, the sum keeps the size of an error that lies in a few entries.
+    """
     first, *parts = tensor.reshape(-1).split(-(-tensor.numel() // len(_SIGNS)) | 1)
     total: Any = first.clone()
     for sign, part in zip(_SIGNS[1:], parts, strict=False):
@@ -182,6 +198,7 @@ def _folded(tensor: Tensor) -> Tensor:
 
 
 def _comparable(gradient: Tensor) -> Tensor:
+    """Return a gradient as a plain local tensor of at least 32 bits, in the strided or the COO layout."""
     gradient = local_shard(gradient.detach()).as_subclass(Tensor) if type(gradient) is not Tensor else gradient.detach()
     gradient = gradient if gradient.layout in (torch.strided, torch.sparse_coo) else gradient.to_dense()
     return gradient.float() if gradient.element_size() < 4 else gradient
@@ -204,6 +221,7 @@ def _norms(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _total(parts: list[Tensor]) -> Tensor:
+    """Combine the norms of several tensors into the norm of them all."""
     if not parts:
         return torch.zeros(())
     device = parts[0].device
@@ -211,7 +229,7 @@ def _total(parts: list[Tensor]) -> Tensor:
 
 
 def _leaves(nodes: list[Any], roots: Sequence[Any]) -> list[Tensor | GradientEdge]:
-    """Return the ends of a graph.
+    """Return the leaves of a graph.
 
     torch refuses to differentiate by a leaf that was frozen after its use. Its edge stands in for it, so that the
     nodes before it still run, as a reentrant checkpoint has to.

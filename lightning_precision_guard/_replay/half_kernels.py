@@ -36,13 +36,16 @@ class HalfKernel:
     _is_running: bool = False
 
     def install(self, undo: ExitStack) -> None:
-        """Until ``undo`` closes, a call as trained notes its types, and a call in the reference gets them."""
+        """Wrap the target until ``undo`` closes.
+
+        A call as trained then records the types of its arguments, and a call in the reference is cast to those types.
+        """
         wrapper = partial(self._call, threading.get_ident())
         if isinstance(self.target, FunctionType):
             intercept(self.target, wrapper, undo)
         elif is_operator(self.target):
             wrap_operator(self.target, wrapper, undo)
-        else:  # All autograd functions inherit one `apply`.
+        else:  # All autograd functions inherit the same `apply`, so only this class is given a wrapped one.
             apply = self.target.apply
             own = vars(self.target).get("apply")
             undo.callback(lambda: setattr(self.target, "apply", own) if own else delattr(self.target, "apply"))
@@ -73,7 +76,7 @@ class HalfKernel:
             args, kwargs = replace_leaves((args, kwargs), lambda leaf: halves.get(id(leaf), leaf))
             try:
                 result = function(*args, **kwargs)
-            finally:  # The caller's own lists and dicts held the casts.
+            finally:  # The casts were put into the caller's own lists and dicts, so the originals go back there.
                 replace_leaves((args, kwargs), lambda leaf: originals.get(id(leaf), leaf))
             for cast in casts.values():
                 cast.copy_back()
@@ -93,10 +96,13 @@ class _Cast:
         self._bits = _bits_of(self.half).clone() if is_dense else None
 
     def copy_back(self) -> None:
-        """Give the original what the kernel wrote. The bits tell, as a write through a pointer leaves no other sign."""
+        """Copy what the kernel wrote to the 16-bit copy back into the original.
+
+        The bits are compared, since a write through a pointer leaves no other sign.
+        """
         if self._bits is None:
             return
-        if self.half.shape != self.original.shape:  # As an `out` argument is resized.
+        if self.half.shape != self.original.shape:  # The kernel has resized it, as happens to an `out` argument.
             self.original.resize_(self.half.shape).copy_(self.half)
         elif self.half.grad_fn is not self._node:  # The write is part of the graph.
             self.original.copy_(self.half)
@@ -115,7 +121,9 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def candidates(error: BaseException, near: list[object]) -> list[HalfKernel]:
-    """What may have refused float32, judging by the error's traceback: the smallest first, and never the step itself.
+    """Return the calls in an error's traceback that may have refused float32, the innermost first.
+
+    The step itself is never among them.
 
     Nothing inside an operator or an autograd function counts, as its backward needs the same types as its forward.
     """

@@ -39,7 +39,7 @@ class HandOffs:
         self._has_lost_work = False
         self._line_counts: Counter[tuple[int, int]] = Counter()
         self.is_outstanding = False
-        """Whether anything is held back, so that a wait may be a wait for it."""
+        """Whether any work is held back, in which case the step may wait for it in vain."""
         self.flags: dict[threading.Event, bool] = {}
         """The events that the replay has set or cleared, as it alone sees them."""
         self.counts: Counter[object] = Counter()
@@ -65,7 +65,10 @@ class HandOffs:
             thread.line_watch.start(self._count_line)
 
     def _count_line(self, frame: FrameType) -> None:
-        """Stop a loop that polls a variable, and so calls nothing that shows it to be waiting."""
+        """Count the runs of a line while work is held back, and stop the replay if there are too many.
+
+        This catches a loop that polls a variable, and so calls nothing that shows it to be waiting.
+        """
         if self.is_outstanding:
             line = id(frame.f_code), frame.f_lineno
             self._line_counts[line] += 1
@@ -80,7 +83,7 @@ class HandOffs:
             task.run()
 
     def before_wait(self) -> None:
-        """Make sure that a wait is not for something that is held back."""
+        """Run the deferred tasks before a wait, and end the replay if other work is still held back."""
         self.run_tasks()
         if self.is_outstanding:
             _refuse_wait()
@@ -91,7 +94,8 @@ class HandOffs:
         if type(owner) is queue.SimpleQueue:
             blocks = owner.empty()
         elif type(owner) is _LOCK:
-            blocks = owner.locked() and frame.f_globals is not vars(threading)  # A condition tests its lock that way.
+            # A `threading.Condition` tests its lock with an `acquire` that does not block.
+            blocks = owner.locked() and frame.f_globals is not vars(threading)
         else:
             blocks = "select" in (function.__module__, type(owner).__module__)
         if blocks:
@@ -137,7 +141,10 @@ class _Task(Future[Any]):
             self.set_result(result)
 
     def done(self) -> bool:
-        """Answer "not yet" once, so that a step which only prunes its list of futures runs none of them."""
+        """Return whether the task is done, and run the deferred tasks from the second call on.
+
+        The first call runs nothing, so that a step which only prunes its list of futures runs none of them.
+        """
         if self._was_polled and thread.isolating:
             thread.hand_offs.run_tasks()
         self._was_polled = True
@@ -169,7 +176,7 @@ def _read_future(original: Callable[..., Any], future: Future[Any], timeout: flo
     if not thread.hand_offs.is_older(future):
         thread.hand_offs.run_tasks()
         return original(future, timeout)
-    # A real worker fills it, and the real step will get the same object.
+    # A real worker fills this future, and the real step will get the same object, so the journal has to save it.
     return thread.hand_offs.reach(original(future, timeout))
 
 
@@ -194,7 +201,10 @@ def _is_event_set(original: Callable[..., bool], event: threading.Event) -> bool
 
 
 def _wait_for_event(original: Callable[..., bool], event: threading.Event, timeout: float | None = None) -> bool:
-    """``concurrent.futures.wait`` and ``as_completed`` end up here too."""
+    """Stand in for ``Event.wait``: run the deferred tasks, and end the replay if the wait may be in vain.
+
+    ``concurrent.futures.wait`` and ``as_completed`` end up here too.
+    """
     hand_offs = thread.hand_offs
     hand_offs.run_tasks()
     if hand_offs.flags.get(event):
@@ -224,7 +234,10 @@ def _release_semaphore(original: Any, semaphore: threading.Semaphore, n: int = 1
 
 
 def _wait_for_condition(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-    """No task is run here, since the caller holds a lock that the task may need."""
+    """Stand in for ``Condition.wait``, and end the replay if the wait may be for work that is held back.
+
+    No task is run here, since the caller holds a lock that the task may need.
+    """
     hand_offs = thread.hand_offs
     # In a `keep_writes` block messages get through, but a task from before the block is still held back.
     is_in_vain = hand_offs.has_tasks if thread.keeps_writes else hand_offs.is_outstanding

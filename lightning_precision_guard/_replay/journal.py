@@ -42,14 +42,14 @@ from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Member
 from .usage import Usage
 
 _CONSTANTS = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, frozenset, BaseException, CodeType, FrameType)
-# Used without being named by Python code, or needed from the start.
+# These names are always followed: Python code uses them without naming them, or they are needed from the start.
 _IMPLICIT_NAMES = ("__call__", "__getitem__", "__wrapped__", "__class__", "_modules", "_parameters", "_buffers")
 _NEVER_FOLLOWED = ("__builtins__", "__spec__", "__loader__", "__dict__")
 _DEFAULTS = {name: vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
-_MOST_ITEMS = 20_000  # Of long containers, in all. Following one takes some microseconds.
+_MOST_ITEMS = 20_000  # The most items of long containers that are followed, in all. Each takes some microseconds.
 _LONG = 256
 _MOST_OBJECTS = 200_000
-_MOST_DEPTH = 150  # Of tuples and wrappers in one another, which are followed by recursion.
+_MOST_DEPTH = 150  # The deepest nesting of tuples and wrappers, which are followed by recursion.
 _OUT_OF_REACH = "Take what the step needs out of that structure before the step"
 _MOST_ARRAY_BYTES = 2**27
 
@@ -59,8 +59,8 @@ class Journal:
 
     Args:
         overrides: Gives the attributes that an object has in the replay instead of its own.
-        tensor_for: Gives the tensor that the replay is to find in place of one, which is nearly always itself.
-        authorship: Knows the changes that are other threads', which have to stay.
+        tensor_for: Gives the tensor that the replay is to use in place of a real one. Nearly always it is the same.
+        authorship: Tells which changes other threads made. Those have to stay.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Journal:
         self.authorship = authorship
         self.snapshots: list[Snapshot] = []
         self.found: dict[int, tuple[Any, Any]] = {}
-        """By id, each object that was reached, with what the replay finds in its place."""
+        """Each object that was reached, paired with what the replay finds in its place, by the object's id."""
         self.opened: set[int] = set()
         """The ids of the objects all of whose attributes were followed."""
         self.has_read_only_arrays = False
@@ -91,7 +91,7 @@ class Journal:
         self._depth = 0
 
     def allow_for(self, objects: int) -> None:
-        """Raise the bound on the walk by some objects that the step is known to need, such as its layers."""
+        """Raise the limit on the number of objects, to allow for those that the step needs, such as its layers."""
         self._most_objects += objects
 
     def substitute(self, value: Any, replacement: Any) -> None:
@@ -119,7 +119,7 @@ class Journal:
         return replacement
 
     def enter(self, usage: Usage, scope: dict[str, Any] | None) -> None:
-        """Follow the names of a function that has just started. ``scope`` is its globals, if those count too."""
+        """Follow the names that a function uses, as it starts. ``scope`` is its globals, if those are followed too."""
         self.authorship.note_function(usage, is_foreign=scope is not None)
         opens = scope is not None and usage.computes_names
         if scope is not None:
@@ -138,11 +138,14 @@ class Journal:
         return snapshot
 
     def note(self, change: Change) -> None:
-        """Take down a change that is to outlast the replay, or one that is known to be the replay's."""
+        """Record a change that is to outlast the replay, or one that is known to be the replay's."""
         self._changes[id(change.snapshot)].append(change)
 
     def restore(self) -> list[Exception]:
-        """Put everything back, the latest first, and return what went wrong. It goes on where it was cut short."""
+        """Put every object back, the latest first, and return the errors that this raised.
+
+        If a call is interrupted, the next one goes on from the same place.
+        """
         for name in self.authorship.augmented:
             self.authorship.touched.update(id(held.saved.get(name)) for held in self._by_name.get(name, ()))
         failures = []
@@ -162,6 +165,7 @@ class Journal:
         return self._originals.get(id(value), value)
 
     def _find(self, value: Any, opens: bool = False) -> Any:
+        """Save ``value`` if it is new to the journal, and return what the replay is to use for it."""
         cls: Any = type(value)
         if cls in ATOMS:
             return value
@@ -172,7 +176,7 @@ class Journal:
         return self.found[id(value)][1]
 
     def _visit(self, value: Any, cls: Any) -> None:
-        """Save a new object. Every walk comes through here, so this is where one is cut short."""
+        """Save an object that was not reached before. Every walk comes through here, so this enforces the limits."""
         if thread.stopped_by is not None:
             raise Stop
         if len(self.found) > self._most_objects:
@@ -189,6 +193,7 @@ class Journal:
             self.substitute(value, replacement)
 
     def _open(self, value: Any) -> None:
+        """Queue all attributes of an object, named or not, or all items of a short container."""
         self.opened.add(id(value))
         if type(value) in (list, tuple, dict) and len(value) <= _LONG and id(value) not in self._attributes:
             self._pending += [(None, None, item, True) for item in (value.values() if type(value) is dict else value)]
@@ -197,6 +202,7 @@ class Journal:
             self._pending += [(held, name, item, False) for name, item in held.items() if name not in _NEVER_FOLLOWED]
 
     def _by_names(self, owner: Any, held: Attributes) -> None:
+        """Queue the attributes that running code has named, and index all of them for code that starts later."""
         self._attributes[id(owner)].append(held)
         for name, value in held.saved.items():
             if type(value) not in ATOMS and name not in _NEVER_FOLLOWED:
@@ -205,10 +211,15 @@ class Journal:
                     self._pending.append((held, name, value, name in self._computed))
 
     def _whole(self, held: Entries | Items | None, items: Iterable[tuple[Any, Any]]) -> None:
+        """Queue all of these items to be followed. ``held`` is their container's snapshot, if they may be replaced."""
         self._pending += [(held, key, item, False) for key, item in items if type(item) not in ATOMS]
 
     def _container(self, container: Any) -> Any:
-        """Save a built-in container. A long one may be a data set, of which a step uses a few items."""
+        """Save a built-in container, and return its replacement if it needs one.
+
+        A long one may be a data set, of which a step uses a few items. If it has too many to follow, it gets a lazy
+        copy.
+        """
         is_long = len(container) > _LONG
         if is_long and (_has_objects(container) or (isinstance(container, dict) and _has_objects(container.values()))):
             if len(container) > self._items_left:
@@ -253,7 +264,7 @@ class Journal:
         cls: Any = type(value)
         if issubclass(cls, dict):
             if cls is dict and "__spec__" in value and origin_of_globals(value) not in ("user", "library"):
-                return  # A module's namespace, as `__builtins__` is, holds the replay's own patches.
+                return  # A module's namespace, such as `__builtins__`, holds the replay's own patches.
             entries = self.save(Entries(value))
             if _has_objects(entries.saved.values()):
                 self._whole(entries, entries.items())
@@ -268,7 +279,8 @@ class Journal:
         if slots:
             self._by_names(value, self.save(Fields(value, slots)))
         if fields:
-            stored = set(map(id, gc.get_referents(value)))  # The others are computed anew at each access.
+            # Only the fields that are stored can be saved. The others are computed anew at each access.
+            stored = set(map(id, gc.get_referents(value)))
             fields = {name: fields[name] for name, item in Fields(value, fields).items() if id(item) in stored}
             self._whole(held := self.save(Fields(value, fields)), held.items())
         if has_dict:
@@ -279,6 +291,7 @@ class Journal:
                 self._override(value, held)
 
     def _override(self, value: Any, held: Attributes) -> None:
+        """Give an object the attributes that it is to have in the replay instead of its own."""
         overrides = self._overrides(value)
         held.overridden = overrides.keys()
         for name, new in overrides.items():
@@ -289,11 +302,14 @@ class Journal:
             held.put(name, new)
 
     def _opaque(self, value: Any) -> None:
-        """For a container that is written in C, such as a view of a dict."""
+        """Follow what an object that is written in C refers to, such as a dict's view. The object is not saved."""
         self._whole(None, enumerate(gc.get_referents(value)))
 
     def _copy(self, value: Any) -> Any:
-        """For an object whose state lies in C, such as a hash or an image's pixels, if it can copy itself."""
+        """Return a copy of an object whose state lies in C, such as a hash or an image's pixels.
+
+        If it cannot copy itself, or refers to other objects, return the object itself.
+        """
         self._opaque(value)
         if any(part is not type(value) for part in gc.get_referents(value)):
             return value
@@ -316,6 +332,7 @@ class Journal:
         return replacement
 
     def _array(self, array: np.ndarray) -> np.ndarray:
+        """Save a writeable array's elements, or return a read-only view of it if it is too large to save."""
         if array.flags.writeable and array.nbytes > max(self._bytes_left, 2**16):
             if self.authorship.others.can_reach(array):
                 refuse("may write to an array too large to save, which another thread uses", "Keep it in a tensor")
@@ -339,6 +356,7 @@ class Journal:
             self._whole(None, [(0, generator._seed_seq)])  # type: ignore[attr-defined]
 
     def _tuple(self, items: tuple[Any, ...]) -> Any:
+        """Follow a tuple's items, and return a new tuple if any of them is replaced."""
         self._object(items)
         old = list(tuple.__iter__(items))
         new = list(map(self._find, old)) if _has_objects(old) else old
@@ -346,18 +364,22 @@ class Journal:
             return items
         try:
             return tuple.__new__(type(items), new)
-        except TypeError:  # One of torch's return types.
+        except TypeError:  # torch's named return types refuse `tuple.__new__`.
             return type(items)(new)
 
     def _method(self, method: Any) -> Any:
-        """A method that is kept under another name has to follow its object's stub, or its override."""
+        """Follow a bound method, and return the one that the replay is to call for it.
+
+        A method that is kept under another name has to follow its object's stub, or its override.
+        """
         owner = method.__self__
         function = getattr(method, "__func__", None)
         if isinstance(owner, ModuleType):
-            return patched.get(method)  # As after `from os import mkdir`.
+            # The step may hold a patched function under its own name, as after `from os import mkdir`.
+            return patched.get(method)
         new_owner = self._find(owner)
         name = getattr(method, "__name__", "")
-        if function is None:  # C code may call it, where no event shows it.
+        if function is None:  # C code may call a built-in method, and the profile hook would not see that.
             self.authorship.touched.add(id(owner))
         if name in self._overrides(owner) or (new_owner is not owner and hasattr(new_owner, name)):
             return getattr(new_owner, name)
@@ -365,6 +387,7 @@ class Journal:
         return method if new is function and new_owner is owner else MethodType(new, new_owner)
 
     def _wrapper(self, wrapper: Any) -> Any:
+        """Follow a partial, a property, or a static or class method, and rebuild it if what it wraps is replaced."""
         if isinstance(wrapper, partial):
             self._pending.append((None, None, wrapper.keywords, False))
             function = self._find(wrapper.func)
@@ -378,14 +401,15 @@ class Journal:
         return wrapper.getter(new) if isinstance(wrapper, property) else type(wrapper)(new)
 
     def _stub(self, value: Any, make: Callable[[Any], Any]) -> Any:
-        if type(value) is stubs.CACHE or make is stubs.stub_maker(type(iter(()))):  # What these hand out is shared.
+        # A cache's or an iterator's stub hands out the real objects, so those have to be saved.
+        if type(value) is stubs.CACHE or make is stubs.stub_maker(type(iter(()))):
             self._opaque(value)
         return make(value)
 
 
 @lru_cache(maxsize=4096)
 def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
-    """The method that saves an instance of ``cls``. It may return a replacement."""
+    """Return the method that saves an instance of ``cls``. That method may return a replacement for the instance."""
     if cls in long_containers.KINDS:
         return Journal._container
     if issubclass(cls, weakref.ProxyTypes):

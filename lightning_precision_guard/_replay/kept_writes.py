@@ -1,4 +1,4 @@
-"""Takes down the writes that are to outlast a replay: those of a ``keep_writes`` block, and those of an import."""
+"""Records the writes that are to outlast a replay: those of a ``keep_writes`` block, and those of an import."""
 
 import gc
 from collections.abc import Iterable
@@ -13,16 +13,16 @@ _MOST_NEW_OBJECTS = 10_000
 
 
 class KeptWrites:
-    """Compares the journal's objects at both ends of a block, and has the journal spare the difference.
+    """A record of what a block writes, which the journal then leaves in place.
 
-    Blocks may nest. The outermost one counts.
+    It compares the journal's objects at both ends of the block. Blocks may nest, and the outermost one counts.
     """
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._depth = 0
         self._at_start: dict[int, Any] = {}
-        """By the id of its snapshot, the content of each object that the replay had changed before the block."""
+        """The content of each object that the replay had changed before the block, by the id of its snapshot."""
 
     def begin(self) -> None:
         self._depth += 1

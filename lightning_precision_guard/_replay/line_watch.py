@@ -1,4 +1,4 @@
-"""Gets between the lines of a step's own code, where the profile hook sees nothing unless a function is called."""
+"""Runs a callback before each line of a step's own code. The profile hook sees nothing unless a function is called."""
 
 import sys
 from collections.abc import Callable
@@ -17,7 +17,7 @@ def is_steps_own(frame: FrameType) -> bool:
 
 
 class LineWatch:
-    """Python's trace hook for one replay. It is slow, so it is off until something needs it.
+    """Python's trace hook for one replay. The hook is slow, so it is off until something needs it.
 
     Args:
         undo: Gives the hook back to a debugger or to coverage.
@@ -32,7 +32,7 @@ class LineWatch:
 
     @property
     def is_free(self) -> bool:
-        """Whether nobody has the trace hook."""
+        """Whether the trace hook is unused, both by this watch and by a tool such as a debugger."""
         return self._previous is None and not self._is_on
 
     def start(self, on_line: Callable[[FrameType], None]) -> None:

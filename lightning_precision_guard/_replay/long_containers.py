@@ -48,7 +48,8 @@ def lazy_copy(container: Any, reach: Callable[[Any], Any]) -> Any:
             if name in _GIVE_ONE_ITEM:
                 is_slice = bool(args) and type(args[0]) is slice
                 return type(result)(map(take, result)) if is_slice else take(result)
-            if result is container and thread.replaying:  # As from `+=`, whose result is assigned.
+            # `+=` assigns its result, which must not replace the copy in a replay.
+            if result is container and thread.replaying:
                 return copy
             return result
 
@@ -62,7 +63,8 @@ def lazy_copy(container: Any, reach: Callable[[Any], Any]) -> Any:
     else:
         duplicate = subclass(container)
     duplicate_id = id(duplicate)
-    for name, method in _methods_of(cls).items():  # Only now, since OrderedDict's constructor calls `__setitem__`.
+    # The methods are routed only after construction, since OrderedDict's constructor calls `__setitem__`.
+    for name, method in _methods_of(cls).items():
         setattr(subclass, name, route(name, method))
     return duplicate
 

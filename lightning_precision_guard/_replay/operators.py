@@ -1,4 +1,8 @@
-"""A replay's one view of torch's operators: for the write barrier, collectives, the reference, draws and the search."""
+"""The dispatch mode of a replay, which sees each of torch's operators.
+
+It saves tensors before they are written, holds collectives back, widens the reference, makes random draws comparable,
+and runs the operators that the search selects in FP32.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -33,15 +37,15 @@ from .variants import Alteration
 from .widening import Kernel, Written, call_in, call_matching, call_widened, half_among, undoes_casts
 
 Observer = Callable[[Operator, Arguments, Keywords, Any], None]
-"""Is shown each operator that has run, with its result."""
+"""A callback that is given each operator that has run, with its arguments and its result."""
 Selector = Callable[[Operator | None], bool]
-"""Says whether the operator that is about to run is to run in strict FP32."""
+"""A callback that returns whether the operator that is about to run is to run in strict FP32."""
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
 _PAIRWISE = ("send", "recv", "isend", "irecv")
 _NEED_EQUAL_SHAPES = ("allreduce", "all_reduce", "allgather", "_allgather", "all_gather", "broadcast")
-# Fused kernels, which replays run without dropout, and draws of whole numbers.
+# Fused kernels are left as they are, since replays run them without dropout. So are draws of whole numbers.
 _NOT_DRAWN_IN_FLOAT32 = ("rnn", "lstm", "gru", "attention", "randint", "randperm")
 _FROM_OUTSIDE = torch.ops.aten.lift_fresh.default
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
@@ -53,15 +57,15 @@ class HalfUse:
 
     dtypes: set[torch.dtype] = field(default_factory=set)
     has_products: bool = False
-    """Whether a matmul or a convolution is among it."""
+    """Whether the step runs a matrix product, such as a matmul or a convolution, in 16 bits."""
     has_literals: bool = False
-    """Whether it makes a 16-bit tensor from Python's numbers."""
+    """Whether the step makes a 16-bit tensor from Python's numbers."""
     autocasts: dict[Function | None, int] = field(default_factory=dict)
     """The line on which each of these functions opens an autocast. None stands for the framework."""
 
 
 class _Traits(NamedTuple):
-    """What is worked out once about an operator."""
+    """The facts about an operator that are worked out once and cached."""
 
     kernel: Callable[..., Any]
     written: Written
@@ -80,7 +84,8 @@ class _Traits(NamedTuple):
     is_product: bool
 
 
-# By id, since hashing an operator runs Python code. Each entry's kernel keeps its operator alive.
+# The key is the operator's id, since hashing an operator runs Python code. Each entry's kernel keeps its operator
+# alive.
 _traits: dict[int, _Traits] = {}
 
 
@@ -110,11 +115,11 @@ def _traits_of(operator: Operator) -> _Traits:
 
 
 class ReplayMode(dispatcher.Mode):
-    """Sees every operator of one replay.
+    """The dispatch mode that sees every operator of one replay.
 
     Args:
         journal: Gets the elements of each older tensor before they are first written.
-        ranks: Each collective is held back until all of them have announced the same one.
+        ranks: The ranks that replay together. A collective waits until all of them have announced the same one.
         sharded_weights: FSDP2's weights, which must not be written.
         compares_types: Whether the replays differ in their types. All then draw in float32, since one seed gives other
             numbers in another type, which would read as a precision error.
@@ -136,11 +141,14 @@ class ReplayMode(dispatcher.Mode):
         self.half_use = HalfUse()
 
     def is_old(self, tensor: Tensor) -> bool:
-        """Whether its memory may be older than the replay."""
+        """Return whether a tensor's memory may be older than the replay."""
         return storage_key(tensor) not in self._born
 
     def before_write(self, tensor: Tensor, values: bool = True) -> None:
-        """Save an older tensor. Only the view that is written is copied, so a row of a large bank costs a row."""
+        """Save a tensor that is older than the replay, and with ``values`` its elements too.
+
+        Only the view that is written is copied, so writing one row of a large memory bank costs one row.
+        """
         if not self.is_old(tensor) or is_wrapper_subclass(type(tensor)):
             return
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
@@ -182,7 +190,8 @@ class ReplayMode(dispatcher.Mode):
                         if is_half and thread.isolating:
                             self._note_half(traits, results[0].dtype)
                         return result
-            if func is _FROM_OUTSIDE:  # As `from_numpy`'s, whose storage may have the address of a freed one.
+            # Such a tensor, as from `from_numpy`, may have its storage at the address of one that was freed.
+            if func is _FROM_OUTSIDE:
                 self._born.discard(storage_key(args[0]))
                 if args[0].dtype in HALF_DTYPES and args[0].untyped_storage().resizable():
                     self.half_use.has_literals = True
@@ -211,7 +220,7 @@ class ReplayMode(dispatcher.Mode):
         self.half_use.has_products |= traits.is_product
 
     def _call(self, operator: Operator, traits: _Traits, args: Arguments, kwargs: Keywords) -> Any:
-        """Run an operator as the variant asks."""
+        """Run an operator in the precision that the variant and the search's selector ask for."""
         kernel: Kernel = traits.kernel
         if traits.draws_floats and self._compares_types:
             kernel = partial(_draw_in_float32, traits)
@@ -234,13 +243,17 @@ class ReplayMode(dispatcher.Mode):
                 hold.release(untouched=True)
 
     def _safely(self, work: Callable[..., object], *args: Any) -> None:
-        """If saving fails, as for lack of memory, the write must not happen, whatever the user's code catches."""
+        """Call ``work``, and end the replay if it raises.
+
+        If saving fails, as for lack of memory, the write must not happen, whatever the user's code catches.
+        """
         try:
             work(*args)
         except Exception as error:
             stop(error)
 
     def _alter(self, traits: _Traits, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an operator with its operands cast or perturbed, as the variant's alteration says."""
         alteration = self.alteration
         written = traits.written(args, kwargs)
         assert alteration is not None
@@ -255,6 +268,7 @@ class ReplayMode(dispatcher.Mode):
         return traits.kernel(*args, **kwargs)
 
     def _announce(self, operator: Operator, args: Arguments) -> None:
+        """Wait until all ranks have announced the same collective. End the replay if it cannot be repeated safely."""
         name = operator.__name__
         if not self._ranks.is_distributed or name.startswith(_PAIRWISE):
             refuse(f"communicates ({name}) in a way that a replay cannot safely repeat")
@@ -264,7 +278,7 @@ class ReplayMode(dispatcher.Mode):
 
 
 def _without_repeats(view: Tensor) -> Tensor:
-    """An expanded view can be filled, but not copied to."""
+    """Return a view with each expanded dimension cut to one element, since an expanded view cannot be copied to."""
     sizes = [size if stride else min(size, 1) for size, stride in zip(view.shape, view.stride(), strict=True)]
     return view if list(view.shape) == sizes else view.as_strided(sizes, view.stride())
 
@@ -283,13 +297,14 @@ def _written(places: list[tuple[int, str]], args: Arguments, kwargs: Keywords) -
 
 
 def _drawn_type(args: Arguments, kwargs: Keywords) -> torch.dtype | None:
-    """The type in which an operator would draw, if that is a float other than float32."""
+    """Return the type in which an operator would draw, if that is a floating-point type other than float32."""
     dtypes = (tensor.dtype for tensor in _tensors((kwargs.get("out"), args)))
     dtype = kwargs.get("dtype") or next(dtypes, torch.get_default_dtype())
     return dtype if dtype in _OTHER_FLOATS else None
 
 
 def _draw_in_float32(traits: _Traits, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a random operator in float32, and cast its result to the type that it would have drawn in."""
     if (dtype := _drawn_type(args, kwargs)) is None:
         return traits.kernel(*args, **kwargs)
     options = {**kwargs, "dtype": torch.float32} if "device" in kwargs or "dtype" in kwargs else kwargs

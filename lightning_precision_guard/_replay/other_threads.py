@@ -53,7 +53,7 @@ _RESIZING_NAMES = frozenset(
 class ThreadReach:
     """The objects that one thread can get to, from its frames and by the names that its code mentions.
 
-    Going by names matters: every thread's globals lead to the model, and few threads' code does.
+    It goes by names because every thread's globals lead to the model, while few threads' code does.
     """
 
     def __init__(self, owner: threading.Thread, top: FrameType) -> None:
@@ -71,7 +71,8 @@ class ThreadReach:
         is_waiting = top.f_globals is vars(threading) and top.f_code.co_name in _SINGLE_WAITS
         self._waiting_frame = top if is_waiting else None
         self.add_stack(top)
-        # A task that a worker finishes during the replay can only be found now. A waiting main thread has none.
+        # Walk at once, since a task that a worker finishes during the replay cannot be found later. A waiting main
+        # thread has no such task.
         if not (is_waiting and owner is threading.main_thread()):
             self._walk(_FIRST_OBJECTS)
 
@@ -119,7 +120,7 @@ class ThreadReach:
             value = self._pending.popleft()
             if type(value) not in ATOMS and id(value) not in self._objects:
                 self._objects[id(value)] = value
-                with suppress(RuntimeError):  # The thread has just resized it.
+                with suppress(RuntimeError):  # The other thread may resize a container while it is read.
                     self._visit(value)
 
     def _visit(self, value: Any) -> None:
@@ -129,11 +130,12 @@ class ThreadReach:
             self._visit_code(value)
         elif cls is FunctionType:
             self._pending += [value.__closure__, value.__defaults__, value.__kwdefaults__]
-            if not is_plumbing(value.__code__.co_filename):  # A framework's code names all of the step's.
+            # A framework's code is left out, as it names all that the step uses.
+            if not is_plumbing(value.__code__.co_filename):
                 self._pending += [value.__code__, value.__globals__]
         elif cls is property:
             self._pending += [value.fget, value.fset]
-            if type(value.fget) is FunctionType:  # A framework's too, as `module.trainer` is.
+            if type(value.fget) is FunctionType:  # This includes a framework's properties, such as `module.trainer`.
                 self._add_names(value.fget.__code__.co_names)
         elif cls is BuiltinMethodType:
             self._add_names([value.__name__])
@@ -193,7 +195,7 @@ class ThreadReach:
 
 
 class OtherThreads:
-    """The threads beside a replay's own that may run the user's code. It is false if there are none."""
+    """The threads beside a replay's own that may run the user's code. An instance is falsy if there are none."""
 
     def __init__(self) -> None:
         self._reaches = {other: ThreadReach(other, top) for other, top in _top_frames().items()}
@@ -203,14 +205,14 @@ class OtherThreads:
         return bool(self._reaches)
 
     def is_near(self, value: object) -> bool:
-        """Return whether a short walk from one of them finds ``value``."""
+        """Return whether a short walk from one of the threads finds ``value``."""
         return any(reach.is_near(value) for reach in self._reaches.values())
 
     def can_reach(self, value: object) -> bool:
         return any(reach.includes(value) for reach in self._reaches.values())
 
     def active(self) -> list[ThreadReach]:
-        """Return those that may have run during the replay. Call it once the replay is over."""
+        """Return the reach of each thread that may have run during the replay. Call it once the replay is over."""
         if self._active is None:
             tops = _top_frames()
             self._active = [ThreadReach(other, top) for other, top in tops.items() if other not in self._reaches]
@@ -222,7 +224,7 @@ class OtherThreads:
         return self._active
 
     def writers_of(self, value: object) -> list[ThreadReach]:
-        """Return those that may have run during the replay and can get to ``value``."""
+        """Return the reach of each thread that may have run during the replay and can get to ``value``."""
         return [reach for reach in self.active() if reach.includes(value)]
 
 
@@ -231,7 +233,8 @@ def _top_frames() -> dict[threading.Thread, FrameType]:
     if not others:
         return {}
     frames = sys._current_frames()
-    del frames[threading.get_ident()]  # It would hold this frame in a cycle, and with it the replay's tensors.
+    # This thread's entry would hold this frame in a cycle, and with it the replay's tensors.
+    del frames[threading.get_ident()]
     tops = {other: frames[other.ident] for other in others if other.ident in frames}
     return {other: top for other, top in tops.items() if not _is_service(other, top)}
 
@@ -261,7 +264,10 @@ def _is_of_torch(value: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_followed_by_name(cls: Any) -> bool:
-    """Return whether only the user's or a library's code uses an instance's attributes. Python's own is not read."""
+    """Return whether an instance's attributes are followed only when the thread's code names them.
+
+    That works where only the user's or a library's code uses them. The names in Python's own code are not collected.
+    """
     if issubclass(cls, (nn.Module, SimpleNamespace)):
         return True
     has_attributes = layout_of(cls).has_dict or bool(layout_of(cls).slots)

@@ -18,7 +18,8 @@ from .._utils.user_code import origin_of
 from .current import refuse, thread, unless_kept
 
 _DROPPED = ("link", "symlink", "chmod", "utime", "truncate", "putenv", "unsetenv")
-# Built-in functions by name, for calls that pass the patches by, as after `from os import mkdir`.
+# The modules of each refused built-in, by its name. This catches calls that bypass the patches, as after `from os
+# import mkdir`.
 _REFUSED = {
     **dict.fromkeys((*_DROPPED, "remove", "unlink", "rmdir", "mkdir", "rename", "replace"), ("posix", "nt")),
     **dict.fromkeys(
@@ -46,7 +47,7 @@ def _print(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 def _write(original: Callable[..., int], descriptor: int, data: Any) -> int:
     if descriptor in thread.files.descriptors:
         return original(descriptor, data)
-    if descriptor > 2:  # It may be a pipe.
+    if descriptor > 2:  # The descriptor may be a pipe to another thread or process.
         thread.hand_offs.drop()
     return len(data)
 
@@ -89,7 +90,7 @@ def screen_call(function: Any, frame: FrameType) -> None:
 
 
 def _descriptor_of(file: io.IOBase) -> int | None:
-    """None for a file in memory and for the terminal."""
+    """Return a file's descriptor, or None for a file in memory and for the standard streams."""
     try:
         return None if file in (sys.stdout, sys.stderr) or file.fileno() <= 2 else file.fileno()
     except (OSError, ValueError):

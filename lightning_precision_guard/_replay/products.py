@@ -7,7 +7,7 @@ import torch
 
 Product = Literal["matmul", "convolution", "attention", "RNN"]
 
-# An in-place operator and one of a backward pass go by the name of the plain one.
+# In-place and backward operators are looked up under the name of the plain operator.
 _OPERATORS: dict[Product, str] = {
     "matmul": """
         mm bmm addmm addbmm baddbmm _addmm_activation mv addmv dot vdot matmul linalg_matmul chain_matmul

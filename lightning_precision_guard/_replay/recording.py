@@ -23,7 +23,7 @@ Value = Tensor | float
 
 
 class Recording:
-    """Takes down the values that a step logs, differentiates or returns."""
+    """The values that a step logs, differentiates or returns in one replay."""
 
     def __init__(self, compares: str, backward: Backward, takes_gradient: bool) -> None:
         self._compares = compares
@@ -79,8 +79,9 @@ class Recording:
         self._compute_metrics(metrics)
 
     def keep(self, name: str, tree: Any) -> None:
+        """Record a copy of each tensor and number in ``tree``, under its dotted path from ``name``."""
         for path, value in named_values(name, tree):
-            with no_function_modes():  # A subclass's own `clone` may expect what a result of arithmetic lacks.
+            with no_function_modes():  # A subclass's own `clone` may need attributes that a result of arithmetic lacks.
                 self.values[path] = Tensor.clone(Tensor.detach(value)) if isinstance(value, Tensor) else value
 
     def _compute_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -146,7 +147,10 @@ def _loss_entry(result: Any) -> Any:
 
 
 def _projection(result: Any) -> Tensor | None:
-    """A fixed random projection of the outputs. Their plain sum has no gradient after a softmax or a normalisation."""
+    """Return a fixed random projection of the outputs, to differentiate in place of a loss.
+
+    Their plain sum would have no gradient after a softmax or a normalisation.
+    """
     generator = torch.Generator().manual_seed(0)
     total = None
     for _, output in named_values("", result):

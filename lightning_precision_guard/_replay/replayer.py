@@ -55,13 +55,13 @@ _turn = threading.RLock()
 
 @dataclass
 class Outcome:
-    """What one replay gave."""
+    """The values and the gradient that one replay produced."""
 
     values: dict[str, Value]
     gradient: Gradient = field(default_factory=dict)
-    """Kept only for a reference."""
+    """The gradient, which is kept only for a reference."""
     gradient_size: Tensor | None = None
-    """A reference's norm, or the distance from the reference."""
+    """The norm of a reference's gradient, or the distance of another replay's gradient from the reference's."""
     sizes: dict[int, Tensor] = field(default_factory=dict)
     distances: dict[int, Tensor] = field(default_factory=dict)
     """The norms and the distances of the single weights' gradients, where they are known."""
@@ -69,7 +69,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Hooks:
-    """What the search and the tests for noise add to a replay."""
+    """The callbacks and options that the search and the tests for noise add to a replay."""
 
     observer: Observer | None = None
     selector: Selector | None = None
@@ -81,20 +81,20 @@ NO_HOOKS = Hooks()
 
 @dataclass
 class Adjustments:
-    """What a kind of step has turned out to need for its replays to run. Later checks start from it."""
+    """The settings that a kind of step has turned out to need for its replays to run. Later checks start from them."""
 
     batch_share: float = 1.0
     half_use: HalfUse = field(default_factory=HalfUse)
     keeps_casts: bool = False
-    """For a step that cannot run without its own casts, as one that reads the bits of a 16-bit tensor."""
+    """Whether the reference keeps the step's own casts. A step that reads the bits of a 16-bit tensor needs them."""
     half_kernels: list[HalfKernel] = field(default_factory=list)
     cuda_error: BaseException | None = None
-    """It ends the check, as it may have ended the CUDA context. No further replay runs."""
+    """A CUDA error that a replay raised. No further replay runs, as the error may have ended the CUDA context."""
 
 
 @dataclass
 class Replayer:
-    """Replays one step. Its settings hold for all variants, so that their outcomes can be compared."""
+    """The runner of one step's replays. Its settings hold for all variants, so that their outcomes can be compared."""
 
     step: Step
     ranks: RankGroup
@@ -106,7 +106,7 @@ class Replayer:
     tf32_kernels: set[str] = field(default_factory=set)
     """The names of the Triton kernels that may have used TF32 in a reference."""
     refusers: list[HalfKernel] | None = None
-    """What may have refused float32, if a reference raised."""
+    """The calls that may have refused float32, if a reference raised."""
 
     @property
     def half(self) -> torch.dtype | None:
@@ -121,7 +121,7 @@ class Replayer:
         return bool(use.autocasts.keys() - {None} or use.dtypes - {self.step.half})
 
     def run(self, variant: Variant, reference: Outcome | None = None, hooks: Hooks = NO_HOOKS) -> Outcome:
-        """Replay, measuring the gradient against ``reference``."""
+        """Replay the step in one variant. With a ``reference``, measure the gradient's distance from it."""
         step = self.step
         keys = dict[int, int]()
         deliver_ctrl_c()
@@ -157,7 +157,7 @@ class Replayer:
                 self.refusers = candidates(error, [step.function, *step.modules])
             if is_cuda_error(error):
                 self.adjustments.cuda_error = error
-            traceback.clear_frames(error.__traceback__)  # They hold the activations.
+            traceback.clear_frames(error.__traceback__)  # The traceback's frames hold the activations.
             if is_about_code and self.adjustments.batch_share < 1:
                 raise fails_when_split(error) from error
             raise
@@ -186,7 +186,8 @@ class Replayer:
         function = sandbox.reach(step.function)
         args, kwargs = sandbox.reach((step.args, step.kwargs))
         if step.device.type == "cuda" and variant.dtype and step.half:
-            with sandbox.watching():  # cuDNN wants the upcast weights in one buffer, which an alteration would undo.
+            # cuDNN wants the upcast weights in one buffer. An alteration would undo that, so none is set yet.
+            with sandbox.watching():
                 flatten_new_rnn_weights(step.modules)
         for tensor in step.writes:
             mode.before_write(tensor)
@@ -223,6 +224,7 @@ class Replayer:
         return outcome
 
     def _make_strict(self, stack: ExitStack) -> None:
+        """Make this thread's replay a reference, which computes in float32, until ``stack`` closes."""
         assign(stack, strict_state.thread, "is_reference", True)
         assign(stack, thread, "undoes_casts", not self.adjustments.keeps_casts)
         assign(stack, thread, "half_nodes", set())
@@ -233,7 +235,11 @@ class Replayer:
             stack.enter_context(StrictOperations())
 
     def _tensor_for(self, variant: Variant, keys: dict[int, int], uncast: dict[int, Tensor], tensor: Tensor) -> Tensor:
-        """The tensor itself, unless it is upcast, has a graph that the real step needs, or is an inference tensor."""
+        """Return the tensor that the replay is to use for ``tensor``, and note in ``keys`` whose gradient it gets.
+
+        That is the tensor itself, unless it has an original in ``uncast``, is upcast, has a graph that the real step
+        needs, or is an inference tensor.
+        """
         if nn.parameter.is_lazy(tensor):
             raise UnsafeToReplay("lazy parameters were not yet initialised. Checks start once each has been used")
         if id(tensor) in uncast:
@@ -246,7 +252,8 @@ class Replayer:
             leaf = nn.Parameter(leaf, False) if type(tensor) is nn.Parameter else leaf
             leaf = replacement = leaf if type(leaf) is type(tensor) else leaf.as_subclass(type(tensor))
             leaf.requires_grad = tensor.requires_grad
-            if not is_leaf(tensor) and tensor.numel() <= _SMALL_TENSOR:  # A running sum, say, cannot be a leaf.
+            # The step may write to it in place, as to a running sum, which a leaf would not allow.
+            if not is_leaf(tensor) and tensor.numel() <= _SMALL_TENSOR:
                 with torch.enable_grad():
                     replacement = leaf.clone() if type(leaf) is Tensor else leaf
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):  # The step may unfreeze it.
@@ -254,7 +261,8 @@ class Replayer:
         return replacement
 
     def _overrides(self, value: Any) -> Mapping[str, Any]:
-        # All losses of a step are compared at the same weights.
+        """Return the attributes that an object has in the replay instead of its own."""
+        # An optimizer must not step, so that all losses of a step are compared at the same weights.
         if isinstance(value, (Optimizer, LRScheduler)) and self.step.compares != "update":
             return {"step": no_op_step, "zero_grad": no_op}
         if isinstance(value, getattr(torch.jit, "ScriptModule", ())):
@@ -267,7 +275,7 @@ class Replayer:
         return self.step.overrides(value)
 
     def _metrics(self) -> dict[str, Any]:
-        """The outermost torchmetrics objects, by name."""
+        """Return the outermost torchmetrics objects, by name."""
         named = {name: module for root in self.step.modules for name, module in named_modules(root).items()}
         metrics = {name: module for name, module in named.items() if is_metric(module)}
         inner = {id(part) for metric in metrics.values() for part in metric.modules() if part is not metric}
@@ -276,7 +284,11 @@ class Replayer:
 
 @contextmanager
 def _taking_turns() -> Iterator[None]:
-    """The flags are process-wide, so replays on two threads would upset each other. But one may wait for the other."""
+    """Run one replay at a time, but go ahead anyway after a few seconds of waiting.
+
+    The flags are process-wide, so replays on two threads would upset each other. The wait is limited because the
+    running replay may itself be waiting for this thread.
+    """
     has_turn = _turn.acquire(timeout=_SECONDS_TO_WAIT_FOR_A_TURN)
     try:
         yield

@@ -20,7 +20,7 @@ def put_back(snapshot: Snapshot, changes: list[Change], authorship: Authorship, 
     """Restore one object.
 
     Args:
-        changes: Those of the replay's changes to it that were taken down, the earliest first.
+        changes: The changes to the object that the journal recorded, the earliest first.
         original_of: Gives the object that a value stands in for in the replay, or else the value itself.
     """
     if not (changes or snapshot.has_changed()):
@@ -47,7 +47,11 @@ def _put_back_entries(
 
 
 def _put_back_items(snapshot: Items, changes: list[Change], authorship: Authorship, original_of: _OriginalOf) -> None:
-    """Go through the sequence's history. What happened between the replay's own changes may be another thread's."""
+    """Restore a sequence, but spare the changes that are to be kept and those that other threads made.
+
+    It goes through the sequence's history, since what happened between the replay's own changes may be another
+    thread's.
+    """
 
     def spare_if_theirs(before: list[Any], after: list[Any]) -> None:
         if not are_same(before, after) and authorship.is_others_change(snapshot.target, before, after):
@@ -59,7 +63,7 @@ def _put_back_items(snapshot: Items, changes: list[Change], authorship: Authorsh
         if change.is_kept:
             snapshot.merge(change.before, change.after, original_of)
         latest = change.after
-    # The other thread runs on, so what it does while its last change is being judged is judged too.
+    # The other thread keeps running, and may change the sequence again while its last change is being judged.
     for _ in range(_MOST_ROUNDS):
         now = snapshot.read()
         if are_same(latest, now):

@@ -41,7 +41,7 @@ _eager = SharedContext(lambda: run_eagerly_where(lambda: thread.replaying))
 
 
 class Sandbox:
-    """Isolates one replay of a step.
+    """The isolation around one replay of a step.
 
     Args:
         step: The step.
@@ -132,11 +132,12 @@ class Sandbox:
             self.journal.substitute(muted, Muted(muted))
         self.reach((os.environ, *GLOBAL_HOOKS, warnings.filters, *self._step.modules))
         for buffer in (buffer for module in self._step.modules for buffer in module.buffers()):
-            if buffer.numel() <= _SMALL_BUFFER:  # An extension may keep running statistics there, past the barrier.
+            # An extension may write running statistics to a buffer without an operator that the dispatch mode sees.
+            if buffer.numel() <= _SMALL_BUFFER:
                 self.mode.before_write(buffer)
 
     def reach(self, value: _T, opens: bool = False) -> _T:
-        """What the replay is to use for something older than itself."""
+        """Save an object that is older than the replay, and return what the replay is to use for it."""
         with unwatched(), plain_torch():
             return self.journal.reach(value, opens)
 

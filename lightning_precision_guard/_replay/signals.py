@@ -33,7 +33,10 @@ _thread = _Thread()
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Handlers run when the block ends. Ctrl-C waits only for the next safe place, and a second one for none."""
+    """Hold signals back, and run their handlers when the block ends.
+
+    Ctrl-C waits only for the next safe place, and a second Ctrl-C does not wait at all.
+    """
     handlers: dict[int, Any] = {}
     if threading.current_thread() is threading.main_thread():
         handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
@@ -73,7 +76,7 @@ def _raise_stop(frame: FrameType) -> None:
 
 
 def deliver_ctrl_c() -> None:
-    """For a safe place in a long block."""
+    """Run the handler of a Ctrl-C that was held back, if there is one. Call it at a safe place in a long block."""
     _deliver(signal.SIGINT)
 
 

@@ -44,7 +44,10 @@ def are_same(first: Any, second: Any) -> bool:
 
 
 def _identity(value: Any) -> object:
-    """Return a key that is equal for the same object. An array of Python's makes its numbers anew at each read."""
+    """Return a key that is equal for the same object.
+
+    Numbers and other atoms go by value, since an ``array.array`` makes its numbers anew at each read.
+    """
     return (type(value), value) if type(value) in ATOMS else id(value)
 
 
@@ -102,7 +105,7 @@ class Entries(Snapshot):
 
     def write(self) -> None:
         self.write_keys(self.changed_keys())
-        if not isinstance(self, Attributes) and self.has_changed():  # Only their order is left.
+        if not isinstance(self, Attributes) and self.has_changed():  # Only the order of the keys still differs.
             for key, value in self.saved.items():
                 self.remove(key)
                 self.put(key, value)
@@ -137,12 +140,12 @@ class Fields(Attributes):
         for name, descriptor in self._descriptors.items():
             try:  # noqa: SIM105  This runs for most objects, and `suppress` is slow.
                 values[name] = descriptor.__get__(self.target)
-            except Exception:  # It is empty.
+            except Exception:  # The slot or the cell is empty.
                 pass
         return values
 
     def put(self, key: str, value: Any) -> None:
-        with suppress(AttributeError):  # It is read-only, so its value is computed.
+        with suppress(AttributeError):  # A read-only field is computed, so it needs no restoring.
             self._descriptors[key].__set__(self.target, value)
 
     def remove(self, key: str) -> None:
@@ -151,14 +154,14 @@ class Fields(Attributes):
 
 
 class Items(Snapshot):
-    """The items of a list, a deque, a set or an array of Python's."""
+    """The items of a list, a deque, a set, a bytearray or an ``array.array``."""
 
     def __init__(self, target: Any) -> None:
         self._base: Any = next(base for base in SEQUENCES if issubclass(type(target), base))
         super().__init__(target)
 
     def read(self) -> Any:
-        # In one call of C code, so that no other thread changes a deque or a set under its iterator.
+        # The items are read in one call of C code, so that no other thread changes a deque or a set meanwhile.
         if type(self.target) is self._base:
             return list(self.target)
         return list(chain.from_iterable(map(self._base.__iter__, [self.target])))
@@ -194,7 +197,7 @@ class Items(Snapshot):
             self.saved = _without(self.saved, removed) + _without(after, Counter(old_keys))
 
     def write_difference(self, now: list[Any]) -> None:
-        """Change only what differs from ``now``, so that an item which another thread is just adding stays."""
+        """Restore only the items in which ``now`` differs, so that one which another thread is just adding stays."""
         start = _common_length(now, self.saved)
         suffix = _common_length(now[start:][::-1], self.saved[start:][::-1])
         unwanted = now[start : len(now) - suffix]
@@ -277,7 +280,8 @@ class GeneratorState(Snapshot):
         if isinstance(generator, np.random.SeedSequence):
             return lambda: generator.__reduce__()[2], generator.__setstate__  # type: ignore[attr-defined]
         if isinstance(generator, random.Random):
-            in_c: Any = random.Random.__base__  # The class itself needs attributes that a new instance lacks.
+            # The C base class is used, since `Random`'s own methods need attributes that a new instance lacks.
+            in_c: Any = random.Random.__base__
             return partial(in_c.getstate, generator), partial(in_c.setstate, generator)
         return generator.get_state, generator.set_state
 
@@ -300,7 +304,10 @@ class TensorValues(Snapshot):
 
 
 def is_leaf(tensor: Tensor) -> bool:
-    """torch refuses to say for a view that was made without gradients, once an optimizer has updated its base."""
+    """Return whether a tensor is a leaf, and ``True`` if torch refuses to say.
+
+    torch refuses for a view that was made without gradients, once an optimizer has updated its base.
+    """
     try:
         return tensor.is_leaf
     except RuntimeError:

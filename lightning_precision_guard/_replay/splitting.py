@@ -51,7 +51,8 @@ def _sample_count(parts: list[Any]) -> int:
     tensors = [part for part in parts if is_tensor(part) and part.dim() > 0]
     lengths = Counter(map(len, tensors))
     size = max(lengths, key=lengths.__getitem__, default=0)
-    # As a graph's edges name its nodes, and offsets the starts of packed sequences. A single float row is broadcast.
+    # Integers beside tensors of another length may be indices, as a graph's edges and the offsets of packed sequences
+    # are. A single row of floats does not count, since it is broadcast.
     has_other_rows = any(len(tensor) != size and (len(tensor) > 1 or _is_integer(tensor)) for tensor in tensors)
     if has_other_rows and any(map(_is_integer, tensors)):
         raise _cannot_split("its tensors differ in length, and its integers may index their rows, as a graph's do")

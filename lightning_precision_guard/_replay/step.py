@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 UPDATING_STAGES = ("train", "optimizer")
-"""Those whose errors reach the weights, and which come at every step."""
+"""The stages whose errors reach the weights, and which run at every step."""
 
 
 @dataclass
@@ -24,10 +24,17 @@ class Step:
     stage: str
     number: int = 0
     stream: str = ""
-    """Tells apart the steps of one stage whose values cannot be compared, such as those of two loaders."""
+    """A name that tells apart the steps of one stage whose values cannot be compared, such as those of two loaders."""
     compares: Literal["loss", "logs", "result", "outputs", "metrics", "update"] = "result"
-    """The loss and gradient; a returned loss and logged values; whatever is returned, with a gradient where one can
-    be had; whatever is returned, with none; what the torchmetrics objects compute as they are; or a returned update."""
+    """What a check compares between the replays.
+
+    - ``"loss"``: the loss and the gradient.
+    - ``"logs"``: a returned loss and the logged values.
+    - ``"result"``: whatever is returned, with a gradient where one can be had.
+    - ``"outputs"``: whatever is returned, with no gradient.
+    - ``"metrics"``: what the torchmetrics objects compute from the state that they have.
+    - ``"update"``: a returned update.
+    """
     needs_grad: bool = True
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     """The precision that the framework puts around the call."""
@@ -38,32 +45,35 @@ class Step:
     half: torch.dtype | None = None
     """The 16-bit type of autocast or of the weights."""
     is_reduced: bool = True
-    """False where nothing rounds unless the step's own code lowers precision."""
+    """Whether the framework reduces precision. If not, nothing rounds unless the step's own code lowers it."""
     scale_loss: Callable[[Tensor], Tensor] | None = None
     line_search: bool = False
     sharded: list[Any] = field(default_factory=list)
-    """FSDP2 modules. With any, the replay takes no gradient."""
+    """The FSDP2 modules. If there are any, the replay takes no gradient."""
     has_next: bool = True
     """Whether another batch follows at once."""
     is_final: bool = False
     """Whether the run ends with this stream, so that no later reading can confirm a suspicion."""
     barrier: str | None = None
-    """The same name on all ranks, for a step that only some of them may take. Those then check it alone."""
+    """A name that all ranks share, for a step that only some of them may take. Those then check it alone."""
     expects_all_ranks: bool = True
-    """Whether the others are worth a long wait."""
+    """Whether the other ranks are worth a long wait at the barrier."""
     cannot_replay: str | None = None
     """Why the step cannot be made again, if the adapter knows of a reason."""
     prepare: Callable[[Any], Any] | None = None
     """The hooks that make the batch from the first argument. They run outside ``context``."""
     uncast: Mapping[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """By name, each tensor that the framework has cast to 16 bits, and its original, which the reference gets."""
+    """Each tensor that the framework has cast to 16 bits, with the original that the reference gets, by name."""
     rebuilds: Sequence[nn.Module] = ()
-    """The modules whose cached tensors ``overrides`` has the replays make anew. A pin would not reach the real ones."""
+    """The modules whose cached tensors the replays make anew, through ``overrides``.
+
+    A pin would not reach the real cached tensors.
+    """
     plainer: "Step | None" = None
-    """What is checked instead if this cannot be replayed."""
+    """A simpler step that is checked instead if this one cannot be replayed."""
     writes: Sequence[Tensor] = ()
-    """Saved before a replay starts, as a fused kernel may write them unseen."""
+    """The tensors that are saved before a replay starts, as a fused kernel may write to them unseen."""
     inputs: Sequence[Tensor] | None = None
-    """Those of ``writes`` that the tests for noise perturb, if not the weights."""
+    """The tensors among ``writes`` that the tests for noise perturb. If this is None, they perturb the weights."""
     title: str | None = None
-    """For work beside the steps, its name in ``report.unchecked``. A check of it is skipped without a warning."""
+    """The name in ``report.unchecked`` of work beside the steps. A check of such work is skipped without a warning."""

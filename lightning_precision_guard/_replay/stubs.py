@@ -21,7 +21,7 @@ from .snapshots import ATOMS
 
 CACHE: Any = type(functools.cache(len))
 
-# By the start of their classes' qualified names, as most of these packages need not be installed.
+# These classes are listed by the start of their qualified names, as most of their packages need not be installed.
 _SINKS = ("torch.utils.tensorboard.", "tensorboardX.", "torch.profiler.", "wandb.sdk.wandb_run.", "_csv.writer")
 _CHANNELS = (
     *("multiprocessing.connection.", "multiprocessing.queues.", "multiprocessing.pool.", "sqlite3.", "h5py."),
@@ -36,7 +36,7 @@ def no_op(*args: Any, **kwargs: Any) -> None:
 
 
 def no_op_step(closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-    """An optimizer's ``step`` that runs the closure and changes no weight."""
+    """Stand in for an optimizer's ``step``: run the closure, and change no weight."""
     discard("an optimizer's step", most=200)
     return closure() if callable(closure) else None
 
@@ -45,12 +45,12 @@ def _route(method: str) -> Callable[..., None]:
     return lambda *args, **kwargs: getattr(thread.recording, method)(*args, **kwargs)
 
 
-# What an adapter puts in place of its framework's `log`, `log_dict` and `backward`.
+# An adapter puts these in place of its framework's `log`, `log_dict` and `backward`.
 log_value, log_values, run_backward = map(_route, ("log", "log_dict", "manual_backward"))
 
 
 class Override(functools.partial[Any]):
-    """A method's replacement among its object's attributes. It must not keep the step from pickling that object."""
+    """A method's replacement among its object's attributes, which still lets the step pickle or copy that object."""
 
     def __reduce__(self) -> Any:
         return (functools.partial, (no_op,)) if thread.isolating else super().__reduce__()
@@ -60,7 +60,7 @@ class Override(functools.partial[Any]):
 
 
 class NoOp:
-    """Accepts any use and does nothing. It is what a muted method returns."""
+    """An object that accepts any use and does nothing. A muted method returns one."""
 
     def _absorb(self, *args: Any, **kwargs: Any) -> "NoOp":
         return self
@@ -73,7 +73,7 @@ class NoOp:
 
 
 class Muted:
-    """Passes for a logger or the like. In a replay it shows the original's data, and its methods do nothing."""
+    """A stand-in for a logger or the like. In a replay it shows the original's data, and its methods do nothing."""
 
     _original: Any
 
@@ -113,7 +113,7 @@ for _name in ("__iter__", "__next__", "__enter__", "__exit__", "__getitem__", "_
 
 
 class PerThread:
-    """Passes for an object that other threads use too. A replay gets a copy of it, and they get the original."""
+    """A stand-in for an object that other threads use too. A replay gets a copy, and they get the original."""
 
     def __init__(self, original: object, duplicate: object) -> None:
         vars(self).update(_original=original, _duplicate=duplicate)
@@ -123,7 +123,10 @@ class PerThread:
 
 
 class Channel(Muted):
-    """For a file, a queue, a socket or an iterator. A replay's writes are discarded, and reading ends the replay."""
+    """A stand-in for a file, a queue, a socket or an iterator.
+
+    A replay's writes are discarded, and reading ends the replay.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name == "unfinished_tasks" and discards_effects():
@@ -160,14 +163,15 @@ class Channel(Muted):
 
 
 def stub_maker(cls: type) -> Callable[[Any], Any] | None:
-    """What makes the stub for an instance of ``cls``, unless the instance can stay as it is."""
+    """Return the function that makes a stub for an instance of ``cls``, or None if the instance can stay as it is."""
     names = [f"{base.__module__}.{base.__name__}" for base in cls.__mro__]
     if any(name.startswith(_SINKS) or name == "tqdm.std.tqdm" for name in names):
         return Muted
     is_channel = issubclass(cls, (io.IOBase, queue.Queue, queue.SimpleQueue, socket.socket, mmap.mmap))
     if is_channel or any(name.startswith(_CHANNELS) for name in names):
         return Channel
-    # One written in Python has attributes. An ordinary look-up would run a descriptor, which may do anything.
+    # An iterator that is written in Python needs no stub, as its state lies in attributes. The look-up is static, since
+    # an ordinary one would run a descriptor, which may do anything.
     if issubclass(cls, Iterator) and _is_written_in_c(inspect.getattr_static(cls, "__next__", None)):
         return _fork_iterator
     if issubclass(cls, (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)):  # Another process may share it.
@@ -181,7 +185,10 @@ def _is_written_in_c(method: object) -> bool:
 
 
 def _fork_iterator(iterator: Any) -> Any:
-    """An iterator that goes on from the same place and leaves this one there, where Python can make one."""
+    """Return an iterator that goes on from the same place without advancing this one.
+
+    If Python cannot copy the iterator, return a :class:`Channel`, which ends the replay when it is read.
+    """
     with suppress(TypeError, AttributeError), warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # From Python 3.14, itertools no longer tells its state.
         make, arguments, *state = iterator.__reduce__()
@@ -207,7 +214,10 @@ class _Fork:
 
 
 def _private_cache(cache: Any) -> Callable[..., Any]:
-    """Gives what a ``functools`` cache already holds, and computes the rest for itself, as no entry can be removed."""
+    """Return a stub for a ``functools`` cache, which reads the entries that exist and keeps new ones to itself.
+
+    An entry that a replay added to the real cache could not be removed.
+    """
     own = functools.lru_cache(**cache.cache_parameters())(cache.__wrapped__)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -221,6 +231,9 @@ def _private_cache(cache: Any) -> Callable[..., Any]:
 
 
 def _table_of(cache: Any) -> dict[Any, Any]:
-    """A cache's entries, which it has no method to show. Should its layout change, this is empty, which costs time."""
+    """Return the dict of a cache's entries, which the cache has no method to show.
+
+    Should Python change the cache's layout, the result is empty, which costs time.
+    """
     tables = (item for item in gc.get_referents(cache) if type(item) is dict and item is not vars(cache))
     return next((table for table in tables if len(table) == cache.cache_info().currsize), {})

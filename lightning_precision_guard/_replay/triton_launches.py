@@ -1,4 +1,4 @@
-"""Reads a launch of a Triton kernel from its frame. Triton's launcher is written in C, and passes the dispatcher by."""
+"""Reads a Triton kernel's launch from its frame. Triton's launcher is written in C, and bypasses the dispatcher."""
 
 import ast
 import inspect
@@ -27,7 +27,7 @@ def _tensors(value: Any, depth: int) -> Iterator[Tensor]:
     elif depth and issubclass(cls, (tuple, list, dict)):
         for item in value.values() if issubclass(cls, dict) else value:
             yield from _tensors(item, depth - 1)
-    elif depth and is_of_triton(cls):  # A descriptor, or a tensor that is read as another type.
+    elif depth and is_of_triton(cls):  # Triton wraps a tensor in a descriptor, or to read it as another type.
         yield from _tensors(attributes_of(value).get("base"), depth - 1)
 
 

@@ -1,4 +1,4 @@
-"""The names that a function uses. The journal asks once a replay has really entered the function."""
+"""Reads from a function's bytecode which names it uses. This is done once a replay has really entered the function."""
 
 import dis
 from functools import lru_cache

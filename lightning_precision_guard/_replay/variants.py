@@ -24,15 +24,18 @@ class Variant:
     """The precision of a replay, and how its inputs are perturbed."""
 
     dtype: torch.dtype | None = None
-    """float32 or float64 for a strict replay. None replays as trained."""
+    """The type of a strict replay, float32 or float64. With None the step is replayed as trained."""
     weight_noise_bits: int | None = None
-    """Move the weights as much as rounding them to this many mantissa bits would."""
+    """The number of mantissa bits for weight noise, which moves the weights as much as rounding to them would."""
     noise_seed: int = 0
     keeps_cast: str | None = None
     """The name of one tensor that a strict replay gets as the framework has cast it."""
 
     def alteration(self, modules: Sequence[nn.Module], inputs: Sequence[Tensor] | None) -> Alteration | None:
-        """``inputs``, which must have been saved, are perturbed in place."""
+        """Return what this variant does to the operands of each operator, or None if it leaves them alone.
+
+        If ``inputs`` are given, noise goes into them in place, so they must have been saved.
+        """
         if self.dtype == torch.float64:
             return Alteration(torch.float64)
         if self.weight_noise_bits:
@@ -56,13 +59,19 @@ def _is_plain_float32(tensor: Tensor) -> bool:
 
 
 def _weights_of(modules: Sequence[nn.Module]) -> list[Tensor]:
-    """A frozen parameter other than a layer's weight is a constant, whose rounding may be the very fault."""
+    """Return the parameters that get noise: the trainable ones, and frozen ones that are named as weights.
+
+    Any other frozen parameter is a constant, whose rounding may be the very fault.
+    """
     named = (pair for module in modules for pair in module.named_parameters())
     return [weight for name, weight in named if weight.requires_grad or "weight" in name.split(".")[-1]]
 
 
 class _WeightNoise:
-    """Gives each weight with noise. Rounding would leave alone the weights that came from a 16-bit checkpoint."""
+    """A function that returns each weight with noise, and any other tensor as it is.
+
+    Rounding would not do, as it would leave alone the weights that came from a 16-bit checkpoint.
+    """
 
     def __init__(self, weights: Sequence[Tensor], bits: int, seed: int) -> None:
         self._noisy: dict[int, Tensor | None] = dict.fromkeys(map(storage_key, weights))
@@ -74,7 +83,7 @@ class _WeightNoise:
         if (key := storage_key(tensor)) not in self._noisy or not _is_plain_float32(tensor):
             return tensor
         if (noisy := self._noisy[key]) is None:
-            # The whole storage, so that views agree and an RNN's weights stay flat.
+            # The whole storage gets the noise, so that views agree and an RNN's weights stay flat.
             exact = tensor.as_strided((tensor.untyped_storage().nbytes() // 4,), (1,), 0)
             generator = self._generators.setdefault(exact.device, torch.Generator(exact.device).manual_seed(self._seed))
             noise = torch.empty_like(exact).uniform_(1 - self._reach, 1 + self._reach, generator=generator)

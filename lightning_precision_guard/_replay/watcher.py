@@ -24,7 +24,8 @@ from .journal import Journal
 from .layouts import is_triton_module
 from .usage import usage_of
 
-# What these do has to last, and is tied to state in C: imports, compilers, and FSDP2, which is reset by its own means.
+# Imports, compilers and FSDP2 are not watched, since what they do has to last and is tied to state in C. FSDP2 is reset
+# by its own means.
 _UNWATCHED = (
     *("importlib._bootstrap", "numba.", "torch._inductor.", "torch.utils.cpp_extension"),
     *("torch.distributed.fsdp.", "torch.distributed._composable.fsdp."),
@@ -40,7 +41,10 @@ _OnCall = Callable[["Watcher", FrameType], None]
 
 
 def _pausing_for_collections() -> Callable[[str, object], None]:
-    """A callback for the garbage collector, whose finalizers are no part of the step that it happens to interrupt."""
+    """Return a callback for the garbage collector that turns isolation off during a collection.
+
+    Finalizers are no part of the step that the collector happens to interrupt.
+    """
     owner = threading.get_ident()
     was_isolating = False
 
@@ -68,7 +72,7 @@ class Watcher:
         self._entered: list[CodeType] = []
         self._paused_in: FrameType | None = None
         self.default_dtype: torch.dtype | None = None
-        """As it was, if the replay has set it."""
+        """The default dtype from before the replay, if the replay has set it."""
         self.tf32_kernels: set[str] = set()
         """The names of the launched Triton kernels that may use TF32, whatever torch's flags say."""
 
@@ -90,7 +94,10 @@ class Watcher:
                 previous.enable()
 
     def _hook(self) -> Callable[[FrameType, str, Any], None]:
-        """It runs some twenty times for each operator, so what it needs lies in local variables."""
+        """Return the profile hook.
+
+        The hook runs some twenty times for each operator, so what it needs is kept in local variables.
+        """
         journal = self._journal
         found = self._journal.found
         on_call = self._on_call
@@ -139,6 +146,7 @@ class Watcher:
             thread.isolating = self._paused_in is None
 
     def _enter(self, frame: FrameType) -> None:
+        """Handle the first call of a function: follow its names, and decide what to do at each of its calls."""
         code = frame.f_code
         scope = frame.f_globals
         origin = origin_of_globals(scope)
@@ -156,7 +164,7 @@ class Watcher:
                     self._journal.reach(sys.modules.get(name))  # It may import the module inside its body.
             if is_foreign and usage.augmented and self._journal.authorship.others:
                 self._augmented[id(code)] = usage.augmented
-            # These two of torch's work with the name that their caller has spelled out.
+            # torch's `__getattr__` and `__setattr__` only use the name that their caller has spelled out.
             if usage.computes_names and (is_foreign or code.co_name not in ("__getattr__", "__setattr__")):
                 action = Watcher._open_arguments
         self._entered.append(code)
@@ -178,7 +186,10 @@ class Watcher:
         return thread.isolating and self._on_call.get(id(frame and frame.f_code)) is Watcher._open_arguments
 
     def _open_arguments(self, frame: FrameType) -> None:
-        """Any attribute may be used of what such a function is given, or gets back from a call."""
+        """Follow all attributes of the arguments of a function that computes attribute names.
+
+        Such a function may use any attribute of what it is given, or gets back from a call.
+        """
         for value in list(frame.f_locals.values()):
             if id(value) in self._journal.found:
                 self._open(value)
@@ -189,6 +200,7 @@ class Watcher:
                 self._journal.reach(value, opens=True)
 
     def _screen(self, function: Any, frame: FrameType) -> None:
+        """Act before a call of a watched built-in: save or note what it may change, or end the replay."""
         name = function.__name__
         owner = function.__self__
         if name in _RAW_ACCESS and isinstance(owner, Tensor):
@@ -199,14 +211,15 @@ class Watcher:
         elif name == "_set_default_dtype":
             self.default_dtype = self.default_dtype or torch.get_default_dtype()
         elif isinstance(owner, np.ufunc):
-            if self._journal.has_read_only_arrays:  # `at` ignores that flag.
+            if self._journal.has_read_only_arrays:  # `ufunc.at` writes even to a read-only array.
                 refuse(f"calls {owner.__name__}.at beside an array too large to save", "Keep that array in a tensor")
         else:
             outside.screen_call(function, frame)
 
     def _pause(self, frame: FrameType) -> None:
         self._paused_in = frame
-        if frame.f_code.co_name == _IMPORT:  # It runs once, so what it adds to a registry or a package has to stay.
+        # An import runs once, so what it adds to a registry or a package has to stay.
+        if frame.f_code.co_name == _IMPORT:
             thread.kept_writes.begin()
 
     def _pause_for_triton(self, frame: FrameType) -> None:

@@ -36,14 +36,15 @@ def keeping_casts() -> Iterator[None]:
 
 
 def undoes_casts() -> bool:
-    """Whether the operator at hand is to be widened."""
+    """Return whether the operator that is about to run is to be widened to float32."""
     node = current_node() if thread.undoes_casts and thread.half_nodes else None
     return thread.undoes_casts and (node is None or sequence_number(node) not in thread.half_nodes)
 
 
 def _enter_autocast(original: Callable[..., Any], autocast: torch.autocast) -> Any:
+    """Enter an autocast. Turn it off again in a reference, and otherwise record where it was opened."""
     entered = original(autocast)
-    if undoes_casts():  # Its exit puts back what it found.
+    if undoes_casts():  # The autocast's own exit restores the earlier state.
         torch.set_autocast_enabled(autocast.device, False)
     elif torch.is_autocast_enabled(autocast.device):
         code, line = _opener(sys._getframe(2))
@@ -52,7 +53,7 @@ def _enter_autocast(original: Callable[..., Any], autocast: torch.autocast) -> A
 
 
 def _opener(caller: FrameType) -> tuple[CodeType, int]:
-    """The code and the line of the ``with`` or the decorator that opens an autocast."""
+    """Return the code and the line of the ``with`` or the decorator that opens an autocast."""
     decorated = caller.f_locals.get("func") if caller.f_code.co_name == "decorate_autocast" else None
     if code := getattr(decorated, "__code__", None):
         return code, code.co_firstlineno
@@ -64,7 +65,7 @@ PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [(torch.autocast, "__enter_
 
 
 def half_among(values: Any) -> torch.dtype | None:
-    """The 16-bit type that one of these values has or is, if any."""
+    """Return the first 16-bit type among these tensors, lists of tensors and dtypes, or None."""
     for value in values:
         if isinstance(value, (tuple, list)):
             found = half_among(value) if value and isinstance(value[0], Tensor) else None
@@ -78,7 +79,7 @@ def half_among(values: Any) -> torch.dtype | None:
 def call_in(
     dtype: torch.dtype, others: tuple[Any, ...], kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords
 ) -> Any:
-    """Call an operator with its operands of the ``others`` types cast to ``dtype``, and deliver what it writes."""
+    """Call an operator with its operands of the ``others`` types cast to ``dtype``, and copy back what it writes."""
     operands, options = tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype in others else t, (args, kwargs))
     result = kernel(*operands, **options)
     for real, cast in zip(written(args, kwargs), written(operands, options), strict=True):
@@ -97,7 +98,10 @@ def call_widened(name: str, kernel: Kernel, written: Written, args: Arguments, k
 
 
 def call_matching(kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
-    """Call an operator that may be handed a widened result beside its 16-bit operands, and may refuse the mix."""
+    """Call an operator, and if it refuses a mix of float32 and 16-bit operands, call it again with one type.
+
+    The mix arises when it is handed the result of an operator that was widened.
+    """
     try:
         return kernel(*args, **kwargs)
     except RuntimeError:
@@ -109,7 +113,10 @@ def call_matching(kernel: Kernel, written: Written, args: Arguments, kwargs: Key
 
 
 class WideLiterals(TorchFunctionMode):
-    """Widens ``torch.tensor(values, dtype=torch.float16)``, which has rounded before any dispatch mode sees it."""
+    """A function mode that makes ``torch.tensor(values, dtype=torch.float16)`` and the like return float32.
+
+    Such a call has rounded its values before any dispatch mode sees it.
+    """
 
     def __init__(self, applies: Callable[[], bool]) -> None:
         super().__init__()
