@@ -23,10 +23,10 @@ from .verdict import ErrorHistory, is_cured
 
 
 class CheckResult(NamedTuple):
-    """What a check found. But for ``unchecked``, ``adjustments`` and ``needs_half``, it is the same on all ranks."""
+    """What a check found. Except for ``unchecked``, ``adjustments`` and ``needs_half``, it is the same on all ranks."""
 
     check: Check | None
-    """The worst rank's, or None if there was nothing to compare."""
+    """The record of the worst rank, or None if there was nothing to compare."""
     divergence: Divergence | None
     wants_follow_up: bool
     """Whether a reading is still in doubt, and another batch follows on every rank."""
@@ -40,7 +40,7 @@ class CheckResult(NamedTuple):
 
 
 class _RankResult(NamedTuple):
-    """One rank's reading. They sort by how bad they are."""
+    """One rank's result. The first three fields order the results by how bad they are."""
 
     has_reading: bool
     is_confirmed: bool
@@ -71,15 +71,15 @@ def run_check(
     Args:
         step: The step.
         ranks: The ranks that check together.
-        options: They hold the tolerances.
+        options: The options that hold the tolerances.
         format: The name of what is compared with FP32.
         confirms: What makes a divergence: several errors over their limit, one, or one that is infinite.
         history: The recent checks of such steps. Only a "repeated" check adds to it.
         adjustments: What earlier replays of such steps needed.
         failure: What the real step raised.
-        locates: False where a divergence is no news.
-        other_flags: Flags to try on a divergence. If they cure it, it is located in any case.
-        progress: Is told of a long search.
+        locates: Whether to search for the cause of a confirmed divergence.
+        other_flags: Flags to try on a divergence. If they cure it, the search runs whatever ``locates`` says.
+        progress: Called with news of a long search.
     """
     history = history or ErrorHistory()
     measurement = Measurement(step, ranks, history, options, failure, adjustments)
@@ -126,7 +126,7 @@ def run_check(
 
 
 def _is_cured_by(flags: Policy, measurement: Measurement) -> bool:
-    """Replay the step as trained, but under other flags. Returns whether that removes an error that is too large."""
+    """Return whether a replay as trained, but under other flags, cures any error that is over its limit."""
     errors: dict[str, float] = {}
     with suppress(Aborted), measurement.ranks.sync_errors(), overriding(flags):
         errors = measurement.errors_of(AS_TRAINED)
@@ -134,7 +134,7 @@ def _is_cured_by(flags: Policy, measurement: Measurement) -> bool:
 
 
 def count_work(step: Step, ranks: RankGroup, work: WorkCount) -> bool:
-    """Show ``work`` one replay as trained. Returns whether that computes anything in 16 bits."""
+    """Replay the step as trained, with ``work`` counting its operators. Return whether it uses 16 bits."""
     replayer = Replayer(step, ranks)
     with ranks.sync_errors():
         replayer.run(AS_TRAINED, hooks=Hooks(work))
@@ -142,7 +142,7 @@ def count_work(step: Step, ranks: RankGroup, work: WorkCount) -> bool:
 
 
 def depends_on_rounded_weights(step: Step, ranks: RankGroup, options: Options) -> bool:
-    """Whether one rounding of the weights is enough, in FP32, to give much of an error that is over its limit."""
+    """Return whether one rounding of the weights is enough, in FP32, to give much of an error over its limit."""
     measurement = Measurement(step, ranks, ErrorHistory(), options)
     measurement.run(lambda: None)
     with ranks.sync_errors():

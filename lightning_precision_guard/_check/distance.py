@@ -13,7 +13,10 @@ from .verdict import Difference
 
 
 def compare(outcome: Outcome, reference: Outcome, weights: Mapping[str, int] = {}) -> dict[str, Difference]:
-    """The difference of each value, of the gradient, and of the gradients of ``weights``, given by their keys."""
+    """Return the difference of each value, of the whole gradient, and of the gradient of each of ``weights``.
+
+    ``weights`` maps the name of a reading to the id of its weight.
+    """
     numbers = {}
     arrays = {}
     for name, expected in reference.values.items():
@@ -40,7 +43,7 @@ def compare(outcome: Outcome, reference: Outcome, weights: Mapping[str, int] = {
 
 
 def gradient_sizes(outcome: Outcome, reference: Outcome) -> dict[int, tuple[float, float]]:
-    """For each weight, the norm of its gradient in both, where the replay kept them."""
+    """Return the norm of each weight's gradient in the outcome and in the reference, where both have kept it."""
     keys = [key for key in outcome.sizes if key in reference.sizes]
     floats = iter(_to_host([part for key in keys for part in (outcome.sizes[key], reference.sizes[key])]))
     return {key: (next(floats), next(floats)) for key in keys}
@@ -55,9 +58,11 @@ def _finite_or_inf(distance: float) -> float:
 
 
 def _distance_and_size(value: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the norm of the difference of two tensors and the norm of ``expected``, without masked entries."""
     value = value.to_dense()
     expected = expected.to_dense()
-    if not (expected.is_floating_point() or expected.is_complex()):  # Indices and masks: the share that differs.
+    # For indices and masks, the error is the share of the elements that differ.
+    if not (expected.is_floating_point() or expected.is_complex()):
         return (value != expected).float().mean(), expected.new_ones((), dtype=torch.float32)
     expected = expected.to(torch.promote_types(expected.dtype, torch.float32))
     # A mask is written as minus infinity, or as the lowest number of whichever type is in use.
@@ -68,6 +73,7 @@ def _distance_and_size(value: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _to_host(values: list[Value]) -> list[float]:
+    """Convert numbers and one-element tensors to floats, with one transfer for each device."""
     floats = [0.0 if isinstance(value, Tensor) else value for value in values]
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for index, value in enumerate(values):

@@ -17,16 +17,16 @@ from .noise import gradient_noise_of_failure
 from .tolerances import is_gradient
 from .verdict import Difference, Reading, relative
 
-_AGREES = 1 / 3  # Of its tolerance, for a gradient that may be called unharmed.
+_AGREES = 1 / 3  # A gradient counts as unharmed if its error is within this share of its tolerance.
 
 
 @dataclass
 class Divergence:
-    """All that a warning is made from."""
+    """A confirmed divergence, with all that its warning is made from."""
 
     check: Check
     over_limit: list[str]
-    """The worst first."""
+    """The names of the readings that are over their limits, the worst first."""
     differences: dict[str, Difference]
     readings: dict[str, Reading]
     search: SearchResult
@@ -43,29 +43,32 @@ class Divergence:
     defeats_scaler: bool
     is_epoch_end: bool
     flags: Policy
-    """Those that the step ran under. They change when it ends, and with a cure."""
+    """The flags that the step ran under. They are kept here, as they change when the step ends and with a cure."""
     is_cured_by_flags: bool = False
     """Whether a replay without the TF32 that the guard's policy allows was free of the difference."""
 
     @property
     def pins(self) -> list[Pin]:
-        """Those that would cure the running job."""
+        """The pins that would cure the running job."""
         return self.search.fix.pins if self.search.fix and not (self.search.in_full_graph or self.rebuilds) else []
 
     @property
     def harms_training(self) -> bool:
-        """False where the gradient was measured and agrees, or where the step does not train."""
+        """Whether the divergence may harm training.
+
+        It does not if the gradient was measured and agrees with FP32, or if the step does not train.
+        """
         if self.check.stage != "train" or self.is_epoch_end:
             return self.check.stage == "optimizer"
         if self.line_search or GRADIENT not in self.readings or any(map(is_gradient, self.over_limit)):
             return True
-        # By its own size, which may be far under the peak that its error is measured by.
+        # Here the gradient is measured by its own size, which may be far under the peak that its reading goes by.
         gradient = self.differences[GRADIENT]
         return relative(gradient.distance, gradient.size) > _AGREES * self.readings[GRADIENT].tolerance.value
 
 
 def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[str], None]) -> Divergence:
-    """Search for the cause. Call it on every rank; only the leader's answer means anything."""
+    """Search for the cause of a divergence. Call it on every rank, and use only the leading rank's result."""
     step = measurement.step
     readings = measurement.readings
     over_limit = measurement.over_limit
@@ -76,7 +79,8 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
         limits[GRADIENT] = max(noise, limits[GRADIENT])
     goals = {name: _goal(readings[name].error, readings[name].tolerance.value, floors[name]) for name in over_limit}
     float64_errors = measurement.float64_errors()
-    # Any change upstream draws FP32's own error anew, and an innocent layer may then seem to help by luck.
+    # No goal is under twice FP32's own error. Any change upstream draws that error anew, and an innocent layer may then
+    # seem to help by luck.
     goals = {name: max(goal, 2 * float64_errors.get(name, 0.0)) for name, goal in goals.items()}
     search = CulpritSearch(measurement, goals, limits, say).run(leads)
     return Divergence(
@@ -99,7 +103,7 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
 
 
 def _goal(error: float, tolerance: float, noise_floor: float) -> float:
-    """The error to search down to: well under the limit, so that the fix holds on other batches too.
+    """Return the error to search down to. It is well under the limit, so that the fix holds on other batches too.
 
     What is left of a huge error may be FP32's own noise, and to chase that would blame innocent layers.
     """
@@ -114,6 +118,6 @@ def _entry(function: Callable[..., object]) -> Culprit | None:
 
 
 def _may_hold(cls: type, search: SearchResult) -> bool:
-    """Whether the fault may lie in the file of a class."""
+    """Return whether the fault may lie in the file that defines ``cls``."""
     file = getattr(inspect.getmodule(cls), "__file__", None)
     return not search.sites or any(site.file == file for site in search.sites)

@@ -18,9 +18,9 @@ _VERSION = 1
 
 
 def save_failure(step: Step, policy: Policy, path: str) -> None:
-    """Write the step, with the flags that it ran under."""
+    """Write a step to a failure file, with the flags that it ran under."""
     rng = RandomState.capture(step.device)
-    # Copies, since a view would bring along the whole data set that it was cut from.
+    # The tensors are copied, since a view would bring along the whole data set that it was cut from.
     args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().to("cpu", copy=True), (step.args, step.kwargs))
     contents = {
         "format": _FORMAT,

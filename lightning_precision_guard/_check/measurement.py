@@ -38,18 +38,21 @@ _MOST_REFUSALS = 8
 _MOST_CASTS = 32
 _MOST_LOST_GRADIENTS = 4
 _FAILURE_REPEATS = 5
-_TOO_SMALL_TO_LEARN = 1e-10  # A gradient's norm at a hundredth of Adam's epsilon.
+_TOO_SMALL_TO_LEARN = 1e-10  # The norm of a gradient that is a hundredth of Adam's epsilon.
 
 
 def _has_finite_weights(step: Step) -> bool:
-    """Whether no weight is NaN or infinite. An infinite buffer or frozen parameter may be a mask."""
+    """Return whether no tensor of the model is NaN, and no trainable one is infinite.
+
+    An infinite buffer or frozen parameter is allowed, since it may be a mask.
+    """
     tensors = [tensor for module in step.modules for tensor in (*module.parameters(), *module.buffers())]
     shards = [(local_shard(t.detach()), t.requires_grad) for t in tensors if t.layout == torch.strided]
     return not any((~shard.isfinite() if trains else shard.isnan()).any() for shard, trains in shards)
 
 
 class Measurement:
-    """Measures a step's errors.
+    """The errors of one step, and the replays that measure them.
 
     Args:
         failure: What the real step raised. A replay that raises the same counts as an infinite error. For a
@@ -83,7 +86,10 @@ class Measurement:
 
     @property
     def half(self) -> torch.dtype | None:
-        """The 16-bit type of the matmuls, or of anything where nothing else rounds."""
+        """The 16-bit type that sets the step's precision, or None.
+
+        The step's own use of 16 bits counts only if it includes matmuls, or if nothing else rounds.
+        """
         is_main = self.step.half or self.replayer.adjustments.half_use.has_products or not self.step.is_reduced
         return self.replayer.half if is_main else None
 
@@ -92,7 +98,10 @@ class Measurement:
         return Tolerances(self._options, bool(self.half), self.step.line_search)
 
     def lowers_precision(self) -> bool:
-        """Whether the step computes anything in 16 bits on any rank. A forward pass shows it, unless it is known."""
+        """Return whether the step computes anything in 16 bits on any rank.
+
+        Unless that is known already, a forward pass is replayed to find out.
+        """
         if not self.ranks.any("half", self.replayer.half):
             with suppress(Aborted), self.ranks.sync_errors():
                 self.replayer.run(AS_TRAINED, hooks=Hooks(forward_only=True))
@@ -100,13 +109,17 @@ class Measurement:
         return self._agree_on_half()
 
     def _agree_on_half(self) -> bool:
+        """Share among the ranks the 16-bit types that the step uses, and return whether there is any."""
         use = self.replayer.adjustments.half_use
         if not self.step.half:
             use.dtypes = set().union(*self.ranks.all_gather("halves", use.dtypes))
         return bool(self.replayer.half)
 
     def run(self, test_noise: Callable[[], None]) -> None:
-        """Measure, adjusting the replays until they run. Raises :class:`Aborted` on every rank if they cannot."""
+        """Measure the errors and call ``test_noise``, adjusting the replays until they run.
+
+        Raises :class:`Aborted` on every rank if no adjustment helps.
+        """
         while True:
             try:
                 with self.ranks.sync_errors():
@@ -114,7 +127,8 @@ class Measurement:
                     self._measure()
                     self._agree_on_half()
                     if self.ranks.any("new casts", self._known_casts() != known):
-                        self._measure()  # Replays that differ in their types are made in another way.
+                        # Replays that differ in their types run in another way, so the first pair does not count.
+                        self._measure()
                     self._repeat_failure()
                     return test_noise()
             except Aborted as aborted:
@@ -125,7 +139,10 @@ class Measurement:
             torch.cuda.empty_cache()
 
     def _repeat_failure(self) -> None:
-        """An error that comes and goes could, by chance, spare one FP32 replay and hit the other."""
+        """Replay a step that raised several more times, and skip the check unless it fails in most of them.
+
+        An error that comes and goes could, by chance, spare the FP32 replay and hit the one as trained.
+        """
         if not self.ranks.any("raised", self._raised is not None):
             return
         failures = 0
@@ -139,6 +156,7 @@ class Measurement:
         return self.replayer.half, self.replayer.adjustments.half_use.has_literals
 
     def _adapt_to(self, aborted: Aborted) -> bool:
+        """Adjust the replays to what has aborted them, and return whether to try again."""
         self.replayer.abort_after_cuda_error()
         adjustments = self.replayer.adjustments
         if aborted.out_of_memory:
@@ -168,7 +186,10 @@ class Measurement:
         return not (self.failure or isinstance(self._raised, Aborted)) and may_be_numerical(self._raised)
 
     def _keep_a_kernel_half(self) -> bool:
-        """Whether to try again after a reference that raised, perhaps in a kernel that has no float32."""
+        """Keep one more kernel in 16 bits after a reference that raised, and return whether to try again.
+
+        The reference may have raised in a kernel that has no float32. The first time, it is only tried again.
+        """
         adjustments = self.replayer.adjustments
         refusers = self.replayer.refusers or []
         self.replayer.refusers = None
@@ -177,12 +198,13 @@ class Measurement:
         new = [kernel for kernel in refusers if kernel.target not in kept][:1]
         if not self.ranks.any("refusers", new) or self._refusals > _MOST_REFUSALS:
             return False
-        if self._refusals == 1:  # An error that does not come again must not cost a kernel its checks.
+        if self._refusals == 1:  # An error that does not come again must not leave a kernel unchecked.
             return True
         adjustments.half_kernels = [*adjustments.half_kernels, *new]
         try:
             with self.ranks.sync_errors():
-                self.replayer.run(AS_TRAINED)  # It shows the kernel's types, and that the error is float32's.
+                # This replay records the kernel's types, and shows that the error comes only with float32.
+                self.replayer.run(AS_TRAINED)
         except Aborted as aborted:
             return aborted.out_of_memory and self._adapt_to(aborted)
         # A function that is handed no 16-bit value needs casts of its own, and the rest of it can still be checked.
@@ -190,6 +212,7 @@ class Measurement:
         return adjustments.keeps_casts or not self.ranks.any("needs casts", needs_casts)
 
     def _measure(self) -> None:
+        """Replay the step in FP32 and as trained, and turn their differences into readings."""
         self._reference = None
         self._weights = {}
         self._raised = None
@@ -218,7 +241,11 @@ class Measurement:
             )
 
     def _without_scaler(self, scaled: dict[str, Difference]) -> dict[str, Difference]:
-        """A scaler finds its scale by overflowing, and skips those steps. It cannot if no scale is small enough."""
+        """Return the differences to judge for a step whose scaled gradient has overflowed.
+
+        A scaler finds its scale by overflowing, and skips those steps, so the gradient is normally left out. If it
+        overflows even at the smallest scale, the scaler cannot help, and the step is measured without it.
+        """
         scaler = self.step.scale_loss
         self.step.scale_loss = lambda loss: loss * _SMALLEST_SCALE
         gradient = self._differences(AS_TRAINED).get(GRADIENT)
@@ -235,6 +262,10 @@ class Measurement:
         return self._reference
 
     def _differences(self, variant: Variant, hooks: Hooks = NO_HOOKS, is_first: bool = False) -> dict[str, Difference]:
+        """Replay one variant, and return its differences from the reference.
+
+        If a replay as trained raises the same type of error as ``failure``, every distance is infinite.
+        """
         reference = self.reference()
         try:
             outcome = self.replayer.run(variant, reference, hooks)
@@ -250,7 +281,10 @@ class Measurement:
         return {name: found._replace(distance=math.inf, value=math.nan) for name, found in values.items()} or nothing
 
     def _find_lost_gradients(self, sizes: dict[int, tuple[float, float]]) -> None:
-        """A gradient that underflows in fp16 is too small to show in the whole, yet Adam would follow it."""
+        """Choose the weights that lose over half of their gradient, so that each gets a reading of its own.
+
+        A gradient that underflows in fp16 is too small to show in the whole, yet Adam would follow it.
+        """
         named = (pair for module in self.step.modules for pair in module.named_parameters())
         found = {f"{WEIGHT_GRADIENT}{plain_name(name)}": id(weight) for name, weight in named if id(weight) in sizes}
         lost = [name for name, key in found.items() if sizes[key][1] > max(2 * sizes[key][0], _TOO_SMALL_TO_LEARN)]
@@ -264,12 +298,12 @@ class Measurement:
 
     @property
     def over_limit(self) -> list[str]:
-        """The worst first."""
+        """The names of the readings that are over their limits, the worst first."""
         over = [name for name, reading in self.readings.items() if reading.excess]
         return sorted(over, key=lambda name: (-self.readings[name].excess, name))
 
     def harmful_casts(self) -> list[str]:
-        """The tensors whose cast by the framework is enough, alone, to bring an error over its limit."""
+        """Return the names of the tensors whose cast by the framework alone brings an error over its limit."""
         found = []
         for name in self.ranks.all_gather("casts", list(self.step.uncast))[0][:_MOST_CASTS]:
             with suppress(Aborted), self.ranks.sync_errors():
@@ -279,7 +313,7 @@ class Measurement:
         return found
 
     def float64_errors(self) -> dict[str, float]:
-        """How far FP32 is from float64, or nothing where the device or an operation has no float64."""
+        """Return FP32's own errors against float64. The result is empty if the step cannot run in float64."""
         replayer = Replayer(self.step, self.ranks, self.replayer.adjustments, has_float64=True)
         self._reference = None
         try:
@@ -294,7 +328,7 @@ class Measurement:
 
     @property
     def unchecked(self) -> list[str]:
-        """What the reference ran in reduced precision too, in words."""
+        """A description of each thing that ran in reduced precision in the reference too."""
         half = format_name(self.replayer.half, emulated=False)
         kept = [f"{name} refuses float32, so it stays in {half}" for name in sorted(self.replayer.kept_half)]
         if self.replayer.adjustments.keeps_casts:
@@ -308,7 +342,7 @@ class Measurement:
         return bool(self.replayer.kept_half) or self.replayer.adjustments.keeps_casts
 
     def as_check(self, format: str) -> Check:
-        """``format`` names what the framework reduces."""
+        """Return the record of this measurement. ``format`` names the format that the framework reduces to."""
         if own := None if self.step.half else self.replayer.half:
             format = format_name(own, emulated=False) if self.half else f"{format} and {format_name(own, False)}"
         readings = self.readings

@@ -30,12 +30,12 @@ def describe(
     several_ranks: bool = False,
     training_agrees: bool = False,
 ) -> str:
-    """The warning's text.
+    """Return the text of the warning about a divergence.
 
     Args:
         divergence: What was found.
-        options: The fix keeps their entries.
-        subject: Names an audited call, which has no step.
+        options: The guard's options. A suggested fix keeps the marks that they already have.
+        subject: The name of an audited call, which has no step number.
         several_ranks: Whether to name the rank.
         training_agrees: Whether the latest check of training found no difference.
     """
@@ -57,7 +57,7 @@ def describe(
 
 
 def describe_gap(check: Check) -> str:
-    """For a validation that runs in FP32, and would score otherwise in the format of training."""
+    """Return the warning for a validation that runs in FP32, and would score differently in the format of training."""
     name, error = max({"its result": check.loss_error or 0.0, **(check.metric_errors or {})}.items(), key=itemgetter(1))
     return (
         f"PrecisionGuard: validation under {check.format} differs from FP32 at step {check.step}.\n"
@@ -76,7 +76,7 @@ def _readings(divergence: Divergence) -> str:
     if divergence.failure:
         return f"the step raises {divergence.failure}\n  In FP32 it runs, so precision is the cause."
     metrics = [name for name in divergence.over_limit if name not in (LOSS, GRADIENT)]
-    if GRADIENT in divergence.over_limit:  # Those of single weights would add nothing.
+    if GRADIENT in divergence.over_limit:  # The gradients of single weights would add nothing to the whole gradient.
         metrics = [name for name in metrics if not is_gradient(name)]
     parts = []
     for name in (LOSS, GRADIENT, *metrics[:_MOST_VALUES_SHOWN]):
@@ -146,7 +146,8 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
     search = divergence.search
     if search.in_full_graph:
         return f"{_whole(divergence, subject)}, or compile without fullgraph=True and {_local_fix(divergence, options)}"
-    if divergence.check.stage == "optimizer":  # Its state carries an error on, so one step cannot vouch for less.
+    # An optimizer's state carries an error on, so one step cannot show that a narrower fix is enough.
+    if divergence.check.stage == "optimizer":
         return _whole(divergence, subject)
     mixed = (
         f"use precision={mixed_precision(divergence.check.format)}, which keeps weights, buffers and batches in float32"
@@ -164,10 +165,12 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
 
 
 def mixed_precision(format: str) -> str:
+    """Return the mixed ``precision`` setting for a 16-bit format, in quotes."""
     return '"16-mixed"' if format == "fp16" else '"bf16-mixed"'
 
 
 def _whole(divergence: Divergence, subject: str | None) -> str:
+    """Return the advice that runs the whole call or stage in FP32."""
     if subject:
         return "run the call inside `with strict_fp32():`"
     if divergence.is_epoch_end:
@@ -178,7 +181,10 @@ def _whole(divergence: Divergence, subject: str | None) -> str:
 
 
 def _local_fix(divergence: Divergence, options: Options) -> str:
-    """The edit that does what the pins do, and then the marks that need none. Each has its own measured result."""
+    """Return the advice that keeps only the code at fault in FP32.
+
+    It offers the edit that does what the pins do, and the marks that need no edit. Each has its own measured result.
+    """
     search = divergence.search
     fix = search.edit or search.fix
     marks = search.marks
@@ -201,7 +207,7 @@ def _local_fix(divergence: Divergence, options: Options) -> str:
 
 
 def _edit(divergence: Divergence, fix: Fix) -> str | None:
-    """The change to the user's own code, if there is one to make."""
+    """Return the change to make in the user's own code, or None if there is none."""
     search = divergence.search
     pin = fix.pins[0]
     is_users = all(pin.statement and not is_installed(pin.scope.file) for pin in fix.pins)
@@ -222,12 +228,14 @@ def _edit(divergence: Divergence, fix: Fix) -> str | None:
 
 
 def _work(divergence: Divergence, fix: Fix) -> str:
+    """Say how much of the matmul work stays fast with a fix."""
     format = divergence.check.format.partition(" (emulated)")[0]
     stays = "as it is" if fix.fast_share == 1 else f"on {format}"  # A cast at fault may be all that is in 16 bits.
     return "" if fix.fast_share is None else f"{_share(fix.fast_share)} of matmul work stays {stays}"
 
 
 def _result(divergence: Divergence, fix: Fix) -> str:
+    """Say what error and what share of fast work remain with a fix."""
     name = GRADIENT if GRADIENT in divergence.over_limit else divergence.over_limit[0]
     if name in (LOSS, GRADIENT, UPDATE):
         subject = f"{_label(name)} error"
@@ -251,8 +259,9 @@ def _effect(divergence: Divergence, training_agrees: bool) -> str:
 
 
 def _float64_note(divergence: Divergence) -> str | None:
+    """Return a note if FP32 is itself far from float64 on this batch."""
     for name in divergence.over_limit:
-        # Twice, since a gradient that is merely sensitive can be near its tolerance in FP32 too.
+        # The factor of two allows for a gradient that is merely sensitive, and near its tolerance in FP32 too.
         if divergence.float64_errors.get(name, 0) > 2 * max(divergence.readings[name].tolerance.value, 0.05):
             return (
                 f"note: FP32 is no cure on this batch: its {_label(name)} is itself "

@@ -22,15 +22,19 @@ from .measurement import Measurement
 from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_zero, noise_of_sum, relative
 
 MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
-_DRAWS = 3  # In a small model, or at a kink of the loss, one draw of noise often moves little by chance.
-_LAST_BITS, _DRAWS_OF_LAST_BITS = 18, 16  # FP32's own noise is a few whole units in the last place, and often none.
-_TINY_GRADIENT = 1e-4  # Of the loss. Only then are those draws worth making.
+# The most draws of weight noise. In a small model, or at a kink of the loss, one draw often moves little by chance.
+_DRAWS = 3
+# The mantissa bits and the most draws of the noise that stands for FP32's own rounding. That rounding is a few whole
+# units in the last place, and often none.
+_LAST_BITS, _DRAWS_OF_LAST_BITS = 18, 16
+# A gradient's distance is tiny below this share of the loss. Only then are those draws worth making.
+_TINY_GRADIENT = 1e-4
 _FOLDED_FOR_NOISE = 2**14
 _SCALES = ("mul", "div", "neg", "clone", "_to_copy", "add", "sub")
 
 
 class NoiseTests:
-    """Runs each test only while some rank has an error over its limit that the test could explain."""
+    """The tests for noise. Each runs only while some rank has an error over its limit that the test could explain."""
 
     def __init__(self, measurement: Measurement) -> None:
         self._measurement = measurement
@@ -41,13 +45,17 @@ class NoiseTests:
         if not self._is_wanted(lambda name, reading: True, given_too=True):
             return
         self._test_zeros()
-        if not self._step.line_search:  # It cannot absorb noise, however harmless the source.
+        if not self._step.line_search:  # A line search cannot absorb noise, however harmless the source.
             self._test_weight_noise()
         self._test_fp32_noise()
         if self._is_wanted(lambda name, reading: True, given_too=True):
             self._test_ties(self._replay_in_fp32())
 
     def _is_wanted(self, applies: Callable[[str, Reading], bool], given_too: bool = False) -> bool:
+        """Return whether any rank has a finite error over its limit to which a test applies.
+
+        An error with a tolerance that the user gave counts only with ``given_too``.
+        """
         over = {name: r for name, r in self._readings.items() if r.excess and math.isfinite(r.error)}
         wanted = [name for name, r in over.items() if applies(name, r) and (given_too or not r.tolerance.is_given)]
         return self._measurement.ranks.any("noise", wanted)
@@ -57,7 +65,10 @@ class NoiseTests:
         return [(r, errors[name]) for name, r in self._readings.items() if math.isfinite(errors.get(name, math.inf))]
 
     def _test_zeros(self) -> None:
-        """A value that is zero by construction is FP32's own noise. As against an exact zero, its distance counts."""
+        """Find the values that are zero by construction, and take their distance as their error.
+
+        Such a value is FP32's own noise, so it is treated as an exact zero is.
+        """
         measurement = self._measurement
         tiny = {name: found for name, found in measurement.differences.items() if 0 < found.size < ZERO}
         for seed in range(_DRAWS):
@@ -74,13 +85,18 @@ class NoiseTests:
                     reading.error = tiny.pop(name).distance
 
     def _test_weight_noise(self) -> None:
-        """Some models, deep ReLU networks above all, move this far for any weights that are one rounding away."""
+        """Measure how far each value moves in FP32 when the weights move by one rounding.
+
+        Some models, deep ReLU networks above all, move as far as their error for any weights that are one rounding
+        away. If that excuses an error, also measure what is left of it with the cheapest lines in FP32.
+        """
         measurement = self._measurement
         for seed in range(_DRAWS):
             # The search needs one draw even for an error that no noise could explain.
             if not self._is_wanted(lambda name, r: r.error < MOST_NOISE[r.kind] or not (seed or r.kind == "number")):  # noqa: B023
                 break
-            fold(measurement.reference().gradient, _FOLDED_FOR_NOISE)  # It makes room for the moved weights.
+            # Folding the reference's gradient frees memory for the noisy weights.
+            fold(measurement.reference().gradient, _FOLDED_FOR_NOISE)
             for reading, moved in self._errors(Variant(torch.float32, MANTISSA_BITS[measurement.half], seed)):
                 reading.weight_noise = max(reading.weight_noise, moved)
         excused = [r for r in self._readings.values() if r.tolerance.value < r.error <= r.noise_floor and not r.excess]
@@ -92,7 +108,10 @@ class NoiseTests:
                 reading.without_cheap_lines = remaining
 
     def _test_fp32_noise(self) -> None:
-        """The gradient of a saturated loss is what is left of a cancellation, in FP32 too."""
+        """Measure how far a tiny gradient moves in FP32 when the weights change in their last bits.
+
+        The gradient of a saturated loss is what is left of a cancellation, in FP32 too.
+        """
         found = self._measurement.differences
         is_tiny = GRADIENT in found and LOSS in found and found[GRADIENT].distance < _TINY_GRADIENT * found[LOSS].size
         for seed in range(_DRAWS_OF_LAST_BITS):
@@ -102,7 +121,10 @@ class NoiseTests:
                 reading.fp32_noise = max(reading.fp32_noise, moved)
 
     def _replay_in_fp32(self) -> Decisions:
-        """A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too."""
+        """Replay in FP32 again, note each value's repeat error and the noise of its sum, and return the choices made.
+
+        A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too.
+        """
         decisions = Decisions(is_few)
         sums = _Sums(self._step.stage != "train")
         measurement = self._measurement
@@ -121,7 +143,10 @@ class NoiseTests:
         return decisions
 
     def _test_ties(self, decisions: Decisions) -> None:
-        """An accuracy, a sampled token or a mined triplet jumps when a near tie falls the other way."""
+        """Replay as trained with the choices of FP32 imposed, and note the flips and the error that is left.
+
+        An accuracy, a sampled token or a mined triplet jumps when a near tie falls the other way.
+        """
         if self._is_wanted(lambda name, reading: bool(decisions)):
             errors = self._errors(AS_TRAINED, Hooks(decisions.impose))
             flipped = [name for name, flips in decisions.flips.items() if flips]
@@ -133,7 +158,10 @@ class NoiseTests:
 
 
 def gradient_noise_of_failure(measurement: Measurement) -> float:
-    """How far from FP32's a cured gradient may be, for a step that raises and so has had no tests for noise."""
+    """Return how far from FP32's the gradient of a cured step may be, for a step that raises.
+
+    Such a step has had no tests for noise. For any other step the result is 0.
+    """
     errors: dict[str, float] = {}
     if measurement.ranks.any("failure", measurement.failure is not None and GRADIENT in measurement.readings):
         with suppress(Aborted), measurement.ranks.sync_errors():

@@ -8,7 +8,7 @@ from .._replay.recording import GRADIENT, LOSS, UPDATE
 from .verdict import Tolerance
 
 WEIGHT_GRADIENT = "gradient of "
-"""Starts the name of one weight's gradient."""
+"""The prefix of the name of one weight's gradient."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Tolerances:
 
     @property
     def metric(self) -> Tolerance:
-        """For a logged value that has none of its own."""
+        """The tolerance for a logged value that has none of its own."""
         given = self.options.metric_tolerance
         return _given_or(given if isinstance(given, float) else None, 0.05)
 
@@ -52,12 +52,12 @@ class Tolerances:
 
 
 def is_gradient(name: str) -> bool:
-    """An optimizer's update is judged as a gradient is."""
+    """Return whether a reading is of a gradient, or of an optimizer's update, which is judged the same way."""
     return name in (GRADIENT, UPDATE) or name.startswith(WEIGHT_GRADIENT)
 
 
 def is_loss(name: str) -> bool:
-    """Under manual optimization a step may have several."""
+    """Return whether a reading is of a loss. Under manual optimization a step may have several."""
     return name == LOSS or (name.startswith("loss ") and name[5:].isdigit())
 
 

@@ -1,6 +1,6 @@
 """The verdict, as pure functions of numbers: errors from distances, limits from evidence, alarms from batches.
 
-Beside each constant stands the case that needs it. ``tests/test_verdict.py`` holds each from both sides.
+Above each constant stand its meaning and the case that needs it. ``tests/test_verdict.py`` tests each from both sides.
 """
 
 import math
@@ -15,32 +15,66 @@ from .._utils.wording import percent
 
 Kind = Literal["gradient", "number", "array"]
 
-RECENT_SIZES = 10  # A likelihood that hovers on both sides of zero has the size of its recent values.
-MEDIAN_OF = 3  # One easy batch does not make rounding look large, and huge early losses are soon forgotten.
-SHARE_OF_PEAK_GRADIENT = 0.01  # A full-batch run that has converged has only rounding left in its gradient.
-ZERO_LOSS = (
-    1e-5  # Of the gradient's norm. A policy gradient's loss is zero by construction, and has no unit of its own.
-)
-ZERO, MOSTLY_NOISE = 1e-6, 0.1  # So is a logged mean of centred values, if FP32's own rounding moves it by this share.
+# How many recent sizes of a value are kept. A value that hovers on both sides of zero, as a likelihood may, is measured
+# against their mean.
+RECENT_SIZES = 10
+# Any other value is measured against the median of this many recent sizes, if that is larger than its own. One easy
+# batch then does not make rounding look large, and huge early losses are soon forgotten.
+MEDIAN_OF = 3
+# A gradient is measured against at least this share of its peak. A full-batch run that has converged has only rounding
+# left in its gradient.
+SHARE_OF_PEAK_GRADIENT = 0.01
+# A loss under this share of the gradient's norm is measured against a tenth of that norm. A policy gradient's loss is
+# zero by construction, and has no unit of its own.
+ZERO_LOSS = 1e-5
+# A value under ZERO counts as zero if FP32's own rounding moves it by more than the share MOSTLY_NOISE. A logged mean
+# of centred values is zero by construction.
+ZERO, MOSTLY_NOISE = 1e-6, 0.1
 
-NOISE_MARGIN = 4  # A healthy ResNet-50's gradient moves up to 1.8 times as far as under weight noise.
+# A limit is raised to this multiple of the measured noise. A healthy ResNet-50's gradient moves up to 1.8 times as far
+# as under weight noise.
+NOISE_MARGIN = 4
+# The largest error that weight noise can excuse, for each kind of value.
 MOST_NOISE: dict[Kind, float] = {
     "gradient": 3.0,  # ResNet-50 reaches 175% under bf16. Far beyond, the length is wrong as well as the direction.
-    "array": 0.3,  # The logits of a deep network with batch norm.
+    "array": 0.3,  # The logits of a deep network with batch norm need this much.
     "number": 0.0,  # Weight noise reproduces the fault of a trainable pose, or of a long rollout.
 }
-CHEAP_SHARE = 0.1  # Of the matmul work. The harmless rounding of a deep network is spread over the rest.
-SHARE_OF_TERMS = 0.01  # A mean of advantages is zero by construction, and errs by a rounding of its terms.
-SHARE_OF_STANDARD_ERROR = 0.5  # A logged mean of signed terms, as PPO's approximate KL, varies more by its samples.
-FEW_FLIPS, FEW_FLIPS_SHARE = 3, 0.1  # Of a batch's samples, bins or tokens. Ids that bf16 merges flip by the half.
-MOST_FROM_FLIPS = 1.0  # For a number. Wrong neighbours or grid cells in a batch of 4 are few, and multiply the loss.
-UNREPEATABLE = 0.01  # Of the error. Kernels that add in any order differ by far less.
+# The share of the matmul work that the cheapest lines do together. Weight noise does not excuse an error that comes
+# from them, since the harmless rounding of a deep network is spread over the rest.
+CHEAP_SHARE = 0.1
+# A sum may err by this share of the sum of its terms without their signs. A mean of advantages is zero by construction,
+# and errs by a rounding of its terms.
+SHARE_OF_TERMS = 0.01
+# A logged mean of signed terms may err by this share of its standard error. Such a mean, as PPO's approximate KL is,
+# varies more than that from its samples alone.
+SHARE_OF_STANDARD_ERROR = 0.5
+# Flips are few up to this number, or up to this share of a batch's samples, bins or tokens. When bf16 merges ids, half
+# of them flip.
+FEW_FLIPS, FEW_FLIPS_SHARE = 3, 0.1
+# The largest error that flips can excuse in a single number. Wrong neighbours or grid cells in a batch of 4 are few,
+# and yet multiply the loss.
+MOST_FROM_FLIPS = 1.0
+# A value has no limit if two FP32 replays differ by more than this share of its error. Kernels that add in any order
+# differ by far less.
+UNREPEATABLE = 0.01
 
-BATCHES, VOTES = 5, 3  # Flips err both ways from batch to batch, and a fault errs one way.
-DECISIVE_OVER_NOISE = 3  # Times a raised limit, which the first updates of a healthy SOAP pass by a little.
-DECISIVE = 10  # Times the tolerance. A run so far off should not take another step.
-DECISIVE_AT_THE_END = 2  # For `validate` or `test` of one batch, where nothing can follow.
-CURED, CURED_IN_PART = 2, 10  # Times smaller. Other flags move an error from 16 bits a little, by chance.
+# A divergence is confirmed by a net VOTES votes among the last BATCHES batches. Flips err both ways from batch to
+# batch, and a fault errs one way.
+BATCHES, VOTES = 5, 3
+# To confirm a divergence alone, an error has to be this many times its limit, and DECISIVE times its tolerance. The
+# first updates of a healthy SOAP optimizer pass a raised limit by a little.
+DECISIVE_OVER_NOISE = 3
+# An error of this many times its tolerance can confirm a divergence alone. A run so far off should not take another
+# step.
+DECISIVE = 10
+# On the last batch, this many times a default tolerance is enough. A `validate` or `test` of one batch has no further
+# batch that could confirm it.
+DECISIVE_AT_THE_END = 2
+# A change is a cure if it makes an error CURED times smaller and brings it within its limit, or else CURED_IN_PART
+# times smaller. Other flags move an error from 16 bits a little, by chance.
+CURED, CURED_IN_PART = 2, 10
+# The most values of one stream whose history is kept.
 MOST_NAMES = 256
 
 
@@ -48,12 +82,12 @@ class Difference(NamedTuple):
     """How far one value of a replay is from the reference's."""
 
     distance: float
-    """Infinite where the replay is not finite and the reference is."""
+    """The norm of the difference. It is infinite where the replay is not finite and the reference is."""
     size: float
     """The norm of the reference."""
     value: float | None = None
     reference: float | None = None
-    """For a single number, the two values themselves."""
+    """The replay's value and the reference's, if they are single numbers."""
 
 
 class Tolerance(NamedTuple):
@@ -61,7 +95,7 @@ class Tolerance(NamedTuple):
 
     value: float
     is_given: bool = False
-    """The user's own is the limit, whatever the noise."""
+    """Whether the user set it. It is then the limit, whatever the noise."""
 
 
 class Ties(NamedTuple):
@@ -72,7 +106,10 @@ class Ties(NamedTuple):
     remaining: float
 
     def are_harmless(self, err_one_way: bool) -> bool:
-        """Near ties are a minority even of a tiny batch."""
+        """Return whether the flips may be excused: they are at most half of the choices, and few or not one-sided.
+
+        Near ties are a minority even of a tiny batch.
+        """
         return 2 * self.flips <= self.choices and (self.flips <= FEW_FLIPS or not err_one_way)
 
 
@@ -84,10 +121,10 @@ class Reading:
     error: float
     tolerance: Tolerance
     direction: int = 0
-    """1 or -1 for a number that is too high or too low."""
+    """1 for a number that is too high, -1 for one that is too low, and else 0."""
     is_loss: bool = False
     repeat_error: float = 0.0
-    """Between two FP32 replays."""
+    """The error between two FP32 replays."""
     fp32_noise: float = 0.0
     """How far FP32 moves when the weights change in their last bits."""
     weight_noise: float = 0.0
@@ -95,10 +132,10 @@ class Reading:
     without_cheap_lines: float = math.inf
     """The error with the cheapest lines in FP32."""
     sum_noise: float = 0.0
-    """For a sum of terms with both signs, what :func:`noise_of_sum` gives."""
+    """The result of :func:`noise_of_sum`, if the value is a sum of terms with both signs."""
     ties: Ties | None = None
     errs_one_way: bool = False
-    """Whether it was over its tolerance in this direction on all recent batches."""
+    """Whether the value was over its tolerance in this direction on all recent batches."""
 
     @property
     def noise_floor(self) -> float:
@@ -107,6 +144,7 @@ class Reading:
 
     @property
     def limit(self) -> Limit:
+        """The largest error that passes, with the reason if the evidence has raised it above the tolerance."""
         tolerance = self.tolerance.value
         if self.error <= tolerance or math.isinf(self.error):
             return Limit(tolerance)
@@ -133,20 +171,26 @@ class Reading:
 
     @property
     def is_all_flips(self) -> bool:
-        """One such batch proves nothing, however large its error."""
+        """Whether flips explain all of the error above the tolerance.
+
+        One such batch proves nothing, however large its error.
+        """
         return self.has_flips and self.ties is not None and self.ties.remaining <= self.tolerance.value
 
     @property
     def excess(self) -> float:
-        """How many times its tolerance it is, if it is over its limit, and else 0."""
+        """The error as a multiple of its tolerance if it is over its limit, and else 0."""
         return self.error / self.tolerance.value if self.error > self.limit.value else 0.0
 
     @property
     def vote(self) -> int:
-        """What this batch says for an alarm. Opposite votes cancel.
+        """This batch's vote for an alarm: 1, -1 or 0. Opposite votes cancel.
 
-        A logged value may hold flips that no replay sees, as in NumPy. A loss at its rounding floor errs both ways too.
-        Many flips count, as a fault may cause them.
+        An error over its limit votes in its direction if it may come from flips, and a logged value may hold flips that
+        no replay sees, as in NumPy. A loss without flips always votes 1, since a loss at its rounding floor errs both
+        ways too. So does a value with a tolerance that the user gave.
+
+        Many flips vote even when they are excused, as a fault may cause them.
         """
         if self.excess:
             may_be_flips = self.has_flips or not self.is_loss
@@ -166,17 +210,21 @@ def is_few(flips: int, choices: int) -> bool:
 
 
 def noise_of_sum(unsigned: float, standard_error: float) -> float:
-    """The distance that means nothing in a sum, given its size if all terms had one sign."""
+    """Return the distance that is mere noise in a sum. ``unsigned`` is its size if all terms had one sign."""
     return max(SHARE_OF_TERMS * unsigned, SHARE_OF_STANDARD_ERROR * standard_error)
 
 
 def is_zero(size: float, distance: float, moved_in_fp32: float) -> bool:
-    """Whether a value is FP32's own noise. A saturated cross entropy is a few of the steps that FP32 has beside 1."""
+    """Return whether a value is so small that it is only FP32's own noise.
+
+    A distance under ``2**-24`` and under half of the value shows that too: a saturated cross entropy is only a few
+    times the spacing of float32 next to 1.
+    """
     return size < ZERO and (moved_in_fp32 > MOSTLY_NOISE * size or distance < min(size / 2, 2**-24))
 
 
 def relative(distance: float, scale: float) -> float:
-    """Against an exact zero nothing is relative, so the error is the distance itself."""
+    """Return ``distance / scale``, or the distance itself if the scale is zero."""
     return distance / scale if scale > 0 else distance
 
 
@@ -185,7 +233,7 @@ class ErrorHistory:
     """The recent past of one stream of checks."""
 
     sizes: dict[str, list[float]] = field(default_factory=dict)
-    """The values in FP32, or their norms."""
+    """The recent values in FP32, or their norms, by name."""
     peak_gradient: float = 0.0
     votes: dict[str, list[int]] = field(default_factory=dict)
 
@@ -193,7 +241,10 @@ class ErrorHistory:
         vars(self).update(upgrade_history(state))
 
     def scales(self, differences: Mapping[str, Difference]) -> dict[str, float]:
-        """What each distance is divided by. A value that is small just now must not make rounding look large."""
+        """Return what each distance is divided by to give an error.
+
+        The recent past counts, since a value that is small just now must not make rounding look large.
+        """
         scales = {name: self._scale(name, found) for name, found in differences.items()}
         if LOSS in scales and GRADIENT in scales and scales[LOSS] < ZERO_LOSS * differences[GRADIENT].size:
             scales[LOSS] = differences[GRADIENT].size / 10
@@ -208,9 +259,11 @@ class ErrorHistory:
         return max(found.size, statistics.median_high(map(abs, recent[-MEDIAN_OF:])))
 
     def errs_one_way(self, name: str, direction: int) -> bool:
+        """Return whether a value has voted in this direction on each of the last ``BATCHES - 1`` batches."""
         return direction != 0 and self.votes.get(name, [])[1 - BATCHES :] == [direction] * (BATCHES - 1)
 
     def note(self, differences: Mapping[str, Difference], readings: Mapping[str, Reading]) -> None:
+        """Add one check's sizes and votes to the history."""
         for name, found in differences.items():
             if name == GRADIENT:
                 self.peak_gradient = max(self.peak_gradient, found.size)
@@ -221,7 +274,7 @@ class ErrorHistory:
             self.votes[name] = [*self.votes.get(name, ()), vote][-BATCHES:]
 
     def confirms(self, name: str, reading: Reading, trains: bool, is_last: bool) -> bool:
-        """Whether a reading, once noted, settles that the run diverges."""
+        """Return whether a reading confirms that the run diverges. Call :meth:`note` first."""
         votes = self.votes.get(name, [reading.vote])
         is_unanimous = abs(sum(votes)) == len(votes)
         at_the_end = 1 if reading.tolerance.is_given else DECISIVE_AT_THE_END
@@ -232,18 +285,21 @@ class ErrorHistory:
         return bool(reading.excess) and (abs(sum(votes)) >= VOTES or (not trains and is_unanimous and len(votes) > 1))
 
     def wants_more(self, name: str, reading: Reading, found: Difference) -> bool:
-        """Whether further batches could settle a reading, once it is noted."""
+        """Return whether further batches could settle a reading. Call :meth:`note` first."""
         votes = self.votes.get(name, [])
         sizes = self.sizes.get(name, [0.0])
         if reading.vote:
             return len(votes) < BATCHES or not {1, -1} <= set(votes)
-        # It may have hit a floor that its larger past still hides.
+        # The value may have hit a rounding floor, which its larger past sizes still hide.
         is_hidden = reading.error <= reading.tolerance.value < relative(found.distance, found.size)
         return is_hidden and found.size > ZERO and name != GRADIENT and not min(sizes) <= 0 <= max(sizes)
 
 
 def upgrade_history(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 had one list of suspicions for all values. Each of them takes it over."""
+    """Convert a saved history to the current layout.
+
+    Version 1 had one list of suspicions for all values. Each value gets that list as its votes.
+    """
     if "suspicions" not in state:
         return dict(state)
     votes = {name: [int(vote) for vote in state["suspicions"]] for name in (GRADIENT, *state["sizes"])}
