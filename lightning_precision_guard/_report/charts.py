@@ -37,7 +37,7 @@ _STYLE = {
 }
 _RC_LOCK = threading.RLock()
 _MOST_DOTS = 120
-_COLUMNS, _ITEMS, _SOURCE_LINES = 122, 6, 10  # Of the notes under a PNG's charts.
+_COLUMNS, _ITEMS, _SOURCE_LINES = 122, 6, 10  # The limits on the notes under a PNG's charts.
 
 _Samples = list[tuple[Check, float]]
 _Position = Callable[[float], float]
@@ -45,7 +45,10 @@ _Position = Callable[[float], float]
 
 @contextmanager
 def _own_style(**more: Any) -> Iterator[None]:
-    """Replace the user's rcParams. They are global, so two threads must not restore each other's."""
+    """Apply the charts' style in place of the user's rcParams for the block.
+
+    rcParams are global, so a lock keeps two threads from restoring each other's.
+    """
     with _RC_LOCK, style.context(["default", _STYLE, more]):
         yield
 
@@ -57,7 +60,8 @@ def as_svg(report: Report, salt: str) -> str:
         if not (figure := draw(report)).axes:
             return ""
         figure.savefig(buffer, format="svg", transparent=True)
-    # The style sheet would apply to the whole page, and every figure has the same ids on its groups.
+    # The style sheet is removed, as it would apply to the whole page. So are the groups' ids, which are the same in
+    # every figure.
     body = re.sub(r'<style.*?</style>|(?<=<g) id="\w[\w.]*"', "", buffer.getvalue().partition("</metadata>")[2])
     width, height = 72 * figure.get_size_inches()
     return f'<svg viewBox="0 0 {width:g} {height:g}" role="img" aria-label="Losses and errors, by step">{body}'

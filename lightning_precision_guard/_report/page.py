@@ -35,7 +35,7 @@ def _svg(report: Report, salt: str) -> str:
 
 def _render(template: str, report: Report, rows: int, svg: str) -> str:
     markable = [culprit for culprit in report.culprits if culprit.target or not is_installed(culprit.file)]
-    # A message has the fix that was measured.
+    # A report's message already has the fix that was measured.
     fix = summary.suggested_fix(markable) if markable and not report.message else ""
     checks = summary.notable(report.checks, rows)
     page = _TEMPLATES.get_template(template)

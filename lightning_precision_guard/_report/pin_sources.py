@@ -18,7 +18,7 @@ _DEEPEST_STATE = 3
 
 
 def read_pins(source: object) -> list[Pin]:
-    """The pins of a Report, a file, a loaded checkpoint or a list. Raises ValueError for anything else."""
+    """Return the pins of a Report, a file, a loaded checkpoint or a list. Raises ValueError for anything else."""
     if isinstance(source, (list, tuple)) and all(isinstance(pin, (Pin, dict)) for pin in source):
         return parse([asdict(pin) if isinstance(pin, Pin) else pin for pin in source], list[Pin], "pins")
     if isinstance(source, Report):
@@ -64,7 +64,10 @@ def _report_in(checkpoint: object, name: str) -> Report:
 
 
 def _pins_in_force(state: dict[str, Any]) -> list[Pin]:
-    """For a state from before reports had pins. In version 1 a pin was always a whole scope."""
+    """Return the pins of a guard's state that was saved before reports had pins.
+
+    In version 1 a pin was always a whole scope.
+    """
     if state.get("fell_back"):
         return [WHOLE_MODEL]
     if state.get("version") == 1:
@@ -73,7 +76,10 @@ def _pins_in_force(state: dict[str, Any]) -> list[Pin]:
 
 
 def _guard_states(value: object, depth: int) -> Iterator[dict[str, Any]]:
-    """The Trainer keeps it among the callbacks, and under Fabric the user names its key."""
+    """Yield each guard's state in nested dicts, down to ``depth``.
+
+    The Trainer keeps the state among the callbacks, and under Fabric the user names its key.
+    """
     if not isinstance(value, dict):
         return
     if isinstance(report := value.get("report"), dict) and report.get("format") == FORMAT:
@@ -84,7 +90,10 @@ def _guard_states(value: object, depth: int) -> Iterator[dict[str, Any]]:
 
 
 def _unpickle(file: IO[bytes]) -> object:
-    """``weights_only=True`` would refuse a checkpoint whose hyperparameters hold a class, and read all weights."""
+    """Load the plain data of a checkpoint, without its tensors and classes.
+
+    ``weights_only=True`` would refuse a checkpoint whose hyperparameters hold a class, and would read all weights.
+    """
     with zipfile.ZipFile(file) as archive:
         [name] = [name for name in archive.namelist() if posixpath.basename(name) == "data.pkl"]
         with archive.open(name) as data:
@@ -92,7 +101,7 @@ def _unpickle(file: IO[bytes]) -> object:
 
 
 class _Skipped(dict[Any, Any]):
-    """Stands for every class and function in a pickle, and for all that they would have made."""
+    """A placeholder for every class and function in a pickle, and for all that they would have made."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
@@ -106,10 +115,10 @@ class _Skipped(dict[Any, Any]):
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    """Builds nothing but dicts, lists, strings and numbers."""
+    """An unpickler that builds nothing but dicts, lists, strings and numbers."""
 
     def find_class(self, module: str, name: str) -> type:
-        return type("Skipped", (_Skipped,), {})  # A new one each time, as a pickle can set its attributes.
+        return type("Skipped", (_Skipped,), {})  # Each call makes a new class, as a pickle can set its attributes.
 
     def persistent_load(self, key: object) -> None:
         return None

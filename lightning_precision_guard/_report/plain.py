@@ -20,7 +20,7 @@ _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def to_plain(report: Report, *, finite: bool = False) -> dict[str, Any]:
-    """The report in exact builtin types, which ``torch.load(weights_only=True)`` accepts.
+    """Return the report in exact builtin types, which ``torch.load(weights_only=True)`` accepts.
 
     With ``finite``, NaN and the infinities become strings, as strict JSON needs.
     """
@@ -28,7 +28,7 @@ def to_plain(report: Report, *, finite: bool = False) -> dict[str, Any]:
 
 
 def from_plain(data: object) -> Report:
-    """The report for what :func:`to_plain` gave. Raises ValueError for foreign, newer or damaged data."""
+    """Rebuild a report from what :func:`to_plain` gave. Raises ValueError for foreign, newer or damaged data."""
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError(f'not a precision report: it lacks "format": "{FORMAT}"')
     version = data.get("version")
@@ -43,7 +43,7 @@ def from_plain(data: object) -> Report:
         report: Report = parse(data, Report, "")
     except ValueError as error:
         raise ValueError(f"the report is damaged: {error}") from None
-    if "pins" not in data:  # Its fix was to mark the culprits whole.
+    if "pins" not in data:  # In a report from before pins, the fix was to mark the culprits whole.
         report.pins = portable(map(Pin, report.culprits))
     if report.state is not None:
         for name in ("matmul", "conv", "rnn"):
@@ -70,7 +70,10 @@ def _dump(value: Any, kind: Any, finite: bool) -> Any:
 
 
 def parse(value: Any, kind: Any, where: str) -> Any:
-    """``value`` as the annotation ``kind`` describes it. A ValueError names the field, from ``where`` on."""
+    """Check ``value`` against the annotation ``kind``, and return it as that type.
+
+    Raises ValueError with the path of the field at fault, which starts with ``where``.
+    """
     origin = get_origin(kind)
     arguments = get_args(kind)
     if origin is UnionType:

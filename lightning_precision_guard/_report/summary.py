@@ -34,7 +34,7 @@ class Reading(NamedTuple):
     name: str
     error: float
     tolerance: float | None
-    """None where it is not known: a metric may have its own, and a raised limit is recorded in its place."""
+    """The tolerance, or None if it is unknown: a metric may have its own, and a raised limit is recorded instead."""
     limit: Limit
 
     @property
@@ -43,13 +43,13 @@ class Reading(NamedTuple):
 
     @property
     def severity(self) -> tuple[float, float]:
-        """The error as a multiple of its limit, and by itself for those that have none."""
+        """A sort key: the error as a multiple of its limit, and then the error itself, for those that have no limit."""
         ratio = 0.0 if self.limit.value == math.inf else _size(self.error / (self.limit.value or 1))
         return ratio, _size(self.error)
 
     @property
     def excuse(self) -> str:
-        """Why it passed, if the tolerance does not explain that."""
+        """The reason why the error passed, or an empty string if it failed or is within its tolerance."""
         if self.is_over:
             return "" if self.check.suspicious else _HARMLESS
         return self.limit.reason if self.tolerance is None or _size(self.error) > self.tolerance else ""
@@ -74,6 +74,7 @@ def passes(report: Report) -> bool:
 
 
 def verdict(report: Report) -> str:
+    """Return the sentence that sums up a report."""
     total = len(report.checks)
     suspicious = sum(check.suspicious for check in report.checks)
     formats = dict.fromkeys(check.format for check in report.checks if check.suspicious or not suspicious)
@@ -111,7 +112,7 @@ def closing_line(report: Report, checks: Mapping[str, int], skips: int, time_sha
 
 
 def tone(report: Report) -> str:
-    """One of "bad", "unsure" and "good"."""
+    """Return how a report is to be shown: as "bad", "unsure" or "good"."""
     if report.diverged:
         return "bad"
     return "good" if passes(report) and not any(check.suspicious for check in report.checks) else "unsure"
@@ -132,7 +133,10 @@ def percent(share: float) -> str:
 
 
 def errors(check: Check) -> dict[str, Reading]:
-    """Each kind of error that the check has. The metric is the one furthest over its limit, or nearest to it."""
+    """Return a reading for each kind of error that the check has.
+
+    Among the metrics it takes the one that is furthest over its limit, or nearest to it.
+    """
 
     def read(name: str, error: float, tolerance: float | None) -> Reading:
         limit = check.limits.get(name)
@@ -160,12 +164,12 @@ def excuses(report: Report) -> list[str]:
 
 
 def alarm(report: Report) -> str:
-    """What to call a suspicious check."""
+    """Return the label for a suspicious check."""
     return "over tolerance" if report.diverged else "over tolerance, not confirmed by further batches"
 
 
 def notable(checks: list[Check], limit: int) -> list[Check]:
-    """At most ``limit`` checks, in their order: the first suspicious one, the worst ones and the latest."""
+    """Return at most ``limit`` checks, in their order: the first suspicious one, the worst ones and the latest."""
     indices = range(len(checks))
     first = [index for index in indices if checks[index].suspicious][:1]
     worst = sorted(indices, key=lambda index: _severity(checks[index]), reverse=True)[: limit // 3]
@@ -174,7 +178,7 @@ def notable(checks: list[Check], limit: int) -> list[Check]:
 
 
 def table(report: Report, checks: list[Check]) -> tuple[list[str], list[list[str]]]:
-    """The heading and one row for each check, without the columns that no check fills."""
+    """Return the heading and one row for each check, without the columns that no check fills."""
     rows = [_row(check, alarm(report)) for check in checks]
     heading = [name for name in (rows[0] if rows else ()) if any(row[name] not in ("", _NOTHING) for row in rows)]
     return heading, [[row[name] for name in heading] for row in rows]
@@ -186,7 +190,7 @@ def table_title(shown: int, total: int) -> str:
 
 
 def numbered_events(report: Report) -> list[tuple[str, Event]]:
-    """Each event with its mark on the charts. A start has none."""
+    """Return each event with the number that marks it on the charts. A start event has none."""
     marks = iter(range(1, len(report.events) + 1))
     return [("" if event.kind == "start" else str(next(marks)), event) for event in report.events]
 
@@ -262,11 +266,15 @@ def describe_measurement(state: PrecisionState) -> str:
 
 
 def _size(error: float) -> float:
+    """Return an error in a form that can be compared, in which NaN counts as infinite."""
     return math.inf if math.isnan(error) else error
 
 
 def _as_yaml(names: list[str]) -> str:
-    """JSON will not do: YAML refuses or folds some characters that JSON leaves as they are."""
+    """Format names as a YAML list on one line.
+
+    JSON will not do: YAML refuses or folds some characters that JSON leaves as they are.
+    """
     style = {"default_style": '"', "default_flow_style": True, "allow_unicode": True, "width": math.inf}
     return yaml.safe_dump(list(map(str, names)), **style).strip()
 
