@@ -1,4 +1,4 @@
-"""Lets the pickles of release 0.1 open. They name private modules that have moved since."""
+"""Keeps the pickles of release 0.1 loadable, although the private modules that they name have moved."""
 
 import sys
 from functools import partial

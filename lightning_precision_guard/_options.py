@@ -19,7 +19,7 @@ Reaction = Literal["auto", "warn", "raise", "fallback", "pin"]
 
 @dataclass(frozen=True)
 class Options:
-    """The options of a guard, in one spelling each. ``PrecisionGuard`` says what they mean."""
+    """The options of a guard, in normalized form. ``PrecisionGuard`` says what they mean."""
 
     policy: Policy = AUTO
     strict_stages: tuple[Stage, ...] = ()
@@ -44,6 +44,7 @@ class Options:
         return cls(**{name: parse(name, arguments[name]) for name, parse in _PARSERS.items() if name in arguments})
 
     def policy_at(self, epoch: int) -> Policy:
+        """Return the policy of the latest schedule entry that has started by ``epoch``, or else ``policy``."""
         started = [first for first in self.schedule if first <= epoch]
         return self.schedule[max(started)] if started else self.policy
 
@@ -86,6 +87,7 @@ class Options:
 
 
 def _names(option: str, value: object) -> tuple[str, ...]:
+    """Parse a name, a list of names or a comma-separated string into names without duplicates."""
     if value is None:
         return ()
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, (str, Mapping)) else [value]
@@ -97,14 +99,14 @@ def _names(option: str, value: object) -> tuple[str, ...]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas outside a glob's brackets."""
-    if listed := re.fullmatch(r"\[([^\[\]]*\*[^\[\]]*)\]", text.strip()):  # A list that YAML could not read.
+    """Split a string at the commas that are outside a glob's brackets."""
+    if listed := re.fullmatch(r"\[([^\[\]]*\*[^\[\]]*)\]", text.strip()):  # A list that YAML left as text.
         text = listed[1]
     return [name.strip() for name in re.split(r",(?![^\[]*\])", text) if name.strip()]
 
 
 def _number(value: Any) -> float:
-    """NaN for what is no number. Plain YAML reads 1e-3 as a string."""
+    """Convert a value to a float, or to NaN if it is no number. Strings count, as plain YAML reads 1e-3 as one."""
     try:
         return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError):
@@ -112,6 +114,7 @@ def _number(value: Any) -> float:
 
 
 def _tolerance(option: str, value: object, otherwise: str = "None for the default") -> float:
+    """Parse a positive number or a percentage. ``otherwise`` names the other valid values in the error."""
     is_percent = isinstance(value, str) and value.strip().endswith("%")
     number = _number(str(value).strip()[:-1]) / 100 if is_percent else _number(value)
     if not number > 0:
@@ -122,7 +125,7 @@ def _tolerance(option: str, value: object, otherwise: str = "None for the defaul
 
 
 def _tolerance_or_off(option: str, value: object, otherwise: str) -> float:
-    """Plain YAML reads off as False."""
+    """Parse a tolerance, with infinity for "off". False counts as "off", since plain YAML reads it that way."""
     is_off = value is False or (isinstance(value, str) and value.strip().lower() == "off")
     return math.inf if is_off else _tolerance(option, value, otherwise)
 

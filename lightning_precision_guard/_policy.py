@@ -12,6 +12,7 @@ _ALIASES = {"high": "tf32", "highest": "fp32", "ieee": "fp32"}
 
 
 def _word(option: str, value: object, choices: tuple[str, ...]) -> str:
+    """Validate one value of a policy, and resolve aliases such as "high" and True."""
     if isinstance(value, bool) and option != "policy":
         return "tf32" if value else "fp32"
     word = choose(option, value, (*choices, *_ALIASES))
@@ -26,7 +27,8 @@ class Policy:
         matmul: "tf32", "fp32", "medium" (TF32 on CUDA, bfloat16 on a CPU), "inherit" (leave as it is) or, for a
             guard, "auto" (TF32 unless the program has itself turned it off).
         conv: "tf32", "fp32", "inherit" or "auto". It covers cuDNN's RNNs too.
-        train_only: Whether it holds only for the training step and its backward pass. All else then runs in FP32.
+        train_only: Whether the policy holds only for the training step and its backward pass. All else then runs
+            in FP32.
     """
 
     matmul: str = "inherit"
@@ -79,7 +81,7 @@ def without_tf32(policy: Policy) -> Policy:
 
 
 def as_policy(value: object) -> Policy:
-    """The policy for a name, a :class:`Policy`, or the mapping that a config file gives for one."""
+    """Return the policy for a name, a :class:`Policy`, or the mapping that a config file gives for one."""
     if isinstance(value, Policy):
         return value
     if isinstance(value, Mapping):
@@ -95,7 +97,10 @@ def as_policy(value: object) -> Policy:
 
 
 def as_block_policy(value: object) -> Policy:
-    """The policy for a ``with`` block, which does not know a training step from other code."""
+    """Return the policy for a ``with`` block, and refuse one that needs a guard.
+
+    A block cannot tell a training step from other code.
+    """
     policy = as_policy(value)
     if policy.train_only or switches_set_to(policy, "auto"):
         raise ValueError(

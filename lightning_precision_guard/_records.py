@@ -22,7 +22,7 @@ class PrecisionState:
     flags: dict[str, str]
     """"ieee", "tf32" or "bf16" for CUDA's matmul, conv and rnn, and for cpu_matmul, cpu_conv and cpu_rnn."""
     environment: dict[str, str]
-    """Those variables that bear on precision and are set."""
+    """The environment variables that affect precision and are set."""
     measured: dict[str, bool | None]
     """For matmul, conv and rnn, whether the probe saw rounding. None where it could not run."""
 
@@ -33,7 +33,7 @@ class PrecisionState:
 
     @property
     def tf32_conv(self) -> bool:
-        """Whether they allow it in cuDNN's convolutions or RNNs."""
+        """Whether the flags allow TF32 in cuDNN's convolutions or RNNs."""
         return "tf32" in (self.flags["conv"], self.flags["rnn"])
 
     @property
@@ -53,7 +53,7 @@ class Limit:
 
     value: float
     reason: str = ""
-    """Why it is above the tolerance. Empty where it is the tolerance."""
+    """Why the limit is above the tolerance. Empty where the two are equal."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Check:
     format: str = "TF32"
     rank: int = 0
     batch_share: float = 1.0
-    """Under 1 where memory sufficed for only a part of the batch."""
+    """The share of the batch that was replayed. It is under 1 where memory did not suffice for all of it."""
     limits: dict[str, Limit] = field(default_factory=dict, hash=False)
     """The limit of "loss", of "gradient" and of each of ``metric_errors``.
 
@@ -124,7 +124,7 @@ class Pin:
     statement: str | None = None
     """The statement's text, in a spelling that does not depend on layout or comments. None for the whole scope."""
     occurrence: int = 0
-    """Which one it is among the function's statements of that spelling."""
+    """The statement's index among the function's statements of that spelling."""
     line: int = 0
     """Where the statement was when it was pinned."""
     overrides_casts: bool = False
@@ -132,7 +132,7 @@ class Pin:
     narrows: bool = False
     """Whether the statement's results go back to 16 bits, for code that cannot take float32."""
     model: str | None = None
-    """The class of the model that it is for, in the report of a program that runs several."""
+    """The class of the model that the pin is for, in the report of a program that runs several."""
     occurrences: int = 0
     """How many statements had that spelling, or 0 if that is not known. If it changes, all of them are pinned."""
 
@@ -142,11 +142,11 @@ class Pin:
 
 
 WHOLE_MODEL = Pin(Culprit("the whole model", "", 0, "model"))
-"""Stands for a fallback that nothing narrower could replace."""
+"""The pin that records a fallback to FP32 which no narrower pin could replace."""
 
 
 def portable(pins: Iterable[Pin]) -> list[Pin]:
-    """Each pin once, without the folders of this machine."""
+    """Return the pins without duplicates, source text or the folders of this machine."""
     scopes = ((pin, replace(pin.scope, file=short_path(pin.scope.file), source="")) for pin in pins)
     return list(dict.fromkeys(replace(pin, scope=scope) for pin, scope in scopes))
 
@@ -192,14 +192,31 @@ class Report:
         vars(self).update(vars(Report(pins=portable(map(Pin, state["culprits"])))) | state)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as JSON (``.json``), one self-contained page (``.html``) or a plot (``.png``)."""
+        """Write the report to a file, in the format that the suffix names.
+
+        Args:
+            path: A path that ends in ``.json``, in ``.html`` for one self-contained page, or in ``.png`` for a plot.
+
+        Raises:
+            ValueError: If the suffix names no format.
+        """
         from ._report.files import save
 
         save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Report":
-        """Read a report that was saved as JSON."""
+        """Read a report that was saved as JSON.
+
+        Args:
+            path: The path of the file.
+
+        Returns:
+            The report.
+
+        Raises:
+            ValueError: If the file is damaged, is not a report, or comes from a newer release.
+        """
         from ._report.files import load
 
         return load(path)

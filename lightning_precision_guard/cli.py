@@ -18,6 +18,9 @@ def add_precision_guard_arguments(parser: Any) -> None:
 
     Call it from ``add_arguments_to_parser``, in a subclass of either ``lightning.pytorch``'s or
     ``pytorch_lightning``'s CLI. The guard is then on even where the key is absent; ``enabled: false`` turns it off.
+
+    Args:
+        parser: The CLI's ``LightningArgumentParser``.
     """
     parser.add_lightning_class_args(PrecisionGuard, _KEY)
     group = parser.groups.get(_KEY)
@@ -26,7 +29,10 @@ def add_precision_guard_arguments(parser: Any) -> None:
 
 
 def _instantiate(instantiate: Callable[[Any, Any], None], group: Any, config: Any) -> None:
-    """jsonargparse lets a key without options through, and then fails with a message that names no key."""
+    """Build the guard, after turning an empty or boolean ``precision_guard:`` key into options.
+
+    jsonargparse accepts a key without options, and then fails with a message that names no key.
+    """
     given = config.get(_KEY)
     if given is None or isinstance(given, bool):
         config[_KEY] = type(config)(enabled=given is not False)
