@@ -1,4 +1,4 @@
-"""When to check, the verdict, the reaction and the report."""
+"""Decides when to check, reacts to a divergence, and keeps the guard's saved state."""
 
 from .._legacy import add_moved_modules
 

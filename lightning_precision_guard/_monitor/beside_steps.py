@@ -24,7 +24,10 @@ _METRICS = "torchmetrics' compute on a whole epoch"
 
 
 class BesideSteps:
-    """An adapter calls it on every rank. ``describe(stage, **fields)`` gives a :class:`Step` of its framework."""
+    """The monitors of optimizer updates, the loss scale, 16-bit state and epoch metrics.
+
+    An adapter calls the methods on every rank. ``describe(stage, **fields)`` returns a :class:`Step` of its framework.
+    """
 
     def __init__(self, run: PrecisionRun, scheduler: CheckScheduler) -> None:
         self._run = run
@@ -38,12 +41,12 @@ class BesideSteps:
         self._batches: dict[str, int] = {}
         self._metrics_round: dict[str, bool] = {}
         self.callbacks: Sequence[object] = ()
-        """They may keep moving averages."""
+        """The Trainer's callbacks, which may keep moving averages of the weights."""
 
     def before_update(
         self, optimizer: Any, optimizers: Any, scaler: Any, number: int, describe: Callable[..., Step]
     ) -> None:
-        """Call it when the gradients are ready."""
+        """Run the monitors that are due before an optimizer's step. Call it when the gradients are ready."""
         run = self._run
         if number != self._last_number:
             self._count = self._count + 1
@@ -67,6 +70,7 @@ class BesideSteps:
                 run.saved.add_unchecked(f"the update of {type(optimizer).__name__}")
 
     def _rounds_in(self, stage: str) -> bool:
+        """Return whether a stage runs under TF32, with the shadow on."""
         return self._run.any_tf32 and self._run.is_fast(stage) and not self._run.why_no_shadow()
 
     def _look_for_lost_updates(self, optimizers: Any, number: int) -> None:
@@ -81,12 +85,18 @@ class BesideSteps:
                 self._lost = None
 
     def _ranks_at(self, place: str) -> RankGroup:
-        """A rank may have no batches, and never come."""
+        """Return all ranks if they all reach ``place``, or else this rank alone.
+
+        A rank without batches never arrives.
+        """
         ranks = self._run.context.ranks
         return ranks if ranks.try_barrier(place, patient=True) else ranks.local()
 
     def _poll(self, scaler: Any) -> None:
-        """A scale that falls fast may be finding its level, or collapsing. A check tells which."""
+        """Request a check if the loss scale has fallen more than 8 times since the last poll.
+
+        A scale that falls fast may be finding its level, or collapsing. A check tells which.
+        """
         if scaler.is_enabled() and self._run.options.shadow:
             before = self._scale
             self._scale = scaler.get_scale()
@@ -94,6 +104,7 @@ class BesideSteps:
                 self._scheduler.doubt_training()
 
     def after_batch(self, stage: str, index: int) -> None:
+        """Count a batch, and sample the 16-bit running sums if that is due."""
         self._batches[stage] = index + 1
         if index + 1 in SAMPLED_AFTER and self._sums is not None and self._run.options.shadow:
             if index + 1 == SAMPLED_AFTER[0]:
@@ -102,7 +113,10 @@ class BesideSteps:
                 _or_none(self._sums[stage].note)
 
     def before_epoch_end(self, stage: str, number: int, was_checked: bool, describe: Callable[..., Step]) -> None:
-        """Call it while the metrics still hold the epoch's state."""
+        """Share any cure between the ranks, look for stalled sums, and check the metrics' ``compute``.
+
+        Call it while the metrics still hold the epoch's state.
+        """
         if self._run.can_cure and self._run.context.ranks.is_distributed:
             self._share_cures(stage, number, describe)
         sums = self._sums.pop(stage, None) if self._sums else None
@@ -119,7 +133,7 @@ class BesideSteps:
             self._check_metrics(stage, ranks, describe)
 
     def _share_cures(self, stage: str, number: int, describe: Callable[..., Step]) -> None:
-        """The checkpoint that follows has to hold a pin that only one rank has needed."""
+        """Have all ranks adopt a cure that only one has needed, so that the next checkpoint holds it."""
         if (ranks := self._ranks_at(f"cures of {stage}/{number}")).is_distributed:
             step = describe(stage, function=_nothing, args=(), kwargs={}, title="the end of an epoch")
             self._scheduler.share_divergence(step, ranks)
@@ -145,7 +159,7 @@ def _nothing() -> None:
 
 
 def _or_none(look: Callable[[], _T]) -> _T | None:
-    """An error of the guard's own must not end the run."""
+    """Call ``look``, and return None if it raises. An error of the guard's own must not end the run."""
     try:
         return look()
     except Exception as error:

@@ -23,7 +23,7 @@ _Place = tuple[nn.Module, str, Path]
 
 
 class CarriedState:
-    """The modules' buffers and their other tensors and floats at one moment, as far as they are small."""
+    """A copy of the modules' small buffers, tensor attributes and float attributes at one moment."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._modules = list(modules)
@@ -69,7 +69,7 @@ def _is_plain_float_tensor(value: object) -> bool:
 
 
 def _repair_tensor(tensor: Tensor, saved: Tensor | float | None, undo: ExitStack) -> None:
-    # Through `data`, so that a graph which has saved the tensor does not take it for overwritten.
+    # Writing through `data` keeps the version counter, so a graph that has saved the tensor does not raise.
     elements = tensor.data
     if isinstance(saved, Tensor) and saved.shape == elements.shape:
         replacement = saved.to(elements)

@@ -1,4 +1,4 @@
-"""Remembers what a framework's cast to 16 bits took away, so that the reference can have it."""
+"""Remembers values from before a framework's cast to 16 bits, so that the FP32 replay can use them."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +23,7 @@ class CastRecord:
         self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
 
     def convert(self, cast: Callable[[nn.Module], nn.Module], root: nn.Module) -> nn.Module:
-        """Stands for the framework's ``convert_module``."""
+        """Call the framework's ``convert_module``, and record the original buffers and plain attributes."""
         named = [
             (prefix, module, *pair)
             for prefix, module in root.named_modules()
@@ -43,7 +43,7 @@ class CastRecord:
         return converted
 
     def buffers(self) -> Uncast:
-        """Those that still hold their first values, and that the cast has changed."""
+        """Return the buffers that the cast has rounded and nothing has changed since, each with its original."""
         found: Uncast = {}
         for path, module, name, original in self._buffers:
             now = getattr(module, name, None)
@@ -52,7 +52,7 @@ class CastRecord:
         return found
 
     def caches(self) -> dict[nn.Module, Mapping[str, Any]]:
-        """The first attributes of each submodule that has since filled an empty one with a 16-bit tensor."""
+        """Return the original attributes of each submodule that has since cached a 16-bit tensor in place of None."""
         return {
             module: first
             for module, first in self._attributes
@@ -61,7 +61,7 @@ class CastRecord:
 
 
 def copy_batch(batch: Any, raw: Any) -> tuple[Any, Uncast]:
-    """A copy that no hook will change, and the entries that the framework has cast, if it made it from ``raw``."""
+    """Return a copy of ``batch`` that no hook will change, and the entries that the cast from ``raw`` has rounded."""
     # A deep copy of a view would bring along the whole data set that it was cut from.
     copies: dict[int, Any] = {id(t): t.clone() for _, t in _tensors("", batch) if not t.requires_grad}
     copied = copy.deepcopy(batch, copies)

@@ -24,31 +24,31 @@ class RunContext:
     ranks: RankGroup
     device: torch.device
     precision: str
-    """The framework's name for its precision setting, or nothing for plain float32."""
+    """The framework's name for its precision setting. Empty for plain float32."""
     modules: list[nn.Module]
     loggers: Callable[[], Sequence[Any]]
     print: Callable[[str], None]
     dtype: torch.dtype = torch.float32
     """The type that the framework computes in."""
     casts_weights: bool = False
-    """Whether it keeps the weights in that type too."""
+    """Whether the framework casts the weights to a 16-bit ``dtype`` too."""
     tf32_advice: str = ""
     """What the framework has told the user to do about TF32, on a GPU where it was off."""
     root_folder: str = ""
     """Where the report goes if no logger has a folder. The default is the working folder."""
     optimizers: Callable[[], Iterable[Any]] = tuple
     mirror: Callable[[dict[str, float]], None] | None = None
-    """Also gets every logged value."""
+    """A function that gets every logged value, as the loggers do."""
     around_logging: Callable[[Any], AbstractContextManager[Any]] = nullcontext
-    """Is entered for each logger while the guard writes to it."""
+    """A factory of the context that is entered around each write to a logger."""
     cannot_replay: str | None = None
     """Why no step of this run can be replayed."""
     near: Sequence[object] = ()
-    """Functions in use, beside the modules, by which a dotted path may be found."""
+    """The watched functions. Like the modules, they help to resolve a dotted path."""
     is_own_loop: bool = False
     """Whether the loop is the user's own, which trains and scores in any order."""
     launch: Launch | None = field(default_factory=Launch.current)
-    """Set under ``precision-guard run``."""
+    """The settings of ``precision-guard run``, if it has started this program."""
     latest: dict[str, float] = field(default_factory=dict)
     told: set[str] = field(default_factory=set)
 
@@ -68,6 +68,7 @@ class RunContext:
             warnings.warn(f"PrecisionGuard: {text}", PrecisionGuardWarning, stacklevel=2)
 
     def log(self, values: dict[str, float], step: int) -> None:
+        """Send values to the mirror and, on rank 0, to the loggers, with "precision/" before their names."""
         values = {f"precision/{name}": value for name, value in values.items()}
         self.latest.update(values)
         if self.mirror:
@@ -80,7 +81,7 @@ class RunContext:
                 self.warn_once("logger", f"{type(logger).__name__} refused the guard's values: {describe_error(error)}")
 
     def file_prefix(self) -> str | None:
-        """How the paths of the guard's files start, in a logger's folder. Only rank 0 knows it."""
+        """Return the path prefix of the guard's files in a logger's folder, or None. Only rank 0 knows it."""
         for logger in self.loggers():
             own = getattr(logger, "log_dir", None)
             folder = own or getattr(logger, "save_dir", None)

@@ -49,7 +49,10 @@ class Cost:
         return sum(self._seconds.values()) / (time.perf_counter() - self._started_at)
 
     def advice(self, step: int) -> str | None:
-        """Given once, and only in a long run: the early checks are dense on purpose."""
+        """Return advice on how to spend less on checks, or None if they are affordable.
+
+        It is given once, and only in a long run, since the early checks are dense on purpose.
+        """
         self._first_step = step if self._first_step is None else self._first_step
         seconds = time.perf_counter() - self._started_at
         is_long = step - self._first_step >= _LONG_RUN_STEPS or (seconds >= _LONG_RUN_SECONDS and step > 256)

@@ -6,7 +6,7 @@ from .._records import Check, Report
 from .._replay.step import Step
 from .._report.summary import UNCHECKED_LATE_LOSS, UNCHECKED_LOSS, UNEXPLAINED_LOSS, UNWATCHED_LOSS
 
-_SKIPS_THAT_LEAVE_A_GAP = 2  # In a row, at the end of a run. One may be chance, such as a batch that fills the memory.
+_SKIPS_THAT_LEAVE_A_GAP = 2  # The last checks in a row. One skip may be chance, as when a batch fills the memory.
 
 
 class Coverage:
@@ -15,7 +15,7 @@ class Coverage:
     def __init__(self, report: Report) -> None:
         self.has_rounded_training = False
         self.has_unwatched_loss = False
-        """Whether a loop of the user's has differentiated a loss that no watched function gave."""
+        """Whether a Fabric loop has run backward on a loss that no watched function returned."""
         self.has_unexplained_loss = False
         self._skips_since_check = Counter[str]()
         self._has_compared_loss = False
@@ -49,6 +49,7 @@ class Coverage:
         self._listed = gaps
 
     def _gaps(self) -> list[str]:
+        """Describe what has run in reduced precision and has not been compared with FP32."""
         skipped = self._stages_of_skipped_streams
         stages = dict.fromkeys(skipped[stream] for stream in skipped if stream not in self._compared_streams)
         gaps = [f"the {stage} step, whose checks were skipped" for stage in stages if stage != "train"]
@@ -65,5 +66,5 @@ class Coverage:
 
 
 def _computes_training_loss(step: Step) -> bool:
-    """Tell a step or a watched function from a module's call, and from the metrics of a training epoch."""
+    """Return whether this is a training step or watched function, and not a module's call or an epoch's metrics."""
     return step.stage == "train" and step.compares in ("loss", "result")

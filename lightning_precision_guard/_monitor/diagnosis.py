@@ -21,9 +21,9 @@ class Cause(Enum):
     PRECISION = auto()
     """Any other rounding."""
     OTHER = auto()
-    """It is not finite in FP32 either."""
+    """A cause other than precision: the result is not finite in FP32 either."""
     UNKNOWN = auto()
-    """The step cannot be replayed, or its replay does not fail."""
+    """No known cause: the step cannot be replayed, or its replay does not fail."""
 
 
 class Diagnosis:
@@ -57,7 +57,7 @@ class Diagnosis:
             fails_in_fp32 = isinstance(error, Aborted) and not error.is_harmless
             return Cause.OTHER if fails_in_fp32 else Cause.UNKNOWN
         if not result.is_confirmed:
-            # A check has no reading of what is not finite in FP32.
+            # A check records no error for a value that is not finite in FP32 too.
             reading = result.check and (result.check.loss_error if kind == "loss" else result.check.grad_error)
             return Cause.OTHER if reading is None else Cause.UNKNOWN
         is_tf32 = result.divergence is not None and result.divergence.is_cured_by_flags

@@ -22,7 +22,10 @@ def mute_backward(loss: Tensor, weights: Sequence[Tensor], undo: ExitStack) -> N
             node.register_hook(lambda gradients, _: tuple(map(_zeros_like, gradients)))
 
     def mute_weights(gradients: object) -> None:
-        """The weights inside a reentrant checkpoint get their gradients from a graph that does not exist yet."""
+        """Zero the gradients that reach the weights, until this backward pass ends.
+
+        The weights inside a reentrant checkpoint get their gradients from a graph that does not exist yet.
+        """
         for weight in weights:
             if weight.requires_grad:
                 undo.enter_context(weight.register_hook(_zeros_like))

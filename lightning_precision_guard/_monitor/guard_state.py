@@ -29,7 +29,7 @@ class GuardState:
     """Whether the TF32 that the policy allows has been taken back. A stored state has this key only if so."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The pickles of release 0.1 hold this object, with the culprits themselves for pins."""
+        """Load a pickle of release 0.1, which holds this object with culprits in place of pins."""
         vars(self).update(state, pins=[Pin(pin) if isinstance(pin, Culprit) else pin for pin in state["pins"]])
 
     @property
@@ -38,7 +38,7 @@ class GuardState:
         return bool(self.pins) or self.fell_back or self.withdrew_tf32
 
     def new_among(self, pins: Iterable[Pin]) -> list[Pin]:
-        """Those that are not in force."""
+        """Return those of ``pins`` that are not yet in force."""
         return [pin for pin in pins if portable([pin])[0] not in portable(self.pins)]
 
     def add_pins(self, pins: Iterable[Pin]) -> None:
@@ -46,33 +46,36 @@ class GuardState:
         self.add_to_fix(self.pins)
 
     def add_to_fix(self, pins: Iterable[Pin]) -> None:
+        """Add pins to the report's fix, without recording them as in force."""
         self.report.pins = portable([*self.report.pins, *pins])
 
     def add_check(self, check: Check) -> None:
+        """Add a check to the report, and thin out the older ones if there are too many."""
         checks = self.report.checks
         checks.append(check)
         if len(checks) > _MOST_CHECKS:
             checks[: -_MOST_CHECKS // 2] = _subsampled(checks[: -_MOST_CHECKS // 2])
 
     def add_event(self, event: Event) -> None:
+        """Add an event to the report. Of many events, only the first and the last are kept."""
         self.report.events.append(event)
         del self.report.events[_MOST_NOTES // 2 : -_MOST_NOTES // 2]
 
     def add_skip(self, reason: str) -> bool:
-        """Whether the reason is new."""
+        """Record why a check was skipped, and return whether the reason was added."""
         is_new = reason not in self.report.skipped and len(self.report.skipped) < _MOST_NOTES
         if is_new:
             self.report.skipped.append(reason)
         return is_new
 
     def add_unchecked(self, text: str) -> bool:
-        """Whether it is new."""
+        """Record something that was not checked, and return whether it is new."""
         if is_new := text not in self.report.unchecked:
             self.report.unchecked.append(text)
         return is_new
 
     def to_state(self) -> dict[str, Any]:
-        # Without the timing, so that two runs from one seed write the same checkpoint.
+        # The timing is left out, so that two runs from one seed write the same checkpoint.
         state = asdict(replace(self, report=Report()))
         if not self.withdrew_tf32:
             del state["withdrew_tf32"]
@@ -119,7 +122,7 @@ def _upgraded(old: _Version1) -> dict[str, Any]:
 
 
 def _subsampled(checks: list[Check]) -> list[Check]:
-    """Checks evenly spread over the same steps, and the first sign of trouble."""
+    """Return a subset of the checks that is spread evenly over their steps, and includes the first suspicious one."""
     span = max(check.step for check in checks) + 1
     spread = {(check.stage, check.step * _OLD_CHECKS_PER_STAGE // span): check for check in reversed(checks)}
     kept = {id(check) for check in (*spread.values(), next((check for check in checks if check.suspicious), None))}

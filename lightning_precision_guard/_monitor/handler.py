@@ -30,7 +30,7 @@ class FailedStep(NamedTuple):
 
     error: BaseException
     obstacle: str | None
-    """Why it cannot be taken again. None if it can."""
+    """Why the step cannot be taken again. None if it can."""
 
 
 class DivergenceHandler:
@@ -39,11 +39,11 @@ class DivergenceHandler:
     def __init__(self, run: PrecisionRun) -> None:
         self._run = run
         self.unshared: Divergence | None = None
-        """Found by this rank alone. The others learn of it at the next check that all ranks make."""
+        """A divergence that this rank found alone. The others learn of it at the next check of all ranks."""
         self.fixes = 0
-        """How many have been put in force."""
+        """The number of fixes that this run has put in force."""
         self.awaits_fallback = False
-        """Whether this rank takes its steps in FP32, until the others learn why."""
+        """Whether this rank runs its steps in FP32 until the other ranks learn of its divergence."""
         self.has_found = False
         """Whether this run has diverged. The report may tell of an earlier one."""
         self._stages_explained: set[str] = set()
@@ -55,13 +55,16 @@ class DivergenceHandler:
         """Whether this run has had a divergence that withdrawing TF32 does not cure."""
 
     def wants_divergences(self, stage: str) -> bool:
-        """Whether one would be news, or be acted on. It differs between ranks after a check that only some made."""
+        """Return whether a new divergence in this stage would be reported or fixed.
+
+        The answer may differ between ranks after a check that only some of them made.
+        """
         run = self._run
-        if run.options.on_divergence == "auto":  # What still differs after a withdrawal is news too.
+        if run.options.on_divergence == "auto":  # What still differs after a withdrawal is reported too.
             reacts = (run.can_cure or run.saved.withdrew_tf32) and not self._has_only_warned
         else:
             reacts = run.options.on_divergence != "warn" and not self._why_no_fix
-        if self._run.context.launch and stage not in self._stages_explained:  # Its one fix has to cover all stages.
+        if self._run.context.launch and stage not in self._stages_explained:  # The command's fix covers every stage.
             return True
         return reacts or not self._run.saved.report.diverged or (stage in UPDATING_STAGES and self._told_only_of_logs)
 
@@ -74,7 +77,7 @@ class DivergenceHandler:
     def react(
         self, divergence: Divergence, step: Step, ranks: RankGroup, failure: FailedStep | None, drops_batch: bool
     ) -> str | None:
-        """Record the divergence and fix it if asked to. Returns what is left to announce."""
+        """Record the divergence, fix it if asked to, and return the message that is left to announce, if any."""
         run = self._run
         report = self._run.saved.report
         reaction = self._reaction_to(divergence)
@@ -135,13 +138,13 @@ class DivergenceHandler:
         return message
 
     def tell_of_loss(self, message: str, step: int, ranks: RankGroup) -> None:
-        """For what 16-bit state loses over many steps. No replay shows that, and no pin helps."""
+        """Report that 16-bit state has lost its updates over many steps. No replay shows that, and no pin helps."""
         if self._run.options.pins_or_falls_back:
             message += "\n  action: none. Neither a pin nor a fallback changes the type of a stored tensor."
         self._tell(message, step, ranks)
 
     def tell_of_gap(self, message: str, step: int, ranks: RankGroup) -> None:
-        """For weights that score otherwise in FP32 than in the format that they were trained in."""
+        """Report that the weights score differently in FP32 than as trained, and switch to FP32 if the run cures."""
         run = self._run
         flags = self._run.flags_after_withdrawal
         if run.options.pins_or_falls_back:
@@ -162,13 +165,17 @@ class DivergenceHandler:
         self.announce(message + self.files.save_report(ranks), ranks, may_raise=True)
 
     def fix_to_blame(self, failure: BaseException) -> str | None:
-        """The fix in force, if the real step raised for its types. A trial of a fix takes only one path."""
+        """Name the fix in force if the real step's exception mentions a 16-bit type, or else return None.
+
+        A fix can break a path through the code that its trial did not take.
+        """
         saved = self._run.saved
         if not ((saved.pins or saved.fell_back) and re.search("BFloat16|Half|float16", str(failure))):
             return None
         return "the fallback" if saved.fell_back else f"the pin of {listed([pin.name for pin in saved.pins])}"
 
     def tell_of_types(self, failure: BaseException, fix: str) -> None:
+        """Warn that a fix may have caused the step's exception by giving float32 in place of 16 bits."""
         with suppress(Warning):  # Nothing may replace the user's exception.
             self._run.context.warn_once(
                 "types",
@@ -177,7 +184,7 @@ class DivergenceHandler:
             )
 
     def _record(self, divergence: Divergence, adds: bool) -> None:
-        """With ``adds``, what is pinned stays in the report."""
+        """Write a divergence's culprits, lines and fix to the report. With ``adds``, the earlier ones are kept."""
         report = self._run.saved.report
         search = divergence.search
         earlier_culprits = report.culprits if adds else []
@@ -191,7 +198,10 @@ class DivergenceHandler:
     def _react_alone(
         self, divergence: Divergence, message: str, failure: FailedStep | None, drops_batch: bool
     ) -> str | None:
-        """The run may end before the next check of all ranks, so this rank's report tells of it at once."""
+        """React to a divergence that only this rank has found, and return the message to announce, if any.
+
+        The run may end before the next check of all ranks, so this rank's report records it at once.
+        """
         run = self._run
         report = self._run.saved.report
         reaction = self._reaction_to(divergence)
@@ -215,7 +225,10 @@ class DivergenceHandler:
         return None
 
     def _fix_alone(self, divergence: Divergence) -> str:
-        """The saved state decides which collectives a rank makes, so it has to stay the same on all."""
+        """Put a fix in force on this rank without saving it, and describe it.
+
+        The saved state decides which collectives a rank makes, so it has to stay the same on all ranks.
+        """
         self.fixes += 1
         pins = divergence.pins
         if self._reaction_to(divergence) == "withdraw":
@@ -229,6 +242,7 @@ class DivergenceHandler:
         return f"this rank has pinned {listed([pin.name for pin in pins])} to FP32."
 
     def _fix(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str | None:
+        """Withdraw TF32, pin or fall back, as the reaction asks. Return a description, or None if nothing was done."""
         run = self._run
         search = divergence.search
         reaction = self._reaction_to(divergence)
@@ -273,7 +287,10 @@ class DivergenceHandler:
             run.context.info(text)
 
     def announce(self, message: str, ranks: RankGroup, may_raise: bool) -> None:
-        """``may_raise`` is False while the user's own exception is on its way out, which nothing may replace."""
+        """Issue the divergence warning, or raise it under ``on_divergence="raise"``.
+
+        ``may_raise`` is False while the user's own exception is propagating, which nothing may replace.
+        """
         context = self._run.context
         is_shared = ranks.is_distributed or not context.ranks.is_distributed
         if may_raise and is_shared and self._run.options.on_divergence == "raise":
@@ -288,7 +305,7 @@ class DivergenceHandler:
 
 
 def _describe_action(fix: str, divergence: Divergence, step: Step, reaction: str) -> str:
-    """Word the lines of a warning that say what the guard has done."""
+    """Return the lines of a warning that say what the guard has done."""
     text = f"\n  action: {fix}"
     if divergence.harms_training:
         before = f"The steps before step {step.number} were" if step.number else "Nothing was"

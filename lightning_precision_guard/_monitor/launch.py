@@ -24,15 +24,15 @@ class RunRecord:
     rank: int
     model: str | None
     counts: dict[str, int] = field(default_factory=dict)
-    """Its checks by stage, of which the report may keep only a part."""
+    """The number of checks in each stage. The report may keep only some of them."""
     report: Report = field(default_factory=Report)
     is_added: bool = True
-    """False for a guard of the program's own."""
+    """Whether the guard was added from outside. False for a guard of the program's own."""
     in_force: list[str] = field(default_factory=list)
     """The names of its pins, or only that of the whole model after a fallback."""
     withdrew_tf32: bool = False
     report_path: str | None = None
-    """Where it has saved a report of its own."""
+    """The path of the report that the run has saved itself, if any."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Launch:
     """The command's settings. They reach every rank through the environment."""
 
     folder: str
-    """Takes a file for each run."""
+    """The folder in which each run writes its record."""
     max_steps: int | None = None
     emulate: bool = False
     working_folder: str = field(default_factory=os.getcwd)
@@ -55,14 +55,14 @@ class Launch:
 
     @property
     def stop_file(self) -> Path:
-        """It exists once a rank has ended the program at ``max_steps``."""
+        """The file that a rank creates when it ends the program at ``max_steps``."""
         return Path(self.folder, "stopped")
 
     def new_record_file(self) -> Path:
         return Path(self.folder, f"{time.time_ns():020}-{os.getpid()}.json")
 
     def records(self) -> list[RunRecord]:
-        """In the order in which the runs began."""
+        """Read the records of all runs, in the order in which the runs began."""
         stored = (json.loads(path.read_bytes()) for path in sorted(Path(self.folder).glob("*.json")))
         return [RunRecord(**{**plain, "report": from_plain(plain["report"])}) for plain in stored]
 

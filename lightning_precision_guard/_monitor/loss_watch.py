@@ -1,4 +1,4 @@
-"""Notices a loss that is not finite, has it explained, and keeps its update from the weights of a run that cures."""
+"""Notices a loss that is not finite and has it diagnosed. In a run that cures, its batch may be dropped."""
 
 import math
 import weakref
@@ -23,10 +23,10 @@ _MOST_FRUITLESS_DIAGNOSES = 3
 
 
 class _Suspect(NamedTuple):
-    """A loss or a gradient that is being looked at."""
+    """The step that a watched loss or gradient comes from."""
 
     real_step: RealStep | None
-    """None for a training loss that no replay can reach."""
+    """The step to replay. None for a training loss that no replay can reach."""
     number: int
     kind: Literal["loss", "gradient"] = "loss"
 
@@ -91,7 +91,7 @@ class LossWatch:
             self._mute(loss)
 
     def watch_gradients(self, real_step: RealStep | None, number: int) -> None:
-        """Look at the gradients of a step whose backward pass the guard was not shown. It waits for the device."""
+        """Look at the gradients of a step whose backward pass the guard did not see. This waits for the device."""
         weights = self._weights()
         gradients = [local_shard(weight.grad) for weight in weights if weight.grad is not None]
         dense = [gradient for gradient in gradients if type(gradient) is Tensor and not gradient.is_sparse]
@@ -113,6 +113,7 @@ class LossWatch:
                 self._diagnosis.of_result(real_step.describe(), self._run.context.ranks.local())
 
     def _send_to_host(self, loss: Tensor, value: Tensor, suspect: _Suspect) -> None:
+        """Start copying a CUDA loss to the host, without waiting for it."""
         with no_function_modes():
             copy = value.detach().to("cpu", non_blocking=True)
         arrived = torch.cuda.Event()
@@ -122,7 +123,7 @@ class LossWatch:
         self.in_transit.append(_InTransit(copy, arrived, weakref.ref(loss), suspect))
 
     def _receive(self) -> None:
-        """Wait for the losses alone. Work that was queued after them runs on."""
+        """Wait for the losses in transit and examine them. Device work that was queued after them runs on."""
         while self.in_transit:
             sent = self.in_transit.pop(0)
             sent.arrived.synchronize()
@@ -136,7 +137,10 @@ class LossWatch:
                     self._mute(loss)
 
     def settle(self) -> None:
-        """Finish with the losses that are on their way. Call it after backward, and before the weights change."""
+        """Examine the losses in transit, and zero the gradients if their batch is dropped.
+
+        Call it after backward, and before the weights change.
+        """
         if torch.cuda.is_current_stream_capturing():
             return
         self._receive()
@@ -145,9 +149,9 @@ class LossWatch:
             zero_gradients(self._weights())
 
     def clean_up(self) -> None:
-        """Before the step after a dropped batch, repair what hooks have made of its loss since."""
+        """Repair the state that hooks have spoiled with a dropped batch's loss. Call it before the next step."""
         self.has_dropped = False
-        self._muting.close()  # The backward pass that should have done so may have raised.
+        self._muting.close()  # Backward removes these hooks itself, unless it has raised.
         if self._retakes:
             self._retakes.carried_state.repair(ExitStack())
 
@@ -162,13 +166,13 @@ class LossWatch:
         return list({id(weight): weight for weight in weights}.values())
 
     def _must_drop(self, suspect: _Suspect) -> bool:
-        """Find out why something is not finite, and react. Returns whether the batch is to be left out."""
+        """Diagnose a value that is not finite, react, and return whether its batch is to be left out."""
         run = self._run
         step = suspect.real_step.describe() if suspect.real_step else None
         if step and not (run.can_cure and step.stage == "train"):
             self._explain(step)
             return False
-        if step is None and self._last_verdict[0] == suspect.number:  # It comes of a watched loss that was not finite.
+        if step is None and self._last_verdict[0] == suspect.number:  # A watched loss of this step has decided already.
             return self._last_verdict[1]
         with ExitStack() as undo_repair:
             if self._retakes:  # What the step has spoiled would make it fail in FP32 too.
@@ -185,14 +189,14 @@ class LossWatch:
         return drops
 
     def _is_cured_by_dropping(self, cause: Cause, is_half: bool) -> bool:
-        """Decide on the batch. Where 16 bits may be at fault, the default reaction keeps the run as it is."""
+        """Return whether to drop the batch. Where 16 bits may be at fault, the default reaction keeps it."""
         run = self._run
         if run.options.pins_or_falls_back:
             return cause in (Cause.TF32, Cause.PRECISION) or (cause is Cause.UNKNOWN and (run.is_reduced or is_half))
         return cause is Cause.TF32 or (cause is Cause.UNKNOWN and not is_half)
 
     def _explain(self, step: Step) -> None:
-        """Say whether precision is the cause, a few times in a run, where there is no update to protect."""
+        """Diagnose a step that has no update to protect. This is done only a few times in a run."""
         handler = self._scheduler.handler
         is_news = not handler.unshared and handler.wants_divergences(step.stage)
         if is_news and self._other_diagnoses < _MOST_FRUITLESS_DIAGNOSES:
@@ -200,7 +204,10 @@ class LossWatch:
             self._diagnosis.of_result(step, self._run.context.ranks.local())
 
     def _diagnose(self, suspect: _Suspect, step: Step) -> Cause:
-        """Replay the step from its start. While every loss fails and replays bring nothing, the last answer stands."""
+        """Replay the step from its start, and return the cause of its failure.
+
+        After a few diagnoses that bring no fix, the last answer is reused until a loss is finite again.
+        """
         if self._fruitless_in_a_row >= _MOST_FRUITLESS_DIAGNOSES:
             return self._last_cause
         handler = self._scheduler.handler

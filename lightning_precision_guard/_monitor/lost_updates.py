@@ -15,9 +15,12 @@ from .._utils.wording import listed
 from .sampling import sample, spacing
 
 WINDOWS = (32, 128, 256, 500, 1000, 2000, 5000)
-"""The steps of a run at which the weights are compared with those at the step before in this list."""
+"""The steps of a run that end a window. At each, the weights are compared with those at the one before."""
 AVERAGES_AFTER = 8
-"""So many steps after each, the averages are. Over longer they jump whenever their weight is far enough away."""
+"""The number of steps after each window at which moving averages are compared.
+
+Over a longer span even a stuck average jumps, whenever its weight is far enough away.
+"""
 LOOKS = frozenset((*WINDOWS, *(count + AVERAGES_AFTER for count in WINDOWS)))
 
 _STUCK = 0.9  # Healthy runs leave up to 56% of a tensor unmoved in a window, and harmed ones 95% or more.
@@ -34,7 +37,7 @@ class _Snapshot(NamedTuple):
 
     values: Tensor
     pull: Tensor
-    """In spacings: for a weight the size of one update, and for an average the distance from its weight."""
+    """The size of one update for a weight, or an average's distance from its weight, in units of the type's spacing."""
     writes: int
 
     @staticmethod
@@ -51,7 +54,10 @@ class LostUpdates:
         self._averages: dict[str, _Snapshot] = {}
 
     def look(self, tensors: Mapping[str, Tensor], optimizers: Iterable[Any], count: int, step: int) -> str | None:
-        """Call it before the update, after ``count`` earlier ones. Returns the warning, if there is one."""
+        """Sample the 16-bit tensors, compare them with the last samples, and return a warning if any are stuck.
+
+        Call it before the update, after ``count`` earlier ones.
+        """
         groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
         owners = {id(weight): (optimizer, group) for optimizer, group in groups for weight in group["params"]}
         trained = {name: tensor for name, tensor in tensors.items() if id(tensor) in owners and tensor.requires_grad}
@@ -81,9 +87,9 @@ def _pairs(
 
 
 def _stuck_weights(earlier: Mapping[str, _Snapshot], later: Mapping[str, _Snapshot], length: int) -> dict[str, Tensor]:
-    """For each stuck tensor, which of the elements that should have moved have not."""
+    """Return the stuck weights, each with a mask of the elements that should have moved, true where they did not."""
     found = {
-        # A zero rounds no update away. A mask holds it.
+        # No update rounds away at zero, so a weight that stays there is held by a mask.
         name: (then.values == now.values)[(torch.minimum(then.pull, now.pull) * length > _SPACINGS) & (now.values != 0)]
         for name, then, now in _pairs(earlier, later)
     }
@@ -93,7 +99,10 @@ def _stuck_weights(earlier: Mapping[str, _Snapshot], later: Mapping[str, _Snapsh
 
 
 def _stuck_averages(earlier: Mapping[str, _Snapshot], later: Mapping[str, _Snapshot]) -> dict[str, Tensor]:
-    """The same. A frozen teacher lags too, but is not written."""
+    """Return the moving averages that are updated but do not change, with masks as in :func:`_stuck_weights`.
+
+    A frozen teacher lags behind its weights too, but is left out because nothing writes it.
+    """
     found = {}
     for name, then, now in _pairs(earlier, later):
         lags = torch.stack([then.pull, now.pull])
@@ -105,7 +114,7 @@ def _stuck_averages(earlier: Mapping[str, _Snapshot], later: Mapping[str, _Snaps
 
 
 def named_tensors(owners: Mapping[str, object]) -> dict[str, Tensor]:
-    """The tensors of modules and callbacks that are given by their prefixes, each under its first name."""
+    """Return the tensors of modules and callbacks, each under its first name. The keys of ``owners`` are prefixes."""
     found: dict[int, tuple[str, Tensor]] = {}
     for prefix, owner in owners.items():
         for name, tensor in _tensors_in(owner, prefix):
@@ -124,7 +133,10 @@ def _tensors_in(owner: object, prefix: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def _update_size(weight: Tensor, optimizer: Any, group: Mapping[str, Any]) -> Tensor | None:
-    """Adam and its kin move a weight by about the learning rate, whatever its gradient."""
+    """Estimate the size of the next update for a sample of a weight's elements.
+
+    Any optimizer but SGD is taken to move a weight by about the learning rate, whatever its gradient, as Adam does.
+    """
     if weight.grad is None or weight.grad.layout != torch.strided or not group.get("lr"):
         return None
     gradient = sample(weight.grad).abs()
@@ -133,7 +145,7 @@ def _update_size(weight: Tensor, optimizer: Any, group: Mapping[str, Any]) -> Te
 
 
 def _lags(averages: Mapping[str, Tensor], trained: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
-    """The distance of each from the nearest trained weight of its shape, if that is near."""
+    """Return each average's distance from the nearest trained weight of its shape, or None if that is far away."""
     twins = dict[torch.Size, Tensor]()
     lags = dict[str, Tensor | None]()
     for name, average in averages.items():

@@ -1,4 +1,4 @@
-"""One guard's life across runs, and the adapters' only way into the core."""
+"""Runs one guard across all of its runs. The adapters report their steps to it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -58,7 +58,7 @@ class Monitor:
         self.casts = CastRecord()
 
     def to_plain(self) -> dict[str, Any]:
-        """All that outlasts a run, in built-in types."""
+        """Return everything that outlasts a run, in built-in types."""
         plain: dict[str, Any] = {
             "options": asdict(self.options),
             "state": self.state_dict(),
@@ -82,7 +82,7 @@ class Monitor:
         return Monitor.from_plain, (self.to_plain(),)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """For the pickles of release 0.1, which held the objects themselves."""
+        """Load a pickle of release 0.1, which holds the objects themselves."""
         vars(self).update(vars(Monitor(state["options"])), _saved=state["_memory"], _was_loaded=state["_was_loaded"])
 
     def _adopt(self, plain: dict[str, Any]) -> None:
@@ -91,6 +91,7 @@ class Monitor:
 
     @property
     def saved(self) -> GuardState:
+        """The guard's state. Between runs, it first takes in what a spawned rank 0 has sent back."""
         if self.run is None and (plain := self._spawn_file.receive()):
             self._adopt(plain)
         return self._saved
@@ -100,7 +101,7 @@ class Monitor:
         return self.saved.report
 
     def open(self) -> ExitStack:
-        """Set the policy. Returns what is undone when the run ends, to which an adapter adds its own patches."""
+        """Set the policy, and return the stack that is closed when the run ends. Adapters add their patches to it."""
         self._manager = self._manager or PolicyManager(self._options_of_run(), self.is_added, self._off_in_parent)
         return self._manager.undo
 
@@ -112,7 +113,10 @@ class Monitor:
             pinner.pin(pin, undo)
 
     def _options_of_run(self) -> Options:
-        """Apply ``precision-guard run --emulate``. Such a preflight has to see every fault, so it withdraws nothing."""
+        """Return the options, with ``precision-guard run --emulate`` applied.
+
+        Such a preflight has to see every fault, so it withdraws nothing.
+        """
         options = self.options
         launch = Launch.current()
         if not (launch and launch.emulate):
@@ -150,20 +154,20 @@ class Monitor:
         self._publish()
 
     def watches(self, stage: str) -> bool:
-        """Whether steps of this stage are checked, if they round anything."""
+        """Return whether steps of this stage are checked, provided that they round anything."""
         return self.run is not None and stage not in self.run.strict_stages and self.run.has_shadow
 
     def is_validation_due(self, stream: str, number: int, is_last: bool = False) -> bool:
-        """Whether a validation that starts now is checked. Call it once for each."""
+        """Return whether a validation that starts now is checked. Call it once for each validation."""
         return self._scheduler is not None and self._scheduler.is_validation_due(stream, number, is_last)
 
     @property
     def takes_whole_steps(self) -> bool:
-        """False once a step has failed to replay together with the hooks and casts before it."""
+        """Whether checks include the hooks and casts before a step. False once such a replay has failed."""
         return self._scheduler is not None and not self._scheduler.needs_plain_steps
 
     def wants_raw_batch(self, stage: str, stream: str, number: int, is_first: bool) -> bool:
-        """Whether a step whose batch is being made may be checked together with its batch hooks."""
+        """Return whether to keep the coming batch, so that its step can be checked together with its batch hooks."""
         scheduler = self._scheduler
         return bool(scheduler and self.takes_whole_steps and scheduler.is_due(stage, stream, number, is_first))
 
@@ -175,7 +179,7 @@ class Monitor:
             stream: Tells apart the steps whose values cannot be compared.
             number: The number of the training step.
             is_first: Whether it is the first of its stream in this training step, or in this validation.
-            describe: Describes it, which is too slow to do at every step.
+            describe: Builds the :class:`Step`, which is too slow to do at every step.
         """
         if self._losses and self._losses.has_dropped:
             self._losses.clean_up()
@@ -183,17 +187,20 @@ class Monitor:
             self._scheduler.check(describe())
 
     def watch_loss(self, result: Any, real_step: RealStep, number: int) -> None:
-        """React if the loss in ``result`` is not finite. On CUDA that may wait for the next, or for :meth:`settle`."""
+        """React if the loss in ``result`` is not finite.
+
+        On CUDA the reaction may wait for the next loss, or for :meth:`settle`.
+        """
         if self._losses:
             self._losses.watch(result, real_step, number)
 
     def watch_skipped_batch(self, real_step: RealStep) -> None:
-        """Take a training step that returned None in place of a loss."""
+        """Note a training step that returned None in place of a loss, and diagnose it now and then."""
         if self._losses:
             self._losses.watch_skipped_batch(real_step)
 
     def note_unwatched_loss(self, is_half: bool) -> None:
-        """Name a training loss that no check covers. ``is_half`` says that the loop has used an autocast."""
+        """Report that no check covers the training loss. ``is_half`` says that the loop has used autocast."""
         run = self.run
         scheduler = self._scheduler
         if run and scheduler and (run.rounds_training or is_half) and not scheduler.coverage.has_unwatched_loss:
@@ -201,16 +208,17 @@ class Monitor:
             scheduler.publish()
 
     def watch_loops_loss(self, loss: Any, number: int, is_half: bool) -> None:
-        """React if a loss is not finite that the loop has computed itself, where no replay can reach it."""
+        """React if a loss that the loop has computed itself, where no replay can reach it, is not finite."""
         if self._losses and self._protects_updates(is_half):
             self._losses.watch(loss, None, number)
 
     def _protects_updates(self, is_half: bool) -> bool:
+        """Return whether a batch may be dropped when its loss or gradient is not finite."""
         run = self.run
         return bool(run and run.can_cure and self.watches("train") and (run.options.pins_or_falls_back or not is_half))
 
     def before_update(self, real_step: RealStep | None, number: int, is_half: bool) -> None:
-        """Make sure of the gradients that an optimizer is about to use."""
+        """React if the loss or the gradients that an optimizer is about to use are not finite."""
         losses = self._losses
         if losses and losses.in_transit:
             losses.settle()
@@ -223,13 +231,13 @@ class Monitor:
             self._losses.settle()
 
     def take(self, attempt: Callable[[], _T], arguments: Any, real_step: RealStep | None) -> _T:
-        """Make the real step. If it raises because of precision, a run that cures does so and makes it again."""
+        """Run the real step. If it raises because of precision, a run that cures applies the cure and runs it again."""
         if self._retakes and real_step and self.run and self.run.can_cure:
             return self._retakes.take(attempt, arguments, real_step)
         return attempt()
 
     def note_update(self) -> None:
-        """Call it before each backward pass and each optimizer's step. A step that has made one is not retaken."""
+        """Count a backward pass or an optimizer's step. A real step that has begun one is not taken again."""
         if self._retakes:
             self._retakes.updates += 1
         if self.run and self._scheduler:
@@ -257,6 +265,7 @@ class Monitor:
             self.casts = CastRecord()
 
     def _publish(self) -> None:
+        """Send the state to the process that spawned this one, and the record to ``precision-guard run``."""
         if self._spawn_file.in_child and self.run and self.run.context.ranks.rank == 0:
             self._spawn_file.send({"state": self._saved.to_state(), "time_share": self._saved.report.time_share})
         if self._record_file and self._scheduler:
@@ -266,7 +275,10 @@ class Monitor:
         return self.saved.to_state()
 
     def load_state_dict(self, state: dict[str, Any], keep_report: bool = False) -> None:
-        """Take a checkpoint's state. ``keep_report`` is for a test of the best checkpoint of this guard's own fit."""
+        """Load a checkpoint's state.
+
+        ``keep_report`` keeps the present report, as when the best checkpoint of this guard's own fit is tested.
+        """
         loaded = GuardState.from_state(state)
         if keep_report and self.saved.report.checks and self.saved.model == loaded.model:
             loaded.report = self._saved.report

@@ -20,7 +20,10 @@ _open_managers: list["PolicyManager"] = []
 
 
 def switches_off_by_program() -> set[str]:
-    """Return those of "matmul" and "conv" that the program has turned off. What another guard holds is no choice."""
+    """Return those of "matmul" and "conv" that the program has turned off.
+
+    A switch that another guard holds off does not count.
+    """
     for manager in _open_managers:
         if manager.is_innermost:
             return set(manager.choices.turned_off)
@@ -42,7 +45,7 @@ class PolicyManager:
         self.replaced = _flags.read().policy
         self.choices = ProgramChoices(switches_off_by_program().union(off_in_parent))
         self.undo = ExitStack()
-        """Takes what has to be undone when the run ends."""
+        """The stack of everything that has to be undone when the run ends."""
         self.policy = options.policy_at(0)
         self.strict = False
         self.fast_flags = self.replaced
@@ -92,12 +95,13 @@ class PolicyManager:
         self.has_new_choice = self.fast_flags != self._accepted_flags
 
     def accept_choice(self) -> None:
-        """Take ``fast_flags`` for the flags of the steps to come."""
+        """Adopt ``fast_flags`` for the coming steps, and drop compiled graphs that would keep the old flags."""
         drop_stale_graphs(self._accepted_flags, self.fast_flags)
         self._accepted_flags = self.fast_flags
         self.has_new_choice = False
 
     def _keep_changes(self, last: ExitStack) -> None:
+        """Have the present flags outlast the run, if they are the program's own to change."""
         self._release(1)
         if self.follows_program and self.is_innermost:
             last.callback(_flags.restore, _flags.snapshot())
@@ -129,19 +133,19 @@ class PolicyManager:
         if self.rests_in_fp32:
             before = _flags.read().policy
             self._overrides.append(FlagOverride(FP32, "part"))
-            if not self._has_been_strict:  # From then on the stage finds its own graphs.
+            if not self._has_been_strict:  # Later on, the graphs compiled under FP32 are reused.
                 self._has_been_strict = True
                 drop_stale_graphs(before, FP32)
         strict_state.run.holds_fp32 = strict or self.policy == FP32
         self._expected = self._own_flags()
 
     def _own_flags(self) -> tuple[str, ...] | None:
-        """The flags, unless a ``precision_policy`` of the user's, or another thread, holds them just now."""
+        """Return a fingerprint of the flags, or None while a ``precision_policy`` or another thread holds them."""
         with overrides_lock:
             return _flags.fingerprint() if self.is_innermost else None
 
     def external_change(self) -> str | None:
-        """What other code did to the flags since the last call, if anything."""
+        """Describe what other code has done to the flags since the last call, or return None."""
         if _flags.fingerprint() == self._expected or (now := self._own_flags()) is None:
             return None
         before = _flags.as_flags(self._expected or now)
@@ -156,16 +160,20 @@ class PolicyManager:
         return f"{author} changed {', '.join(changes)}"
 
     def _release(self, keep: int) -> None:
+        """Release all but the first ``keep`` overrides, the latest first."""
         while len(self._overrides) > keep:
             self._overrides.pop().release()
 
 
 def _silence_inductor_advice(undo: ExitStack) -> None:
-    """Inductor advises turning TF32 on whenever it compiles without it, as for a validation under "tf32-train"."""
+    """Hide Inductor's advice to turn TF32 on.
+
+    Inductor gives it whenever it compiles without TF32, as for a validation under "tf32-train".
+    """
     warnings.filterwarnings("ignore", _INDUCTOR_ADVICE, UserWarning)
     undo.callback(_remove_filter, warnings.filters[0])
 
 
 def _remove_filter(entry: object) -> None:
-    with suppress(ValueError):  # A `catch_warnings` block that ended during the run has taken it along.
+    with suppress(ValueError):  # A `catch_warnings` block that ended during the run has removed it.
         warnings.filters.remove(entry)  # type: ignore[attr-defined]

@@ -17,14 +17,14 @@ from .run import PrecisionRun
 
 
 class ReportFiles:
-    """The files of one run. Each method that saves returns the lines that the warning gets about it."""
+    """The files of one run. Each method that saves returns the lines to add to the warning."""
 
     def __init__(self, run: PrecisionRun) -> None:
         self._run = run
         self.report_path: str | None = None
 
     def save_report(self, ranks: RankGroup) -> str:
-        """Save the report on rank 0, or on this rank if it is alone in ``ranks``. Call it on each of them."""
+        """Save the report on rank 0, or on this rank if it is alone in ``ranks``. Call it on all of ``ranks``."""
         line = ""
         if ranks.rank == 0 or not ranks.is_distributed:
             self.report_path = self.report_path or self._choose_report_path()
@@ -70,6 +70,7 @@ class ReportFiles:
 
 
 def _attempt(what: str, path: str, write: Callable[[str], None]) -> str:
+    """Write a file, and return a line for the warning that gives its path or the error."""
     try:
         write(path)
     except Exception as error:

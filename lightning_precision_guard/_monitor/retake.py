@@ -1,4 +1,4 @@
-"""Takes a step again that raised because of precision, once the cure is in force."""
+"""Runs a step again that raised because of precision, once the cure is in force."""
 
 import traceback
 from collections import Counter
@@ -27,7 +27,7 @@ _HAS_COMMUNICATED = "it had already communicated with the other ranks, which hav
 
 
 class Retakes:
-    """Makes the real steps of a run that cures its divergences."""
+    """Runs the real steps of a run that cures its divergences, and retries one that a cure can save."""
 
     def __init__(self, run: PrecisionRun, scheduler: CheckScheduler, diagnosis: Diagnosis) -> None:
         self._run = run
@@ -35,9 +35,9 @@ class Retakes:
         self._diagnosis = diagnosis
         self._traffic = _Traffic(run.manager.undo) if run.context.ranks.is_distributed else None
         self.updates = 0
-        """Counts the backward passes and the optimizers' steps."""
+        """The number of backward passes and optimizer steps so far."""
         self.carried_state = CarriedState(())
-        """As it was after the latest check."""
+        """The model's carried state as it was after the latest check."""
         self._parts = ModelParts(())
         self._listed_at = scheduler.latest
         self._writes_batches = False
@@ -70,7 +70,7 @@ class Retakes:
         end = StepStart(context.device, self._parts, arguments, self._writes_batches)
         start.restore()
         if self._cure(failure, step, obstacle, bool(traffic and traffic.own_collectives != collectives)):
-            traceback.clear_frames(failure.__traceback__)  # They hold the activations.
+            traceback.clear_frames(failure.__traceback__)  # The frames keep the activations alive.
             with ExitStack() as undo:
                 if traffic:
                     assign(undo, traffic, "repeats", traffic.forwards - Counter(forwards))
@@ -90,7 +90,10 @@ class Retakes:
         self.carried_state = CarriedState(self._parts.modules)
 
     def _cure(self, failure: Exception, step: Step, obstacle: str | None, has_communicated: bool) -> bool:
-        """Whether to take the step again. Ranks that have failed at the same place decide together."""
+        """Diagnose a step that raised, and return whether a fix was put in force, so that it can be taken again.
+
+        Ranks that have failed at the same place decide together.
+        """
         ranks = self._run.context.ranks
         handler = self._scheduler.handler
         place = f"failure/{step.stream}/{step.number}/{bool(obstacle)}/{collectives_started()}" if self._traffic else ""

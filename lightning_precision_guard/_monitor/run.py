@@ -121,7 +121,10 @@ class PrecisionRun:
             )
 
     def mark(self, complete: bool = False) -> None:
-        """Apply the strict options and the pins. Once the context's modules are ``complete``, each has to match."""
+        """Apply the strict options and the pins.
+
+        ``complete`` says that the context has all of its modules, so that each name has to match.
+        """
         options = self.options
         context = self.context
         pinner = Pinner(self.context.modules, self.context.near)
@@ -159,12 +162,12 @@ class PrecisionRun:
         return self.saved.fell_back or stage in self.strict_stages
 
     def is_fast(self, stage: str) -> bool:
-        """Whether the policy holds in a stage, and not FP32."""
+        """Return whether a stage runs under the policy's flags, and not in FP32."""
         between = stage != "train" and self.asked.train_only
         return not (between or self.is_strict(stage) or stage in self.options.strict_stages)
 
     def flags_for(self, stage: str) -> AbstractContextManager[None]:
-        """Holds the flags for a step, a backward pass, a transfer or the optimizer's work."""
+        """Return a context that holds the flags for a step, a backward pass, a transfer or the optimizer's work."""
         return overriding(self._flags_of(stage), "part") if self._switches_flags else nullcontext()
 
     def _flags_of(self, stage: str) -> Policy:
@@ -191,11 +194,12 @@ class PrecisionRun:
         self.note_training()
 
     def note_training(self) -> None:
+        """Record the present policy and epoch as those that the model was trained under."""
         self.saved.trained_policy = self.state.policy
         self.saved.trained_epoch = self.epoch
 
     def watch_flags(self, step: int) -> None:
-        """Log and tell what the program has done to the flags since the last step."""
+        """Log and report what the program has done to the flags since the last step."""
         change = self.manager.external_change()
         if self.manager.has_new_choice and self._choices_told < _MOST_CHOICES_TOLD:
             self._choices_told += 1
@@ -210,6 +214,7 @@ class PrecisionRun:
             self._tell_of(change)
 
     def _tell_of(self, change: str) -> None:
+        """Warn that other code has changed the flags, unless the policy leaves them to the program."""
         if self.manager.follows_program or switches_set_to(self.asked, "auto"):
             return
         if self.asked.train_only:
@@ -223,6 +228,7 @@ class PrecisionRun:
         self.saved.add_pins(pins)
 
     def pin_unsaved(self, pins: list[Pin]) -> None:
+        """Put pins in force without adding them to the saved state."""
         pinner = Pinner(self.context.modules, self.context.near)
         for pin in pins:
             pinner.pin(pin, self._marks)
@@ -247,11 +253,15 @@ class PrecisionRun:
         self._observe(step, "fallback", jointly=True)
 
     def withdraw_tf32_alone(self) -> None:
-        """Take it back on this rank only. The saved state has to stay the same on all, until they learn of it."""
+        """Take back the policy's TF32 on this rank only.
+
+        The saved state is left as it is, since it has to stay the same on all ranks until the others learn of this.
+        """
         self._has_withdrawn_alone = True
         self._apply(self.asked)
 
     def _apply(self, policy: Policy) -> None:
+        """Put a policy in force, less what a fallback or a withdrawal has taken from it."""
         self.asked = in_force = policy
         if self.saved.fell_back:
             in_force = FP32
@@ -268,7 +278,7 @@ class PrecisionRun:
         self._fast_stages = set() if self.manager.strict else set(filter(self.is_fast, get_args(Stage)))
 
     def _update_summaries(self) -> None:
-        """Work out what each step asks about the run, which changes only now and then."""
+        """Recompute ``has_shadow``, ``can_cure`` and ``rounds_training``, which are read often and seldom change."""
         can_withdraw = self.options.cures and self.flags_after_withdrawal is not None
         self.has_shadow = self.why_no_shadow() is None
         self.can_cure = self.options.pins_or_falls_back or can_withdraw
@@ -310,11 +320,12 @@ class PrecisionRun:
         return state.tf32_active or (state.has_tf32 and (state.tf32_matmul or state.tf32_conv))
 
     def agree_on_tf32(self, has_tf32: Iterable[bool]) -> None:
-        """Take in what each rank's ``has_tf32`` is now, as the program may have changed the flags."""
+        """Update ``any_tf32`` from each rank's ``has_tf32``, as the program may have changed the flags."""
         self.any_tf32 = any(has_tf32)
         self._update_summaries()
 
     def compare_ranks(self, descriptions: list[str]) -> None:
+        """Warn once if the ranks describe their TF32 state differently."""
         if len(set(descriptions)) > 1:
             groups = {text: [str(r) for r, own in enumerate(descriptions) if own == text] for text in descriptions}
             parts = "; ".join(f"rank {listed(ranks[:8])}: {text}" for text, ranks in groups.items())
@@ -338,7 +349,7 @@ class PrecisionRun:
         self.context.log({name: float(value) for name, value in values.items() if value is not None}, step)
 
     def why_no_shadow(self) -> str | None:
-        """Why no step of this run is replayed."""
+        """Return why no step of this run is replayed, or None if the shadow is on."""
         if not self.options.shadow:
             return "shadow=False"
         if self.saved.fell_back or self.context.dtype == torch.float64:

@@ -9,12 +9,12 @@ _SAMPLE = 4096
 
 
 def sample(tensor: Tensor) -> Tensor:
-    """A copy, in at least float32, of the same evenly spread elements at each call."""
+    """Copy evenly spread elements of a tensor, in at least float32. Each call picks the same elements."""
     flat = local_shard(tensor.detach()).reshape(-1)
     return flat[:: len(flat) // _SAMPLE | 1].to(torch.promote_types(flat.dtype, torch.float32), copy=True)
 
 
 def spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The distance from each value to the next that ``dtype`` holds."""
+    """Return the distance from each value to the next one that ``dtype`` can hold."""
     info = torch.finfo(dtype)
     return info.eps * values.abs().clamp(min=info.smallest_normal).log2().floor().exp2()

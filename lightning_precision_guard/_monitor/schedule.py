@@ -8,14 +8,14 @@ _FIRST_VALIDATIONS = 8
 
 
 def is_scheduled(step: int, every: int | str) -> bool:
-    """Whether a training step is checked."""
+    """Return whether the schedule has a check at this training step."""
     if isinstance(every, int):
         return step % every == 0
     return step & (step - 1) == 0 if step <= _DENSE_UNTIL else step % _SPARSE_EVERY == 0
 
 
 class ValidationSchedule:
-    """Counts the validations of a run, for each stream apart."""
+    """Counts the validations of a run, separately for each stream."""
 
     def __init__(self, every: int | str) -> None:
         self._every = every
@@ -23,7 +23,7 @@ class ValidationSchedule:
         self._checked_at: dict[str, int] = {}
 
     def is_due(self, stream: str, step: int) -> bool:
-        """Call it once for each validation."""
+        """Count a validation, and return whether it is checked. Call it once for each validation."""
         count = self._counts[stream]
         self._counts[stream] += 1
         if isinstance(self._every, str):

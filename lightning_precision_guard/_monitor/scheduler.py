@@ -75,7 +75,7 @@ class CheckScheduler:
         return self._validations.is_due(stream, number) or is_last or stream in self._streams_in_doubt
 
     def is_due(self, stage: str, stream: str, number: int, is_first: bool) -> bool:
-        """The answer is the same on every rank."""
+        """Return whether this step is checked. All ranks agree."""
         every = self._run.options.check_every_n_steps
         follows_up = self._follow_ups.get(stream, 0) > 0
         if stage not in UPDATING_STAGES:
@@ -88,7 +88,11 @@ class CheckScheduler:
 
     @signals_deferred()
     def check(self, step: Step, ranks: RankGroup | None = None) -> None:
-        """Make a check. Only a divergence under ``on_divergence="raise"`` and Ctrl-C get out of it."""
+        """Check a step, and react to the result.
+
+        Only a divergence under ``on_divergence="raise"``, a warning that was turned into an error, and Ctrl-C
+        propagate.
+        """
         ranks = ranks or self._context.ranks
         self._has_tried = True
         self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
@@ -126,7 +130,10 @@ class CheckScheduler:
 
     @signals_deferred()
     def has_float32_matmuls(self, step: Step, work: WorkCount, ranks: RankGroup) -> bool:
-        """Whether some work beside the steps needs checks. Call it on every rank."""
+        """Replay some work beside the steps, and return whether it has float32 matmuls that need checks.
+
+        Work that cannot be replayed is listed as unchecked. Call it on every rank.
+        """
         try:
             with self._cost.timing(step), self._run.flags_for(step.stage), giving_memory_back(step.device):
                 is_checkable = not (self._context.cannot_replay or step.sharded or count_work(step, ranks, work))
@@ -139,7 +146,7 @@ class CheckScheduler:
         return False
 
     def tell_of_loss(self, message: str | None, step: int, ranks: RankGroup) -> bool:
-        """Announce what any of the ranks has found. Returns whether there was something."""
+        """Announce the first warning about 16-bit state that any rank has, and return whether there was one."""
         try:
             message = next(filter(None, ranks.all_gather("loss", message)), None)
             if message:
@@ -151,6 +158,7 @@ class CheckScheduler:
         return bool(message)
 
     def _check(self, step: Step, ranks: RankGroup) -> Divergence | None:
+        """Run and record a check. Return its divergence, or one that a rank has found alone earlier."""
         unshared = self.handler.unshared if ranks.is_distributed else None
         run = self._run
         own = self.handler.wants_divergences(step.stage), f"policy '{run.state.policy}'", unshared, run.has_tf32
@@ -178,7 +186,7 @@ class CheckScheduler:
         if step.stage == "train" and not step.title:
             self._training_streams.add(step.stream)
         elif result.check.suspicious and ranks is self._context.ranks and step.stage != "optimizer":
-            self.doubt_training()  # Its last check may be 500 steps old.
+            self.doubt_training()  # The last training check may be 500 steps old.
             if any(wishes):
                 self._streams_in_doubt.add(step.stream)
         if result.wants_follow_up and any(wishes):
@@ -191,7 +199,10 @@ class CheckScheduler:
         return self._run.flags_after_withdrawal if self._run.options.on_divergence == "auto" else None
 
     def _compare_scoring(self, step: Step, ranks: RankGroup) -> None:
-        """Weights that were fitted in their rounded form can score otherwise in FP32."""
+        """Replay an FP32 validation step under the training flags, and report if the two differ.
+
+        Weights that were fitted in their rounded form can score differently in FP32.
+        """
         run = self._run
         if (
             self._has_told_of_gap
@@ -214,7 +225,7 @@ class CheckScheduler:
             self.doubt_training()
 
     def bound_check(self, step: Step, ranks: RankGroup) -> Callable[..., CheckResult]:
-        """Return :func:`run_check` with the step, and with what earlier checks of such steps have shown."""
+        """Return :func:`run_check` bound to the step, and to what earlier checks of its stream have shown."""
         run = self._run
         histories = self._saved.judges
         if len(histories) < _MOST_STREAMS:
@@ -268,7 +279,7 @@ class CheckScheduler:
         check = checks[-1] if checks and (checks[-1].step, checks[-1].stage) == (step.number, step.stage) else None
         message = self.handler.react(divergence, step, ranks, failure, drops_batch) if divergence else None
         if divergence and ranks.is_distributed == self._context.ranks.is_distributed:
-            self._follow_ups.clear()  # Never on one rank alone, as the others would come to the checks that it drops.
+            self._follow_ups.clear()  # All ranks do this together, or some would wait in checks that others drop.
             if self._run.options.on_divergence == "pin" and step.stage in UPDATING_STAGES:
                 self._streams_in_doubt.add(step.stream)  # The pins were chosen on one batch.
         if check or divergence:
@@ -299,7 +310,7 @@ class CheckScheduler:
             self._saved.report.time_share = self._cost.share
 
     def record(self) -> RunRecord:
-        """What this run has found, without what earlier ones left in the guard's report."""
+        """Return what this run has found, without what earlier runs left in the guard's report."""
         report = self._saved.report
         run = self._run
         checks = report.checks[-self._counts.total() :] if self._counts else []
@@ -322,6 +333,7 @@ class CheckScheduler:
         )
 
     def finish(self, completed: bool) -> None:
+        """Publish the final report and, if the run has completed, print its closing line."""
         self._note_cost()
         self.publish()
         self.handler.files.update_report()
@@ -339,10 +351,11 @@ class CheckScheduler:
 
 
 def _readings(check: Check) -> dict[str, float | None]:
+    """Return the values of a check that go to the loggers."""
     worst_metric = max((check.metric_errors or {}).values(), default=None)
     if check.stage == "optimizer":
         return {"update_error": check.grad_error}
-    if check.stage != "train":  # The two curves are training's.
+    if check.stage != "train":  # The loss and gradient curves are for training steps only.
         return {"metric_error": check.loss_error if worst_metric is None else worst_metric}
     names = ("loss", "loss_fp32", "loss_error", "grad_error")
     return {"metric_error": worst_metric, **{name: getattr(check, name) for name in names}}

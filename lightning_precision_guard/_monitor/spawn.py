@@ -36,7 +36,8 @@ class SpawnStateFile:
             write_atomically(self._path, json.dumps(state).encode())
 
     def receive(self) -> dict[str, Any] | None:
-        if self._child_pid == os.getpid():  # A child reads once, what an earlier launch left.
+        """Return the state that a child has sent, or None. The parent then deletes the file."""
+        if self._child_pid == os.getpid():  # A child reads only once, to get what an earlier launch left.
             return None
         if os.getpid() != self._parent_pid:
             self._child_pid = os.getpid()

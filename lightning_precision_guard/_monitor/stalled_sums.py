@@ -31,11 +31,11 @@ class StalledSums:
         return len(self._samples) == len(SAMPLED_AFTER) and all(self._samples)
 
     def note(self) -> None:
-        """Call it after each of ``SAMPLED_AFTER``."""
+        """Sample the tensors. Call it after each number of batches in ``SAMPLED_AFTER``."""
         self._samples.append({name: sample(tensor) for name, tensor in self._states()})
 
     def look(self, batches: int, stage: str, step: int) -> str | None:
-        """The warning for a sum that grew steadily at first, and whose terms have become smaller than its spacing."""
+        """Return a warning for a sum that grew steadily at first and whose terms now round away, or None."""
         if not self.has_samples:
             return None
         late = SAMPLED_AFTER[-1]

@@ -1,4 +1,4 @@
-"""Words the line that a run starts with."""
+"""Builds the line that a run prints at its start."""
 
 from typing import TYPE_CHECKING
 

@@ -40,7 +40,7 @@ class StepStart:
     """
 
     def __init__(self, device: torch.device, parts: ModelParts, arguments: Any, copies: bool) -> None:
-        # This runs at every step, so its loops are those of built-in functions.
+        # This runs at every step, so it leaves its loops to built-in functions for speed.
         self._device = device
         self._parts = parts
         self._arguments = arguments
@@ -59,11 +59,12 @@ class StepStart:
 
     @property
     def written(self) -> list[Tensor]:
-        """The arguments' tensors that were written in place since."""
+        """The arguments' tensors that have been written in place since this moment."""
         return list(compress(self._versioned, map(ne, map(version_of_normal_tensor, self._versioned), self._versions)))
 
     @property
     def has_lost_arguments(self) -> bool:
+        """Whether a tensor of the arguments has been overwritten, and no copy of it was kept."""
         return any(id(tensor) not in self._values for tensor in self.written)
 
     @contextmanager
@@ -79,7 +80,7 @@ class StepStart:
             present.restore()
             for saved in values:
                 _put_back(saved)
-            for tensor, count in counts:  # The step's graph may have saved it, and would take it for overwritten.
+            for tensor, count in counts:  # The step's graph may have saved it, and would raise if its version changed.
                 set_version(tensor, count)
 
     def restore(self) -> None:
@@ -104,9 +105,9 @@ class RealStep:
     """A step of the run itself, as opposed to its replays."""
 
     describe: Callable[[], Step]
-    """Describes it, which is too slow to do at every step."""
+    """A function that builds the :class:`Step`, which is too slow to do at every step."""
     start: StepStart | None = None
-    """Noted only while the run can cure a divergence."""
+    """The state at the step's start. It is noted only while the run can cure a divergence."""
 
 
 def _put_back(values: TensorValues) -> None:
@@ -118,7 +119,10 @@ def _put_back(values: TensorValues) -> None:
 
 
 def _can_copy(tensor: Tensor) -> bool:
-    """A write to a tensor that requires a gradient is in its graph too, where it cannot be undone."""
+    """Return whether a tensor's elements can be saved and written back.
+
+    A write to a tensor that requires a gradient is in its graph too, where it cannot be undone.
+    """
     is_plain = tensor.layout == torch.strided and not (tensor.is_nested or is_wrapper_subclass(type(tensor)))
     return is_plain and not tensor.requires_grad and 0 not in tensor.stride()
 
@@ -129,12 +133,12 @@ def _contents(arguments: Any) -> tuple[list[tuple[Any, Any]], list[Tensor]]:
     tensors: list[Tensor] = []
     queue = [arguments]
     for value in queue:
-        if issubclass(type(value), Tensor):  # `isinstance` would believe a mock.
+        if issubclass(type(value), Tensor):  # `isinstance` would accept a mock of a tensor.
             tensors.append(value)
         elif len(queue) > _MOST_PARTS or isinstance(value, (int, float, str, nn.Module, type)):
             continue
         elif issubclass(type(value), (tuple, list)):
-            # A subclass's own methods are not called, as they may work otherwise.
+            # A subclass's own methods are not called, as they may behave differently.
             items = list.copy(value) if isinstance(value, list) else list(tuple.__iter__(value))
             if isinstance(value, list):
                 containers.append((value, items))
@@ -148,7 +152,7 @@ def _contents(arguments: Any) -> tuple[list[tuple[Any, Any]], list[Tensor]]:
 
 
 def _is_batch_object(value: object) -> bool:
-    """Lightning moves these to the device, or what is in them."""
+    """Return whether this is an object that Lightning moves to the device, whole or by its contents."""
     cls = type(value)
     is_batch = issubclass(cls, Mapping) or dataclasses.is_dataclass(cls) or hasattr(cls, "to")
     return is_batch and hasattr(value, "__dict__")

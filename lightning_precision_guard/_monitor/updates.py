@@ -42,7 +42,8 @@ class UpdateChecks:
         self._phase: tuple[int, int] | None = None
 
     def before_update(self, optimizer: Any, number: int, describe: Callable[..., Step]) -> None:
-        if number == self._last_number:  # It may call its closure several times.
+        """Count an update, and check it if a check is due and this is one of the optimizer's heavy steps."""
+        if number == self._last_number:  # An optimizer may call its closure several times.
             return
         self._count = self._count + 1
         self._last_number = number
@@ -67,6 +68,7 @@ class UpdateChecks:
                 self._watches += 1
 
     def _look_ahead(self, step: Step) -> None:
+        """Replay many updates to learn whether the optimizer has matmuls, and on which steps it has the most."""
         work = _WorkByUpdate()
         counted = replace(step, args=(step.args[0], _LOOK_AHEAD, work.note))
         self._has_matmuls = self._scheduler.has_float32_matmuls(counted, work, self._scheduler.ranks)
@@ -78,7 +80,7 @@ class UpdateChecks:
 
 
 class _WorkByUpdate(WorkCount):
-    """Also keeps the count after each update."""
+    """A count of matmul work that also keeps its total after each update."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -110,7 +112,7 @@ def _weights_of(optimizer: Any) -> list[Tensor]:
 
 
 def _update(optimizer: Any, count: int, after_each: Callable[[], None] = lambda: None) -> Tensor | None:
-    """A sample of what ``count`` updates with the present gradients do to the weights."""
+    """Run ``count`` updates with the present gradients, and return a sample of how the weights have moved."""
     weights = _weights_of(optimizer)
     before = [sample(weight) for weight in weights]
     step = unhooked_step(optimizer)
