@@ -10,7 +10,10 @@ add_moved_modules(__name__)
 
 
 def import_keeping_logger(name: str) -> ModuleType:
-    """Import one of Lightning's packages. Each takes over the rank-zero logger, which the user may have silenced."""
+    """Import one of Lightning's packages, and keep the present rank-zero logger.
+
+    Each package replaces that logger with its own, and the user may have silenced the present one.
+    """
     shared = sys.modules.get("lightning_utilities.core.rank_zero")
     logger = getattr(shared, "log", None)
     try:

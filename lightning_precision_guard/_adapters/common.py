@@ -1,4 +1,4 @@
-"""What the callback and the plugin ask of Lightning in the same way."""
+"""Helpers that the callback and the plugin share, to describe Lightning's runs and steps."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -27,15 +27,18 @@ _NO_REPLAY = {
 
 
 def standalone_class(module: str, name: str) -> type:
-    """The same class in Lightning's standalone package. A subclass of both is accepted by both."""
+    """Return a class of Lightning's standalone package, or an empty class if that cannot be imported.
+
+    A subclass of both packages' classes is accepted by both.
+    """
     try:
         return getattr(import_keeping_logger(module), name)
-    except Exception:  # It is absent, or too old for this torch.
+    except Exception:  # The package is absent, or too old for this torch.
         return type(name, (), {})
 
 
 def context_for_owner(owner: Any, precision: Any, modules: list[nn.Module]) -> RunContext:
-    """For a Trainer or a Fabric, and its precision plugin."""
+    """Build the run context for a Trainer or a Fabric, and its precision plugin."""
     classes = [cls.__name__ for part in (owner.strategy, owner.accelerator, precision) for cls in type(part).__mro__]
     word = str(precision.precision)
     dtypes = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
@@ -48,14 +51,17 @@ def context_for_owner(owner: Any, precision: Any, modules: list[nn.Module]) -> R
         print=rank_zero_info,
         dtype=next((dtype for part, dtype in dtypes.items() if part in word), torch.float32),
         casts_weights=word.endswith("16-true"),
-        # Lightning gives it when it sets the device up, before any hook of ours runs.
+        # Lightning gives this advice when it sets the device up, before any hook of ours runs.
         tf32_advice="Lightning's advice to call set_float32_matmul_precision",
         cannot_replay=next((reason for name, reason in _NO_REPLAY.items() if name in classes), None),
     )
 
 
 def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any], stage: str, **fields: Any) -> Step:
-    """A step under a Trainer or a Fabric, which may be None. ``fields`` has what the two know differently."""
+    """Build a step for ``owner``, which is a Trainer, a Fabric or None.
+
+    ``fields`` has the fields of :class:`Step` that each adapter fills in its own way.
+    """
     modules = run.context.modules
     scaler = getattr(precision, "scaler", None)
     is_lbfgs = any("LBFGS" in cls.__name__ for optimizer in optimizers for cls in type(optimizer).__mro__)
@@ -77,7 +83,7 @@ def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any
 
 
 def with_uncast(step: Step, casts: CastRecord, batch: Uncast | None = None) -> Step:
-    """The step with the buffers, and the entries of its batch, as they were before Lightning cast them."""
+    """Return the step with its buffers and batch entries as they were before Lightning cast them."""
     try:
         caches = casts.caches()
         uncast = {**(batch or {}), **casts.buffers()}

@@ -16,12 +16,15 @@ from .._utils.torch_private import demands_full_graph
 
 
 def logging_step(trainer: Any) -> int:
-    """Lightning's x-axis. Unlike ``global_step``, it does not count each of several optimizers."""
+    """Return the step that Lightning logs against. Unlike ``global_step``, it counts several optimizers once."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 def on_any_exception(trainer: Any, undo: ExitStack, handle: Callable[[BaseException | None], None]) -> None:
-    """``on_exception`` is missed in spawned processes, under the Tuner, and after another callback's raises."""
+    """Call ``handle`` when a run fails: with the exception, or with None at an interrupted Trainer's teardown.
+
+    ``on_exception`` is missed in spawned processes, under the Tuner, and after another callback's hook has raised.
+    """
 
     def run_stage(method: Callable[[], Any]) -> Any:
         try:
@@ -40,7 +43,10 @@ def on_any_exception(trainer: Any, undo: ExitStack, handle: Callable[[BaseExcept
 
 
 def on_saved_state(trainer: Any, undo: ExitStack, key: str, load: Callable[[dict[str, Any]], None]) -> None:
-    """Older releases of Lightning give a callback its saved state only in ``fit``."""
+    """Call ``load`` with a callback's state from the checkpoint that the Trainer restores.
+
+    Older releases of Lightning give a callback its saved state only in ``fit``.
+    """
     connector = trainer._checkpoint_connector
 
     def resume_end(method: Callable[[], None]) -> None:
@@ -52,7 +58,10 @@ def on_saved_state(trainer: Any, undo: ExitStack, key: str, load: Callable[[dict
 
 
 def before_metrics_compute(trainer: Any, undo: ExitStack, call: Callable[[], None]) -> None:
-    """At the end of a loader, Lightning computes the logged torchmetrics objects before it calls any hook."""
+    """Have ``call`` run at the end of a loader, before Lightning computes the logged torchmetrics objects.
+
+    Lightning computes them before it calls any hook.
+    """
 
     def epoch_end_reached(method: Callable[[], None]) -> None:
         call()
@@ -62,23 +71,32 @@ def before_metrics_compute(trainer: Any, undo: ExitStack, call: Callable[[], Non
 
 
 def callback_metrics(trainer: Any) -> dict[str, Any]:
-    """The public property would first compute, and synchronise, the values that the user has logged so far."""
+    """Return the dict behind ``trainer.callback_metrics``.
+
+    The public property would first compute, and synchronise, the values that the user has logged so far.
+    """
     return trainer._logger_connector._callback_metrics
 
 
 def trainer_being_built() -> Any:
-    """Lightning passes nothing to the factory of an entry point."""
+    """Return the Trainer whose callback connector is on the stack, or None.
+
+    Lightning passes nothing to the factory of an entry point.
+    """
     connector = _caller(lambda value: type(value).__name__ == "_CallbackConnector")
     return connector and connector.trainer
 
 
 def callback_class(trainer: Any) -> type:
-    """The one of the Trainer's own package."""
+    """Return ``Callback`` from the package that the Trainer came from."""
     return sys.modules[type(trainer._callback_connector).__module__].Callback
 
 
 def spare_given_list(trainer: Any, added: Sequence[object]) -> None:
-    """Lightning appends an entry point's callbacks to the caller's own list, which a library may go on to save."""
+    """Keep the ``added`` callbacks out of the list that the caller passed to the Trainer.
+
+    Lightning appends an entry point's callbacks to that very list, which a library may go on to save.
+    """
     undo = ExitStack()
 
     def reorder(method: Callable[[list[Any]], list[Any]], given: list[Any]) -> list[Any]:
@@ -92,7 +110,10 @@ def spare_given_list(trainer: Any, added: Sequence[object]) -> None:
 
 @contextmanager
 def keeping_row_count(logger: Any) -> Iterator[None]:
-    """CSVLogger numbers a row that has no step by counting its unsaved rows, so the guard's are saved apart."""
+    """Save the rows that the block logs to a CSVLogger apart from its other rows.
+
+    CSVLogger numbers a row that has no step by counting its unsaved rows, so the guard's would shift the user's.
+    """
     if not any(cls.__name__ == "CSVLogger" and "lightning" in cls.__module__ for cls in type(logger).__mro__):
         yield
         return
@@ -103,17 +124,20 @@ def keeping_row_count(logger: Any) -> Iterator[None]:
 
 
 def fabric_being_built() -> Any:
-    """By then it has its strategy, and no loggers yet."""
+    """Return the Fabric whose constructor is on the stack, or None. It has its strategy, but no loggers yet."""
     return _caller(is_fabric)
 
 
 def fabric_calling(plugin: object) -> Any:
-    """A precision plugin is given no reference to its Fabric, but is only ever called from one."""
+    """Return the Fabric on the stack that has this precision plugin, or None.
+
+    A precision plugin is given no reference to its Fabric, but is only ever called from one.
+    """
     return _caller(lambda value: is_fabric(value) and value._precision is plugin)
 
 
 def _caller(is_wanted: Callable[[Any], bool]) -> Any:
-    """The nearest ``self`` on the stack that is wanted, or None."""
+    """Return the nearest ``self`` on the stack that ``is_wanted`` accepts, or None."""
     frame: Any = sys._getframe(1)
     while frame is not None:
         if is_wanted(caller := frame.f_locals.get("self")):
@@ -139,7 +163,10 @@ def is_fabric_module(cls: type) -> bool:
 
 
 def on_marked_method(fabric: Any, undo: ExitStack, note: Callable[[nn.Module, str], None]) -> None:
-    """On one device, a method that is marked as a forward method still bypasses the precision plugin."""
+    """Call ``note(wrapper, name)`` after each ``mark_forward_method``.
+
+    On one device, a method that is marked as a forward method still bypasses the precision plugin.
+    """
 
     def noting(original: Callable[..., None]) -> Callable[..., None]:
         def mark_forward_method(wrapper: nn.Module, method: Any) -> None:
@@ -174,7 +201,7 @@ def strategy_of(wrapper: nn.Module) -> Any:
 
 
 def calls_directly(wrapper: Any) -> bool:
-    """Whether no strategy's wrapper stands between, so that methods are not routed through ``forward``."""
+    """Return whether the module has no strategy wrapper, so that Fabric does not route methods through ``forward``."""
     return wrapper._forward_module is wrapper._original_module
 
 
@@ -183,7 +210,7 @@ def original_of(wrapper: Any) -> nn.Module:
 
 
 class _Passthrough(nn.Module):
-    """Takes the place of a strategy's wrapper."""
+    """A module that only calls its child, in place of a strategy's wrapper."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -194,11 +221,14 @@ class _Passthrough(nn.Module):
 
 
 def bypassing_strategy(wrapper: Any) -> dict[str, Any]:
-    """The attributes with which Fabric's wrapper calls the bare module: no DDP, no demand for ``fabric.backward``."""
+    """Return the attributes that make Fabric's wrapper call the bare module.
+
+    With them there is no DDP, and no demand for ``fabric.backward``.
+    """
     original = wrapper._original_module
     # Where the two differ, Fabric routes methods such as `training_step` through its autocast.
     outer = original if wrapper._forward_module is original else _Passthrough(original)
     if demands_full_graph(compiler := vars(wrapper._forward_module).get("dynamo_ctx")):
-        outer = compiler(outer)  # type: ignore[misc]  # It runs eagerly, and shows the search where no pin can stand.
+        outer = compiler(outer)  # type: ignore[misc]  # This runs eagerly, and shows the search where no pin can go.
     modules = {"_forward_module": outer, "_original_module": original}
     return {"_modules": modules, "_register_backward_hook": lambda tensor: tensor}

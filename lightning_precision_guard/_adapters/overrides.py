@@ -1,4 +1,4 @@
-"""What Lightning's objects do in a replay instead of their own work. They are told by name, without an import."""
+"""What Lightning's objects do in a replay instead of their own work. Classes are matched by name, without an import."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -26,6 +26,7 @@ _BY_CLASS: dict[str, dict[str, Any]] = {
 
 
 def overrides(value: object) -> Mapping[str, Any]:
+    """Return the attributes to replace on an object during a replay, by name."""
     return _overrides_for(type(value))(value)  # type: ignore[arg-type]
 
 
@@ -39,9 +40,12 @@ def _overrides_for(cls: type) -> Callable[[Any], dict[str, Any]]:
 
 
 def muted(owner: Any) -> list[object]:
-    """The loggers of a Trainer or a Fabric, the experiments that a step may have kept from them, and the profiler."""
+    """Return the objects to mute in a replay: the profiler and the loggers of a Trainer or a Fabric.
+
+    The loggers' experiments are included, since a step may have kept one.
+    """
     found: list[Any] = [getattr(owner, "profiler", None), *getattr(owner, "loggers", ())]
     for logger in found[1:]:
-        with suppress(Exception):  # It need not have one.
+        with suppress(Exception):  # A logger need not have an experiment.
             found.append(logger.experiment)
     return [value for value in found if type(value).__module__ != "builtins"]

@@ -16,7 +16,7 @@ _open_runs: dict["AddedRun", Finalize] = {}
 
 
 def add_guard(options: Options) -> None:
-    """For the Fabric that is being built. Nothing changes before that Fabric is used."""
+    """Add a guard to the Fabric that is being built, unless it has one. Nothing changes before that Fabric is used."""
     fabric = lightning_private.fabric_being_built()
     if fabric is None or in_shadow():
         return
@@ -26,7 +26,11 @@ def add_guard(options: Options) -> None:
 
 
 class AddedRun(FabricRun):
-    """A Fabric never says that it is done, so this ends with its process, or once its modules are let go of."""
+    """The run of an added guard.
+
+    A Fabric never says that it is done, so the run ends with its process, or when another run begins and its own
+    modules are no longer in use.
+    """
 
     def __init__(self, monitor: Monitor, fabric: Any) -> None:
         super().__init__(monitor)
@@ -36,7 +40,7 @@ class AddedRun(FabricRun):
     def _begin(self, all_ranks_come: bool) -> None:
         super()._begin(all_ranks_come)
         if self.monitor.run:
-            # Not atexit, which a process that multiprocessing started never runs. The latest is called first.
+            # A process that multiprocessing started never runs atexit. The latest finalizer is called first.
             _open_runs[self] = Finalize(None, self._end, exitpriority=0)
 
     def open(self, begin: bool, all_ranks_come: bool = True) -> None:

@@ -25,7 +25,10 @@ from .step_limit import StepLimit
 _WATCHED = "lightning_precision_guard.watched"
 """A key in the metadata of the autograd node of a watched function's loss."""
 _NEAREST_NODES = 64
-"""A loop may scale and add up watched losses before backward. That takes only a few operations."""
+"""The most autograd nodes that are searched for watched losses.
+
+A loop may scale and add up watched losses before backward, which takes only a few operations.
+"""
 
 
 class _Thread(threading.local):
@@ -41,7 +44,7 @@ _thread = _Thread()
 
 
 def name_of(function: Any) -> str:
-    """The same for a function that the loop makes anew at each step."""
+    """Return a name for a function that stays the same if the loop makes the function anew at each step."""
     while isinstance(function, partial):
         function = function.func
     name = getattr(function, "__qualname__", type(function).__name__)
@@ -54,7 +57,7 @@ def stage_of_call() -> str:
 
 
 def _is_recorded() -> bool:
-    """Whether one of torch's tools is watching, and would take a replay for part of the call."""
+    """Return whether torch is tracing, transforming or capturing the call, and would take a replay for a part of it."""
     if is_tracing() or is_transformed():
         return True
     if any(type(mode).__module__.startswith("torch.") for mode in dispatch_modes()):
@@ -115,7 +118,7 @@ class CallChecker:
         return result
 
     def call_module(self, wrapper: Any, attempt: Callable[[], Any], arguments: Any, real_step: RealStep | None) -> Any:
-        """Run a set-up module whose call has had its check."""
+        """Run a set-up module's call after its check, and retry it if it raises and a cure is found."""
         outer = _thread.module
         _thread.module = wrapper
         try:
@@ -128,6 +131,7 @@ class CallChecker:
 
     @torch.compiler.disable
     def _watch_result(self, result: Any) -> None:
+        """Tag the loss that a watched function has returned, and have the monitor look at it."""
         if (loss := loss_in(result)) is not None and loss.grad_fn is not None:
             node: Any = loss.grad_fn
             node.metadata[_WATCHED] = True
@@ -136,7 +140,7 @@ class CallChecker:
 
     @torch.compiler.disable
     def before_backward(self, loss: Any) -> None:
-        """Look at the loss now, if its watched function has yet to return or it comes from none."""
+        """Have the monitor look at a loss whose watched function has yet to return, or that comes from none."""
         if in_shadow():
             return
         self._monitor.note_update()
@@ -183,14 +187,17 @@ class CallChecker:
     def check_if_due(
         self, function: Callable[..., Any], args: Any, kwargs: Any, is_strict: bool, module_name: str | None = None
     ) -> RealStep | None:
-        """Check a call if that is due, and return it if it is watched. ``module_name`` is for a set-up module."""
+        """Check a call if that is due, and return it as a real step, or None if it is not watched.
+
+        ``module_name`` is given for the call of a set-up module.
+        """
         monitor = self._monitor
         run = self._monitor.run
         counter = self.counter
         trains = torch.is_grad_enabled()
         stage = stage_of_call()
         stream = f"{stage} {module_name or name_of(function)}"
-        if run is None or current_backward_id() != -1:  # A checkpoint recomputes it.
+        if run is None or current_backward_id() != -1:  # In backward, a checkpoint is recomputing the call.
             return None
         if _is_recorded():
             if not is_strict and run.is_reduced and monitor.watches(stage):
@@ -217,7 +224,7 @@ class CallChecker:
             step = common.describe_step(
                 self.fabric, precision, run, optimizers, stage, compares=compares, half=half, **call
             )
-            # The loop is the user's own, and may make any call on one rank only. Validation often is.
+            # The loop is the user's own, and may make any call on one rank only, as it often does to validate.
             step.barrier = counter.name_of_call(stream)
             step.expects_all_ranks = bool(step.sharded) or (trains and any(part.training for part in step.modules))
             return common.with_uncast(step, monitor.casts) if monitor.takes_whole_steps else step

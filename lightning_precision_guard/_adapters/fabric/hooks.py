@@ -21,7 +21,10 @@ _PRECISION_METHODS = (
 
 
 class Hook:
-    """Stands for one of Fabric's methods, and calls the listener's method of that name with the stock one first."""
+    """A replacement for one of Fabric's methods.
+
+    It calls the listener's method of that name, with the stock method as the first argument.
+    """
 
     def __init__(self, listener: Any, name: str, stock: Callable[..., Any]) -> None:
         self.listener = listener
@@ -30,18 +33,24 @@ class Hook:
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """Fabric demands ``fabric.backward`` where a plugin overrides a backward method, and looks through this."""
+        """The stock method.
+
+        Fabric demands ``fabric.backward`` where a plugin overrides a backward method, and unwraps the method to tell.
+        """
         return self.stock
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.listener, self.name)(self.stock, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
-        """A copy of a set-up module, such as an EMA, brings a copy of the plugin along. It stays in the same run."""
+        """Copy the hook, but share its listener.
+
+        A copy of a set-up module, such as an EMA, brings a copy of the plugin along, and stays in the same run.
+        """
         return Hook(self.listener, self.name, deepcopy(self.stock, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The guard follows its Fabric into a spawned process, but stays out of a saved model."""
+        """Pickle the hook for a spawned process, and otherwise only the stock method, so no saved model has a guard."""
         if get_spawning_popen():
             return Hook, (self.listener, self.name, self.stock)
         return self.stock.__reduce__()  # type: ignore[return-value]
@@ -53,15 +62,18 @@ def install(strategy: Any, listener: object, undo: ExitStack) -> None:
 
 
 def listener_of(precision: Any) -> Any:
+    """Return the run whose hooks are installed on a precision plugin, or None."""
     hook = vars(precision).get("convert_input")
     return hook.listener if isinstance(hook, Hook) else None
 
 
 def context_for(stock: Callable[[], Any], mixed: bool, strict: bool) -> AbstractContextManager[Any]:
+    """Return the stock plugin's forward context, or an empty one where its casts are skipped."""
     return nullcontext() if _skips_casts(mixed, strict) else stock()
 
 
 def inputs_for(stock: Callable[[Any], Any], data: Any, mixed: bool, strict: bool) -> Any:
+    """Convert a call's inputs with the stock plugin, unless its casts are skipped."""
     if _skips_casts(mixed, strict):
         return data
     converted = stock(data)
@@ -76,14 +88,18 @@ def inputs_for(stock: Callable[[Any], Any], data: Any, mixed: bool, strict: bool
 
 
 def _skips_casts(mixed: bool, strict: bool) -> bool:
-    """Weights of 16 bits need inputs of 16 bits, except in the reference replay, which widens them."""
+    """Return whether to leave out Fabric's casts for this call.
+
+    Mixed precision skips them in strict code. Weights of 16 bits need inputs of 16 bits, except in the reference
+    replay, which widens them.
+    """
     if mixed:
         return strict or strict_state.strict_now()
     return not torch.compiler.is_compiling() and strict_state.thread.is_reference
 
 
 def _tensors(data: Any) -> list[Tensor]:
-    """In the order in which Fabric visits them."""
+    """Return the tensors in ``data``, in the order in which Fabric visits them."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

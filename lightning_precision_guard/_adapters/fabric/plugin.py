@@ -40,13 +40,18 @@ _guards: "WeakValueDictionary[int, PrecisionGuardPlugin]" = WeakValueDictionary(
 
 
 def _revive(cls: type["PrecisionGuardPlugin"], origin: tuple[int, str, Options] | None) -> "PrecisionGuardPlugin":
-    """A spawned process imports the script again. A guard at its top level has to be the one that Fabric brings."""
+    """Return the object to unpickle a plugin into: the matching guard of this process, or else a new one.
+
+    A spawned process imports the script again. A guard at its top level has to be the one that Fabric brings.
+    """
     if origin and (again := _guards.get(origin[0])) and (again._asked, again._run.monitor.options) == origin[1:]:
         return again
     return cls.__new__(cls)
 
 
 def _handed_over(name: str) -> Callable[..., Any]:
+    """Return a method that forwards to the stock precision plugin's method of that name."""
+
     def method(self: "PrecisionGuardPlugin", *args: Any, **kwargs: Any) -> Any:
         return getattr(self._stock_plugin(), name)(*args, **kwargs)
 
@@ -59,10 +64,26 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
     At its first use, such as ``fabric.setup``, it sets the policy and hands its place to the plugin that Fabric would
     have chosen for ``precision``, which it then watches. :meth:`restore` or a ``with`` block gives the flags back.
 
+    :class:`PrecisionGuard` describes the options that the two share in more detail.
+
     Args:
-        policy: As for :class:`PrecisionGuard`, as are all the keyword options.
+        policy: Where TF32 is allowed: "auto", "tf32-train", "tf32", "fp32", "medium", "inherit" or a Policy.
         precision: Any value of Fabric's ``precision`` argument.
-        strict_stages: "train" means calls with gradients, and "validate", "test" or "predict" those without.
+        strict_stages: Stages to run in strict FP32. "train" means calls with gradients, and "validate", "test" or
+            "predict" those without.
+        strict_modules: Names or globs of submodules to run in strict FP32.
+        strict_functions: Dotted paths of functions and methods to run in strict FP32.
+        schedule: The policy from a given epoch on. It needs calls of :meth:`set_epoch`.
+        shadow: Whether to replay calls in strict FP32 and compare them.
+        check_every_n_steps: The interval between checks, or "auto", which starts dense and thins out.
+        loss_tolerance: The relative loss error over which a check is suspicious.
+        grad_tolerance: The same for the gradient.
+        metric_tolerance: The same for results other than the loss. It also takes "off", or a mapping by name.
+        on_divergence: The reaction to a divergence: "auto", "warn", "raise", "fallback" or "pin".
+        emulate: Whether to make this device behave like a GPU that has TF32.
+        enabled: With False the guard does nothing, and only ``precision`` applies.
+        save_failure: Whether to save the batch, weights and random state of a step that diverges.
+        pins: A report, a report file or a checkpoint, whose pins are in force from the start.
     """
 
     __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
@@ -96,7 +117,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         _guards[self._serial] = self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if get_spawning_popen():  # It follows its Fabric into the new process.
+        if get_spawning_popen():  # The guard follows its Fabric into a spawned process.
             return _revive, (type(self), (self._serial, self._asked, self._run.monitor.options)), vars(self)
         plain = {"_run": self._run.to_plain(), "_precision_state": self.state_dict()["precision"]}
         return copyreg.__newobj__, (type(self),), vars(self) | plain  # type: ignore[attr-defined]
@@ -120,6 +141,12 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
 
         Calls go through unchanged, and when a check is due the call is replayed first. Without gradients, all that
         the function returns is compared.
+
+        Args:
+            function: The function that computes the loss.
+
+        Returns:
+            A wrapper to call in place of ``function``.
         """
         if not callable(function):
             raise TypeError(f"watch takes a function that returns the loss, not {function!r}.")
@@ -132,7 +159,17 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         return cast(_F, watched)
 
     def attach(self, fabric: Fabric) -> "PrecisionGuardPlugin":
-        """Guard a Fabric that keeps its own precision plugin, as FSDP demands. The policy applies at once."""
+        """Guard a Fabric that keeps its own precision plugin, as FSDP demands. The policy applies at once.
+
+        Args:
+            fabric: The Fabric to guard.
+
+        Returns:
+            This guard.
+
+        Raises:
+            ValueError: If the Fabric already has another guard, or this guard was given a different ``precision``.
+        """
         if not lightning_private.is_fabric(fabric):
             raise TypeError(f"attach takes a Fabric, not {fabric!r}.")
         own = fabric.strategy.precision
@@ -148,7 +185,11 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Apply the ``schedule``'s policy for this epoch. Call it on every rank."""
+        """Apply the ``schedule``'s policy for an epoch. Call it on every rank.
+
+        Args:
+            epoch: The epoch that is about to start, counted from 0.
+        """
         if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
             raise ValueError(f"epoch={epoch!r} is not valid. Pass an integer, counted from 0.")
         self._run.set_epoch(operator.index(epoch))
@@ -168,11 +209,20 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         self.restore()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the report, the pins and the scaler's state, for ``fabric.save(path, {"guard": guard, ...})``."""
+        """Return the guard's state, for ``fabric.save(path, {"guard": guard, ...})``.
+
+        Returns:
+            The report, the pins and the scaler's state.
+        """
         stock = self._run.precision
         return {**self._run.state_dict(), "precision": stock.state_dict() if stock else self._precision_state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the report, the pins and the scaler's state.
+
+        Args:
+            state_dict: What :meth:`state_dict` returned.
+        """
         self._run.load_state_dict(state_dict)
         self._precision_state = state_dict.get("precision", {})
         self._load_precision_state()
@@ -196,6 +246,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         self._load_precision_state()
 
     def _stock_plugin(self) -> Any:
+        """Return the precision plugin that does the real work, after binding to the Fabric that is calling."""
         if fabric := lightning_private.fabric_calling(self):
             self._bind(fabric)
         if self._run.precision is None:

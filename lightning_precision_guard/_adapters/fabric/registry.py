@@ -27,11 +27,11 @@ class SetupRegistry:
         self._added = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned process sets up its own."""
+        """Pickle as an empty registry, since a spawned process sets up its own modules."""
         return SetupRegistry, ()
 
     def add_module(self, module: nn.Module) -> bool:
-        """Whether it is new."""
+        """Register a module, and return whether it is new."""
         if is_new := module not in self.modules:
             self.modules.append(module)
             self._numbers[module] = self._added
@@ -39,7 +39,7 @@ class SetupRegistry:
         return is_new
 
     def add_wrapper(self, wrapper: nn.Module) -> bool:
-        """Whether its module is new."""
+        """Register Fabric's wrapper of a module, and return whether the module is new."""
         self._wrappers[module := lightning_private.original_of(wrapper)] = ref(wrapper)
         return self.add_module(module)
 
@@ -47,21 +47,26 @@ class SetupRegistry:
         return f"module {self._numbers[lightning_private.original_of(wrapper)]}"
 
     def find_earlier(self, set_ups: int, is_ours: Callable[[nn.Module], bool]) -> None:
-        """Find what was set up before the guard came, as with a late ``attach``. Only the heap has a list of it."""
+        """Register the modules that were set up before the guard came, as with a late ``attach``.
+
+        Nothing lists them, so the heap is searched.
+        """
         if set_ups > self.set_ups_seen:
             self.set_ups_seen = set_ups
             found = list(filter(is_ours, _wrappers_among(gc.get_objects())))
             if len(found) < set_ups and gc.get_freeze_count():
                 found = list(islice(filter(is_ours, _wrappers_among(_reachable_objects())), set_ups))
-            for wrapper in sorted(found, key=lambda item: list(dict(item.named_parameters()))):  # As on all ranks.
+            # Sorting gives the same order on all ranks.
+            for wrapper in sorted(found, key=lambda item: list(dict(item.named_parameters()))):
                 self.add_wrapper(wrapper)
 
     def is_in_use(self) -> bool:
+        """Drop the unused modules, and return whether any remain."""
         self.drop_unused()
         return bool(self.modules)
 
     def drop_unused(self) -> None:
-        """Let go of the models that the loop has let go of, as from one fold to the next."""
+        """Drop the modules that the loop no longer refers to, as from one fold to the next."""
         in_use = [ref(module) for module in self.modules if self._wrappers.get(module, ref(module))() is not None]
         self.modules.clear()
         self.modules += [module for reference in in_use if (module := reference()) is not None]

@@ -39,7 +39,10 @@ _NO_EPOCH = "the schedule is not followed, as Fabric has no epochs. Call guard.s
 
 
 class FabricRun:
-    """The listener of the stock plugin's hooks. Compiled code may call them, so their work is kept from dynamo."""
+    """The object that the hooks on Fabric's precision plugin call.
+
+    Compiled code may call those hooks, so their work is kept from dynamo.
+    """
 
     def __init__(self, monitor: Monitor) -> None:
         self.monitor = monitor
@@ -60,7 +63,7 @@ class FabricRun:
         return self._calls.fabric
 
     def to_plain(self) -> dict[str, Any]:
-        """All that outlasts its Fabric, in built-in types."""
+        """Return everything that outlasts the Fabric, in built-in types."""
         return {"monitor": self.monitor.to_plain(), "step": self._calls.counter.step, "epoch": self._epoch}
 
     @staticmethod
@@ -71,11 +74,14 @@ class FabricRun:
         return run
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a spawned process, which opens the run anew at its first use."""
+        """Return the state for a spawned process, which opens the run anew at its first use."""
         return {**vars(self), "watched": [], "_hooks": ExitStack()}
 
     def bind(self, fabric: Any, for_good: bool) -> None:
-        """With ``for_good``, the hooks outlast :meth:`close`, as a plugin that was given to Fabric should."""
+        """Start guarding a Fabric, and leave any earlier one.
+
+        With ``for_good``, the hooks outlast :meth:`close`, as those of a plugin that was given to Fabric should.
+        """
         if (other := hooks.listener_of(fabric.strategy.precision)) not in (None, self):
             if not other.monitor.is_added:
                 raise ValueError(TWO_GUARDS)
@@ -103,6 +109,10 @@ class FabricRun:
         self._hooks.close()
 
     def open(self, begin: bool, all_ranks_come: bool = True) -> None:
+        """Install the hooks and set the policy. With ``begin``, also start a run unless one is going on.
+
+        Unless ``all_ranks_come``, the run is this rank's alone if the others do not arrive soon.
+        """
         if not self.monitor.options.enabled:
             return
         self._is_closed = False
@@ -119,7 +129,7 @@ class FabricRun:
             )
         else:
             context = common.context_for_owner(self.fabric, self.precision, self._calls.registry.modules)
-        if context.ranks.world_size > 1 and not context.ranks.in_process_group:  # It has yet to be launched.
+        if context.ranks.world_size > 1 and not context.ranks.in_process_group:  # Fabric is not launched yet.
             return
         if not (all_ranks_come or context.ranks.try_barrier("start", patient=True)):
             context.ranks = context.ranks.local()
@@ -136,13 +146,17 @@ class FabricRun:
                 lightning_private.around_module_calls(self.fabric, self.monitor.open(), self._call_module)
 
     def _call_module(self, forward: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """No method of the precision plugin spans the call, as one must that is to make it again."""
+        """Wrap a set-up module's forward, so that the call can be retried.
+
+        No method of the precision plugin spans the whole call.
+        """
         if torch.compiler.is_compiling() or in_shadow() or self._calls.in_watched_call or not self._owns(wrapper):
             return forward(wrapper, *args, **kwargs)
         real_step = self._before_module_call(wrapper, args, kwargs)
         return self._calls.call_module(wrapper, partial(forward, wrapper, *args, **kwargs), (args, kwargs), real_step)
 
     def _watch_method(self, wrapper: Any, name: str) -> None:
+        """Watch a method that was marked as a forward method, if Fabric calls it directly."""
         if self.monitor.run and self._owns(wrapper) and lightning_private.calls_directly(wrapper):
             self._calls.registry.add_wrapper(wrapper)
             wrap(self.monitor.open(), wrapper, name, self._call_method)
@@ -166,11 +180,11 @@ class FabricRun:
             self._unmatched = None
             self.monitor.close(completed)
         for logger in run.context.loggers() if run and run.context.ranks.rank == 0 else ():
-            with suppress(Exception):  # Fabric never flushes them. A logger that fails has been reported.
+            with suppress(Exception):  # Fabric never flushes its loggers. One that fails has been reported.
                 logger.save()
 
     def note_watched(self, function: Callable[..., Any]) -> None:
-        """One of each name is kept, as a loop may watch a new closure at every step."""
+        """Remember a watched function. Only one of each name is kept, as a loop may watch a new closure each step."""
         self.watched[:] = [*(other for other in self.watched if name_of(other) != name_of(function)), function]
 
     def set_epoch(self, epoch: int) -> None:
@@ -220,13 +234,19 @@ class FabricRun:
         return stock(loss, module)
 
     def _flags_for(self, stage: str) -> AbstractContextManager[None]:
-        """Compiled code cannot switch the flags, and a replay has its own."""
+        """Return a context that holds the flags of a stage.
+
+        It does nothing in compiled code, which cannot switch the flags, or in a replay, which has its own.
+        """
         if not self._switches_flags or torch.compiler.is_compiling() or in_shadow() or self.monitor.run is None:
             return nullcontext()
         return self.monitor.run.flags_for(stage)
 
     def _flags_for_call(self) -> AbstractContextManager[None]:
-        """A call inside a strict region or another call keeps the flags that it finds."""
+        """Return a context that holds the flags for a module's call.
+
+        A call inside a strict region or a watched function keeps the flags that it finds.
+        """
         if not self._switches_flags or torch.compiler.is_compiling() or strict_state.strict_now():
             return nullcontext()
         return nullcontext() if self._calls.in_watched_call else self._flags_for(stage_of_call())
@@ -276,12 +296,15 @@ class FabricRun:
         return _both(context, self._flags_for_call()) if self._switches_flags else context
 
     def convert_input(self, stock: Callable[[Any], Any], data: Any) -> Any:
-        """The first thing that a set-up module calls, with its arguments still uncast."""
+        """Check a set-up module's call if that is due, and then convert its inputs.
+
+        This is the first hook that such a call reaches, and its arguments are still uncast.
+        """
         self._has_seen_a_call = True
         if torch.compiler.is_compiling():
             self._missed_a_call = True
         elif not (self._is_closed or in_shadow()):
-            # No hook is shown the wrapper, and one on the module would come after the cast and inside autocast.
+            # Fabric passes the wrapper to no hook. A hook on the module would run after the cast, inside autocast.
             wrapper = sys._getframe(2).f_locals.get("self")
             if lightning_private.is_fabric_module(type(wrapper)) and not self._calls.is_calling(wrapper):
                 self._before_module_call(wrapper, *data)
@@ -320,7 +343,11 @@ class FabricRun:
 
     @torch.compiler.disable
     def _discover_modules(self) -> None:
-        """Only at the first training call is it certain that the modules are all there."""
+        """Find the set-up modules, start the run if need be, and apply the marks.
+
+        A name that matches nothing raises only at a training call, since only then is it certain that all modules are
+        there.
+        """
         if self.monitor.run and self._knows_modules and not (self._unmatched and torch.is_grad_enabled()):
             return
         if self.fabric is not None:

@@ -9,7 +9,10 @@ from ..._monitor.schedule import is_scheduled
 
 @dataclass
 class StepCounter:
-    """A step is one of the busiest optimizer. Where Fabric set up none, each repeated training call is a step."""
+    """Counts the steps of the optimizer that steps most often.
+
+    Where Fabric has set up no optimizer, each repeated training call starts a step.
+    """
 
     step: int = 0
     follows_optimizer: bool = False
@@ -28,7 +31,7 @@ class StepCounter:
             self._followers.add(id(optimizer))
 
     def note_training_call(self, stream: str) -> bool:
-        """Whether it is the stream's first call in this step."""
+        """Note a call with gradients, and return whether it is the stream's first in this step."""
         if self._last_call.get(stream) == self.step:
             if self.follows_optimizer:
                 return False
@@ -37,9 +40,9 @@ class StepCounter:
         return True
 
     def is_evaluation_due(self, stream: str, every: int | str, is_validation_due: Callable[[str, int], bool]) -> bool:
-        """Whether a call without gradients opens a validation that is checked.
+        """Note a call without gradients, and return whether it opens a validation that is checked.
 
-        One that comes in every step, as a teacher's does, follows the training schedule instead.
+        A call that comes in every step, as a teacher's does, follows the training schedule instead.
         """
         last = self._last_call.get(stream)
         self._last_call[stream] = self.step
@@ -49,5 +52,5 @@ class StepCounter:
         return self.step > last and is_scheduled(self.step, every)
 
     def name_of_call(self, stream: str) -> str:
-        """The same on all ranks that make the same call."""
+        """Return a name for the stream's latest call, which is the same on all ranks that make that call."""
         return f"{stream}/{self.step}/{self._calls_in_step[stream]}"

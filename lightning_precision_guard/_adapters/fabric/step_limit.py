@@ -1,4 +1,4 @@
-"""``precision-guard run --max-steps`` for a loop that is the user's own, which only the program's end can stop."""
+"""Applies ``precision-guard run --max-steps`` to a Fabric loop, which can only be stopped by ending the program."""
 
 import math
 import multiprocessing
@@ -9,7 +9,7 @@ from ..._monitor.launch import Launch
 
 
 class StepLimit:
-    """Counts from the step at which a run starts."""
+    """The step at which to end the program, counted from the step at which a run starts."""
 
     def __init__(self) -> None:
         self._launch: Launch | None = None
@@ -22,6 +22,6 @@ class StepLimit:
     def end_program(self) -> None:
         assert self._launch is not None
         self._launch.stop_file.touch()
-        if (parent := multiprocessing.parent_process()) and parent.pid:  # It would wait for a result for ever.
+        if (parent := multiprocessing.parent_process()) and parent.pid:  # It would wait for this child for ever.
             os.kill(parent.pid, signal.SIGTERM)
         raise SystemExit(0)

@@ -16,7 +16,7 @@ from .callback import AnyCallback, PrecisionGuard
 
 
 def callbacks_to_add(options: Options) -> list[Any]:
-    """For the Trainer that is being built."""
+    """Return the guard and the step limit that the Trainer being built still lacks."""
     if in_shadow():
         return []
     trainer = lightning_private.trainer_being_built()
@@ -35,7 +35,10 @@ def callbacks_to_add(options: Options) -> list[Any]:
 
 
 class _Added(AnyCallback):
-    """A callback that the program knows nothing of. Where a library saves its Trainer, an idle one takes its place."""
+    """A callback that the program knows nothing of.
+
+    If a library saves its Trainer, the callback is pickled as a plain ``Callback``, which does nothing.
+    """
 
     stock: type = Callback
 
@@ -44,7 +47,7 @@ class _Added(AnyCallback):
 
 
 class AddedGuard(_Added, PrecisionGuard):
-    """Steps aside for a guard of the program's own, and leaves only a cure in checkpoints."""
+    """A guard that yields to one of the program's own, and writes to checkpoints only once it has a cure."""
 
     def __init__(self, options: Options) -> None:
         self._monitor = Monitor(options, is_added=True)
@@ -56,7 +59,10 @@ class AddedGuard(_Added, PrecisionGuard):
         return copy
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """The program's own may have come since the Trainer was built, as from ``configure_callbacks``."""
+        """Set the guard up, or remove it from the Trainer if that has another.
+
+        The program's own guard may have come since the Trainer was built, as from ``configure_callbacks``.
+        """
         if any(isinstance(other, PrecisionGuard) and other is not self for other in trainer.callbacks):
             trainer.callbacks = [other for other in trainer.callbacks if other is not self]
         else:
@@ -97,5 +103,8 @@ class StepLimit(_Added):
 
 
 def _progress(trainer: Any) -> tuple[int, int]:
-    """A module that steps no optimizer of Lightning's leaves ``global_step`` at 0."""
+    """Return ``global_step`` and the logging step.
+
+    Both are needed, as a module that steps no optimizer of Lightning's leaves ``global_step`` at 0.
+    """
     return trainer.global_step, lightning_private.logging_step(trainer)

@@ -1,4 +1,4 @@
-"""Keeps a batch as it was before the transfer hooks, so that a check can take them for a part of the step."""
+"""Keeps a batch as it was before the transfer hooks, so that a check can replay the hooks as a part of the step."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +14,7 @@ from .unchecked import has_own
 
 
 class RawBatches:
-    """Stands between the Trainer's loops and its ``convert_input`` and ``batch_to_device``."""
+    """Wraps the Trainer's ``convert_input`` and ``batch_to_device``, and copies the batches that will be checked."""
 
     def __init__(self, module: Any, datamodule: Any, is_wanted: Callable[[int | None], bool]) -> None:
         self._is_wanted = is_wanted
@@ -29,7 +29,10 @@ class RawBatches:
         self._kept: tuple[Any, Uncast] | None = None
 
     def convert_input(self, stock: Callable[[Any], Any], batch: Any) -> Any:
-        """The cast comes first of all, so here the copy has to be made before the loader is known."""
+        """Cast a batch, and keep a copy if one is wanted.
+
+        The cast comes before all hooks, so the copy has to be made before the loader is known.
+        """
         converted = stock(batch)
         self._is_cast = True
         self._keep(None, converted, batch)
@@ -51,7 +54,7 @@ class RawBatches:
             log.debug("A batch could not be copied.", exc_info=error)
 
     def with_hooks(self, step: Step) -> tuple[Step, Uncast]:
-        """The step from its raw batch on, if that was kept, and the entries that Lightning has cast."""
+        """Return the step extended back to its raw batch, if that was kept, and the entries that Lightning has cast."""
         kept = self._kept
         self._kept = None
         if kept is None or not step.args or not (self.has_hook or kept[1]):

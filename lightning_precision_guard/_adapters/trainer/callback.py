@@ -122,7 +122,10 @@ class PrecisionGuard(AnyCallback):
             self._run = TrainerRun(self._monitor, trainer, pl_module, "train" if stage == "fit" else str(stage.lower()))
 
     def on_after_setup(self, **kwargs: Any) -> None:
-        """Only Fabric calls this, and it calls none of the hooks that the guard needs."""
+        """Warn that the guard does nothing among Fabric's callbacks.
+
+        Only Fabric calls this hook, and it calls none of those that the guard needs.
+        """
         if self._monitor.options.enabled:
             advice = (
                 "PrecisionGuard does nothing among Fabric's callbacks. Use Fabric(plugins=[PrecisionGuardPlugin()])."
@@ -152,7 +155,7 @@ class PrecisionGuard(AnyCallback):
             self._run.expect(batch_idx)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._run and self._run.is_manual:  # Such a step returns only after its weights changed.
+        if self._run and self._run.is_manual:  # A manual step returns only after it has changed the weights.
             self._run.before_manual_backward(loss)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:

@@ -57,7 +57,7 @@ class TrainerRun:
         self._undo = monitor.open()
         lightning_private.on_any_exception(trainer, self._undo, self._abort)
         self._early_marks = self._undo.enter_context(ExitStack())
-        monitor.mark_early(module, self._early_marks)  # For the first hooks and the Tuner, which have the policy too.
+        monitor.mark_early(module, self._early_marks)  # The first hooks and the Tuner run under the policy too.
         if monitor.options.shadow and str(trainer.precision).endswith("16-true"):
             wrap(self._undo, trainer.precision_plugin, "convert_module", monitor.casts.convert)
         if main_stage != "train":
@@ -65,6 +65,7 @@ class TrainerRun:
             lightning_private.on_saved_state(trainer, self._undo, STATE_KEY, load)
 
     def enter(self, stage: str) -> None:
+        """Switch to a stage whose loop starts or resumes, and begin the run if this is the first."""
         if self._monitor.run is None:
             self._begin()
         self._monitor.settle()
@@ -81,7 +82,10 @@ class TrainerRun:
             run.context.mirror(run.context.latest)
 
     def _begin(self) -> None:
-        """Runs when the first loop starts. By then the model is configured and the checkpoint is loaded."""
+        """Begin the monitor's run, and wrap the strategy's steps.
+
+        This waits for the first loop, since by then the model is configured and the checkpoint is loaded.
+        """
         trainer = self._trainer
         monitor = self._monitor
         plugin = self._trainer.precision_plugin
@@ -120,6 +124,7 @@ class TrainerRun:
             wrap(self._undo, trainer.precision_plugin, "convert_input", batches.convert_input)
 
     def _wants_raw_batch(self, loader_index: int | None) -> bool:
+        """Return whether to copy the coming batch, so that its check can include the batch hooks and casts."""
         run = self._monitor.run
         stream = f"{self._stage} {loader_index}"
         if not (run and self._monitor.watches(self._stage)) or self._trainer.sanity_checking or in_shadow():
@@ -164,6 +169,7 @@ class TrainerRun:
             beside.before_epoch_end(self._stage, self._step_number, was_checked, self._describe_work)
 
     def _describe_work(self, stage: str, **fields: Any) -> Step:
+        """Build a step for work beside the module's steps: an optimizer's update, or an epoch's metrics."""
         trainer = self._trainer
         number = self._step_number
         return common.describe_step(
@@ -175,7 +181,7 @@ class TrainerRun:
         return common.with_uncast(step, self._monitor.casts, uncast) if self._monitor.takes_whole_steps else step
 
     def _switch_flags(self, run: PrecisionRun) -> None:
-        """Give the parts of a batch beside the step their own flags, where the flags around them would be wrong.
+        """Give backward, the optimizer and the batch transfer their own flags, where those around them are wrong.
 
         The optimizer calls the step through its closure, and a manual step calls the optimizer. So these nest.
         """
@@ -193,7 +199,8 @@ class TrainerRun:
         return lightning_private.logging_step(self._trainer)
 
     def _mirror(self, values: dict[str, float]) -> None:
-        # Not `self.log`, which would write each value again at every logging step until the next check.
+        """Copy the guard's logged values into ``trainer.callback_metrics``."""
+        # `self.log` would write each value again at every logging step until the next check.
         with torch.inference_mode(False):
             tensors = torch.tensor(list(values.values()), dtype=torch.float32, device="cpu")
             lightning_private.callback_metrics(self._trainer).update(zip(values, tensors.unbind(), strict=True))
@@ -204,13 +211,19 @@ class TrainerRun:
             self._knows_epoch = True
 
     def expect(self, batch_index: int, loader_index: int = 0) -> None:
-        """The Tuner calls no batch hook, so its steps pass unwatched, as do L-BFGS's further calls."""
+        """Mark the next step call as a real batch.
+
+        The Tuner calls no batch hook, so its steps are not watched. Nor are the repeated closure calls of L-BFGS.
+        """
         self._batch_index = batch_index
         self._loader_index = loader_index
         self._expected = True
 
     def _step(self, stage: str, real_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Stands for the strategy's step: after all batch hooks, and outside Lightning's autocast."""
+        """Run the strategy's step, check it first if that is due, and watch its loss.
+
+        This runs after all batch hooks, and outside Lightning's autocast.
+        """
         if is_dynamo_compiling():  # A compiled optimizer calls the step through its closure.
             return outside_dynamo(self._step, stage, real_step, *args, **kwargs)
         monitor = self._monitor
@@ -247,7 +260,7 @@ class TrainerRun:
         return result
 
     def _is_ending(self) -> bool:
-        """Whether the fit is known to take no further step."""
+        """Return whether the fit is known to take no further step."""
         trainer = self._trainer
         is_last_epoch = 0 <= (trainer.max_epochs or -1) <= trainer.current_epoch + 1
         return 0 <= trainer.max_steps <= trainer.global_step or (is_last_epoch and trainer.is_last_batch)
@@ -259,6 +272,7 @@ class TrainerRun:
             self._monitor.watch_loss(loss, self.in_flight, self._number)
 
     def _abort(self, failure: BaseException | None) -> None:
+        """Diagnose the exception that ends the run, if it came during a real step, and undo everything."""
         try:
             if failure is not None and self.in_flight and self._monitor.run:
                 self._monitor.on_error(failure, self.in_flight.describe())
@@ -283,14 +297,14 @@ class TrainerRun:
             context=getattr(plugin, f"{_PREFIXES[stage]}_step_context"),
             has_next=trains or self._has_next_batch(stage),
             is_final=self.main_stage != "train",
-            barrier=None if trains else f"{stream}/{self._step_number}/{self._batch_index}",  # A rank may have none.
+            barrier=None if trains else f"{stream}/{self._step_number}/{self._batch_index}",  # A rank may lack batches.
             cannot_replay=f"{_METHODS[stage]} {_READS_ITERATOR}" if reads_iterator else None,
         )
 
     def _has_next_batch(self, stage: str) -> bool:
         counts = getattr(self._trainer, f"num_{_PREFIXES[stage]}_batches")
         count = counts[self._loader_index] if isinstance(counts, list) else counts
-        # Of unknown length, it may end on one rank first, which would leave the others waiting in a check.
+        # A loader of unknown length may end on one rank first, which would leave the others waiting in a check.
         return self._trainer.world_size == 1 if math.isinf(count) else self._batch_index + 1 < count
 
 

@@ -15,7 +15,10 @@ _EPOCH_ENDS = {
 
 
 def unchecked_hooks(module: Any, run: PrecisionRun) -> Iterator[str]:
-    """An epoch's end may also compute on the 16-bit results that the steps have collected."""
+    """Yield the names of the module's own epoch-end hooks that run in reduced precision.
+
+    Under 16 bits they all count, as such a hook may compute on the 16-bit results that the steps have collected.
+    """
     for hook, stage in _EPOCH_ENDS[run.main_stage].items():
         rounds = run.half or (run.any_tf32 and run.is_fast("epoch_end"))
         if rounds and has_own(module, hook) and not run.is_strict(stage):
@@ -23,6 +26,6 @@ def unchecked_hooks(module: Any, run: PrecisionRun) -> Iterator[str]:
 
 
 def has_own(owner: object, hook: str) -> bool:
-    """Whether a hook is not Lightning's default."""
+    """Return whether ``owner`` defines a hook itself, in place of Lightning's default."""
     code = getattr(getattr(owner, hook, None), "__code__", None)
     return code is not None and not is_plumbing(code.co_filename)
