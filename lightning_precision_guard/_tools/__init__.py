@@ -1,1 +1,1 @@
-"""Tools that need no guard in a Trainer: doctor, audit, compare, selftest and the demo."""
+"""The command and its tools, the entry points, and the functions that need no guard in a Trainer."""

@@ -46,6 +46,9 @@ def apply_pins(
         source: A :class:`Report`, the path of a report file or a checkpoint, or some of ``report.pins``. Reading a
             file runs no code from it.
 
+    Returns:
+        A handle whose ``remove()`` takes the pins out. It is also a context manager.
+
     Raises:
         ValueError: If a pin matches nothing, in which case none is applied.
     """
@@ -65,7 +68,7 @@ def apply_pins(
 
 
 def _unwrapped(model: Any) -> nn.Module:
-    """A pin names a submodule as the user's own model does."""
+    """Strip the wrappers of Fabric, DDP and ``torch.compile``, since a pin names submodules as the bare model does."""
     if is_fabric_module(type(model)):
         return _unwrapped(original_of(model))
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):

@@ -61,12 +61,18 @@ def audit(
 
     Args:
         fn: Any callable or module.
+        *args: The positional arguments of ``fn``.
         autocast: ``torch.bfloat16`` or ``torch.float16`` tests autocast instead of TF32, as does a call from inside
             ``torch.autocast``.
-        loss_tolerance: For a result that is one number. The default is 0.1.
-        grad_tolerance: The default is 0.1 for TF32 and 0.3 for autocast.
-        metric_tolerance: For any other result. The default is 0.05. It also takes "off", or a mapping from names or
-            globs, such as {"output.logits": 0.02, "output.ids": "off"}.
+        loss_tolerance: The relative error allowed in a result that is one number. The default is 0.1.
+        grad_tolerance: The same for the gradient. The default is 0.1 for TF32 and 0.3 for autocast.
+        metric_tolerance: The same for any other result. The default is 0.05. It also takes "off", or a mapping from
+            names or globs, such as {"output.logits": 0.02, "output.ids": "off"}.
+        **kwargs: The keyword arguments of ``fn``.
+
+    Returns:
+        A report with one check, and the culprits if the call diverges. If no check could be made, its ``skipped``
+        says why.
     """
     if not callable(fn):
         raise TypeError(f"audit takes a function or a module, not {fn!r}.")
@@ -79,7 +85,16 @@ def audit(
 
 
 def assert_precision_safe(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Raise :class:`AssertionError` unless :func:`audit`, given the same arguments, finds the call safe."""
+    """Assert that :func:`audit`, given the same arguments, finds the call safe.
+
+    Args:
+        fn: Any callable or module.
+        *args: The positional arguments of ``fn``.
+        **kwargs: The options of :func:`audit`, and the keyword arguments of ``fn``.
+
+    Raises:
+        AssertionError: If the call diverges, or could not be checked.
+    """
     __tracebackhide__ = True
     report = audit(fn, *args, **kwargs)
     if report.diverged or not report.checks:
@@ -97,6 +112,9 @@ def replay_failure(
             weights and keep them, so that you can go on debugging.
         fn: The watched function, for Fabric. The default is the first module's step, or else its ``forward``.
         weights_only: Pass False only for a file that you trust, whose batch holds your own classes.
+
+    Returns:
+        The report of the audit.
     """
     saved = load_failure(path, weights_only)
     if len(modules) != len(saved["weights"]):
@@ -128,6 +146,7 @@ def replay_failure(
 
 
 def _describe(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Step:
+    """Build a step for the call, with the modules found in the function, its arguments and the names that it uses."""
     inner = fn.func if isinstance(fn, partial) else fn
     nearby = [inner, getattr(inner, "__self__", None), *(leaf for _, leaf in leaves((args, kwargs)))]
     with suppress(TypeError, ValueError):
@@ -171,7 +190,7 @@ def _audit(step: Step, policy: Policy, options: Options) -> Report:
                 raise (aborted.__cause__ or aborted) from None
             if aborted.out_of_memory or not aborted.is_from_user_code:
                 return replace(report, skipped=[aborted.reason])
-            try:  # A call that raises only in reduced precision diverges. One that raises in FP32 too is the caller's.
+            try:  # A call that raises only in reduced precision diverges. If FP32 raises too, the error propagates.
                 result = check(failure=aborted.__cause__)
             except Aborted as again:
                 raise (again.__cause__ or again) from None

@@ -1,4 +1,7 @@
-"""What Lightning calls for each Trainer and Fabric that is built. Without the variable it imports nothing."""
+"""The entry points that Lightning calls for each new Trainer and Fabric.
+
+Unless ``PRECISION_GUARD`` is set, they import nothing.
+"""
 
 import os
 from typing import Any
@@ -15,7 +18,10 @@ def for_trainer() -> list[Any]:
 
 
 def for_fabric() -> list[Any]:
-    """Fabric calls no hook of a callback that the guard could use, so the guard joins its precision plugin."""
+    """Hook a guard into the new Fabric's precision plugin, if the variable asks for one, and return no callbacks.
+
+    Fabric calls no hook of a callback that the guard could use.
+    """
     if options := _options():
         from .._adapters.fabric.added import add_guard
 

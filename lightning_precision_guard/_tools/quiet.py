@@ -1,4 +1,4 @@
-"""Lets a tool run and time many Trainers without their chatter, and without a trace in the process."""
+"""Lets a tool run and time many Trainers without their notices, and without lasting changes to the process."""
 
 import logging
 import os
@@ -40,7 +40,7 @@ def bare_trainer(device: torch.device, steps: int, *callbacks: Callback, **optio
 
 
 def clock(device: torch.device) -> float:
-    """The time, once the device has finished its work."""
+    """Wait for the device to finish its work, and return the time."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
@@ -61,7 +61,7 @@ def quietly(*more_loggers: str) -> Iterator[None]:
 
 @contextmanager
 def without_trace() -> Iterator[None]:
-    """Give back what seeding, a Trainer's constructor and the user's script change for the whole process."""
+    """Restore, after the block, the process-wide state that seeding, a Trainer and the user's script change."""
     with ExitStack() as stack:
         stack.enter_context(precision_policy("inherit"))
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]

@@ -54,13 +54,13 @@ def compare_policies(
         emulate: Whether to emulate TF32. The default does so where the device has none, unless the others
             beside FP32 are all 16-bit.
         tolerance: The relative change in a metric that does not matter.
-        higher_is_better: By metric, where its name does not tell.
+        higher_is_better: For each metric whose name does not tell, whether a higher value is better.
         progress: Whether to show a progress bar on standard error.
         overrides: Command-line words, such as ``"--model.lr=0.01"``, for the config or for the factory's arguments.
         model_class: The LightningModule, where the config has no ``class_path`` for it.
-        data_class: Likewise the LightningDataModule.
+        data_class: The LightningDataModule, where the config has no ``class_path`` for it.
         cli_class: The LightningCLI subclass that the config was written for, if it adds or links arguments.
-        trainer_options: For the Trainer, such as ``max_steps`` (300 if nothing else ends the run). Of a
+        trainer_options: Arguments of the Trainer, such as ``max_steps`` (300 if nothing else ends the run). Of a
             :class:`PrecisionGuard` among the callbacks, the strict options and the pins are kept.
 
     Returns:
@@ -110,7 +110,7 @@ def _config_folder(source: object) -> list[Path]:
 
 
 def _builder(source: Any, overrides: Sequence[str], *classes: Any) -> tuple[Callable[[int], Job], dict[str, Any]]:
-    """What builds a job from a seed, and those Trainer options among the overrides that it does not apply itself."""
+    """Return a function that builds a job from a seed, and the Trainer overrides that it does not apply itself."""
     if _config_folder(source):
         loaded = (load(cls) if isinstance(cls, str) else cls for cls in classes)
         return from_config(Path(source), overrides, *loaded), {}

@@ -1,4 +1,4 @@
-"""From the runs to a summary of each policy and a recommendation."""
+"""Turns the runs into a summary of each policy and a recommendation."""
 
 import json
 import math
@@ -32,7 +32,7 @@ def conclude(
     baseline = finished[BASELINE]
     seeds_matter = len(baseline) < 2 or len({repr(run.metrics_fp32) for run in baseline.values()}) > 1
     names = list(dict.fromkeys(name for run in runs for name in run.metrics_fp32))
-    # One rate for the whole table, or a model that logs many metrics would always show harm in some.
+    # The rate holds for the whole table, or a model that logs many metrics would always show harm in some.
     alpha = _FALSE_ALARM_RATE / max(1, len(names) * (len(finished) - 1))
 
     def score(policy: str, name: str) -> Score:
@@ -69,7 +69,10 @@ def conclude(
 
 
 def _with_scoring(recipe: Recipe, summary: Summary) -> Recipe:
-    """The models were judged in FP32, so where that changes a score they have to be used in FP32."""
+    """Return the recipe with strict evaluation stages, if evaluating in FP32 changes a score.
+
+    The models were judged in FP32, so they then have to be used in FP32.
+    """
     if not any(score.scoring_differs for score in summary.scores.values()):
         return recipe
     stages = list(dict.fromkeys([*recipe.strict.get("strict_stages", ()), *EVALUATION]))

@@ -17,7 +17,7 @@ class Candidate:
 
     policy: Policy
     precision: str | None = None
-    """For the Trainer. None keeps the user's."""
+    """The Trainer's ``precision``. None keeps the user's."""
     pinned: bool = False
 
     @property
@@ -34,7 +34,7 @@ class Candidate:
 
 
 def read_candidates(names: str | Policy | Iterable[str | Policy]) -> list[Candidate]:
-    """The baseline, and then what ``names`` ask for, each once."""
+    """Return the FP32 baseline, and then the candidates that ``names`` ask for, each once."""
     found = [Candidate(FP32)]
     for name in [names] if isinstance(names, str | Policy) else names:
         if not isinstance(name, str):
@@ -52,6 +52,6 @@ def read_candidates(names: str | Policy | Iterable[str | Policy]) -> list[Candid
         if plain == found[0] and any(ways):
             raise ValueError(f"policy={name!r} is not valid. FP32 is the baseline, and takes no pins.")
         found += [replace(plain, pinned=pinned) for pinned in ways]
-    if any(candidate.is_mixed for candidate in found):  # Or the user's precision would hide in the baseline.
+    if any(candidate.is_mixed for candidate in found):  # The baseline must not keep the user's precision.
         found = [replace(candidate, precision=candidate.precision or _FLOAT32) for candidate in found]
     return list(dict.fromkeys(found))

@@ -15,14 +15,15 @@ from .sources import BadSource, Job, lightning_package
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 # Every run starts afresh from the comparison's own seed.
 _UNUSED_KEYS = (*_SUBCOMMANDS, "subcommand", "seed_everything", "ckpt_path", "weights_only", "verbose")
-# Dropped unread: building a logger may create folders or a remote run, and these may name what is not installed.
+# These are dropped unread. Building a logger may create folders or a remote run, and any of them may name a package
+# that is not installed.
 _UNUSED_TRAINER_KEYS = ("logger", "profiler", "strategy")
 
 
 def from_config(
     path: Path, overrides: Sequence[str], model_class: Any, data_class: Any, cli_class: Any
 ) -> Callable[[int], Job]:
-    """A function from a seed to a job. Mistakes in the config are raised here, before any training."""
+    """Return a function that builds a job from a seed. Mistakes in the config are raised here, before any training."""
     if find_spec("jsonargparse") is None:
         raise ModuleNotFoundError(
             'Reading a LightningCLI config needs jsonargparse. In a clone of the project: pip install ".[cli]"',
@@ -59,7 +60,7 @@ def from_config(
 
 
 def _read(path: Path) -> tuple[dict[str, Any], bool]:
-    """The config for a stock CLI, and whether it had a ``precision_guard:`` key."""
+    """Return the config in the form that a stock CLI takes, and whether it had a ``precision_guard:`` key."""
     config = _load(path)
     if isinstance(config.get("fit"), dict):
         config = config["fit"]
@@ -114,7 +115,7 @@ def _reader(path: Path, base: Any) -> Any:
         )
 
     class Reader(base):
-        """A CLI that stops short of the Trainer, and leaves its arguments in ``trainer``."""
+        """A CLI that builds no Trainer, and leaves the Trainer's arguments in ``trainer``."""
 
         def __init__(self, words: list[str], build: bool, **classes: Any) -> None:
             self.words = words

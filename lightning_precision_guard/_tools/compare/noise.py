@@ -60,7 +60,10 @@ def verdict(
 
 
 def scoring_differs(as_trained: Sequence[float], in_fp32: Sequence[float], tolerance: float) -> bool:
-    """Whether most models score differently under their policy and in FP32. The same weights add no seed noise."""
+    """Return whether most models score differently under their policy and in FP32.
+
+    Both scores come from the same weights, so the seeds add no noise.
+    """
     differing = sum(
         not math.isclose(own, strict, rel_tol=tolerance)
         for own, strict in zip(as_trained, in_fp32, strict=True)
@@ -70,7 +73,10 @@ def scoring_differs(as_trained: Sequence[float], in_fp32: Sequence[float], toler
 
 
 def _tail(distance: float, standard_error: float, freedom: int) -> float:
-    """Student's two-sided p-value. With t = sqrt(freedom) tan(a), the density of the angle a is a power of cos(a)."""
+    """Return Student's two-sided p-value.
+
+    It is integrated numerically. With t = sqrt(freedom) tan(a), the density of the angle a is a power of cos(a).
+    """
 
     def area_from(start: float) -> float:
         width = (math.pi / 2 - start) / 200

@@ -9,7 +9,7 @@ from .results import Comparison, as_rich, conclusion, renderer_for
 
 
 def check_targets(table_file: Path | None, pins_file: Path | None) -> None:
-    """Raise now, and not after hours of training, for a file that cannot be written."""
+    """Raise if an output file has a wrong suffix or no folder, so that this shows before hours of training."""
     if table_file:
         renderer_for(table_file)
     if pins_file and pins_file.suffix.lower() != ".json":
@@ -24,7 +24,7 @@ def deliver(comparison: Comparison, form: str, table_file: Path | None, pins_fil
     try:
         if saved := comparison.save_pins(pins_file or (table_file.parent if table_file else ".")):
             print(f"The recommended pins are in {saved}.", file=sys.stderr)
-    finally:  # A folder that is read-only must not cost the table.
+    finally:  # The table is printed even if the pins cannot be saved.
         _print(comparison, form)
     if table_file:
         comparison.save(table_file)

@@ -25,7 +25,7 @@ class Recipe:
 
     policy: Policy
     precision: str | None
-    """None where a plugin of the user's sets it."""
+    """The Trainer's ``precision``. None where a plugin of the user's sets it."""
     strict: dict[str, list[str]] = field(default_factory=dict)
     pins: Report | None = None
     pins_file: str | None = None
@@ -36,7 +36,7 @@ class Recipe:
     has_guard_key: bool = False
     """Whether the user's CLI takes the guard under ``precision_guard:``."""
     resets: dict[str, Any] = field(default_factory=dict)
-    """Values that undo the options under that key with which the run would be another."""
+    """Neutral values for those of the user's options under that key that would change the run."""
     remarks: list[str] = field(default_factory=list)
 
     def as_yaml(self) -> str:
@@ -95,7 +95,7 @@ class Recipe:
 
 
 def _save_in(folder: str, report: Report) -> str:
-    """Under the first name that is free. A file that has the same pins already serves as it is."""
+    """Save the pins in a folder under the first free name, and return the path. A file with the same pins is reused."""
     path = posixpath.join("" if folder == "." else folder, f"{_PINS_STEM}.json")
     numbers = itertools.count(2)
     stem = path.removesuffix(".json")
@@ -116,7 +116,7 @@ def _literal(value: object) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Indents lists, and keeps one of names on one line."""
+    """A YAML dumper that indents lists, and keeps a list of strings on one line."""
 
     def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
         super().increase_indent(flow, False)

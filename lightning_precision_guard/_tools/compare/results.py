@@ -42,7 +42,7 @@ class Run:
     metrics: dict[str, float] = field(default_factory=dict)
     """The trained model's validation metrics, under the policy that trained it."""
     metrics_fp32: dict[str, float] = field(default_factory=dict)
-    """The same model's, in strict FP32."""
+    """The same model's validation metrics, in strict FP32."""
     error: str | None = None
     """Why the run failed, if it did."""
 
@@ -65,7 +65,7 @@ class Score:
     """How ``in_fp32`` compares with that of the FP32 runs: "baseline", "same", "better", "worse", "differs" (where
     it is not known which way is better) or "cannot tell"."""
     scoring_differs: bool
-    """Whether the same model scores otherwise under the policy than in FP32."""
+    """Whether the same model scores differently under the policy than in FP32."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Summary:
     seeds: int
     seconds_per_step: float | None
     speedup: float | None
-    """Over FP32. None under emulation."""
+    """The speed-up over FP32. None under emulation."""
     scores: dict[str, Score]
 
 
@@ -87,9 +87,9 @@ class Comparison:
     runs: list[Run]
     """Every timed training, those that failed included."""
     summaries: dict[str, Summary]
-    """By the row's name, such as "tf32" or "bf16-mixed+pins"."""
+    """The summary of each row by its name, such as "tf32" or "bf16-mixed+pins"."""
     recommended: str | None
-    """A row's name, or None where the seeds cannot tell."""
+    """The name of the recommended row, or None if there is no recommendation, as when the seeds cannot tell."""
     advice: str
     """The recommendation and its grounds, in words."""
     device: str
@@ -111,10 +111,13 @@ class Comparison:
         return self._recipe.as_python() if self._recipe else None
 
     def save_pins(self, path: str | os.PathLike[str] = ".") -> str | None:
-        """Write the recommendation's pins, if it has any, and return the file that ``config`` and ``python`` now name.
+        """Write the recommendation's pins, if it has any.
 
         Args:
             path: A ``.json`` file, or a folder, in which no file is overwritten.
+
+        Returns:
+            The path of the file, which ``config`` and ``python`` name from then on, or None if there are no pins.
         """
         return self._recipe.save_pins(path) if self._recipe else None
 
@@ -150,7 +153,11 @@ class Comparison:
         return "\n\n".join([_caption(self), table, *_failures(self), *self.notes, self.advice, *code]) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the table as CSV (``.csv``) or Markdown (``.md``)."""
+        """Write the table to a file, in the format that the suffix names.
+
+        Args:
+            path: A path that ends in ``.csv``, or in ``.md`` for Markdown.
+        """
         write_atomically(path, renderer_for(path)(self).encode())
 
     def __repr__(self) -> str:
@@ -162,7 +169,7 @@ class Comparison:
 
 
 def attach_recipe(comparison: Comparison, recipe: Recipe) -> None:
-    """Set what ``config`` and ``python`` render. It is no argument of the class, whose signature is public."""
+    """Set the recipe that ``config`` and ``python`` render. It is kept out of the class's public signature."""
     object.__setattr__(comparison, "_recipe", recipe)
 
 
@@ -171,7 +178,7 @@ def as_rich(comparison: Comparison) -> Group:
     for heading in _HEADINGS:
         table.add_column(heading, overflow="fold")
     for *cells, verdict in _rows(comparison):
-        table.add_row(*map(Text, cells), Text(verdict, _STYLES.get(verdict, "")))  # Text: names are not markup.
+        table.add_row(*map(Text, cells), Text(verdict, _STYLES.get(verdict, "")))  # Text keeps names from being markup.
     failures = [Text(line, "red") for line in _failures(comparison)]
     words = [*map(Text, comparison.notes), Text(comparison.advice, "bold")]
     code = [Text(block, no_wrap=True, overflow="ignore") for block in _to_paste(comparison)]
@@ -179,7 +186,7 @@ def as_rich(comparison: Comparison) -> Group:
 
 
 def conclusion(comparison: Comparison) -> str:
-    """What follows the table, for a format that has no room for it."""
+    """Return the notes, the advice and the code to paste, for a format such as CSV that has no room for them."""
     return "\n".join([*comparison.notes, comparison.advice, *_to_paste(comparison)])
 
 

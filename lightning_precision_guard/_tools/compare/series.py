@@ -37,7 +37,7 @@ class Series:
         self._hardware: torch.device | None = None
         self.notes: list[str] = []
         self.recipes: dict[str, Recipe] = {}
-        # Redrawn from the training loop and between steps, since a thread of its own would disturb the timing.
+        # The training loop redraws the bar between steps, since a thread of its own would disturb the timing.
         self._bar = Progress(console=Console(stderr=True), auto_refresh=False, disable=not show, redirect_stdout=False)
         self._task = self._bar.add_task("")
         self._done = 0
@@ -59,7 +59,10 @@ class Series:
         return runs
 
     def _search(self, candidate: Candidate, seed: int) -> Report | None:
-        """The pins that cured a run, and nothing of this machine. A note tells of any outcome."""
+        """Train a candidate once to find its pins, and return them in portable form, or None if there are none.
+
+        Every outcome adds a note.
+        """
         try:
             with self._trial(candidate, seed, f"{candidate.unpinned}, looking for pins") as trial:
                 report = trial.search(self._advance)
@@ -123,6 +126,7 @@ def _why_no_pins(report: Report) -> str:
 
 
 def _on_hardware(device: torch.device, rows: list[Candidate]) -> list[str]:
+    """Return notes on what this device cannot show."""
     notes = ["The times are this CPU's, and say nothing about a GPU."] if device.type == "cpu" else []
     if not has_tf32(device) and any(row.policy != FP32 for row in rows):
         notes.append("This device has no TF32 and the emulator is off, so the table says nothing about TF32.")
@@ -130,6 +134,7 @@ def _on_hardware(device: torch.device, rows: list[Candidate]) -> list[str]:
 
 
 def _on_own_precision(trial: Trial) -> list[str]:
+    """Return a note on what became of the user's own ``precision``, unless that is float32."""
     if trial.own_precision in _FLOAT32:
         return []
     if trial.candidate.precision:

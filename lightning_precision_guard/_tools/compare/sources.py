@@ -26,11 +26,11 @@ class Job:
     datamodule: Any = None
     trainer: dict[str, Any] = field(default_factory=dict)
     has_guard_key: bool = False
-    """Whether its CLI takes the guard under ``precision_guard:``."""
+    """Whether the user's CLI takes the guard under ``precision_guard:``."""
 
 
 def from_factory(factory: Callable[..., Any], arguments: Mapping[str, Any]) -> Callable[[int], Job]:
-    """A function from a seed to a job. The factory is given the seed if it has a parameter of that name."""
+    """Return a function that builds a job from a seed. The factory gets ``seed`` if it has such a parameter."""
     if not callable(factory) or lightning_package(type(factory), "LightningModule"):
         raise BadSource(
             f"Expected a function that builds a fresh model, or a config's path, and got a {type(factory).__name__}."
@@ -69,7 +69,7 @@ def uncompiled(module: Any) -> Any:
 
 
 def lightning_package(cls: type, base: str) -> str | None:
-    """The one of Lightning's two namespaces from which ``cls`` inherits ``base``."""
+    """Return which of Lightning's two packages ``cls`` inherits ``base`` from, or None."""
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if package in sys.modules and issubclass(cls, getattr(sys.modules[package], base)):
             return package
@@ -77,7 +77,7 @@ def lightning_package(cls: type, base: str) -> str | None:
 
 
 def load(name: str) -> Any:
-    """The object at ``file.py:name``, ``package.module:name`` or ``package.module.name``."""
+    """Import and return the object at ``file.py:name``, ``package.module:name`` or ``package.module.name``."""
     home, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not home or not all(map(str.isidentifier, attribute.split("."))) or name.endswith(".py"):
         raise BadSource(f"{name!r} names no function or class. Write file.py:name or package.module:name.")
@@ -94,7 +94,7 @@ def _load_file(path: Path) -> ModuleType:
         raise FileNotFoundError(f"There is no file {str(path)!r}.")
     path = path.resolve()
     sys.path.insert(0, str(path.parent))
-    # Under its own name where that is free, so that a config's class_path and strict_functions reach the same module.
+    # The module keeps its own name if that is free, so that a config's class_path and strict_functions reach it.
     name = path.stem
     while name in sys.modules:
         if Path(getattr(sys.modules[name], "__file__", None) or "").resolve() == path:

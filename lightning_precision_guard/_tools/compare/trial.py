@@ -52,7 +52,7 @@ class Trial:
         package: Any = importlib.import_module(str(lightning_package(type(module), "LightningModule")))
         self.package = package
 
-        # The module's own callbacks would replace ours, so they pass through the same sieve as the Trainer's.
+        # The module's own callbacks would replace ours, so they are filtered along with the Trainer's.
         callbacks = [*_as_list(job.trainer.get("callbacks")), *_as_list(module.configure_callbacks())]
         module.configure_callbacks = list
         guards = [callback._monitor.options for callback in callbacks if isinstance(callback, PrecisionGuard)]
@@ -135,7 +135,7 @@ class Trial:
             self.trainer.should_stop |= fell_back(guard.report)
 
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PrecisionGuardWarning)  # The notes tell what it found.
+            warnings.simplefilter("ignore", PrecisionGuardWarning)  # The notes report what the guard found.
             self._fit(_Stopwatch(after_step))
             if not fell_back(guard.report):
                 self._score()  # A short fit may end before its first validation.
@@ -154,7 +154,10 @@ class Trial:
         self.trainer.fit(job.module, job.train_loaders, job.val_loaders, job.datamodule)
 
     def _reseed(self) -> None:
-        """Also after the factory, which may have fixed a seed of its own and so hidden the noise."""
+        """Seed the random streams and the loaders again.
+
+        The factory may have fixed a seed of its own, which would hide the noise between seeds.
+        """
         seed_everything(self.seed, workers=True)
         for loader in (self.job.train_loaders, self.job.val_loaders):
             if isinstance(generator := getattr(loader, "generator", None), torch.Generator):
@@ -227,6 +230,7 @@ def _as_list(callbacks: Any) -> list[Any]:
 
 
 def _first(devices: Any) -> Any:
+    """Return the value of ``devices`` that selects only the first of them."""
     if isinstance(devices, str) and "," in devices:
         return [int(devices.split(",")[0])]
     return list(devices[:1]) if isinstance(devices, list | tuple) else 1

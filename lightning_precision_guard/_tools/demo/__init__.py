@@ -39,7 +39,7 @@ VARIANTS = (
     Variant("FP32", 'PrecisionGuard("fp32")', policy="fp32"),
     Variant("TF32, left on", 'PrecisionGuard("tf32", on_divergence="warn")', policy="tf32", on_divergence="warn"),
     Variant("The default", "PrecisionGuard()"),
-    # It only warns, so that the mark alone has to cure it.
+    # This guard only warns, so the mark alone has to cure the run.
     Variant("TF32, marked", "@strict_fp32 above to_map", marked=True, on_divergence="warn"),
     Variant("TF32, self-healing", 'PrecisionGuard(on_divergence="pin"), and no edit', on_divergence="pin"),
 )
@@ -125,7 +125,7 @@ def padding_for_tf32(device: torch.device) -> int | None:
 def find_surprises(
     reference: Outcome, harmed: Outcome, default: Outcome, marked: Outcome, healed: Outcome
 ) -> list[str]:
-    """Each point at which the runs depart from the story."""
+    """Describe each way in which the five runs did not turn out as the demo expects."""
     limit = _HARM * reference.miss
     culprits = [culprit.name.rpartition(".")[2] for culprit in healed.report.culprits]
     story = {
@@ -157,7 +157,7 @@ def train(variant: Variant, device: torch.device, steps: int, *, emulate: bool, 
     with torch.no_grad(), precision_policy("fp32"):
         miss = (model.cpu()(ranges) - surveyed).norm(dim=1).mean().item()
     warned = [str(warning.message) for warning in caught if issubclass(warning.category, PrecisionDivergenceWarning)]
-    warned = [text.partition("\n  report: ")[0] for text in warned]  # That file has gone with its folder.
+    warned = [text.partition("\n  report: ")[0] for text in warned]  # The report was in the temporary folder.
     return Outcome(variant.name, guard.report, warned, float(trainer.callback_metrics["loss"]), miss)
 
 

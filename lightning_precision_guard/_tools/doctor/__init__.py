@@ -98,7 +98,10 @@ def devices() -> list[str]:
 
 
 def verdict(states: Sequence[PrecisionState]) -> str:
-    """A sentence for each group of devices that behave alike. Beside a GPU, an exact CPU goes without saying."""
+    """Say whether TF32 is on, in one sentence for each group of devices that behave alike.
+
+    A CPU that does not round is left out if there is another device.
+    """
     relevant = [state for state in states if state.device != "cpu" or state.tf32_active] or states
     groups: dict[str, list[str]] = {}
     for state in relevant:
@@ -110,7 +113,7 @@ def verdict(states: Sequence[PrecisionState]) -> str:
 
 
 def surprises(state: PrecisionState) -> list[str]:
-    """Where the probe failed, or measured rounding that no flag allows."""
+    """Return warnings for where the probe failed, or measured rounding that no flag allows."""
     prefix = "cpu_" if state.device == "cpu" else ""
     unasked = [name for name in _measured(state, True) if state.flags[name] == state.flags[prefix + name] == "ieee"]
     found = []
@@ -122,7 +125,7 @@ def surprises(state: PrecisionState) -> list[str]:
 
 
 def _finding(state: PrecisionState) -> str:
-    """A sentence with a gap for the names of the devices."""
+    """Describe what the probe found on a device, with ``{}`` in place of the device's name."""
     rounds, exact, unknown = (_measured(state, outcome) for outcome in (True, False, None))
     if not rounds and not exact:
         return "Whether TF32 is on for {} is unknown: the probe could not run."
@@ -157,7 +160,7 @@ def _named(operations: Iterable[str]) -> str:
 
 
 def _effect(name: str, value: str, started_on: bool) -> str:
-    """The variable's meaning, and what it does on this build of torch."""
+    """Say what a variable means, and what it does on this build of torch."""
     cuda = torch.version.cuda
     here = ""
     if name == _CUBLAS_OVERRIDE:

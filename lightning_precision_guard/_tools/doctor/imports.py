@@ -77,7 +77,7 @@ def _describe(failure: BaseException) -> str:
 
 @contextmanager
 def _as_if_run_here(module: str) -> Iterator[str]:
-    """Give the module's name, with its folder on the path and none of our arguments for it to parse."""
+    """Yield the name to import, with the module's folder on the path and ``sys.argv`` free of our arguments."""
     folders = [Path.cwd()]
     if module.endswith(".py") and os.path.isfile(module):
         folders.insert(0, Path(module).parent)
@@ -93,7 +93,10 @@ def _as_if_run_here(module: str) -> Iterator[str]:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """The descriptor too, for the output of extensions and child processes."""
+    """Send standard output to standard error.
+
+    The file descriptor is redirected too, for the output of extensions and child processes.
+    """
     stdout = sys.stdout
     stdout.flush()
     saved = os.dup(1)

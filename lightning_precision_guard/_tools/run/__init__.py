@@ -26,7 +26,10 @@ def run_program(
     check: bool,
     report_file: str | None,
 ) -> int:
-    """Returns the exit code. ``flags`` has options of the guard, which go before those in the variable."""
+    """Run the program with guards, print their summary, and return the exit code.
+
+    ``flags`` has options of the guard, which override those in the variable.
+    """
     if max_steps is not None and max_steps < 1:
         raise ValueError(f"--max-steps={max_steps} is not valid. Give 1 or more.")
     if report_file:
@@ -65,11 +68,13 @@ def run_program(
 
 
 def _unused(flags: Mapping[str, str], records: list[RunRecord]) -> str:
+    """List the given flags that a guard of the program's own has ignored."""
     given = [f"--{name.replace('_', '-')}" for name in flags if name != "emulate"]
     return listed(given) if given and not all(record.is_added for record in records) else ""
 
 
 def _variable_for(flags: Mapping[str, str]) -> str:
+    """Return the program's value of the variable: the present one with ``flags`` applied, after validating both."""
     Options.parse(flags)
     variable.options_in(text := os.environ.get(VARIABLE, ""))
     given = variable.split(text) | {"enabled": "true"} | dict(flags)

@@ -15,7 +15,7 @@ _PASSED_ON = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGUSR1",
 
 
 def command_for(words: Sequence[str], is_module: bool) -> list[str]:
-    """For a module, a script, or a command such as ``torchrun``."""
+    """Return the command line that starts a module, a script, or a command such as ``torchrun``."""
     name, *arguments = words
     if is_module:
         return [sys.executable, "-m", *words]

@@ -20,7 +20,7 @@ _RUNS = {"train": "fit", "validate": "validation", "test": "test", "predict": "p
 
 
 def merge(records: list[RunRecord]) -> Report:
-    """Where several kinds of model ran, each pin names the one that it is for."""
+    """Merge the reports of all runs into one. Where several kinds of model ran, each pin names the one it is for."""
     counted = _counted(records)
     reports = [record.report for record in counted]
     faulty = [r.report for r in records if r.report.diverged]
@@ -43,7 +43,10 @@ def merge(records: list[RunRecord]) -> Report:
 
 
 def _counted(records: list[RunRecord]) -> list[RunRecord]:
-    """Ranks make their checks together, so one speaks for all, unless another has found something alone."""
+    """Return the records of the lowest rank, and those of any other that has found a divergence alone.
+
+    Ranks make their checks together, so one stands for all.
+    """
     first = min((record.rank for record in records), default=0)
     own = [record for record in records if record.rank == first]
     return own if any(record.report.diverged for record in own) else own + [r for r in records if r.report.diverged]
@@ -54,7 +57,7 @@ def _each_once(lists: Iterable[list[_T]]) -> list[_T]:
 
 
 def describe(records: list[RunRecord], report: Report, options: Options, path: str | None) -> str:
-    """The summary, for the ``report`` that :func:`merge` gave and that is saved at ``path``."""
+    """Return the summary of the ``report`` that :func:`merge` gave and that is saved at ``path``."""
     pins_file = path if path and report.pins and path.lower().endswith(".json") else None
     counted = _counted(records)
     runs = Counter(record.kind for record in counted if record.rank == counted[0].rank)
@@ -119,7 +122,10 @@ def _why_no_checks(records: list[RunRecord], report: Report) -> str:
 
 
 def _untried(report: Report, options: Options) -> str:
-    """torch leaves matmuls in FP32 by default, so a clean result may say little about turning TF32 on."""
+    """Return a note if the program left TF32 off for matmuls.
+
+    That is torch's default, so a clean result may say little about turning TF32 on.
+    """
     state = report.state
     if options.policy.matmul == "inherit" and state and (state.has_tf32 or report.emulated) and not state.tf32_matmul:
         return "TF32 in matmuls, which the program leaves off. --policy tf32 tries it"
@@ -132,7 +138,7 @@ def _cause(report: Report) -> str:
 
 
 def _fix(records: list[RunRecord], report: Report, options: Options, pins_file: str | None) -> str:
-    """The marks for all that pins cure, and each warning's own advice for the rest."""
+    """Describe the fix: marks for everything that pins cure, and each warning's own advice for the rest."""
     faulty = [record.report for record in records if record.report.diverged]
     beyond_pins = [one for one in faulty if not one.pins or WHOLE_MODEL in one.pins]
     parts = [*dict.fromkeys(fix for one in beyond_pins for fix in re.findall(r"^  fix: (.*)", one.message, re.M))]

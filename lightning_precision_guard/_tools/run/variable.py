@@ -17,7 +17,7 @@ _EXAMPLE = "Set it to 1, or to options such as policy=tf32-train,on_divergence=p
 
 
 def options_in(text: str) -> Options:
-    """The options that a value of the variable stands for. Raises ValueError, which names the variable."""
+    """Parse a value of the variable into options. A bad value raises a ValueError that names the variable."""
     try:
         given = {name: _value(value) for name, value in split(text).items()}
         options = Options.parse({"policy": "inherit"} | given)
@@ -29,7 +29,7 @@ def options_in(text: str) -> Options:
 
 
 def split(text: str) -> dict[str, str]:
-    """The text of each option, by its name."""
+    """Split a value of the variable into the text of each option, by name."""
     if (word := text.strip().lower()) in _SWITCHES:
         return {"enabled": str(_SWITCHES[word])}
     given: dict[str, str] = {}

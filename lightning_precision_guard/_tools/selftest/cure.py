@@ -5,7 +5,7 @@ from .records import Result
 from .target import Target
 
 _STEPS = 150
-"""Fewer than the demo's, and enough for the harm to stand out."""
+"""The length of each run: shorter than the demo's, and long enough for the harm to stand out."""
 
 
 def found_and_cured(target: Target) -> Result:

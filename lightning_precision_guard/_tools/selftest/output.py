@@ -1,4 +1,4 @@
-"""What a bug report needs, the system and the selftest's results, as a Markdown table or as JSON."""
+"""Prints the system and the selftest's results for a bug report, as a Markdown table or as JSON."""
 
 import json
 import math

@@ -7,6 +7,7 @@ from .target import Target
 
 
 def under_fp32(target: Target) -> Result:
+    """Test that the policy "fp32" sets the flags to IEEE, and that the probe then sees no rounding."""
     with target.policy("fp32"):
         state = precision_state(target.device)
     if failure := _flags_differ(state, "ieee"):
@@ -17,6 +18,7 @@ def under_fp32(target: Target) -> Result:
 
 
 def under_tf32(target: Target) -> Result:
+    """Test that the policy "tf32" sets the flags to TF32, and that the probe then sees rounding."""
     with precision_policy("tf32") if target.tf32_forbidden else target.policy("tf32"):
         state = precision_state(target.device)
     if failure := _flags_differ(state, "tf32"):

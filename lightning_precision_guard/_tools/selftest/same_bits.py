@@ -17,12 +17,14 @@ from .target import Target, deterministic
 
 _STEPS = 3
 _MORE_RUNS = 3
-"""Runs with the shadow off that have to agree before a difference is put down to the guard."""
+"""The number of further runs with the shadow off that have to agree before the guard is blamed for a difference."""
 
 State = dict[str, bytes]
 
 
 def with_shadow(network: str, precision: str, target: Target) -> Result:
+    """Train a network with the shadow off and on, and compare the final state bit for bit."""
+
     def without_shadow(runs: int) -> list[State]:
         return [_train(network, precision, target, shadow=False)[0] for _ in range(runs)]
 
@@ -59,7 +61,7 @@ def _train(network: str, precision: str, target: Target, shadow: bool) -> tuple[
         trainer = bare_trainer(target.device, _STEPS, guard, precision=word, default_root_dir=folder)
         trainer.fit(model, iter(batches))
 
-    # Either would make the two runs equal whatever the guard did.
+    # Weights that are unchanged or not finite would make the two runs equal whatever the guard did.
     if _bits(model.parameters()) == untrained or not all(weight.isfinite().all() for weight in model.parameters()):
         raise RuntimeError(f"with shadow={shadow}, the weights did not change or are not finite")
     moments = [tensor for entry in trainer.optimizers[0].state.values() for tensor in entry.values()]

@@ -16,7 +16,7 @@ _LAYERS = 4
 _BATCH_SIZE = 4096
 _WIDTHS = (64, 128, 256, 512, 1024, 2048, 4096)
 _SHORTEST_STEP = 0.015
-"""Seconds in FP32. A shorter step would time Python and not the GPU."""
+"""The least time that an FP32 step should take, in seconds. A shorter step would time Python and not the GPU."""
 _WARM_UP = 5
 _CHECKED_STEP = 25
 
@@ -33,6 +33,7 @@ class Stopwatch(Callback):
 
 
 def of_policies(target: Target) -> Result:
+    """Time a step in FP32, under TF32 and with the guard, and time one check."""
     device = target.device
     guard = PrecisionGuard(check_every_n_steps=_CHECKED_STEP)
     width = _choose_width(device)

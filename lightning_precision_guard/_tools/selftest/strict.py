@@ -18,10 +18,14 @@ _LAYERS: dict[str, Callable[[], nn.Module]] = {
     "RNN": Recurrent,
 }
 _TOLERANCE = 1e-5
-"""Two FP32 kernels differ by about 1e-6, and TF32 from either by about 3e-4."""
+"""The largest error that counts as FP32.
+
+Two FP32 kernels differ by about 1e-6, and TF32 differs from either by about 3e-4.
+"""
 
 
 def equals_fp32(direction: str, precision: str, target: Target) -> Result:
+    """Test that marked layers give FP32's results in one direction, and that unmarked ones do not."""
     marked = {}
     unmarked = {}
     with deterministic(target.device):

@@ -34,7 +34,10 @@ class Target:
         return emulate_tf32(policy) if self.emulated else precision_policy(policy)
 
     def must_round(self, operation: str) -> bool:
-        """Whether TF32 has to show in an operation. cuDNN may choose a kernel without it, unseen by the emulator."""
+        """Return whether TF32 has to show in an operation.
+
+        Off the CPU only matmuls do: cuDNN may choose a kernel without TF32, and the emulator does not reach into it.
+        """
         return operation == "matmul" or self.device.type == "cpu"
 
 
