@@ -47,10 +47,12 @@ def mark(
     make_mode: MakeMode | None = None,
     caller: int | None = None,
 ) -> None:
-    """Hook the nodes that lead to a region's results, ``roots``, and that this thread numbered from ``first`` on.
+    """Hook the autograd nodes of a region, so that each runs in FP32.
 
     Args:
-        older: Nodes at which to stop, though their numbers, which another thread gave, may fall in the range.
+        roots: The nodes of the region's results. The walk goes from them towards the inputs.
+        first: This thread's sequence number when the region started. Nodes with a lower one are outside the region.
+        older: Nodes at which to stop. Another thread may have numbered them, so their numbers may fall in the range.
         recomputes: Whether the region holds a checkpoint, whose recomputation any node can set off.
         make_mode: Makes a mode that a recomputation needs in order to match the forward pass.
         caller: The thread that is expected to call backward. The default is this one.
@@ -72,7 +74,7 @@ def mark(
 
 
 def nodes_of(tensors: Iterable[Tensor | None]) -> Iterator[Node | None]:
-    """The nodes that made these tensors and their tangents, at every level of ``torch.func``."""
+    """Yield the nodes that made these tensors and their tangents, at every level of ``torch.func``."""
     has_tangents = getattr(forward_ad, "_current_level", -1) >= 0
     for tensor in tensors:
         while tensor is not None:
@@ -80,13 +82,13 @@ def nodes_of(tensors: Iterable[Tensor | None]) -> Iterator[Node | None]:
                 yield tensor.grad_fn
                 if has_tangents:
                     yield from nodes_of([forward_ad.unpack_dual(tensor).tangent])
-            except RuntimeError:  # A view that an in-place write has put beyond autograd's use, or a batched tensor.
+            except RuntimeError:  # torch refuses a batched tensor, and a view that an in-place write made invalid.
                 pass
             tensor = wrapped_by_transform(tensor)
 
 
 class _RunningNode:
-    """Holds FP32 while one strict node of a backward pass runs."""
+    """The FP32 override, and the mode if one is needed, that last while one strict node runs in backward."""
 
     __slots__ = ("first", "hold", "make_mode", "mode", "runs_python")
 
@@ -109,10 +111,11 @@ class _RunningNode:
 
 
 class _BackwardPass:
-    """Owned by the autograd engine, which drops it when the pass ends.
+    """A callback that restores the flags when a backward pass ends or fails.
 
-    No hook runs after a node that raises, so being dropped is the only sign that the flags are due back. The engine
-    restores thread-local state, such as autocast and modes, after each node by itself.
+    The autograd engine owns it, and drops it when the pass ends. No hook runs after a node that raises, so being
+    dropped is then the only sign that the flags must be restored. The engine restores thread-local state, such as
+    autocast and modes, after each node by itself.
     """
 
     def __init__(self, key: tuple[int, int], caller: int | None) -> None:
@@ -131,19 +134,23 @@ _running: dict[tuple[int, int], list[_RunningNode]] = {}
 
 
 def _end_pass(key: tuple[int, int]) -> None:
-    with overrides_lock:  # Whoever comes second waits until the flags are back.
+    with overrides_lock:  # If two threads end the same pass, the second waits until the flags are restored.
         for node in reversed(_running.pop(key, [])):
             node.hold.release()
         _flags.overdue.pop(key, None)
 
 
 def _end_pass_if_over(key: tuple[int, int], caller: int | None) -> None:
-    """CUDA's autograd thread drops a failed pass only some time after ``backward()`` has raised in its caller."""
+    """End a pass if this is the thread that called it, and that thread is no longer in backward.
+
+    CUDA's autograd thread drops a failed pass only some time after ``backward()`` has raised in its caller.
+    """
     if threading.get_ident() == caller and current_backward_id() == -1:
         _end_pass(key)
 
 
 def _running_nodes(caller: int | None = None) -> list[_RunningNode]:
+    """Return the stack of strict nodes that this thread is running in the current pass, creating it on first use."""
     key = current_backward_id(), threading.get_ident()
     if key not in _running:
         after_backward(_BackwardPass(key, caller))
@@ -161,16 +168,17 @@ def _leave_node(caller: int, produced: tuple[Tensor | None, ...], received: tupl
         return
     running = nodes.pop()
     running.close()
-    if next_sequence_number() > running.first:  # It built a graph, for double backward.
+    if next_sequence_number() > running.first:  # The node built a graph for double backward, which is strict too.
         node = current_node()
         older = [node, *(child for child, _ in node.next_functions), *nodes_of(received)]
         mark(nodes_of(produced), running.first, older=older, make_mode=running.make_mode, caller=caller)
 
 
 def shield_outer_checkpoint(outermost: bool, own_mode: MakeMode | None) -> saved_tensors_hooks | None:
-    """Hooks for a region inside a checkpoint, so that recomputing the code around it does not turn strict too.
+    """Return saved-tensor hooks for a region inside a checkpoint, or None if no such hooks are active.
 
-    An inner region that has a mode of its own takes back only that mode, as the checkpoint may be in the outer region.
+    They keep the code around the region from turning strict when one of the region's nodes sets off its recomputation.
+    An inner region that has a mode of its own suspends only that mode, as the checkpoint may be in the outer region.
     """
     hooks = saved_tensor_hooks()
     if hooks is None:
@@ -182,6 +190,7 @@ def shield_outer_checkpoint(outermost: bool, own_mode: MakeMode | None) -> saved
 
 
 def _unpack_unstrictly(only: MakeMode | None, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
+    """Unpack a saved tensor with the running strict nodes suspended: those whose mode is ``only``, or all if None."""
     running = _running_nodes() if current_backward_id() != -1 else []
     before = list(running)
     _run_only(running, [node for node in before if only and node.make_mode is not only])
@@ -192,6 +201,7 @@ def _unpack_unstrictly(only: MakeMode | None, unpack: Callable[[Any], Tensor], p
 
 
 def _run_only(running: list[_RunningNode], nodes: list[_RunningNode]) -> None:
+    """Close all running nodes, and open ``nodes`` in their place."""
     while running:
         running.pop().close()
     for node in nodes:

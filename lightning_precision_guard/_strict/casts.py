@@ -29,14 +29,18 @@ from .region import (
 _METHODS = {"half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS = frozenset(("to", "type", "type_as", *_METHODS))
 _TENSOR_TYPE = re.compile(r"(Half|BFloat16)(?=Tensor$)")
-# To these, a type says how to read memory that already holds values.
+# In these calls the dtype says how to read existing memory, so it must not be changed.
 _READS_BYTES = frozenset(("view", "frombuffer", "from_file"))
 _REBUILDS_TENSORS = ("torch._utils", "torch.storage", "torch.serialization")
 _default_dtype_lock = threading.RLock()
 
 
 class Strength(IntEnum):
-    """How far a pin goes. Each does all that the one before it does."""
+    """How much a mark or a pin changes. Each level includes the one before it.
+
+    ``STRICT`` acts as ``strict_fp32`` does. ``OVERRIDES_CASTS`` also undoes the 16-bit casts, factories and autocast
+    inside the code. ``NARROWS`` also casts the results back to 16 bits.
+    """
 
     STRICT = 1
     OVERRIDES_CASTS = 2
@@ -46,7 +50,11 @@ class Strength(IntEnum):
 def without_half_dtypes(
     func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any], torch.dtype | None]:
-    """The same call asking for float32 wherever it names a 16-bit type, and the type that it named, if any."""
+    """Rewrite a call to ask for float32 wherever it names a 16-bit type.
+
+    Returns:
+        The new function, arguments and keywords, and the 16-bit type that the call named, if any.
+    """
     name = operation_name(func)
     named = None
     if name in _METHODS:
@@ -72,7 +80,10 @@ def without_half_dtypes(
 
 
 class CastOverride(StrictOperations):
-    """The mode of a region in which no operation gives 16 bits. Inside a plain region it lies on top of that one's."""
+    """The mode of a region in which no operation gives 16 bits.
+
+    Inside a plain strict region, it is entered on top of that region's mode.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -103,7 +114,10 @@ class CastOverride(StrictOperations):
         return result
 
     def _call_with_wide_default(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The default type is process-wide, so it changes only for the length of an operation that may use it."""
+        """Run an operation with float32 as the default dtype, if the default is a 16-bit type.
+
+        The default is process-wide, so it changes only for the length of an operation that may use it.
+        """
         if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point() and args[0].dim()):
             with _default_dtype_lock:
                 if (default := torch.get_default_dtype()) in HALF_DTYPES:
@@ -124,9 +138,12 @@ class CastOverride(StrictOperations):
         return CastOverride
 
     def narrow(self, value: Any) -> Any:
-        """``value`` in the 16-bit type that was in play. Call it while this mode is the innermost."""
+        """Cast the float32 tensors in ``value`` to the 16-bit type that the weights, casts or operands had.
+
+        Call it while this mode is the innermost.
+        """
         dtype = strict_state.half_weights() or self.half_weights or self._cast or self._widened
-        if dtype is None or strict_state.thread.is_reference:  # There, the layers after it have float32 weights.
+        if dtype is None or strict_state.thread.is_reference:  # In the reference, later layers are float32 too.
             return value
         self.__exit__(None, None, None)
         try:
@@ -139,7 +156,7 @@ class CastOverride(StrictOperations):
 
 
 class _RecordedCastOverride(CastOverride):
-    """The same while ``torch.export`` records the operations."""
+    """The :class:`CastOverride` that is used while ``torch.export`` records the operations."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -151,7 +168,10 @@ class _RecordedCastOverride(CastOverride):
 
 
 def _is_rebuilding() -> bool:
-    """Unpickling makes an empty tensor, and then points it at the saved bytes."""
+    """Return whether the operation comes from torch's code for unpickling a tensor.
+
+    That code makes an empty tensor and then points it at the saved bytes, so the dtype must stay.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").startswith(("torch._dynamo.", "lightning_precision_guard.")):
         frame = frame.f_back
@@ -169,7 +189,7 @@ _open = _OpenRegions()
 
 
 class OverridingCasts:
-    """The block of :func:`overriding_casts` outside an export by dynamo."""
+    """The context manager that :func:`overriding_casts` returns, unless dynamo is tracing an export."""
 
     @never_compiled
     def __enter__(self) -> None:
@@ -186,17 +206,20 @@ class OverridingCasts:
             region.close()
 
     def __repr__(self) -> str:
-        """All that torch 2.6 shows when it cannot compile the block."""
+        """Return the advice on graph breaks, as torch 2.6 shows only the repr of a block that it cannot compile."""
         return f"<{NEEDS_GRAPH_BREAK}>"
 
 
 def overriding_casts() -> Any:
-    """A ``with`` block that is strict and overrides casts."""
+    """Return a context manager for a strict region that also overrides 16-bit casts."""
     return exported_block.ExportedBlock(without_half_dtypes) if export.notice() else OverridingCasts()
 
 
 def narrowed(value: Any) -> Any:
-    """Fit a result of the innermost ``overriding_casts`` block for 16-bit code, unless an outer one overrides that."""
+    """Cast a result of the innermost ``overriding_casts`` block back to 16 bits, for the code after the block.
+
+    The value stays as it is if an outer block overrides casts too.
+    """
     return exported_block.narrowed(value) if export.notice() else _narrowed(value)
 
 
@@ -207,7 +230,7 @@ def _narrowed(value: Any) -> Any:
 
 
 def evaluate(expression: Callable[[], Any], overrides_casts: bool, narrows: bool) -> Any:
-    """The value of a pinned statement in compiled code."""
+    """Evaluate the expression of a pinned statement in a strict region. Compiled code calls this."""
     if export.notice():
         return _evaluate_in_block(expression, overrides_casts, narrows)
     if strict_state.run.stage_is_strict and not overrides_casts:
@@ -227,6 +250,7 @@ def _evaluate_in_block(expression: Callable[[], Any], overrides_casts: bool, nar
 
 
 def call_at(strength: Strength, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a function in a strict region of the given strength."""
     if strength == Strength.STRICT:
         return call_strictly(function, args, kwargs)
     if export.notice():

@@ -1,4 +1,4 @@
-"""Notices that a marked model is being exported, and says once what the artifact cannot keep."""
+"""Notices that a marked model is being exported, and warns once that the exported model loses its marks."""
 
 import sys
 import warnings
@@ -33,12 +33,13 @@ _MOST_NAMES = 12
 
 
 def _exporter(frame: FrameType) -> str | None:
+    """Return the name of the torch exporter whose code a frame runs, or None."""
     parts = str(frame.f_globals.get("__name__")).split(".")
     return parts[1] if parts[0] == "torch" and parts[1:] and parts[1] in _ARTIFACTS else None
 
 
 def exporter_frames() -> Iterator[FrameType]:
-    """The calls of torch's exporters that are running on this thread, the innermost first."""
+    """Return the frames of torch's exporters on this thread's stack, the innermost first."""
     return (frame for frame, _ in walk_stack(sys._getframe()) if _exporter(frame))
 
 
@@ -47,12 +48,12 @@ def first_argument(frame: FrameType) -> Any:
 
 
 def tell() -> bool:
-    """Warn if an export is running and has not been warned of. Returns whether one is running."""
+    """Warn, once for each export, that the marks will be lost. Return whether an export is running."""
     frames = list(exporter_frames())
-    # Exporters call each other and trace more than once. A note on the outermost call ends when that does.
+    # Exporters call each other and trace more than once. A flag in the outermost frame lasts for exactly one export.
     if frames and _TOLD not in (entry := frames[-1]).f_locals:
         caller = next((frame for frame, _ in walk_stack(entry) if not is_plumbing(frame.f_code.co_filename)), entry)
-        # With no registry, Python does not take a second export from the same line for a repeat.
+        # No registry is passed, or Python would hide the warning for a second export from the same line.
         place = caller.f_code.co_filename, caller.f_lineno, caller.f_globals.get("__name__", "")
         warnings.warn_explicit(_message(entry), PrecisionGuardWarning, *place)
         entry.f_locals[_TOLD] = True
@@ -62,7 +63,7 @@ def tell() -> bool:
 def _message(entry: FrameType) -> str:
     from .find_marks import marks_in
 
-    # Nothing tells when an export ends, so the first mark that it meets has to look ahead for the others.
+    # No hook runs at the end of an export, so the warning comes at the first mark and has to search for the others.
     names = marks_in(first_argument(entry)) or [f"the code called at {place_among(walk_stack(sys._getframe()))}"]
     if len(names) > _MOST_NAMES:
         names[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES} more"]
@@ -75,7 +76,10 @@ def _message(entry: FrameType) -> str:
 
 @torch.compiler.assume_constant_result
 def _precision_guard_export() -> bool:
-    """Dynamo runs this while it traces. Its own ``is_exporting`` is missing or always true in older releases."""
+    """Return whether dynamo is tracing for an export, and warn if so.
+
+    Dynamo runs this function while it traces. torch's own ``is_exporting`` is missing or always true in older releases.
+    """
     if not tell():
         return False
     if "forward" in getattr(first_argument(list(exporter_frames())[-1]), "__dict__", ()):
@@ -84,7 +88,7 @@ def _precision_guard_export() -> bool:
 
 
 def notice() -> bool:
-    """Each mark calls this as it is entered. Returns whether dynamo is tracing it for an export."""
+    """Warn if an export is running, and return whether dynamo is tracing for one. Each mark calls this on entry."""
     if torch.compiler.is_dynamo_compiling():
         return _precision_guard_export()
     if torch.compiler.is_compiling() or is_tracing():
@@ -93,5 +97,5 @@ def notice() -> bool:
 
 
 def is_recording() -> bool:
-    """Whether ``torch.export`` is running the model without dynamo."""
+    """Return whether ``torch.export`` is running the model without dynamo."""
     return torch.compiler.is_compiling() and any(exporter_frames())

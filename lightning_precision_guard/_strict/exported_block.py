@@ -16,6 +16,7 @@ _WRITES = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 @torch.compiler.assume_constant_result
 def _precision_guard_autocast() -> str:
+    """Return the first device type that has autocast on, or an empty string."""
     return "".join(autocast_devices()[:1])
 
 
@@ -25,18 +26,18 @@ def _precision_guard_name(func: object) -> str:
 
 
 operation_name = _precision_guard_name
-"""The name of an operation, without its overload. Dynamo cannot trace the reading of a built-in's."""
+"""Return the name of an operation, without its overload. Dynamo cannot trace the reading of a built-in's name."""
 
 
 def _computes(func: Callable[..., Any]) -> bool:
-    """Whether an operation should get copies."""
+    """Return whether an operation should get float32 copies, which holds unless it writes or does no arithmetic."""
     name = operation_name(func)
     return not (name in _WRITES or name in upcast.NO_ARITHMETIC or (name.endswith("_") and not name.endswith("__")))
 
 
 @torch.compiler.assume_constant_result
 def _precision_guard_has_half() -> bool:
-    """Whether the export was given 16-bit weights or inputs."""
+    """Return whether the export was given 16-bit weights or inputs."""
     given = list(list(export.exporter_frames())[-1].f_locals.values())
     weights = [weight for value in given if isinstance(value, nn.Module) for weight in value.parameters()]
     return upcast.has_half([*given, *weights], depth=4)
@@ -52,7 +53,7 @@ def _widened(values: Any) -> Any:
 
 
 class _Widening(TorchFunctionMode):
-    """Gives each operation float32 operands. ``rewrite`` takes the 16-bit types out of a call."""
+    """A mode that gives each operation float32 operands. ``rewrite`` takes the 16-bit types out of a call."""
 
     def __init__(self, rewrite: Callable[..., Any] | None, device: str) -> None:
         super().__init__()
@@ -86,7 +87,10 @@ class _Widening(TorchFunctionMode):
 
 
 class ExportedBlock:
-    """Where no 16-bit type is known to be in play it does nothing, and the graph is that of the unmarked code."""
+    """The ``with`` block of a strict region while dynamo traces an export.
+
+    If no 16-bit type is known to be in use, it does nothing, and the graph is that of the unmarked code.
+    """
 
     def __init__(self, rewrite: Callable[..., Any] | None = None, has_half: bool = False) -> None:
         device = _precision_guard_autocast()
@@ -103,6 +107,7 @@ class ExportedBlock:
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_half_weights: bool) -> Any:
+    """Call a marked function in an :class:`ExportedBlock`. A 16-bit module outside autocast is called as it is."""
     if has_half_weights and not _precision_guard_autocast():
         return function(*args, **kwargs)
     has_half = upcast.has_half((args, kwargs), depth=4)
@@ -113,6 +118,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def narrowed(value: Any) -> Any:
+    """Cast a block's result back to 16 bits, as ``casts.narrowed`` does outside an export."""
     modes = [function_mode_at(index) for index in range(function_mode_count())]
     overriding = [mode for mode in modes if isinstance(mode, _Widening) and mode.rewrite is not None]
     mode = overriding[0]

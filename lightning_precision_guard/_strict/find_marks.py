@@ -20,7 +20,7 @@ _COMPUTES_IN_TORCH = ("torch.nn.modules.", "torch.nn.functional", "torch.functio
 
 
 def marks_in(root: object) -> list[str]:
-    """The marked submodules of a model, and the marks in what each ``forward`` names, at any depth."""
+    """Return the names of a model's marked submodules, and of the marks in any code that a ``forward`` refers to."""
     found: list[str] = []
     pending: list[tuple[Any, Any]] = [(root, None)]
     seen: dict[tuple[int, type], object] = {}
@@ -59,11 +59,13 @@ def _marked_modules(root: nn.Module) -> Iterator[str]:
 
 
 def _entries(module: nn.Module) -> list[object]:
+    """Return a module's ``forward``, from its class and its instance, and its ``@torch.jit.export`` methods."""
     exported = [method for cls in type(module).__mro__ for method in vars(cls).values() if is_script_entry(method)]
     return [inspect.getattr_static(type(module), "forward"), vars(module).get("forward"), *exported]
 
 
 def _marks_on(function: FunctionType, has_block: bool) -> Iterator[str]:
+    """Yield a name for each mark on a function: on the whole of it, on a block in it, and on each pinned line."""
     name = function.__qualname__.rpartition("<locals>.")[2].replace("_VariableFunctionsClass", "torch")
     if is_marked(function) or functions.is_pinned(function):
         yield name
@@ -73,7 +75,7 @@ def _marks_on(function: FunctionType, has_block: bool) -> Iterator[str]:
 
 
 def _used_by(function: FunctionType, owner: object) -> Iterator[tuple[object, object]]:
-    """What the names in a function may stand for, each with the object that has it as an attribute."""
+    """Yield each value that a name in the function may refer to, with the object that has it as an attribute."""
     code = lines.original_code(function)
     if is_plumbing(code.co_filename) and not str(function.__module__).startswith(_COMPUTES_IN_TORCH):
         return
@@ -89,7 +91,7 @@ def _used_by(function: FunctionType, owner: object) -> Iterator[tuple[object, ob
     seen = set(map(id, holders))
     for holder in holders:
         children = vars(holder)["_modules"] if issubclass(type(holder), nn.Module) else {}
-        # A method of the class comes too, as it may be behind a mark on the instance, or reached by `super()`.
+        # The classes are searched too, as a method may be hidden by a mark on the instance, or reached by `super()`.
         for scope in (*map(vars, type(holder).__mro__), children, _attributes(holder)):
             for value in (scope[name] for name in names if name in scope):
                 yield value, holder
@@ -99,7 +101,7 @@ def _used_by(function: FunctionType, owner: object) -> Iterator[tuple[object, ob
 
 
 def _attributes(value: object) -> Any:
-    """Those that can be read without running any of the object's code."""
+    """Return the attributes of an instance that can be read without running any of its code."""
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:

@@ -43,13 +43,15 @@ def outer({cells}):
 
 
 def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Pass an intercepted call to its wrapper, with the function's real body. The trampolines call this."""
     return _wrappers[key](originals[key], args, kwargs)
 
 
 def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
-    """The function at a dotted path, such as ``"losses.Chamfer.forward"``. A module class stands for its ``forward``.
+    """Return the function at a dotted path, such as ``"losses.Chamfer.forward"``.
 
-    The files of the modules and functions in ``near`` are found even if they were loaded without an import.
+    A module class stands for its ``forward``. The files of the modules and functions in ``near`` are found even if they
+    were loaded without an import.
     """
     parts = path.replace(":", ".").split(".")
     if len(parts) < 2 or not all(parts):
@@ -90,6 +92,7 @@ def _is_autograd_function(found: object) -> bool:
 
 
 def _namespaces(near: Iterable[object]) -> dict[str, dict[str, Any]]:
+    """Return, by module name, the globals of the functions in ``near`` and of the methods of its modules."""
     functions: list[object] = []
     for owner in {type(item) if isinstance(item, nn.Module) else item for item in near}:
         functions += vars(owner).values() if isinstance(owner, type) else [owner]
@@ -98,6 +101,7 @@ def _namespaces(near: Iterable[object]) -> dict[str, dict[str, Any]]:
 
 
 def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str, Any]]) -> tuple[Any, list[str]]:
+    """Import the longest prefix of a dotted path that is a module. Return the module and the rest of the path."""
     for length in range(len(parts) - 1, 0, -1):
         name = ".".join(parts[:length])
         if name in namespaces:
@@ -111,7 +115,7 @@ def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str,
 
 
 def mark_function(function: Any, undo: ExitStack, strength: Strength = Strength.STRICT) -> None:
-    """Mark until ``undo`` closes. Of several marks on one function, the strongest counts."""
+    """Make a function strict until ``undo`` closes. Of several marks on one function, the strongest counts."""
     if isinstance(function, nn.Module):
         mark_module(function, undo, strength)
     elif _is_autograd_function(function):
@@ -136,7 +140,7 @@ def lift_marks(undo: ExitStack) -> None:
 
 
 class _Mark:
-    """Keeps one function strict for as long as anybody asks for it."""
+    """The mark on one function, which stays until everyone who added it has removed it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
@@ -177,7 +181,10 @@ class _Mark:
 
 
 def intercept(function: FunctionType, wrapper: Callable[..., Any], undo: ExitStack) -> None:
-    """Route calls through ``wrapper(function, args, kwargs)``. It swaps the code, so every name for it is covered."""
+    """Route a function's calls through ``wrapper(function, args, kwargs)``, until ``undo`` closes.
+
+    The function's code is swapped, so calls are caught under every name that it has.
+    """
     code = function.__code__
     key = next(_keys)
     body = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
@@ -192,7 +199,10 @@ def intercept(function: FunctionType, wrapper: Callable[..., Any], undo: ExitSta
 
 
 def _take_out(function: FunctionType, body: FunctionType) -> None:
-    """End one interception. Meanwhile its body may have got line pins, and a later one may have taken its code."""
+    """End one interception, and hand its body's code to the next interception, or else back to the function.
+
+    Since the interception began, its body may have got line pins, and a later one may have taken the function's code.
+    """
     bodies = _bodies[function]
     [*bodies, function][bodies.index(body) + 1].__code__ = body.__code__
     bodies.remove(body)
@@ -201,17 +211,20 @@ def _take_out(function: FunctionType, body: FunctionType) -> None:
 
 
 def body_of(function: FunctionType) -> FunctionType:
-    """What holds the function's real code: itself, unless it is intercepted."""
+    """Return the function object that holds the real code, which is ``function`` unless that is intercepted."""
     return _bodies.get(function, [function])[0]
 
 
 def owner_of(body: _F) -> _F:
-    """The intercepted function whose body this is, or else itself."""
+    """Return the intercepted function that ``body`` belongs to, or ``body`` itself if there is none."""
     return next((cast(_F, function) for function, bodies in _bodies.items() if body in bodies), body)
 
 
 def _trampoline(code: CodeType, key: int) -> CodeType:
-    """Python wants as many free variables as the old code had, and dynamo remembers a function's parameters."""
+    """Build the code that replaces an intercepted function's code and calls :func:`call_original`.
+
+    It keeps the free variables, as Python requires the same number, and the parameters, as dynamo remembers them.
+    """
     names = iter(code.co_varnames)
     positional = list(itertools.islice(names, code.co_argcount))
     keyword_only = list(itertools.islice(names, code.co_kwonlyargcount))
@@ -235,7 +248,7 @@ def _trampoline(code: CodeType, key: int) -> CodeType:
 
 
 def _rebind_everywhere(function: Callable[..., Any], call: Callable[..., Any], undo: ExitStack) -> None:
-    """A built-in has no code to swap, so replace it in each module that has a name for it."""
+    """Replace a built-in with a strict wrapper in each module that has a name for it, as it has no code to swap."""
     strict = wrap_strictly(function, call)
     undo.callback(_rebind, strict, function)  # This also finds the modules that were imported meanwhile.
     _rebind(function, strict)

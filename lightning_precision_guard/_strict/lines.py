@@ -16,7 +16,7 @@ Edit = tuple[Place, Strength]
 
 
 class _Version(NamedTuple):
-    """Code that was compiled from that of the user, ``original``, with ``edits``."""
+    """A code object that was compiled from the source of the user's code, ``original``, with ``edits`` applied."""
 
     code: CodeType
     original: CodeType
@@ -24,12 +24,12 @@ class _Version(NamedTuple):
 
 
 _versions: dict[int, _Version] = {}
-"""By the id of the code. They are kept, so that a compiler which has seen a set of pins knows it again."""
+"""Every version, by the id of its code. They are reused, so that a compiler recognises pins that it has seen."""
 _marked: dict[FunctionType, tuple[Source, Counter[Edit]]] = {}
 
 
 def original_code(function: FunctionType) -> CodeType:
-    """The code that the user wrote, whatever marks and pins the function has now."""
+    """Return the code that the user wrote, whatever marks and pins the function has now."""
     code = body_of(function).__code__
     return _versions[id(code)].original if id(code) in _versions else code
 
@@ -62,6 +62,7 @@ def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit
 
 
 def _install(function: FunctionType, source: Source, edits: frozenset[Edit]) -> None:
+    """Give a function the code that has exactly these edits, and update the closures that its old code made."""
     body = body_of(function)
     original = original_code(function)
     old = body.__code__
@@ -79,6 +80,7 @@ def _install(function: FunctionType, source: Source, edits: frozenset[Edit]) -> 
 
 
 def _version(original: CodeType, source: Source, edits: frozenset[Edit]) -> CodeType:
+    """Return the code for ``original`` with these edits, compiling it on first use."""
     for version in _versions.values():
         if version.original is original and version.edits == edits:
             return version.code

@@ -25,10 +25,10 @@ _FUSED_BY_PARENT = (nn.Linear, nn.LayerNorm, nn.MultiheadAttention)
 
 
 class _StrictMethod:
-    """Stands for one method on one instance. Unlike a closure, it follows the module into a pickle or a deep copy."""
+    """A strict wrapper for one method of one module. Unlike a closure, it survives a pickle or a deep copy."""
 
     strength: Strength | None = Strength.STRICT
-    """None once its marks have ended, for the case that somebody else's wrapper still calls it."""
+    """The strongest mark, or None once all have ended, as somebody else's wrapper may still call this one."""
     asked: Counter[Strength] | None = None
 
     def __init__(self, module: nn.Module, name: str, strength: Strength | None = None) -> None:
@@ -38,7 +38,10 @@ class _StrictMethod:
         self.own = vars(module).get(name)
 
     def add(self, strength: Strength, undo: ExitStack) -> None:
-        """Of several marks, the strongest counts. One that came with a copy of the module never ends."""
+        """Add a mark until ``undo`` closes.
+
+        Of several marks, the strongest counts. One that came with a copy of the module never ends.
+        """
         self.asked = (self.asked or Counter(filter(None, [self.strength]))) + Counter([strength])
         self.strength = max(self.asked)
         undo.callback(self._remove, strength)
@@ -70,7 +73,7 @@ class _StrictMethod:
         return call_at(self.strength, getattr(type(self.module), self.name), (self.module, *args), kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """Code that inspects ``forward`` finds what it would on the method."""
+        """Give the wrapped method's attributes to code that inspects ``forward``, such as TorchScript and dynamo."""
         if name in ("__name__", "__qualname__", "__code__", "__defaults__") or is_asked_for_file():
             return getattr(self.__wrapped__, name)
         if not scripting.is_asking() or has_script_stub(self):
@@ -81,13 +84,16 @@ class _StrictMethod:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """TorchScript compiles only real methods. Anyone else who took it for one would call past the mark."""
+        """The wrapped method's class for TorchScript and for an export, and the wrapper's own class for anyone else.
+
+        TorchScript compiles only real methods. Other code that took the wrapper for one would call past the mark.
+        """
         is_exporting = is_asked_for_file() and any(export.exporter_frames())
         return type(self.__wrapped__) if is_exporting or scripting.is_asking() else type(self)
 
 
 class _MetricState:
-    """Stands for a metric's ``__getstate__``, which would drop the marks on ``update`` and ``compute``."""
+    """A replacement for a metric's ``__getstate__``, which would drop the marks on ``update`` and ``compute``."""
 
     def __init__(self, metric: nn.Module) -> None:
         self.metric = metric
@@ -102,11 +108,12 @@ class _MetricState:
 
 
 def plain_name(name: str) -> str:
+    """Return a submodule's name without the parts that compile, FSDP and checkpoint wrappers add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
 
 
 def named_modules(root: nn.Module) -> dict[str, nn.Module]:
-    """The submodules under the names that the user gave them, without the parts that wrappers add."""
+    """Return the submodules under the names that the user gave them, without the parts that wrappers add."""
     modules: dict[str, nn.Module] = {}
     for name, module in root.named_modules(remove_duplicate=False):
         modules.setdefault(plain_name(name), module)
@@ -115,13 +122,17 @@ def named_modules(root: nn.Module) -> dict[str, nn.Module]:
 
 
 def matching(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    """Return the names of the submodules to mark for a name or a glob."""
     glob = plain_name(pattern)
     names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, glob)]
     return list(dict.fromkeys(_caller_of(name, modules) for name in names))
 
 
 def _caller_of(name: str, modules: Mapping[str, nn.Module]) -> str:
-    """Attention uses the weights of its ``out_proj`` and never calls it."""
+    """Return the name of the module that computes with this one's weights, which is usually the module itself.
+
+    ``MultiheadAttention`` uses the weights of its ``out_proj`` and never calls it.
+    """
     parent = name.rpartition(".")[0]
     return parent if name.endswith(".out_proj") and isinstance(modules.get(parent), nn.MultiheadAttention) else name
 
@@ -153,7 +164,7 @@ def mark_module(module: nn.Module, undo: ExitStack, strength: Strength = Strengt
 
 
 def _remove_helpers(module: nn.Module) -> None:
-    """Take off what stays on a module for as long as its ``forward`` is marked."""
+    """Remove the ``__getstate__`` and the hook that a module has for as long as its ``forward`` is marked."""
     if isinstance(vars(module).get("__getstate__"), _MetricState):
         del vars(module)["__getstate__"]
     hooks = module._forward_pre_hooks
@@ -167,15 +178,22 @@ def is_marked_module(module: nn.Module) -> bool:
 
 
 def _keep_unfused(module: nn.Module, args: Any) -> None:
-    """TransformerEncoderLayer runs one fused kernel in place of its submodules, unless one of them has a hook."""
+    """Do nothing, as a forward pre-hook whose presence keeps a marked module from being fused.
+
+    ``TransformerEncoderLayer`` runs one fused kernel in place of its submodules, unless one of them has a hook.
+    """
 
 
 def _hooks_in(hooks: dict[int, Any]) -> list[Any]:
-    """TorchScript would compile ``_keep_unfused``, and wants each hook typed like the module's ``forward``."""
+    """Return the hooks as ``hooks.values()`` would, but hide :func:`_keep_unfused` from TorchScript.
+
+    TorchScript would compile that hook, and wants each hook typed like the module's ``forward``.
+    """
     return [hook for _, hook in hooks.items() if hook is not _keep_unfused or not scripting.is_asking()]
 
 
 def _entry_points(module: nn.Module, all_methods: bool) -> Iterator[str]:
+    """Yield the names of the methods to mark. With ``all_methods``, the user's public methods are among them."""
     yield "forward"
     if _has_own_hooks(module):
         yield "_call_impl"
@@ -191,7 +209,10 @@ def _entry_points(module: nn.Module, all_methods: bool) -> Iterator[str]:
 
 
 def _has_own_hooks(module: nn.Module) -> bool:
-    """Hooks may compute, as spectral norm's does. Those of FSDP only gather weights, and have to keep their types."""
+    """Return whether a module has forward hooks that may compute, as spectral norm's does.
+
+    The hooks of an FSDP module do not count: they only gather weights, and have to keep their types.
+    """
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return any(hook is not _keep_unfused for hook in hooks) and not hasattr(type(module), "reshard")
 
@@ -201,5 +222,5 @@ def is_metric(module: object) -> bool:
 
 
 def is_metric_class(cls: type) -> bool:
-    """Whether it is a ``torchmetrics.Metric``, told without that package's slow import."""
+    """Return whether the class is a ``torchmetrics.Metric``, without that package's slow import."""
     return any(base.__module__ == "torchmetrics.metric" for base in cls.__mro__)

@@ -26,7 +26,10 @@ _PRUNE_EVERY = 4096
 
 
 class StrictOperations(TorchFunctionMode):
-    """The mode of one region. ``hooks_nodes`` is False where backward is known to run under strict flags anyway."""
+    """The function mode of one region, which widens 16-bit operands and records the tensors that are made.
+
+    ``hooks_nodes`` is False where backward is known to run under strict flags anyway.
+    """
 
     def __init__(self, upcasts: bool = True, hooks_nodes: bool = True) -> None:
         self.upcasts = upcasts
@@ -35,12 +38,13 @@ class StrictOperations(TorchFunctionMode):
         self._upcaster: upcast.Upcaster | None = None
         self._recomputes = self._missed_nodes = False
         self._first = self._next = next_sequence_number()
-        # Tensors and not their nodes: a custom autograd function's result gets its node only after we saw it.
+        # Tensors are kept, and not nodes, as a custom autograd function's result gets its node after the mode sees it.
         self._results: list[weakref.ref[Tensor]] = []
         self._prune_at = _PRUNE_EVERY
 
     @classmethod
     def active(cls) -> "StrictOperations | None":
+        """Return the outermost mode of this class on torch's mode stack, or None."""
         for index in range(function_mode_count()):
             if isinstance(mode := function_mode_at(index), cls):
                 return mode
@@ -50,7 +54,7 @@ class StrictOperations(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_dynamo_compiling():  # An export has it trace the branches of `torch.cond`, with the modes around them.
+        if is_dynamo_compiling():  # In an export, dynamo traces the branches of `torch.cond` and the active modes.
             return func(*args, **kwargs)
         if next_sequence_number() != self._next:
             self._missed_nodes = True
@@ -72,6 +76,7 @@ class StrictOperations(TorchFunctionMode):
         return result
 
     def _run_backward(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run a backward pass that starts inside the region, after hooking the nodes made so far."""
         self.mark_nodes()
         if func is torch.autograd.grad:
             args = (args[0], *upcast.as_passed(args[1:2]), *args[2:])
@@ -87,6 +92,7 @@ class StrictOperations(TorchFunctionMode):
         return self._upcaster.call(func, args, kwargs)
 
     def track(self, result: Any) -> None:
+        """Record a tensor, or those in a tuple or a list, so that :meth:`mark_nodes` finds their autograd nodes."""
         if isinstance(result, Tensor):
             self._results.append(weakref.ref(result))
         elif isinstance(result, (tuple, list)):
@@ -99,7 +105,10 @@ class StrictOperations(TorchFunctionMode):
             self._prune_at = 2 * len(self._results) + _PRUNE_EVERY
 
     def track_variables(self, frame: FrameType) -> None:
-        """TorchScript and extensions make tensors where no mode sees it. A block's variables may lead to them."""
+        """Track the local variables of a block's frame, if autograd nodes were made that the mode did not see.
+
+        TorchScript and extensions make tensors where no mode sees it, and the variables may lead to them.
+        """
         if self._missed_nodes or next_sequence_number() != self._next:
             self.track(list(frame.f_locals.values()))
 
@@ -107,6 +116,7 @@ class StrictOperations(TorchFunctionMode):
         return StrictOperations if self._upcaster else None
 
     def mark_nodes(self) -> None:
+        """Hook the autograd nodes of the tensors tracked so far, so that their backward is strict, and start afresh."""
         if self._upcaster:
             self._upcaster.finish()
         if next_sequence_number() > self._first and (self._hooks_nodes or self._upcaster):

@@ -37,7 +37,7 @@ _told_of_half_weights: set[object] = set()
 
 
 def never_compiled(function: _F) -> _F:
-    """Dynamo drops flag writes in silence, so a region has to break the graph."""
+    """Make dynamo break the graph at a function and run it eagerly, as dynamo silently drops writes to the flags."""
     disable: Callable[..., _F] = torch.compiler.disable
     if "reason" in inspect.signature(disable).parameters:
         return disable(function, reason=NEEDS_GRAPH_BREAK)
@@ -47,7 +47,10 @@ def never_compiled(function: _F) -> _F:
 
 
 def recorded_without_autocast(devices: list[str]) -> ExitStack:
-    """An exported graph records ``torch.autocast``, and not the switch behind it."""
+    """Turn autocast off in a way that an export records, and return the stack whose closing turns it back on.
+
+    An exported graph records ``torch.autocast``, and not the switch behind it.
+    """
     stack = ExitStack()
     for device in devices:
         stack.enter_context(torch.autocast(device, enabled=False))
@@ -55,7 +58,10 @@ def recorded_without_autocast(devices: list[str]) -> ExitStack:
 
 
 class Region:
-    """One entry into strict FP32, open until :meth:`close`. Inside another it gets no mode, and uses that one's."""
+    """One entry into strict FP32, open from construction until :meth:`close`.
+
+    ``mode`` is None for a region inside another, which uses the outer region's mode.
+    """
 
     __slots__ = ("autocast", "hold", "hooks", "mode", "outer")
 
@@ -94,6 +100,7 @@ class Region:
 
 
 def _tell_half_weights(site: object) -> None:
+    """Warn that the weights are 16-bit: through the guard if one is running, and otherwise once for each site."""
     if strict_state.run.tell_half_weights:
         strict_state.run.tell_half_weights()
     elif site not in _told_of_half_weights:
@@ -123,7 +130,7 @@ def _call_in_region(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
         return result
     operations = outer or StrictOperations(upcasts=False)
     was_upcasting = operations.upcasts
-    # A 16-bit module may hold kernels that insist on 16-bit input, and pass results on where we cannot narrow them.
+    # A 16-bit module is not upcast: its kernels may need 16-bit input, and its results may escape without narrowing.
     upcasts = was_upcasting or bool(autocast) or not (half_arguments and _has_half_module(function, args))
     with ExitStack() if half_arguments and upcasts else _NOTHING as undo:
         if undo:
@@ -145,19 +152,23 @@ def _call_in_region(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
 
 
 def _is_covered(outer: StrictOperations | None) -> bool:
-    """Whether the run or an outer region already does all that a new region would."""
+    """Return whether the run or an outer region already does all that a new region would."""
     if outer is None:
         return strict_state.run.holds_fp32 and _flags.all_strict()
     return strict_state.thread.regions > 0 and saved_tensor_hooks() is None and _flags.all_strict()
 
 
 def is_packed(args: tuple[Any, ...]) -> bool:
-    """TransformerEncoder packs its batch for inference, and its layers then refuse to run under any mode."""
+    """Return whether the input is the nested tensor into which ``TransformerEncoder`` packs its batch for inference.
+
+    The encoder's layers then refuse to run under any mode.
+    """
     tensors = [item for item in args[:2] if isinstance(item, torch.Tensor) and item.is_nested]
     return bool(tensors) and tensors[0].layout == torch.strided and not tensors[0].requires_grad
 
 
 def _has_half_module(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Return whether the function's owner, or an argument, is a module whose first weight is 16-bit."""
     modules = [item for item in (getattr(function, "__self__", None), *args) if isinstance(item, nn.Module)]
     for module in modules:
         for weight in module.parameters():  # In torch 2.6, dynamo cannot trace `next` with a default.
@@ -168,7 +179,10 @@ def _has_half_module(function: Callable[..., Any], args: tuple[Any, ...]) -> boo
 
 
 class _BlockOperations(StrictOperations):
-    """A ``with`` block may stand in a compiled function, where dynamo would go on to compile the mode itself."""
+    """The mode of a ``with`` block, which dynamo never compiles.
+
+    The block may be in a compiled function, where dynamo would go on to compile the mode itself.
+    """
 
     @never_compiled
     def __torch_function__(self, *args: Any, **kwargs: Any) -> Any:
@@ -215,7 +229,7 @@ class _Strict(AbstractContextManager[None]):
         return _decorate(function)
 
     def __repr__(self) -> str:
-        """All that torch 2.6 shows when it cannot compile the block."""
+        """Return the advice on graph breaks, as torch 2.6 shows only the repr of a block that it cannot compile."""
         return f"<{NEEDS_GRAPH_BREAK}>"
 
 
@@ -226,8 +240,17 @@ def strict_fp32() -> _Strict: ...
 def strict_fp32(function: Any = None, /) -> Any:
     """Run code in IEEE float32, with no TF32 and no autocast, in forward and in every order of backward.
 
-    Use it as ``@strict_fp32``, ``@strict_fp32()`` or ``with strict_fp32():``. It needs no Trainer and no guard.
-    16-bit tensors that enter are computed in float32, and float64 stays float64.
+    Use it as ``@strict_fp32``, ``@strict_fp32()`` or ``with strict_fp32():``. It needs no Trainer and no guard. 16-bit
+    tensors that enter are computed in float32, and float64 stays float64.
+
+    Args:
+        function: The function, method or module instance to mark. A module is marked in place and for good.
+
+    Returns:
+        The marked function or module. With no argument, a context manager that also works as a decorator.
+
+    Raises:
+        TypeError: If ``function`` is a class, is not callable, or is a generator or an async function.
     """
     if function is not None:
         return _decorate(function)
@@ -253,10 +276,10 @@ def _decorate(function: Any) -> Any:
 
 
 def wrap_strictly(function: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
-    """A marked function that runs ``call(function, args, kwargs)``."""
+    """Return a wrapper that counts as marked and runs ``call(function, args, kwargs)``."""
     check_markable(function)
 
-    _call_, _function_ = call, function  # In TorchScript, these names hide the user's globals.
+    _call_, _function_ = call, function  # TorchScript lets these names hide the user's globals, so they are unusual.
 
     def strict_function(*args: Any, **kwargs: Any) -> Any:
         return _call_(_function_, args, kwargs)
@@ -274,6 +297,7 @@ def check_markable(function: object) -> None:
 
 
 def runs_later(function: object) -> bool:
+    """Return whether the body runs only after the call has returned, as in a generator or an async function."""
     tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     return any(test(function) for test in tests)
 

@@ -49,7 +49,11 @@ class Source:
     @staticmethod
     @lru_cache(maxsize=256)
     def _read(file: str, code: CodeType) -> "Source":
-        """Raises where it fails, which is not cached. ``file`` is in the key, as code is equal across files."""
+        """Read the source that compiles to ``code``, or raise ``LookupError``.
+
+        A failure is raised so that it is not cached. ``file`` is part of the cache's key, as code objects from
+        different files can be equal.
+        """
         for is_retry in (False, True):
             if is_retry:
                 linecache.checkcache(file)
@@ -60,7 +64,7 @@ class Source:
 
     @staticmethod
     def of(code: CodeType) -> "Source | None":
-        """None unless compiling the source gives this very code."""
+        """Return the source of ``code``, or None unless compiling the file's text gives exactly this code."""
         try:
             return Source._read(code.co_filename, code)
         except LookupError:
@@ -68,7 +72,7 @@ class Source:
 
     def _parse(self, whole: bool = False) -> ast.Module:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The import has shown them.
+            warnings.simplefilter("ignore")  # Python already showed these warnings at the import.
             tree = ast.parse(self._text)
         if not whole:
             tree.body = [node for node in tree.body if _first_line(node) <= self.code.co_firstlineno][-1:]
@@ -82,14 +86,20 @@ class Source:
         return counterpart(self.code, module)
 
     def _matches(self) -> bool:
-        """A file is compiled whole and a notebook's cell statement by statement, and the bytecode can differ."""
+        """Return whether the text compiles to this code, either as a whole or as the top-level statement alone.
+
+        A file is compiled whole and a notebook's cell statement by statement, and the bytecode can differ.
+        """
         trees = (self._parse(whole) for whole in (True, False))
         return any(
             code == self.code and _lines(code) == _lines(self.code) for code in map(self._compile, trees) if code
         )
 
     def statements(self, code: CodeType) -> list[Statement]:
-        """What can be made strict in the function, or in one that it defines, in the order of the text."""
+        """Return, in source order, the statements that can be made strict in ``code``.
+
+        ``code`` is that of the function, or of one that it defines.
+        """
         nodes = (node for top in self._top for node in ast.walk(top) if isinstance(node, _DEFINITIONS))
         own = [node for node in nodes if (node.name, _first_line(node)) == (code.co_name, code.co_firstlineno)]
         return [
@@ -100,14 +110,14 @@ class Source:
         ]
 
     def compile(self, strengths: Mapping[Place, Strength]) -> CodeType:
-        """The function's code, with the statements at these places in strict blocks."""
+        """Compile the function with the statements at these places in strict blocks."""
         code = self._compile(_Rewriter(strengths).visit(self._parse()))
         assert code is not None
         return code
 
 
 def spellings(text: str) -> list[str]:
-    """The statements of a saved text as this version of Python spells them."""
+    """Return the statements of a saved text as this version of Python spells them."""
     try:
         return [_spelling(node) for node in ast.parse(text).body]
     except (SyntaxError, ValueError):
@@ -115,7 +125,7 @@ def spellings(text: str) -> list[str]:
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """The code itself, and all that is defined in it."""
+    """Yield a code object, and then all those that are defined in it at any depth."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -123,13 +133,13 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 
 def counterpart(code: CodeType, outer: CodeType) -> CodeType | None:
-    """The code of the same definition within another compilation."""
+    """Return the code in ``outer`` that has the same name and first line as ``code``, or None."""
     key = code.co_name, code.co_firstlineno
     return next((other for other in codes_in(outer) if (other.co_name, other.co_firstlineno) == key), None)
 
 
 def _lines(code: CodeType) -> list[Any]:
-    """Python 3.10 leaves these out when it compares code."""
+    """Return the line tables of the code and of all code in it. Python 3.10 ignores them when it compares code."""
     return [list(inner.co_lines()) for inner in codes_in(code)]
 
 
@@ -148,7 +158,7 @@ def _last_line(node: ast.stmt) -> int:
 
 
 def _own_parts(node: ast.stmt) -> Iterator[ast.AST]:
-    """All nodes of a statement, without those of its blocks."""
+    """Yield all AST nodes of a statement, except those in its nested blocks."""
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, (ast.stmt, ast.match_case)):
             yield from ast.walk(child)
@@ -167,23 +177,24 @@ def _can_be_strict(node: ast.stmt) -> bool:
         return False
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # A docstring has to stay first.
         return False
-    if isinstance(node, ast.While):  # Its `else` moves into the loop, where a jump would mean another loop.
+    if isinstance(node, ast.While):  # The rewrite moves `else` into the loop, where a jump would hit the wrong loop.
         inner = (part for statement in node.orelse for part in ast.walk(statement))
         if any(isinstance(part, (ast.Break, ast.Continue)) for part in inner):
             return False
-    # The block would stay open while other code runs.
+    # A strict block around a yield or an await would stay open while other code runs.
     pauses = (ast.Yield, ast.YieldFrom, ast.Await)
     return not any(isinstance(part, pauses) or getattr(part, "is_async", 0) for part in _own_parts(node))
 
 
 def _only_binds(node: Any) -> bool:
-    """Whether all of the statement's arithmetic that can round lies in its value."""
+    """Return whether all of the statement's arithmetic that can round lies in its value."""
     targets = [node.target] if hasattr(node, "target") else getattr(node, "targets", [])
     parts = [getattr(node, "op", None), *(part for target in targets for part in ast.walk(target))]
     return not any(isinstance(part, (ast.Subscript, ast.Call, ast.MatMult)) for part in parts)
 
 
 def _spelling(node: Any) -> str:
+    """Return a statement's text without layout or comments. A compound statement gives its header with ``pass``."""
     header = copy.copy(node)
     if isinstance(node, ast.Match):
         header.cases = [ast.match_case(ast.MatchAs(), None, [ast.Pass()])]
@@ -194,7 +205,7 @@ def _spelling(node: Any) -> str:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Puts the statements at some places in strict blocks. What it adds has the line of the statement."""
+    """A transformer that puts chosen statements in strict blocks. Added nodes get the statement's line number."""
 
     def __init__(self, strengths: Mapping[Place, Strength]) -> None:
         self._strengths = strengths
@@ -232,6 +243,7 @@ class _Rewriter(ast.NodeTransformer):
         return self._unless_compiling(block, value, narrows, finish) if _only_binds(node) else block
 
     def _header(self, node: Any, owner: Any, field: str) -> list[ast.stmt]:
+        """Rewrite a compound statement so that only its header's expression, ``owner.field``, is in a strict block."""
         value = getattr(owner, field)
         narrows = self._strength == Strength.NARROWS and isinstance(node, ast.For)
         setattr(owner, field, self._parse(_VALUE)[0].value)
@@ -247,7 +259,10 @@ class _Rewriter(ast.NodeTransformer):
         return self._parse(f"{_VALUE} = _" + narrow * narrows, value)
 
     def _unless_compiling(self, block: list[Any], value: ast.expr, narrows: bool, finish: list[Any]) -> list[ast.stmt]:
-        """Dynamo leaves the rest of a function uncompiled after a strict ``with``, but it resumes after a call."""
+        """Return statements that run ``block`` in eager code, and call ``casts.evaluate`` in compiled code.
+
+        Dynamo leaves the rest of a function uncompiled after a strict ``with``, but it resumes after a call.
+        """
         if any(
             isinstance(part, ast.NamedExpr) or getattr(part, "id", "") in _READ_THE_FRAME for part in ast.walk(value)
         ):
@@ -270,7 +285,7 @@ class _Rewriter(ast.NodeTransformer):
         return nodes
 
     def _parse(self, text: str, value: ast.expr | None = None) -> list[Any]:
-        """New statements, with a copy of ``value`` for ``_``."""
+        """Parse ``text`` into statements at the current place, with a copy of ``value`` in place of each ``_``."""
         nodes = list(ast.walk(tree := ast.parse(text)))
         line, column = self._place
         for node in nodes:

@@ -14,14 +14,17 @@ from . import export
 
 
 def is_asking() -> bool:
-    """Whether it is TorchScript that looks at one of our objects, by itself or through ``inspect``."""
+    """Return whether TorchScript is the caller that inspects one of our objects, directly or through ``inspect``."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe(1)))
     helpers = ("inspect", "functools", "torch.package.", f"{__package__}.")  # torch.package wraps `inspect.getfile`.
     return next((name for name in modules if not name.startswith(helpers)), "").startswith(SCRIPT_READERS)
 
 
 def tell() -> None:
-    """Warn, and keep what is being compiled out of TorchScript's caches, where the next export would meet no mark."""
+    """Warn that the marks will be lost, and keep what is being compiled out of TorchScript's caches.
+
+    An export that was served from those caches would meet no mark, and so give no warning.
+    """
     for frame in export.exporter_frames():
         if frame.f_code.co_name == "script":
             forget_scripted(export.first_argument(frame))
@@ -29,13 +32,16 @@ def tell() -> None:
 
 
 def instead(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A ``__prepare_scriptable__``."""
+    """Warn, and return ``function`` for TorchScript to compile. It serves as a mark's ``__prepare_scriptable__``."""
     tell()
     return function
 
 
 def _source_behind(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The ``__prepare_scriptable__`` of a mark on a callable that has no Python code."""
+    """Return the Python function behind a ``ScriptFunction``, and raise ``TypeError`` for any other callable.
+
+    It serves as the ``__prepare_scriptable__`` of a mark on a callable that has no Python code.
+    """
     if source := scripted_from(function):
         return instead(source)
     raise TypeError(
@@ -49,7 +55,7 @@ class _Scope(dict[str, Any]):
     function: Callable[..., Any]
 
     def __iter__(self) -> Iterator[str]:
-        """Without it, a copy would not call ``keys``."""
+        """Iterate as a dict does. Without this override, copying the dict would not call :meth:`keys`."""
         return super().__iter__()
 
     def keys(self) -> KeysView[str]:  # type: ignore[override]
@@ -64,7 +70,10 @@ class _Scope(dict[str, Any]):
 
 
 def scriptable(wrapper: Any, function: Callable[..., Any]) -> FunctionType:
-    """A copy of a wrapper that uses no globals, which TorchScript takes for ``function``, also as a method."""
+    """Return a copy of ``wrapper`` that TorchScript takes for ``function``, also as a method.
+
+    The wrapper must use no globals.
+    """
     scope = _Scope({name: wrapper.__globals__[name] for name in ("__name__", "__file__", "__builtins__")})
     scope.function = function
     # Dynamo keeps what it compiles on the code, and refers to it in the globals, so neither can be shared.
@@ -75,7 +84,7 @@ def scriptable(wrapper: Any, function: Callable[..., Any]) -> FunctionType:
 
 
 class StrictBlock:
-    """What ``with strict_fp32():`` is in TorchScript."""
+    """The context manager that ``with strict_fp32():`` becomes in TorchScript. It does nothing."""
 
     def __init__(self) -> None:
         pass
@@ -92,6 +101,8 @@ def strict_block() -> StrictBlock:
 
 
 def _without_pins(start: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap an entry point of TorchScript, so that it warns of marks and sees each function's own code."""
+
     def start_without_pins(*args: Any, **kwargs: Any) -> Any:
         from .find_marks import marks_in
         from .functions import lift_marks
@@ -110,4 +121,4 @@ def _without_pins(start: Callable[..., Any]) -> Callable[..., Any]:
 
 
 watching = SharedContext(lambda: replace_all((owner, name, _without_pins) for owner, name in script_starts()))
-"""Held while a function has swapped code. That offers TorchScript no hook, so its start has to be wrapped."""
+"""A context that wraps TorchScript's entry points while any function has swapped code, which offers it no hook."""

@@ -1,4 +1,4 @@
-"""What a strict region needs to know of its surroundings, and they of it."""
+"""The state that strict regions share with the guard and with replays."""
 
 import threading
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from .._flags.autocast import HALF_DTYPES
 
 
 class _Run:
-    """Set by a guard while it runs."""
+    """The state that a guard sets while it runs."""
 
     stage_is_strict = False
     holds_fp32 = False
-    """The flags stay strict for the whole step, backward included."""
+    """Whether the flags stay strict for the whole step, backward included."""
     half_weights: torch.dtype | None = None
     tell_half_weights: Callable[[], None] | None = None
 
@@ -32,11 +32,12 @@ thread = _Thread()
 
 
 def half_weights() -> torch.dtype | None:
-    """The model's type under true half precision. Without a guard, Lightning's default type shows it."""
+    """Return the weights' dtype under true half precision, or None. Without a guard, the default dtype shows it."""
     default = torch.get_default_dtype()
     return None if thread.is_reference else run.half_weights or (default if default in HALF_DTYPES else None)
 
 
 def strict_now() -> bool:
-    # Dynamo cannot guard on a thread's state. It need not: regions and replays run eagerly.
+    """Return whether the caller is in a strict stage, a strict region or a full-precision replay."""
+    # Dynamo cannot guard on a thread's state. Compiled code can skip it, as regions and replays run eagerly.
     return run.stage_is_strict or (not torch.compiler.is_compiling() and (thread.regions > 0 or thread.is_reference))

@@ -28,7 +28,7 @@ _VIEWS = frozenset(
 NO_ARITHMETIC = _PASS_THROUGH | _VIEWS
 # These write their running statistics without counting it as a write.
 _UPDATES_STATISTICS = frozenset(("batch_norm", "instance_norm"))
-_MOST_ITEMS = 100_000  # On one level. Containers that lead back to each other multiply from level to level.
+_MOST_ITEMS = 100_000  # The limit for one level, as the items of cyclic containers multiply from level to level.
 _MOST_LEVELS = 100
 
 _arguments: dict[int, Tensor] = {}
@@ -37,12 +37,12 @@ _uncast = WeakIdKeyDictionary()
 
 
 def remember_uncast(cast: Tensor, original: Tensor) -> None:
-    """Let a strict region get ``original`` where it is handed ``cast``."""
+    """Record that ``cast`` was made from ``original``, so that a strict region uses the original's values."""
     _uncast[cast] = original, version(cast), version(original)
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """A float32 copy that counts the writes to it."""
+    """Return a float32 copy of a 16-bit tensor. The copy counts writes to it, also in inference mode."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.no_grad():
             return widen(tensor)
@@ -69,7 +69,10 @@ def has_half(values: Iterable[Any], depth: int = 3) -> bool:
 
 
 def computes(operation: Callable[..., Any], args: tuple[Any, ...]) -> bool:
-    """Whether an operation should get copies. A view stays with its 16-bit base, unless a gradient is to cross it."""
+    """Return whether an operation should get float32 copies of its 16-bit operands.
+
+    A view is taken of the 16-bit tensor itself, unless a gradient will flow through it.
+    """
     name = _name(operation)
     if name == "dtype":
         return _is_rnn_check()
@@ -79,7 +82,10 @@ def computes(operation: Callable[..., Any], args: tuple[Any, ...]) -> bool:
 
 
 def _is_rnn_check() -> bool:
-    """RNN modules refuse input of another type than their weights, though their kernel will get both in float32."""
+    """Return whether the caller is ``RNNBase.check_input``.
+
+    RNN modules refuse input of another type than their weights, though their kernel will get both in float32.
+    """
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_globals.get("__name__", "").startswith(("torch._dynamo.", "lightning_precision_guard.")):
         frame = frame.f_back
@@ -87,7 +93,10 @@ def _is_rnn_check() -> bool:
 
 
 def _is_communication() -> bool:
-    """Collectives and FSDP write to buffers of their own, which a float32 copy would take the place of."""
+    """Return whether the operation comes from ``torch.distributed``.
+
+    Collectives and FSDP write to buffers of their own, which must not be replaced by float32 copies.
+    """
     frame: FrameType | None = sys._getframe(2)
     while frame and (name := frame.f_globals.get("__name__", "")).startswith(("torch.", "lightning_precision_guard.")):
         if name.startswith(("torch.distributed.", "torch.nn.")):
@@ -122,7 +131,7 @@ class _Copy:
         return version(self.original) != self._versions[0]
 
     def carry_back(self, always: bool = False) -> bool:
-        """Give the original what was written to the copy, if anything was."""
+        """Write the copy back to the original if the copy has changed, or with ``always``. Return whether it did."""
         original = self.original
         wide = self.wide
         if not always and version(wide) == self._versions[1]:
@@ -138,7 +147,7 @@ class _Copy:
 
 
 class Upcaster:
-    """Runs the torch operations of one region on float32 copies of their 16-bit operands."""
+    """A runner of one region's torch operations on float32 copies of their 16-bit operands."""
 
     def __init__(self) -> None:
         # All uses of a tensor share one copy, so that its gradients are summed in float32.
@@ -160,7 +169,7 @@ class Upcaster:
         for key, copy in copies.items():
             if copy.carry_back(always=key in statistics):
                 result = copy.original if result is copy.wide else result
-                if key not in self._shared:  # It may be a shared tensor's `.data`, which counts its writes apart.
+                if key not in self._shared:  # It may be a shared tensor's `.data`, which has its own version counter.
                     self.finish()
             elif result is copy.wide and key in self._shared and _name(operation) not in _VIEWS:
                 result = copy.wide.clone()  # The caller of `float()` may write to it.
@@ -176,12 +185,13 @@ class Upcaster:
         return copy
 
     def finish(self) -> None:
-        """Deliver what was written through views of the shared copies, and let them go."""
+        """Write back what was changed through views of the shared copies, and drop the copies."""
         while self._shared:
             self._shared.popitem()[1].carry_back()
 
 
 def _statistics(operation: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
+    """Return the ids of the running statistics that a batch norm or an instance norm may update."""
     if getattr(operation, "__name__", "") not in _UPDATES_STATISTICS:
         return []
     candidates = (*args[1:5], kwargs.get("running_mean"), kwargs.get("running_var"))
@@ -232,12 +242,18 @@ def _put_back(container: Any, original: Any, wide: Any) -> None:
 
 
 def as_passed(inputs: Any) -> Any:
-    """What to differentiate by. A graph made before the call leads to the 16-bit argument, and not to its copy."""
+    """Replace each widened argument among the ``inputs`` of ``autograd.grad`` with its 16-bit original.
+
+    A graph made before the call leads to the 16-bit argument, and not to its copy.
+    """
     if not _arguments:
         return inputs
     return tree_map_only(Tensor, lambda t: _arguments.get(id(t), t) if t.grad_fn else t, inputs)
 
 
 def narrow(result: Any, dtype: torch.dtype) -> Any:
-    """Fit a region's result for the 16-bit layers after it. A scalar fits anywhere, and keeps its precision."""
+    """Cast the float32 tensors of a region's result to ``dtype``, for the 16-bit layers after it.
+
+    A scalar mixes with any dtype, so it keeps its precision.
+    """
     return tree_map_only(Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 and t.dim() else t, result)
