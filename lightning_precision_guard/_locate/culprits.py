@@ -19,8 +19,10 @@ from .search import Bisection, ScopeSearch
 from .stacks import Key, Line, is_line, lines_of
 from .trials import Fix, Measured, Trials
 
-_SAME_WORK = 0.02  # Of all work. Two fixes this close are equally cheap, and the one that is easier to make wins.
-_SMALL_SCOPE = 0.3  # Of all work. In one, lines that do little harm on this batch count too, as they may on the next.
+# Two fixes whose shares of the step's work are this close are equally cheap, and the one that is easier to make wins.
+_SAME_WORK = 0.02
+# In a scope with at most this share of the work, lines that do little harm count too: the next batch may be worse.
+_SMALL_SCOPE = 0.3
 _MOST_PARENTS = 3
 _MOST_LATER_LINES = 4
 
@@ -34,11 +36,11 @@ class SearchResult:
     functions: dict[Site, str] = field(default_factory=dict)
     """The name of the function that holds each site."""
     fix: Fix | None = None
-    """The narrowest that cures."""
+    """The narrowest pins that cure the step."""
     edit: Fix | None = None
-    """The same on the user's own lines, for a fault in a library. As a pin it would miss inference's calls."""
+    """The fix on the user's own lines, for a fault in a library. As a pin it would miss the calls made in inference."""
     marks: Fix | None = None
-    """What ``strict_fp32`` on the culprits gives, if that cures."""
+    """The result of putting ``strict_fp32`` on the culprits, if that cures the step."""
     whole_step: Fix | None = None
     """For a step that lowers precision itself, the pin that undoes all of that."""
     has_cast: bool = False
@@ -48,8 +50,11 @@ class SearchResult:
     is_whole_step: bool = False
     """Whether a culprit is the step itself."""
     spread: bool = False
+    """Whether many scopes share the blame."""
     capped: bool = False
+    """Whether the search among scopes ran out of replays."""
     in_full_graph: bool = False
+    """Whether the fault is in code compiled with ``fullgraph=True``."""
     replays: int = 0
     failure: str = ""
     """Why there was no search."""
@@ -61,9 +66,9 @@ class SearchResult:
 
 
 class CulpritSearch:
-    """Replays the step with parts of it in FP32, until it knows a small part that removes the error.
+    """The search that replays parts of a step in FP32, until it finds a small part that removes the error.
 
-    Each error is brought under its level in ``goals`` if that can be done. Above that in ``limits`` it is not cured.
+    It aims to bring each error under its level in ``goals``. An error above its level in ``limits`` is not cured.
     """
 
     def __init__(
@@ -77,7 +82,7 @@ class CulpritSearch:
         self._trials = Trials(measured, self._profile.stacks, limits, say)
 
     def run(self, leads: bool) -> SearchResult:
-        """Call it on every rank. Only the leader's answer means anything."""
+        """Run the search. Every rank must call this, and only the result of the rank that ``leads`` has meaning."""
         try:
             self._take_profile()
         except Aborted as aborted:
@@ -94,7 +99,10 @@ class CulpritSearch:
             self._trials.end()
 
     def _take_profile(self) -> None:
-        """As trained, as only then are all casts made. A step that raises there is followed to its end in FP32."""
+        """Record each operator's stack in a replay as trained, as only that replay makes all the casts.
+
+        If the step raises there, it is replayed again in FP32, so that the profile reaches its end.
+        """
         ranks = self._replayer.ranks
         hooks = Hooks(self._profile.observe)
         with ranks.sync_errors():
@@ -107,6 +115,7 @@ class CulpritSearch:
                 self._replayer.run(STRICT, reference, hooks)
 
     def _lead(self) -> SearchResult:
+        """Search on the leading rank. If the step lowers precision itself, also try a pin on the whole of it."""
         trials = self._trials
         profile = self._profile
         scopes = profile.scopes(self._step.function)
@@ -127,6 +136,7 @@ class CulpritSearch:
         return replace(result, replays=trials.replays)
 
     def _search(self, scopes: list[Scope]) -> SearchResult:
+        """Find the scopes at fault, the lines in them, and the narrowest pins that cure the step."""
         trials = self._trials
         profile = self._profile
         search = ScopeSearch(scopes, profile, Bisection(lambda chosen: trials.are_under(self._goals, keys_of(chosen))))
@@ -135,7 +145,7 @@ class CulpritSearch:
             deeper = self._rounding_lines(lines)
             found = self._enclosing(deeper or lines, [] if deeper else found, scopes) or found
             lines = deeper or lines
-        if not lines and any(map(self._is_whole_step, found)):  # To name it would tell nothing.
+        if not lines and any(map(self._is_whole_step, found)):  # Naming the whole step would not help the user.
             return SearchResult(spread=search.spread or len(profile.operations) > 1, capped=search.capped)
         result = SearchResult(spread=search.spread, capped=search.capped)
         result.is_whole_step = any(map(self._is_whole_step, found))
@@ -164,13 +174,16 @@ class CulpritSearch:
         return _SAME_WORK * self._profile.total_work
 
     def _is_whole_step(self, scope: Scope) -> bool:
-        """A function that the user chose to watch or to audit is worth naming, unlike a ``training_step``."""
+        """Return whether a scope is a step's own function, such as ``training_step``, which is not worth naming.
+
+        A function that the user chose to watch or to audit is worth naming, so it does not count.
+        """
         return scope.defined_by is inspect.unwrap(getattr(self._step.function, "__func__", self._step.function)) and (
             self._step.compares in ("loss", "logs")
         )
 
     def _lines_of(self, scopes: Sequence[Scope]) -> set[Line]:
-        """The lines inside these scopes, and for one of torch's layers or functions the line that calls it."""
+        """Return the lines inside these scopes, and for one of torch's layers or functions the line that calls it."""
         keys = keys_of(scopes)
         lines = set[Line]()
         for stack in self._profile.stacks_in(keys):
@@ -179,7 +192,7 @@ class CulpritSearch:
         return lines
 
     def _find_lines(self, scopes: Sequence[Scope]) -> list[Line]:
-        """The fewest and cheapest lines that cure, in the order in which they run."""
+        """Return the fewest and cheapest lines that cure the step, in the order in which they run."""
         profile = self._profile
         inside = self._lines_of(scopes)
         if not all(map(lines_of, profile.stacks_in(keys_of(scopes)))):
@@ -200,9 +213,10 @@ class CulpritSearch:
         return [line for line in sizes if line in found and is_line(line)]
 
     def _rounding_lines(self, lines: list[Line]) -> list[Line]:
-        """In place of a library's lines that pass a call on, those that round, if they cure at little more cost.
+        """Replace a library's lines that only pass a call on with the lines that round.
 
-        The library may reach them by other calls at the next step, and in inference.
+        The library may reach those by other calls at the next step, and in inference. The result is empty unless the
+        new lines differ from the old, and cure at little more cost.
         """
         profile = self._profile
         candidates = list[Line]()
@@ -218,7 +232,7 @@ class CulpritSearch:
         return [line for line in profile.sizes() if line in found and is_line(line)]
 
     def _enclosing(self, lines: list[Line], found: list[Scope], scopes: list[Scope]) -> list[Scope]:
-        """Those of the scopes found that hold any of the lines, and the smallest scope around each other line."""
+        """Return the scopes in ``found`` that hold any of the lines, and the smallest scope around each other line."""
         kept = [scope for scope in found if not self._lines_of([scope]).isdisjoint(lines)]
         for line in lines:
             if line not in self._lines_of(kept):
@@ -229,7 +243,7 @@ class CulpritSearch:
         return kept
 
     def _callers(self, keys: Sequence[Key] | frozenset[Key], only_users: bool = False) -> list[Line]:
-        """The nearest lines at or around these keys."""
+        """Return the nearest lines at or around these keys. ``only_users`` skips the lines of libraries."""
         found: list[Line] = []
         for stack in self._profile.stacks_in(keys):
             first = min(place for place, key in enumerate(stack) if key in keys)
@@ -237,6 +251,7 @@ class CulpritSearch:
         return list(dict.fromkeys(found))
 
     def _find_casts(self, keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
+        """Record in ``result`` whether the casts inside ``keys`` come from the step's own autocast or its code."""
         opened = self._replayer.adjustments.half_use.autocasts
         casts = self._profile.casts
         stacks = [stack for stack in self._profile.stacks_in(keys) if stack in casts]
@@ -248,7 +263,10 @@ class CulpritSearch:
         result.has_cast = bool(stacks) and not (result.autocast or None in opened)
 
     def _choices(self, lines: list[Line], scopes: list[Scope], marks_cure: bool) -> list[list[Pin]]:
-        """Pins of the user's nearest lines, and of the lines themselves. Either is empty if a scope is cheaper."""
+        """Return two lists of pins: on the user's nearest lines, and on the lines at fault themselves.
+
+        A list is empty if one of its lines cannot be pinned, or if marks on the scopes cure and the list costs more.
+        """
         # One of torch's layers has no line of its own. It is pinned whole, and so for its other callers too.
         layers = [scope for scope in scopes if scope.module is not None and scope.defined_by is None]
         lines = [line for line in lines if line not in self._lines_of(layers)]
@@ -270,7 +288,10 @@ class CulpritSearch:
         return line_pin(culprit, function, line[1])
 
     def _first_fix(self, pins: list[Pin], has_cast: bool) -> Fix | None:
-        """Tries the pins as ``strict_fp32`` would act, and then with the casts inside them undone."""
+        """Try the pins at each strength, from plain ``strict_fp32`` upwards, and return the first fix that cures.
+
+        ``has_cast`` skips the plain strength, which does not undo casts.
+        """
         strengths = [] if has_cast else [(False, False)]
         if self._replayer.half:
             strengths += [(True, False), (True, True)]
@@ -280,7 +301,10 @@ class CulpritSearch:
         return None
 
     def _narrowing_later(self, lines: list[Line]) -> Fix | None:
-        """Where code further on insists on 16 bits, the lines up to it are pinned too, and the last gives 16 bits."""
+        """Try pinning the next few lines too, with the last one casting its result back to 16 bits.
+
+        This cures a step in which the code after the lines at fault accepts only 16 bits.
+        """
         if not (lines and self._replayer.half):
             return None
         function, last = lines[-1]
@@ -295,7 +319,7 @@ class CulpritSearch:
         return None
 
     def _widen(self, found: list[Scope], search: ScopeSearch) -> tuple[list[Scope], Fix | None]:
-        """The first of these scopes and those around them that can really be pinned."""
+        """Try pins on these scopes, then on larger ones around them. Return the first that cure, with the fix."""
         tried: list[Scope] = []
         while found and len(tried) <= _MOST_PARENTS and not any(map(self._is_whole_step, found)):
             if fix := self._first_fix([Pin(scope.culprit) for scope in found], has_cast=not tried):
@@ -305,6 +329,7 @@ class CulpritSearch:
         return [], None
 
     def _add_sites(self, lines: list[Line], keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
+        """Add to ``result`` a site for each line that rounds, with the reason, and for the lines that call it."""
         profile = self._profile
         calls = list[Line]()
         operations = dict[Line, str]()
@@ -323,7 +348,7 @@ class CulpritSearch:
         result.functions = {site: self._name_of(line[0]) for line, site in sites.items()}
 
     def _name_of(self, function: Function) -> str:
-        """A comprehension goes by the function that it stands in."""
+        """Return a function's name. A comprehension gets the name of the function that holds it."""
         holder = self._profile.functions.get(function)
         return holder.__name__ if holder and function.name.startswith("<") else function.name
 

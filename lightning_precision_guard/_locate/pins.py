@@ -26,7 +26,7 @@ def display_name(function: Callable[..., Any]) -> str:
 
 
 def line_pin(scope: Culprit, function: FunctionType, line: int) -> Pin | None:
-    """The pin of the statement that holds a line of ``function``, or None if it cannot be pinned.
+    """Return the pin of the statement that holds a line of ``function``, or None if it cannot be pinned.
 
     Statements that share the line, as in ``if ready: y = x @ w``, are pinned together.
     """
@@ -36,19 +36,20 @@ def line_pin(scope: Culprit, function: FunctionType, line: int) -> Pin | None:
     if not (source and held):
         return None
     wanted = [statement.spelling for statement in held]
-    # The record of a function that is marked now may tell where its trampoline is.
+    # If the function is marked now, the scope may hold the place of its trampoline and not of its source.
     scope = replace(scope, file=source.code.co_filename, line=source.code.co_firstlineno)
     runs = _occurrences(wanted, statements)
     return Pin(scope, "\n".join(wanted), runs.index(held), held[0].place[0], occurrences=len(runs))
 
 
 def _occurrences(wanted: list[str], statements: list[Statement]) -> list[list[Statement]]:
+    """Return each run of consecutive statements whose spellings are ``wanted``."""
     runs = (statements[start : start + len(wanted)] for start in range(len(statements)))
     return [run for run in runs if run and [statement.spelling for statement in run] == wanted]
 
 
 def describe_lost(pins: Iterable[Pin]) -> str:
-    """Name the pins that match nothing."""
+    """Return a sentence for each of these pins, which says that its code was not found."""
 
     def describe(pin: Pin) -> str:
         scope = pin.scope
@@ -62,10 +63,12 @@ def describe_lost(pins: Iterable[Pin]) -> str:
 
 
 class Pinner:
-    """Finds functions, and the submodules of the models in ``roots``, by name, and marks them.
+    """An object that finds functions, and the submodules of the models in ``roots``, by name, and marks them.
 
-    ``near`` has more functions whose files may have been loaded without an import. ``for_replays`` says that the
-    pins end before compiled code runs again, which can then keep its graphs.
+    Args:
+        roots: The models.
+        near: More functions, whose files may have been loaded without an import.
+        for_replays: Whether the pins end before compiled code runs again, which can then keep its graphs.
     """
 
     def __init__(self, roots: Sequence[nn.Module], near: Iterable[object] = (), for_replays: bool = False) -> None:
@@ -74,13 +77,15 @@ class Pinner:
         self._modules = [named_modules(root) for root in roots]
         self._near = [*(module for root in roots for module in root.modules()), *near]
         self._functions: dict[Culprit, list[Any]] = {}
-        """For each scope, the live functions that are it, or that define it when they run."""
+        """The live functions for each scope: the scope's own function, or those that define it when they run."""
 
     def know(self, culprit: Culprit, function: Callable[..., Any]) -> None:
+        """Record the live function behind a culprit, so that its pins need not search for it."""
         function = functions.owner_of(function)
         self._functions[culprit] = [function] if culprit.target else list({function, *self._find(culprit)})
 
     def mark_modules(self, pattern: str, undo: ExitStack, strength: Strength = Strength.STRICT) -> bool:
+        """Mark the submodules that match a name or a glob, until ``undo`` closes. Return whether any matched."""
         found = [modules[name] for modules in self._modules for name in matching(pattern, modules)]
         for module in found:
             mark_module(module, undo, strength)
@@ -90,12 +95,12 @@ class Pinner:
         return functions.resolve(path, self._near)
 
     def own_among(self, pins: Iterable[Pin]) -> list[Pin]:
-        """Leave out those that are for another of a program's models."""
+        """Return the pins that apply to these models, without those for another of the program's models."""
         classes = {None, *(cls.__qualname__ for root in self._roots for cls in type(root).__mro__)}
         return [replace(pin, model=None) for pin in pins if pin.model in classes]
 
     def pin(self, pin: Pin, undo: ExitStack) -> bool:
-        """Keep the pin in force until ``undo`` closes. False if its scope or its statement no longer exists."""
+        """Keep a pin in force until ``undo`` closes. Return False if its scope or its statement no longer exists."""
         scope = pin.scope
         strength = Strength.STRICT
         if pin.overrides_casts:
@@ -117,8 +122,11 @@ class Pinner:
         return any(results)
 
     def _find(self, scope: Culprit) -> list[Any]:
-        """A file may be imported under another name than in training, and its code may have moved to another file."""
-        name = ntpath.basename(scope.file)  # It splits the paths of any system.
+        """Return the live functions that are this scope or that define it.
+
+        A file may be imported under another name than in training, and its code may have moved to another file.
+        """
+        name = ntpath.basename(scope.file)  # ntpath splits both Windows and POSIX paths.
 
         def is_home(file: object) -> bool:
             return isinstance(file, str) and file.endswith(name) and ntpath.basename(file) == name
@@ -139,7 +147,7 @@ class Pinner:
 
 
 def _loaded_function(scope: Culprit) -> Any:
-    """The function at the scope's dotted path, or None. A pin may come from a file, so nothing is imported for it."""
+    """Return the function at the scope's dotted path, or None. Nothing is imported, as a pin may come from a file."""
     found = sys.modules.get((scope.target or "").removesuffix(f".{scope.name}"))
     for name in scope.name.split("."):
         found = inspect.getattr_static(found, name, None)
@@ -148,13 +156,13 @@ def _loaded_function(scope: Culprit) -> Any:
 
 
 def _codes(found: Iterable[Any]) -> list[Any]:
-    """The code of some functions, and of those that they wrap."""
+    """Return the code objects of some functions, and of the functions that they wrap."""
     wrapped = [function.__wrapped__ for function in found if hasattr(function, "__wrapped__")]
     return [getattr(function, "__code__", None) for function in found] + (_codes(wrapped) if wrapped else [])
 
 
 def _definitions(function: FunctionType, scope: Culprit) -> list[CodeType]:
-    """The function's code if it has the scope's name, or else that of its local functions which have."""
+    """Return the function's code if it has the scope's name, or else the code of its local functions of that name."""
     own, *inner = codes_in(lines.original_code(function))
     if display_name(function) == scope.name:
         return [own] if own.co_name != "<lambda>" or own.co_firstlineno == scope.line else []
@@ -163,6 +171,7 @@ def _definitions(function: FunctionType, scope: Culprit) -> list[CodeType]:
 
 
 def _pin_in(function: Any, pin: Pin, strength: Strength, undo: ExitStack) -> bool:
+    """Apply a pin to one live function, or to a local function in it. Return whether anything matched."""
     is_it = bool(pin.scope.target) or display_name(function) == pin.scope.name
     if is_it and pin.statement is None:
         functions.mark_function(function, undo, strength)
@@ -180,7 +189,7 @@ def _pin_in(function: Any, pin: Pin, strength: Strength, undo: ExitStack) -> boo
             edits += [(statement.place, strength if statement.returns else inner) for statement in statements]
         else:
             runs = _occurrences(spellings(pin.statement), statements)
-            if pin.occurrences in (0, len(runs)):  # Otherwise any of them may be the one.
+            if pin.occurrences in (0, len(runs)):  # If their number has changed, all occurrences are pinned.
                 runs = runs[pin.occurrence :][:1]
             edits += [(statement.place, strength) for run in runs for statement in run]
     if edits:

@@ -24,7 +24,7 @@ _SAMPLE = 1024
 _MOST_OPERATORS = 20_000
 _FORMATS = {None: ("TF32", 11), torch.float16: ("fp16", 11), torch.bfloat16: ("bf16", 8)}
 _FP16 = torch.finfo(torch.float16)
-_GAIN = 10  # The least growth of a relative error that is worth telling.
+_GAIN = 10  # The least growth of a relative error that is worth reporting.
 _FAR_FROM_ZERO = 3  # A mean of this many standard deviations costs two bits or more.
 _SOLVERS = re.compile("_?linalg|cholesky|triangular|inverse")
 _STEEP_FUNCTIONS = re.compile(
@@ -34,7 +34,7 @@ _SUMS = re.compile("add_?|sub_?|rsub|sum|mean|cumsum|var|std|(mse|l1|smooth_l1|h
 
 
 def operation_name(operator: str) -> str:
-    """The word that a user knows for one of torch's operators."""
+    """Return the name by which a user knows one of torch's operators."""
     if operator == "_to_copy":
         return "the cast"
     return product_of(operator) or re.sub(r"^_|_ex$|_forward$|_$", "", operator).replace("linalg_", "linalg.")
@@ -52,7 +52,10 @@ def _how_it_magnifies(operator: str) -> str:
 
 
 def explain(trials: Trials, stacks: CallStacks, keys: frozenset[Key], half: Any, lines: list[Line]) -> str:
-    """The reason, with "{operation}" for what rounds, or nothing if the numbers show none."""
+    """Return why the rounding inside ``keys`` does harm, or an empty string if the numbers show no reason.
+
+    The text has "{operation}" in place of the operation that rounds.
+    """
     exact = _Samples(stacks, keys)
     trials.observe((), exact.keep)
     # A line that takes its type from its operands rounds only if those before it do.
@@ -74,7 +77,10 @@ class _Samples:
         self.kept: dict[Any, Tensor] = {}
 
     def locate(self, operator: Any) -> tuple[Any, Stack, bool] | None:
-        """What names this call in both replays, its stack, and whether it is at fault. None if it does not count."""
+        """Return a key that names this call in both replays, its stack, and whether it is at fault.
+
+        Return None for a call that is not sampled.
+        """
         if operator.is_view or "empty" in operator.__name__:
             return None
         stack = self._stacks.current()
@@ -92,7 +98,7 @@ class _Samples:
 
 @dataclass
 class _Finding:
-    """A reason. Of several, the one with the greatest weight is told."""
+    """A possible reason. Of several, the one with the greatest weight is reported."""
 
     weight: float = 0.0
     text: str = ""
@@ -100,7 +106,7 @@ class _Finding:
 
 
 class _Comparison:
-    """Follows the error of the lines at fault from operator to operator."""
+    """An observer that follows the error of the lines at fault from operator to operator."""
 
     def __init__(self, samples: _Samples, exact: dict[Any, Tensor], half: Any, lines: list[Line]) -> None:
         self._samples = samples
@@ -115,6 +121,7 @@ class _Comparison:
         self.has_rounded = False
 
     def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Compare an operator's result with its FP32 sample, and note any reason that the difference shows."""
         if (found := self._samples.locate(operator)) is None:
             return
         key, stack, is_at_fault = found
@@ -130,7 +137,7 @@ class _Comparison:
             return
         place = self._place(stack)
         error = _relative_error(rounded, exact)
-        # A wrong index is wholly wrong, however near the right one. So what it selects magnifies nothing.
+        # A wrong index counts as an error of 100%, so that the operator which uses it is not blamed for magnifying.
         inherited = given if is_cast or not tensor.is_floating_point() else 0.0
         self._errors[storage_key(tensor)] = max(float(error > 0) if is_decision else error, inherited)
         self.has_rounded |= error > 0
@@ -147,7 +154,7 @@ class _Comparison:
         elif given and tensor.is_floating_point() and _GAIN * given <= error < math.inf and error > 1e-3:
             magnifies = f"magnifies this {{operation}}'s rounding {_round(error / given)} times"
             text = _how_it_magnifies(name)
-            # Backward repeats what forward did to the error.
+            # Backward only repeats what forward did to the error, so a finding there weighs less than any in forward.
             weight = error / given if current_backward_id() == -1 else _GAIN - 1 / error * given
             place = place if current_backward_id() == -1 else f"{place}'s backward pass"
             self._note(weight, text.format(name=operation_name(name), place=place, magnifies=magnifies), True)
@@ -156,6 +163,7 @@ class _Comparison:
         return tensor.dtype if tensor.dtype in _FORMATS else None
 
     def _look_at_range(self, exact: Tensor, rounded: Tensor, place: str) -> None:
+        """Note an overflow or an underflow in an fp16 result."""
         what = "gradients" if current_backward_id() != -1 else "values"
         too_large = exact.abs()[exact.isfinite() & (exact.abs() > _FP16.max) & ~rounded.isfinite()]
         if len(too_large):
@@ -168,6 +176,7 @@ class _Comparison:
             self._note(math.inf, f"{text} {remedy}.")
 
     def _look_at_fault(self, name: str, operands: list[Tensor], result: Tensor, exact: Tensor, error: float) -> None:
+        """Record, for an operator at fault, its error, inputs far from zero, and whole numbers that it cannot hold."""
         format, bits = _FORMATS[self._format(result)]
         if product_of(name):
             self._own_errors.append(error)
@@ -186,6 +195,7 @@ class _Comparison:
             self._best = _Finding(weight, text, may_centre)
 
     def _place(self, stack: Stack) -> str:
+        """Return the words that name a stack's line in the reason, such as "line 12" or "loss.py:12"."""
         files = {function.file for function, _ in self._lines}
         lines = lines_of(stack)
         near = (line for line in lines if any(map(is_installed, files)) or not is_installed(line[0].file))
@@ -199,18 +209,20 @@ class _Comparison:
             growth = errors[-1] / errors[0]
             text = f"The line runs {len(errors):,} times, and its error builds up {_round(growth)}-fold on the way."
             self._note(growth, text)
-        # Measurements, such as a scan's intensities, are whole numbers too. Their harm is a cancellation.
+        # A cancellation wins over whole numbers, as measured data, such as a scan's intensities, is often whole too.
         if self._whole_numbers and not (math.isinf(self._best.weight) or self._best.text.startswith("A cancellation")):
             return self._whole_numbers
         return f"{self._best.text} {self._offset if self._best.may_centre else ''}".strip()
 
 
 def _main(operator: Any, args: Any, result: Any) -> Tensor | None:
+    """Return the result to compare: the first that the operator chose by value, or else its first tensor."""
     tensors = choices_in(operator, args, result) or [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
     return tensors[0] if tensors else None
 
 
 def _sample(tensor: Any) -> Tensor | None:
+    """Return evenly spaced elements of a tensor as float64 on the CPU, or None if it cannot be sampled."""
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         return None
     if tensor.is_complex() or tensor.is_quantized or not tensor.numel():
@@ -219,21 +231,24 @@ def _sample(tensor: Any) -> Tensor | None:
 
 
 def _relative_error(rounded: Tensor, exact: Tensor) -> float:
-    usable = exact.abs() < torch.finfo(torch.bfloat16).max / 2  # The others are masks.
+    usable = exact.abs() < torch.finfo(torch.bfloat16).max / 2  # Larger values are the fill of a mask.
     distance = (rounded - exact)[usable].norm().item()
     size = exact[usable].norm().item()
     return math.inf if math.isnan(distance) else distance / size if size else 0.0
 
 
 def _has_whole_numbers_beyond(values: Tensor, bits: int) -> bool:
-    """Beyond 2**24 all of float32's numbers are whole."""
+    """Return whether the values are whole numbers, and some of them need more than ``bits`` significant bits.
+
+    The answer is False if any value reaches 2**24, as every float32 number is whole from there on.
+    """
     mantissas = torch.frexp(values).mantissa * 2**bits
     is_whole = values.abs().max() < 2**24 and ((values - values.round()).abs() < 1e-3).all()
     return bool(is_whole and ((mantissas - mantissas.round()).abs()[values.abs() > 2**bits] > 1e-3).any())
 
 
 def _describe_offset(operand: Tensor) -> str:
-    """The remedy for a matrix whose rows or columns are much alike."""
+    """Return the advice to centre a matrix whose mean is far larger than its spread, or else an empty string."""
     if operand.dim() < 2 or operand.layout != torch.strided or operand.is_nested or not operand.is_floating_point():
         return ""
     for dim in (-2, -1):

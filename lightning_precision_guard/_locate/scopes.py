@@ -48,7 +48,7 @@ class Scope:
     keys: frozenset[Key]
     work: int
     rank: tuple[int, ...] = ()
-    """Among scopes of equal work, the one that is easiest to act on comes first."""
+    """The sort key among scopes of equal work. The one that is easiest to act on comes first."""
     module: nn.Module | None = None
     defined_by: Callable[..., Any] | None = None
 
@@ -91,9 +91,9 @@ class Profile:
         self.rounders: dict[Stack, str] = {}
         """The name of each stack's first matmul or the like, or else of its first operator that gives 16 bits."""
         self.casts: set[Stack] = set()
-        """Where 16-bit values are made from others. Autocast does that too."""
+        """The stacks at which 16-bit values are made from other types, by a cast in the code or by autocast."""
         self.functions: dict[Function, FunctionType] = {}
-        """For each piece of code, its live function, or that in whose body it is defined."""
+        """For each piece of code, its live function, or the function in whose body it is defined."""
         self._call_lines: dict[Key, Line] = {}
 
     def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
@@ -121,7 +121,7 @@ class Profile:
         return sum(self.work[stack] for stack in self.stacks_in(keys))
 
     def sizes(self) -> dict[Key, tuple[int, int, int]]:
-        """For each key its work, its number of operators, and its depth negated: the least is the innermost."""
+        """Return each key's work, number of operators and negated depth, so that the innermost key sorts first."""
         sizes: dict[Key, tuple[int, int, int]] = {}
         for stack, count in self.operations.items():
             for key, position in {key: position for position, key in enumerate(stack)}.items():
@@ -130,14 +130,14 @@ class Profile:
         return sizes
 
     def cheap_lines(self, share: float) -> frozenset[Key]:
-        """The lines with the least work, as many as together do at most this share of it."""
+        """Return the lines with the least work, as many as together do at most ``share`` of the step's work."""
         sizes = self.sizes()
         lines = sorted((key for key in sizes if is_line(key)), key=sizes.__getitem__)
         totals = accumulate(sizes[line][0] for line in lines)
         return frozenset(line for line, total in zip(lines, totals, strict=True) if total <= share * self.total_work)
 
     def scopes(self, entry: Callable[..., Any]) -> list[Scope]:
-        """The scopes of the step, those with the least work first, and so each before the scopes around it."""
+        """Return the step's scopes in order of work, so that each comes before the scopes around it."""
         sizes = self.sizes()
         roots = [entry, *self._roots, *self.stacks.globals.values()]
         own = _live_functions({key[0] if is_line(key) else key for key in sizes}, roots)
@@ -179,6 +179,7 @@ class Profile:
 
 
 def function_culprit(function: FunctionType) -> Culprit:
+    """Return the record of a function, with its dotted path if that path leads back to the function."""
     code = function.__code__
     path: str | None = f"{function.__module__}.{function.__qualname__}".replace("__mp_main__", "__main__")
     try:
@@ -194,6 +195,7 @@ def keys_of(scopes: Iterable[Scope]) -> frozenset[Key]:
 
 
 def _live_functions(ran: set[Key], roots: list[Any]) -> dict[Function, FunctionType]:
+    """Find the function objects of the code that ran, by following references from ``roots``."""
     missing = {key for key in ran if isinstance(key, Function) and not key.name.endswith(("comp>", "genexpr>"))}
     found = {}
     for function in find_functions(roots, lambda function: Function.of(function.__code__) in missing):
@@ -213,6 +215,7 @@ def _is_forward() -> bool:
 
 
 def _work(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Return the floating-point operations of a call's matmuls and convolutions, or 0 if it has none."""
     packet = operator.overloadpacket
     if packet in flop_registry:
         return int(flop_registry[packet](*args, **kwargs, out_val=result))

@@ -16,7 +16,7 @@ from .scopes import Profile, Scope, function_culprit, keys_of
 
 MOST_REPLAYS = 60
 _SMALL_SET = 5
-_MOST_LINES = 8  # Five lines share the blame in a VAMP score.
+_MOST_LINES = 8  # A real fault can take several lines: that of a VAMP score takes five.
 _T = TypeVar("_T")
 
 
@@ -26,14 +26,14 @@ class _CapReached(Exception):
 
 @dataclass
 class Bisection(Generic[_T]):
-    """The search among candidates that are known to cure all together."""
+    """A search by bisection, among candidates that are known to cure the step when all are in FP32."""
 
     cures: Callable[[Sequence[_T]], bool | None]
-    """None where the step raises with these in FP32."""
+    """Returns whether the step is cured with these candidates in FP32, or None if it then raises."""
     replays: int = 0
 
     def smallest_set(self, candidates: list[_T]) -> list[_T]:
-        """Nothing if it would be large."""
+        """Return a smallest set of candidates that cures, or an empty list if it is large or the replays run out."""
         found: list[_T] = []
         with suppress(_CapReached):
             while candidates and len(found) < _MOST_LINES:
@@ -44,6 +44,7 @@ class Bisection(Generic[_T]):
         return []
 
     def shortest_prefix(self, found: list[_T], candidates: list[_T]) -> list[_T]:
+        """Return the shortest prefix of the candidates that cures together with ``found``."""
         too_few = 0
         while len(candidates) - too_few > 1:
             middle = (too_few + len(candidates)) // 2
@@ -57,7 +58,11 @@ class Bisection(Generic[_T]):
         return candidates
 
     def _without_breaker(self, found: list[_T], candidates: list[_T], runs: int, raises: int) -> list[_T]:
-        """One whose float32 result the code after it cannot take would hide every culprit further on."""
+        """Return the candidates without the one that makes the step raise in FP32.
+
+        The code after it cannot take its float32 result, which would hide every culprit further on. ``runs`` and
+        ``raises`` are the lengths of a prefix with which the step runs, and of one with which it raises.
+        """
         while raises - runs > 1:
             middle = (runs + raises) // 2
             is_broken = self.attempt([*found, *candidates[:middle]]) is None
@@ -73,7 +78,7 @@ class Bisection(Generic[_T]):
 
 @dataclass
 class ScopeSearch:
-    """The search among scopes, which takes like layers together."""
+    """The search among scopes, which treats the same submodule of repeated layers as one scope."""
 
     scopes: list[Scope]
     profile: Profile
@@ -83,6 +88,7 @@ class ScopeSearch:
     """True if many scopes share the blame, and the answer is only a scope around them."""
 
     def run(self) -> list[Scope]:
+        """Return a few scopes that cure the step, or one scope around them if there are many."""
         found: list[Scope] = []
         candidates = self.scopes
         cures = self.bisection.attempt
@@ -102,7 +108,10 @@ class ScopeSearch:
         return [around] if (around := self.parent(found)) else []
 
     def _simplest(self, found: list[Scope]) -> list[Scope]:
-        """Several layers that make up a whole container are better named as that container."""
+        """Return the scope around ``found`` where that is the simpler answer, and otherwise ``found``.
+
+        Several layers that make up a whole container are better named as that container.
+        """
         around = self._snug_parent(found)
         several = sum(len(scope.keys) for scope in found) > 1
         if around is None or not several:
@@ -114,18 +123,22 @@ class ScopeSearch:
         return [around] if len(found) >= 3 else found
 
     def parent(self, found: Sequence[Scope], but: Sequence[Scope] = ()) -> Scope | None:
-        """The smallest scope around all of ``found``."""
+        """Return the smallest scope around all of ``found``, other than those in ``but``."""
         stacks = self.profile.stacks_in(keys_of(found))
         common = set(stacks[0]).intersection(*stacks) if stacks else set()
         return next((scope for scope in self.scopes if scope.keys <= common and scope not in but), None)
 
     def _snug_parent(self, found: Sequence[Scope]) -> Scope | None:
+        """Return the smallest scope around ``found``, if it does not do much more work than they do."""
         around = self.parent(found)
         limit = 1.5 * self.profile.work_in(keys_of(found)) + 0.05 * self.profile.total_work
         return around if around and around.work <= limit else None
 
     def _merge_repeats(self, found: list[Scope]) -> list[Scope]:
-        """The same submodule in three layers, or in most of them, is taken to be at fault in all."""
+        """Replace repeats of the last scope found with their whole family.
+
+        A submodule that is at fault in three layers, or in most of them, is taken to be at fault in all.
+        """
         family = self._family(found[-1])
         if family is None:
             return found
@@ -135,6 +148,7 @@ class ScopeSearch:
         return found
 
     def _family(self, scope: Scope) -> Scope | None:
+        """Return one scope for this submodule and its counterparts in the other layers, or None."""
         if scope.module is None:
             return None
         glob = re.sub(r"(?<![^._])\d+(?![^.])|(?<=[a-z])\d+(?![^.])", "*", scope.culprit.name)
@@ -145,7 +159,7 @@ class ScopeSearch:
             family = replace(scope, culprit=replace(scope.culprit, name=pattern, target=pattern), keys=frozenset(alike))
             if len(alike) > 1 and self.profile.work_in(names) == self.profile.work_in(alike):
                 return family
-        # No glob tells them from their neighbours, but their class does.
+        # No glob matches only the counterparts, so the method of their class is named instead.
         if isinstance(scope.defined_by, FunctionType):
             alike = [name for name, module in self.profile.modules.items() if type(module) is type(scope.module)]
             return replace(scope, culprit=function_culprit(scope.defined_by), keys=frozenset(alike), module=None)

@@ -25,7 +25,7 @@ Line = tuple[Function, int]
 Key = Function | Line | str
 """A function, a line or a submodule's name. Keys mean the same on every rank."""
 Stack = tuple[Key, ...]
-"""The innermost first."""
+"""The keys that an operator runs in, the innermost first."""
 
 
 class _Code(NamedTuple):
@@ -41,29 +41,29 @@ class _Code(NamedTuple):
 
 
 class CallStacks:
-    """Reads Python's stack. An operator of a backward pass has the stack of the forward operator that it is for."""
+    """A reader of each operator's Python stack. A backward operator gets the stack of its forward operator."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         named = [(plain_name(name), module) for root in reversed(roots) for name, module in root.named_modules()]
         self.modules = {name: module for name, module in named if name}
         self._names = {id(module): name for name, module in named if name}
-        self._alive: list[CodeType] = []  # So that their ids stay theirs.
+        self._alive: list[CodeType] = []  # Kept alive, so that no other code object reuses their ids.
         self.globals: dict[int, dict[str, Any]] = {}
         self.in_full_graph: set[Key] = set()
-        """What lies inside code compiled with ``fullgraph=True``, where no strict region can stand."""
+        """The keys inside code compiled with ``fullgraph=True``, which cannot hold a strict region."""
         self._kinds: dict[int, _Code | None] = {}
         self._by_node: dict[int, Stack] = {}
         self.runs_python = True
         """False if the latest operator came straight from an autograd node."""
 
     def current(self) -> Stack:
-        """Call it from a selector or an observer."""
+        """Return the stack of the operator that is running. Call it from a selector or an observer."""
         stack = self._of_frames()
         node = current_node()
         self.runs_python = node is None or bool(stack)
         if node is not None:
             forward = self._by_node.get(sequence_number(node), ())
-            # A checkpoint runs a function of the forward pass again, and a custom backward is one of its own.
+            # A checkpoint repeats a forward function, so the two stacks overlap. A custom backward does not.
             stack += forward[forward.index(stack[-1]) + 1 :] if stack and stack[-1] in forward else forward
         if (number := next_sequence_number() - 1) not in self._by_node:
             self._by_node[number] = stack
@@ -88,7 +88,7 @@ class CallStacks:
                     keys += (kind.function,)
                 if name:
                     keys += (name,)
-                # Such as cdist, where the user's code calls it.
+                # A torch function such as cdist is a key only where code outside torch calls it.
                 if kind.is_torch_function and frame.f_back and not frame.f_back.f_code.co_filename.startswith(TORCH):
                     keys += (kind.function,)
                 if kind.is_compiler and demands_full_graph(frame.f_locals.get("self")):
@@ -97,10 +97,11 @@ class CallStacks:
         return tuple(keys)
 
     def _learn(self, frame: FrameType) -> _Code | None:
+        """Classify a frame's code and cache the answer, which is None for code that adds nothing to a stack."""
         code = frame.f_code
         file = frame.f_code.co_filename
         has_lines = not is_plumbing(file)
-        # The methods that `strict_modules` marks.
+        # These are the methods that `strict_modules` marks.
         is_public = has_lines and not code.co_name.startswith(("_", "<")) and not hasattr(nn.Module, code.co_name)
         is_method = code.co_name in ("forward", "update", "compute") or (
             is_public and code.co_varnames[:1] != () and _is_method(frame)

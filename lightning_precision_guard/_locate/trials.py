@@ -40,7 +40,7 @@ class Fix:
 
 
 class _Trial(NamedTuple):
-    """What is to be in FP32: the operators inside ``keys`` or outside them, and what ``pins`` really make strict."""
+    """The part of a replay that is in FP32: the operators inside or outside ``keys``, and the code under ``pins``."""
 
     keys: frozenset[Key] | None = None
     inverts: bool = False
@@ -48,11 +48,11 @@ class _Trial(NamedTuple):
 
 
 class Trials:
-    """Replays a step with parts of it in FP32.
+    """The replays of one step with parts of it in FP32.
 
     Args:
-        limits: The errors up to which the step is cured.
-        say: Is told of the progress of a long search.
+        limits: The errors up to which the step counts as cured.
+        say: Is called with a progress message during a long search.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Trials:
         self._said_at = time.monotonic()
 
     def follow(self) -> None:
-        """Make the leader's replays, until it calls :meth:`end`."""
+        """Run the same replays as the leading rank, until it calls :meth:`end`."""
         while (trial := self._broadcast(None)) is not None:
             self._replay(trial, None)
 
@@ -78,25 +78,27 @@ class Trials:
         self._broadcast(None)
 
     def errors(self, keys: Iterable[Key]) -> dict[str, float]:
-        """The errors with the operators inside ``keys`` in FP32, or nothing if the step then raises."""
+        """Return the errors with the operators inside ``keys`` in FP32, or an empty dict if the step then raises."""
         if (chosen := frozenset(keys)) not in self._errors:
-            # A passing failure must not read as "these cannot run in FP32".
+            # A failed replay is tried again, so that a transient failure is not blamed on these keys.
             self._errors[chosen] = self._lead(_Trial(chosen)) or self._lead(_Trial(chosen))
         return self._errors[chosen]
 
     def are_under(self, levels: Mapping[str, float], keys: Iterable[Key]) -> bool | None:
+        """Return whether the errors are within ``levels`` with ``keys`` in FP32, or None if the step then raises."""
         return _are_under(levels, errors) if (errors := self.errors(keys)) else None
 
     def fix(self, pins: list[Pin]) -> Fix | None:
-        """What these pins give, if they cure the step. They act as they would in the real run."""
+        """Replay with these pins acting as they would in the real run. Return the result if they cure the step."""
         errors = self._lead(_Trial(pins=pins), work := WorkCount())
         return Fix(pins, errors, work.fast_share) if errors and _are_under(self.limits, errors) else None
 
     def observe(self, reduced: Iterable[Key] | None, observer: Observer) -> None:
-        """Show each operator of a replay in which only those inside ``reduced`` round, or with None, all."""
+        """Pass ``observer`` each operator of a replay in which only those inside ``reduced`` round, or all if None."""
         self._lead(_Trial(frozenset(reduced or ()), inverts=reduced is not None), observer)
 
     def _lead(self, trial: _Trial, observer: Observer | None = None) -> dict[str, float]:
+        """Send a trial to the other ranks, replay it, and return its errors."""
         self._broadcast(trial)
         errors = self._replay(trial, observer)
         self.replays = self.replays + 1
