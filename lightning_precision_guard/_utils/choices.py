@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 def choose(option: str, value: object, choices: Iterable[str]) -> str:
-    """The choice that ``value`` spells, in any letter case."""
+    """Return the choice that ``value`` spells in any letter case, or raise ``ValueError`` with the valid choices."""
     choices = list(choices)
     word = value.strip().lower() if isinstance(value, str) else ""
     if word in choices:

@@ -11,7 +11,7 @@ Path = tuple[Any, ...]
 """The keys that lead from the root to an item."""
 
 UNVISITED = object()
-"""Stands for the part of a tree that lies beyond the limits of a walk."""
+"""The placeholder for the part of a tree that lies beyond the limits of a walk."""
 
 _MOST_LEVELS = 100
 _MOST_ENTRIES = 100_000
@@ -44,7 +44,7 @@ def leaves(tree: Any, is_leaf: Callable[[Any], bool] = lambda value: False) -> I
 
     A container that occurs twice is opened once. Where the walk reaches a limit, it yields :data:`UNVISITED`.
     """
-    opened: dict[int, Any] = {}  # It holds the containers, or their ids could pass to others.
+    opened: dict[int, Any] = {}  # The containers are kept alive, so that no other object reuses their ids.
     pending: list[tuple[Path, Any]] = [((), tree)]
     entries_left = _MOST_ENTRIES
     while pending:

@@ -61,7 +61,7 @@ class Mode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        # torch would wrap each call to keep the compiler out, which is off already.
+        # torch would wrap each call to keep the compiler out, but the compiler is off already.
         return False
 
     def __enter__(self) -> Any:
@@ -71,7 +71,7 @@ class Mode(TorchDispatchMode):
                 if type(self) not in operator.python_key_table:
                     operator.py_impl(type(self))(partial(_dispatch_higher_order, operator))
         _subclass_constructors.__enter__()
-        # torch's own way in also sets global flags, which two threads would leave set, and dynamo off, for good.
+        # torch's own `__enter__` also sets global flags. Two threads could leave them set, and dynamo off, for good.
         _push_mode(self)
         return self
 
@@ -81,10 +81,10 @@ class Mode(TorchDispatchMode):
 
 
 def _patch_subclass_constructors() -> Callable[[], None]:
-    """Let ``Subclass(tensor)`` work under our modes.
+    """Let ``Subclass(tensor)`` work under our modes, and return the function that undoes the patch.
 
-    It makes an alias, to which a mode gives a Python object of the wrong class. Older torch has the same fault in
-    ``as_subclass``: https://github.com/pytorch/pytorch/issues/149290
+    The constructor makes an alias, to which a mode gives a Python object of the wrong class. Older torch has the same
+    fault in ``as_subclass``: https://github.com/pytorch/pytorch/issues/149290
     """
 
     def past_our_modes(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,7 +113,10 @@ def _dispatch_higher_order(operator: Operator, mode: Mode, /, *args: Any, **kwar
 
 @contextmanager
 def resumed(mode: Mode) -> Iterator[None]:
-    """Put a mode back while it handles an operation. Entering it would not be safe on two autograd threads."""
+    """Push a mode back on the stack while it handles an operation, so that it sees the operations inside.
+
+    Entering the mode again would not be safe on two autograd threads.
+    """
     _push_mode(mode)
     try:
         yield
@@ -122,7 +125,7 @@ def resumed(mode: Mode) -> Iterator[None]:
 
 
 def name_of(operator: Operator) -> str:
-    """The qualified name without the overload, such as "aten::mm"."""
+    """Return an operator's qualified name without the overload, such as "aten::mm"."""
     return f"higher_order::{operator.name()}" if is_higher_order(operator) else operator.name().partition(".")[0]
 
 
@@ -131,12 +134,12 @@ def is_higher_order(operator: Operator) -> bool:
 
 
 def is_composite(operator: Operator) -> bool:
-    """Whether the operator is made of others. A mode sees such a one whole where autograd is off."""
+    """Return whether the operator is made of other operators. A mode sees it whole only where autograd is off."""
     return type(operator) is OpOverload and not operator.is_view and _has_kernel(operator.name(), _COMPOSITE)
 
 
 def may_hide_matmuls(operator: Operator) -> bool:
-    """Whether the operator is a composite other than plain arithmetic, or a user's own, written in Python."""
+    """Return whether the operator is a composite other than plain arithmetic, or a custom one written in Python."""
     if is_composite(operator):
         return not _C._should_allow_numbers_as_tensors(name_of(operator).removeprefix("aten::"))
     return type(operator) is OpOverload and operator._defined_in_python
@@ -147,17 +150,17 @@ def _has_kernel(name: str, key: Any) -> bool:
 
 
 def builtin_call(operator: Operator) -> Callable[..., Any] | None:
-    """The function behind one of torch's own operators, which saves a Python frame on each call."""
+    """Return the function behind an aten operator, or None for any other. Calling it saves a Python frame."""
     return operator._op if type(operator) is OpOverload and operator.namespace == "aten" else None
 
 
 def is_symbolic(kind: type) -> bool:
-    """Whether tensors of this class hold no values, and need a mode of their own below ours."""
+    """Return whether tensors of this class hold no values, and need a mode of their own below ours."""
     return issubclass(kind, FakeTensor | FunctionalTensor)
 
 
 def call_kernel(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
-    """Run the device's kernel past all modes. The operations that it calls do reach them."""
+    """Run an operator's device kernel directly, past all modes. The operations that it calls do reach the modes."""
     keys = _Keys(_Key.Undefined)
     for argument in args:
         for item in argument if isinstance(argument, list) else (argument,):
@@ -192,10 +195,11 @@ def callers_keys(entry: str) -> Iterator[None]:
 
 
 def kernel_of(operator: Operator) -> Callable[..., Any]:
-    """Passes an operation on from a mode that only looks at it.
+    """Return the function with which a mode that only observes an operator passes the call on.
 
-    Whether a rule of autocast has switched it off further up, as cdist's does, cannot be told here. Where the caller is
-    unknown it stays off, as under mm's rule, so that a replay never rounds more than the real step.
+    An operator that calls others gets its caller's autocast back. But a rule of autocast may have switched autocast off
+    further up, as cdist's does, and that cannot be seen here. So where the caller is unknown, autocast stays off, as
+    under mm's rule, and a replay never rounds more than the real step.
     """
     name = name_of(operator)
     builtin = builtin_call(operator)
@@ -209,7 +213,10 @@ def kernel_of(operator: Operator) -> Callable[..., Any]:
 
 
 def written_arguments(operator: Operator, also: tuple[str, ...], everything: bool) -> list[tuple[int, str]]:
-    """The places and names of the arguments that an operator's schema says it writes, and of those named ``also``."""
+    """Return the position and name of each argument that an operator's schema says it writes.
+
+    The arguments named in ``also`` are included, and with ``everything``, all arguments are.
+    """
     return [
         (place, argument.name)
         for place, argument in enumerate(operator._schema.arguments)
@@ -234,7 +241,7 @@ def _keys_needed_inside(entry: str) -> Any:
 
 
 def wrap_composites(wrappers: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
-    """Call ``wrapper(operator, args, kwargs)`` where autograd would take an operator apart. Returns the undo."""
+    """Call ``wrapper(operator, args, kwargs)`` where autograd would decompose an operator, and return the undo."""
     library = torch.library.Library("aten", "IMPL")
     for name, wrapper in wrappers.items():
         packet = getattr(torch.ops.aten, name.removeprefix("aten::"))

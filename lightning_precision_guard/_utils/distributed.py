@@ -22,7 +22,7 @@ _BRIEF_SECONDS = 0.05
 
 
 class Aborted(Exception):
-    """The work failed on some rank, and every rank knows it."""
+    """The error that every rank raises when the work has failed on any rank."""
 
     def __init__(self, reason: str, out_of_memory: bool = False, is_harmless: bool = True) -> None:
         super().__init__(reason)
@@ -60,7 +60,7 @@ class RankGroup:
     """
 
     _exchanges = 0
-    """The same on all ranks, so it keeps the keys of barriers apart from those of earlier runs."""
+    """The number of exchanges so far. It is equal on all ranks, so it keeps barrier keys apart from earlier ones."""
 
     def __init__(self, rank: int = 0, world_size: int = 1, alone: bool = False) -> None:
         self.rank = rank
@@ -72,10 +72,11 @@ class RankGroup:
         self._missed_barriers = {True: 0, False: 0}
 
     def local(self) -> "RankGroup":
+        """Return a group of this rank alone."""
         return RankGroup(self.rank, self.world_size, alone=True) if self.is_distributed else self
 
     def all_gather(self, tag: object, payload: Any = None) -> list[Any]:
-        """Every rank's payload. Raises :class:`Aborted` on all ranks unless all are at the same ``tag``."""
+        """Return every rank's payload. Raise :class:`Aborted` on all ranks unless all are at the same ``tag``."""
         if not self.is_distributed:
             return [payload]
         if self._aborted is None or not self._syncs_errors:
@@ -95,11 +96,12 @@ class RankGroup:
         raise self._aborted
 
     def any(self, question: str, answer: object) -> bool:
+        """Return whether ``answer`` is true on any rank. ``question`` is the tag of the exchange."""
         return any(self.all_gather(question, bool(answer)))
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """Turns an exception on any rank into :class:`Aborted` on all. Blocks do not nest."""
+        """Turn an exception on any rank into :class:`Aborted` on all. These blocks do not nest."""
         self._aborted = None
         self._syncs_errors = True
         try:
@@ -116,7 +118,9 @@ class RankGroup:
             self._syncs_errors = False
 
     def try_barrier(self, name: str, patient: bool = False) -> bool:
-        """Whether all ranks arrive here soon. Unlike a collective, it is safe in code that only some ranks run.
+        """Wait briefly for all ranks, and return whether they all arrived.
+
+        Unlike a collective, it is safe in code that only some ranks run.
 
         Args:
             name: The same name on all ranks.
@@ -139,7 +143,10 @@ class RankGroup:
         return met
 
     def claim_once(self, name: str) -> bool:
-        """True on one rank only between two exchanges. It waits for no one."""
+        """Return True for only the first claim of ``name``, on any rank, between two exchanges. It waits for no one.
+
+        A group of one rank always gets True.
+        """
         return not self.is_distributed or default_store().add(_key(name), 1) == 1
 
 

@@ -14,31 +14,31 @@ _MOST_CAUSES = 8
 
 
 class PrecisionGuardWarning(UserWarning):
-    """Something about precision that the user should know. Each is told once."""
+    """A warning of something about precision that the user should know. Each is given once."""
 
 
 class PrecisionDivergenceWarning(PrecisionGuardWarning):
-    """The run differs from its FP32 recomputation by more than the tolerance."""
+    """A warning that the run differs from its FP32 recomputation by more than the tolerance."""
 
 
 class PrecisionDivergenceError(RuntimeError):
-    """Raised in place of :class:`PrecisionDivergenceWarning` under ``on_divergence="raise"``."""
+    """The error that is raised in place of :class:`PrecisionDivergenceWarning` under ``on_divergence="raise"``."""
 
 
 class UnsafeToReplay(Exception):
-    """A replay would leave a trace, or cannot be made. The message is the reason that the user is given."""
+    """The error for a replay that would leave a trace or cannot be made. Its message tells the user why."""
 
 
 class NotFinite(UnsafeToReplay):
-    """The run is in trouble for a reason that a check cannot show."""
+    """The error for weights, or an FP32 step, that are not finite, so that a check cannot show the cause."""
 
 
 class NotRestored(UnsafeToReplay):
-    """A replay has left a trace after all."""
+    """The error for a replay that has left a trace after all."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, UnsafeToReplay):  # Its reason may tell of an earlier lack of memory.
+    if isinstance(error, UnsafeToReplay):  # Its message may quote an earlier out-of-memory error.
         return False
     # cuDNN swallows a failed allocation of its workspace, and ends by saying that it has no engine or algorithm.
     signs = ("out of memory", "can't allocate memory", "_ALLOC_FAILED", "unable to find an engine", "valid cuDNN algo")
@@ -68,13 +68,14 @@ def is_prevented_assert(error: BaseException | None) -> bool:
 
 
 def describe_error(error: BaseException) -> str:
+    """Return an error's type and the first line of its message, without the parts that differ from run to run."""
     # An address, or a replay's scratch folder, would make the same error look new each time.
     first_line = re.sub(r" at 0x\w+|[^\s']*precision-guard-\w{8}\b", "", str(error).strip().partition("\n")[0])[:200]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 
 def explain_failure(error: BaseException) -> str:
-    """Why a replay failed, with the user's line and a remedy."""
+    """Return the text that says why a replay failed, with the user's line and a remedy."""
     if isinstance(error, UnsafeToReplay):
         return str(error)
     place = place_among(reversed(list(walk_tb(error.__traceback__))))
@@ -90,7 +91,10 @@ def explain_failure(error: BaseException) -> str:
 
 
 def may_be_numerical(error: BaseException | None) -> bool:
-    """Return False for the guard's own errors, for CUDA's, and for those of memory, files and connections."""
+    """Return whether rounding could have caused an error.
+
+    It could not for the guard's own errors, for CUDA's, and for those of memory, files and connections.
+    """
     others = (PrecisionDivergenceError, UnsafeToReplay, Warning, OSError)
     if not isinstance(error, Exception) or isinstance(error, others):
         return False

@@ -11,10 +11,10 @@ from .patching import SharedContext
 _T = TypeVar("_T")
 
 force_eager = SharedContext(lambda: partial(torch.compiler.set_stance("force_eager").__exit__, None, None, None))
-"""Runs compiled code eagerly for a while, on all threads."""
+"""A context in which compiled code runs eagerly, on all threads."""
 
 
 @torch.compiler.disable
 def outside_dynamo(function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
-    """Call a function from code that dynamo is tracing. What the function has compiled itself stays compiled."""
+    """Call a function eagerly from code that dynamo is tracing. Compiled code that it calls stays compiled."""
     return function(*args, **kwargs)

@@ -50,10 +50,10 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
 
 
 def _replace(target: Path, data: bytes) -> None:
-    # Not tempfile, whose files only their owner may read.
+    # tempfile is not used, as only their owner may read its files.
     draft = target.parent / f".{uuid.uuid4().hex}.tmp"
     try:
-        with suppress(FileExistsError):  # A file in the folder's place: open() words that better.
+        with suppress(FileExistsError):  # If a file is in the folder's place, open() gives the clearer error.
             target.parent.mkdir(parents=True, exist_ok=True)
         with open(draft, "xb") as file:
             with suppress(OSError):

@@ -9,7 +9,7 @@ _ABSENT = object()
 
 
 def patch(undo: ExitStack, owner: object, name: str, value: Any) -> None:
-    """Set an attribute of the instance itself, past any ``__setattr__``, until ``undo`` closes."""
+    """Set an attribute in the instance's own ``__dict__``, bypassing any ``__setattr__``, until ``undo`` closes."""
     previous = vars(owner).get(name, _ABSENT)
 
     def put_back() -> None:
@@ -35,7 +35,7 @@ def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any])
 
 
 def replace_all(slots: Iterable[tuple[Any, str, Callable[[Any], Any]]]) -> Callable[[], None]:
-    """Set each ``owner.name`` to ``make(original)``. Returns the undo, which spares anybody's later patch."""
+    """Set each ``owner.name`` to ``make(original)``, and return the undo, which keeps anybody's later patch."""
     done = [(owner, name, (original := getattr(owner, name)), make(original)) for owner, name, make in slots]
     for owner, name, _, replacement in done:
         setattr(owner, name, replacement)
@@ -84,7 +84,7 @@ class _Wrapped:
         return self.wrapper(self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the owner gets the plain method."""
+        """Reduce to the plain method, so that a copy or a pickle of the owner has no wrapper."""
         return _same, (self.__wrapped__,)
 
 

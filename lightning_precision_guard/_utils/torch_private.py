@@ -32,7 +32,7 @@ function_mode_count: Callable[[], int] = _C._len_torch_function_stack
 function_mode_at: Callable[[int], object] = _C._get_function_stack_at
 dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
 is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
-is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", bool)  # It goes with TorchScript.
+is_tracing: Callable[[], bool] = getattr(_C, "_is_tracing", bool)  # A torch without TorchScript may lack it.
 norms: Callable[[list[Tensor]], list[Tensor]] = torch._foreach_norm  # type: ignore[assignment]
 TENSOR_HOOKS = {name: vars(_C.TensorBase)[name] for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
 GLOBAL_HOOKS = [
@@ -58,7 +58,7 @@ def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def version(tensor: Tensor) -> int:
-    """A counter of in-place writes. Inference tensors keep none."""
+    """Return a tensor's count of in-place writes, or 0 for an inference tensor, which keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -71,12 +71,12 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call at the end of the running backward pass. If that raises, torch drops the callback without a call."""
+    """Queue a callback for the end of the running backward pass. If the pass raises, torch drops it uncalled."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
-    """The innermost pack and unpack hooks, as non-reentrant checkpointing sets them.
+    """Return the innermost pack and unpack hooks, as non-reentrant checkpointing sets them, or None.
 
     torch before 2.8 tells only whether there are any. Hooks that simply keep the tensor then stand in for them.
     """
@@ -95,7 +95,7 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
 
 
 def demands_full_graph(compiler: Any) -> bool:
-    """Whether one of dynamo's contexts came from ``fullgraph=True``."""
+    """Return whether one of dynamo's contexts came from ``fullgraph=True``."""
     converter = getattr(getattr(compiler, "callback", None), "_torchdynamo_orig_callable", None)
     switches = ((compiler, "fullgraph"), (compiler, "error_on_graph_break"), (converter, "_one_graph"))
     return any(getattr(owner, name, None) is True for owner, name in switches)
@@ -106,7 +106,7 @@ def default_store() -> Any:
 
 
 def collectives_started() -> int:
-    """How many the default group has been given. Always 0 for a backend that does not count."""
+    """Return how many collectives the default group has started, or 0 for a backend that does not count them."""
     try:
         group: Any = torch.distributed.distributed_c10d._get_default_group()
         return group._get_sequence_number_for_group()
@@ -127,9 +127,9 @@ def _parameter_groups(state: Any) -> list[Any]:
 
 
 def settle_sharded_module(module: Any) -> None:
-    """Make the changes to an FSDP2 module that a sandbox must not undo.
+    """Reshard an FSDP2 module and add its ``state_dict`` hooks, which are changes that a sandbox must not undo.
 
-    A root stays gathered after a forward pass, and the first one ever adds the hooks that ``state_dict`` needs.
+    A root stays gathered after a forward pass, and the first forward pass ever adds those hooks.
     """
     module.reshard()
     for group in _parameter_groups(module._get_fsdp_state()):
@@ -137,7 +137,7 @@ def settle_sharded_module(module: Any) -> None:
 
 
 def reset_sharded_module(module: Any) -> None:
-    """Leave an FSDP2 module as between two steps, also after a forward pass that raised."""
+    """Put an FSDP2 module in the state that it has between two steps, also after a forward pass that raised."""
     state = module._get_fsdp_state()
     idle = type(state._training_state).IDLE
     state._training_state = idle
@@ -152,12 +152,12 @@ def reset_sharded_module(module: Any) -> None:
 
 
 def gathered_dtype(module: Any) -> torch.dtype | None:
-    """The type to which an FSDP2 module's ``MixedPrecisionPolicy`` casts its weights, if any."""
+    """Return the dtype to which an FSDP2 module's ``MixedPrecisionPolicy`` casts its weights, if any."""
     return module._get_fsdp_state()._mp_policy.param_dtype if hasattr(type(module), "reshard") else None
 
 
 def storage_key(tensor: Tensor) -> int:
-    """The same for all views of one piece of memory. A tensor without a storage stands for itself."""
+    """Return a number that is the same for all views of one storage. A tensor without a storage gets its own."""
     try:
         return _C._storage_id(tensor)
     except RuntimeError:
@@ -170,19 +170,22 @@ def set_version(tensor: Tensor, count: int) -> None:
 
 
 def is_wrapper_subclass(cls: type[Tensor]) -> bool:
-    """Whether the class handles operators itself, and so keeps its data in other tensors."""
+    """Return whether the class handles operators itself, and so keeps its data in other tensors."""
     return cls.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """For the guard's own work amid the user's: no gradient, no ``__torch_function__``, no ``torch.func``."""
+    """Turn off gradients, ``__torch_function__``, ``torch.func`` and inference mode, for the guard's own work."""
     with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._InferenceMode(False), torch.no_grad():
         yield
 
 
 def run_eagerly_where(is_eager: Callable[[], bool]) -> Callable[[], None]:
-    """Like ``set_stance("force_eager")``, but only while ``is_eager()``, as on one thread. Returns the undo."""
+    """Run compiled code eagerly whenever ``is_eager()`` is true, and return the function that undoes this.
+
+    Unlike ``set_stance("force_eager")``, it can hold for one thread alone.
+    """
     stance = import_module("torch._dynamo.eval_frame").DynamoStance
     default = stance.stance
     stance.stance = property(
@@ -193,11 +196,14 @@ def run_eagerly_where(is_eager: Callable[[], bool]) -> Callable[[], None]:
 
 
 UNCACHED_METRIC = {"_computed": None}
-"""The attributes with which a torchmetrics object computes anew."""
+"""The attribute values that make a torchmetrics object compute again, and not return its cached result."""
 
 
 def empty_metric_state(metric: Any) -> dict[str, Any]:
-    """The attributes of a torchmetrics object after ``reset``, whose own code may change what others share."""
+    """Return the attributes that a torchmetrics object would have after ``reset``.
+
+    ``reset`` itself is not called, as its code may change what other objects share.
+    """
     states: dict[str, Any] = {
         name: default.detach().to(metric.device, copy=True) if isinstance(default, Tensor) else []
         for name, default in metric._defaults.items()
@@ -206,14 +212,14 @@ def empty_metric_state(metric: Any) -> dict[str, Any]:
 
 
 def flatten_new_rnn_weights(roots: Iterable[torch.nn.Module]) -> None:
-    """Do now what an RNN's forward does first if its weights were replaced."""
+    """Flatten the weights of each RNN whose weights were replaced, as its next forward pass would."""
     for module in (module for root in roots for module in root.modules()):
         if isinstance(module, torch.nn.RNNBase):
             module._update_flat_weights()
 
 
 def wrapped_by_transform(tensor: Tensor) -> Tensor | None:
-    """The tensor one level below a wrapper of ``torch.func``, which has an autograd graph of its own."""
+    """Return the tensor inside a ``torch.func`` wrapper, or None. Each level has an autograd graph of its own."""
     return _C._functorch.get_unwrapped(tensor) if _C._functorch.is_functorch_wrapped_tensor(tensor) else None
 
 
@@ -229,26 +235,26 @@ def wrap_operator(operator: Any, wrapper: Callable[..., Any], undo: ExitStack) -
 
 
 def autograd_function_of(owner: object) -> type | None:
-    """The custom autograd function that ``owner`` is, or whose backward node it is."""
+    """Return the custom autograd function that ``owner`` is, or whose backward node it is, or None."""
     if isinstance(owner, torch.autograd.function.BackwardCFunction):
         return owner._forward_cls  # type: ignore[attr-defined]
     return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
 
 def has_compiled_code() -> bool:
-    """Whether dynamo has compiled anything since its last reset, told without its slow import."""
+    """Return whether dynamo has compiled anything since its last reset, without its slow import."""
     frames = sys.modules.get("torch._dynamo.convert_frame")
     return frames is not None and bool(frames.output_codes.seen)
 
 
 def unhooked_step(optimizer: Any) -> Callable[..., Any]:
-    """An optimizer's own ``step``, without the hooks of torch, a scheduler or the user."""
+    """Return an optimizer's own ``step``, without the hooks of torch, a scheduler or the user."""
     step = type(optimizer).step
     return MethodType(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
 
 
 def turns_gradients_off(function: Any) -> bool:
-    """Whether its outermost decorator is ``no_grad`` or ``inference_mode``."""
+    """Return whether a function's outermost decorator is ``no_grad`` or ``inference_mode``."""
     home = getattr(function, "__globals__", {}).get("__name__")  # Newer releases rename the wrapper's code.
     if home != "torch.utils._contextlib" or inspect.isgeneratorfunction(function):
         return False
@@ -257,7 +263,7 @@ def turns_gradients_off(function: Any) -> bool:
 
 
 def is_asked_for_file() -> bool:
-    """Whether dynamo is looking for a callable's file. torch 2.9 cannot export a ``forward`` that has none."""
+    """Return whether dynamo is looking up a callable's file. torch 2.9 cannot export a ``forward`` that has none."""
     for frame, _ in walk_stack(sys._getframe(2)):
         module = str(frame.f_globals.get("__name__"))
         if not module.startswith(("inspect", "torch.package.")):  # torch.package wraps `inspect.getfile`.
@@ -266,7 +272,7 @@ def is_asked_for_file() -> bool:
 
 
 def keep_weights_as_attributes() -> None:
-    """For the rest of the frame that dynamo is tracing.
+    """Make dynamo treat weights as module attributes for the rest of the frame that it is tracing.
 
     Old releases make graph inputs of the weights of a root whose ``forward`` is on the instance. Export refuses them.
     """
@@ -280,7 +286,7 @@ def keep_weights_as_attributes() -> None:
 
 
 def script_starts() -> list[tuple[Any, str]]:
-    """The functions under which ``jit.script`` and ``jit.trace`` read source, if this torch has them."""
+    """Return ``(module, name)`` for the functions in which ``jit.script`` and ``jit.trace`` read source, if present."""
     slots = (
         (sys.modules.get("torch.jit._script"), "_script_impl"),
         (sys.modules.get("torch.jit._trace"), "make_module"),
@@ -289,29 +295,32 @@ def script_starts() -> list[tuple[Any, str]]:
 
 
 def script_scope(function: Any) -> dict[str, Any]:
-    """The names that TorchScript lets a function's source use."""
+    """Return the names, with their values, that TorchScript lets a function's source use."""
     return torch._jit_internal.get_closure(function) if hasattr(function, "__globals__") else {}
 
 
 def script_name(function: Any) -> str:
-    """The name under which TorchScript keeps a method's overloads."""
+    """Return the name under which TorchScript keeps a method's overloads."""
     return torch._jit_internal._qualified_name(function)
 
 
 def is_script_entry(method: object) -> bool:
-    """Whether it has ``@torch.jit.export``."""
+    """Return whether a method is decorated with ``@torch.jit.export``."""
     return type(method) is FunctionType and str(vars(method).get("_torchscript_modifier")).startswith("export")
 
 
 def has_script_stub(method: object) -> bool:
-    """Whether the running ``jit.trace`` has listed it already. ``dir(module)`` repeats the names of the instance."""
+    """Return whether the running ``jit.trace`` has already listed this method.
+
+    It can meet a method twice, as ``dir(module)`` repeats the names that are on the instance.
+    """
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
     listing = next((frame for frame in frames if frame.f_code.co_name == "make_stubs_from_exported_methods"), None)
     return listing is not None and any(stub.original_method is method for stub in listing.f_locals["stubs"])
 
 
 def scripted_from(function: object) -> Callable[..., Any] | None:
-    """The Python function behind a ``ScriptFunction``."""
+    """Return the Python function behind a ``ScriptFunction``, or None."""
     return getattr(function, "_torchdynamo_inline", None)
 
 

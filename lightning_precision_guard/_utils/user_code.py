@@ -16,7 +16,7 @@ Origin = Literal["user", "library", "torch", "python", "guard"]
 _GUARD = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(str(getattr(find_spec("torch"), "origin", "torch"))) + os.sep
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
-# Their code and their classes' methods run the user's, and are never what is marked or blamed.
+# These packages only run the user's code, so their own functions and methods are never marked or blamed.
 FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
 _METRIC_BASE = ("torchmetrics", "metric.py")
 _OWN_MODELS = (
@@ -42,7 +42,7 @@ class Function(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def origin_of(file: str) -> Origin:
-    """Whose code a file holds. The models of the demo and the selftest count as a user's."""
+    """Return whose code a file holds. The models of the demo and the selftest count as the user's."""
     if file.startswith(_GUARD):
         return "user" if file in _OWN_MODELS else "guard"
     if file.startswith(_TORCH):
@@ -67,7 +67,7 @@ def _path_from_package(file: str) -> tuple[str, ...]:
 
 
 def origin_of_globals(scope: dict[str, Any]) -> Origin:
-    """Whose module this is. Extension modules have no file of their own."""
+    """Return whose module has these globals. An extension module has no file, so its name decides."""
     if isinstance(file := scope.get("__file__"), str):
         return origin_of(file)
     package = str(scope.get("__name__")).partition(".")[0]
@@ -84,7 +84,7 @@ def is_installed(file: str) -> bool:
 
 
 def is_plumbing(file: str) -> bool:
-    """Whether a file is of torch, Python, the guard or a framework, whose lines are never blamed."""
+    """Return whether a file belongs to torch, Python, the guard or a framework, whose lines are never blamed."""
     if origin_of(file) == "library":
         path = _path_from_package(file)
         return path[0] in FRAMEWORKS or path == _METRIC_BASE
@@ -92,24 +92,24 @@ def is_plumbing(file: str) -> bool:
 
 
 def short_path(file: str) -> str:
-    """A library's file from its package on, and any other by its name alone. A second call changes nothing."""
+    """Shorten a library's path to start at its package, and any other to its name. A second call changes nothing."""
     if is_installed(file):
         return os.sep.join(_path_from_package(file)) or file
     return os.path.basename(file) if os.path.isabs(file) or file.startswith(".") else file
 
 
 def place_among(lines: Iterable[tuple[FrameType, int]]) -> str | None:
-    """The first of the user's lines as "file:line", or else the first of a library's."""
+    """Return the first of the user's lines as "file:line", or else the first of a library's, or None."""
     places = [(origin_of(frame.f_code.co_filename), frame.f_code.co_filename, line) for frame, line in lines]
     found = [place for wanted in ("user", "library") for place in places if place[0] == wanted]
     return f"{short_path(found[0][1])}:{found[0][2]}" if found else None
 
 
 def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], bool]) -> Iterator[FunctionType]:
-    """The functions that ``roots`` lead to, the nearest first.
+    """Yield the ``wanted`` functions that can be reached by references from ``roots``, the nearest first.
 
-    A frame knows only its code, and a local function has no importable name.
-    A decorator's wrapper is left out: its code serves many functions, and the wrapped one is found by itself.
+    The search is needed because a frame knows only its code, and a local function has no importable name. A decorator's
+    wrapper is left out: its code serves many functions, and the wrapped one is found by itself.
     """
     pending = list(roots)
     seen = set(map(id, pending))

@@ -11,4 +11,5 @@ def percent(share: float) -> str:
 
 
 def listed(words: list[str]) -> str:
+    """Join words as in "a, b and c"."""
     return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
