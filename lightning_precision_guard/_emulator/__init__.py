@@ -22,6 +22,9 @@ def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> Ab
         policy: The policy to apply in the block. "inherit" keeps the flags as they are.
         rounding: "nearest" (ties away from zero) as in NVIDIA's libraries, or "truncate" as in Triton and on AMD's
             MI300. In nested blocks the innermost wins.
+
+    Returns:
+        A context manager that emulates TF32 while it is entered.
     """
     return _emulating(as_block_policy(policy), choose("rounding", rounding, ROUNDINGS))
 

@@ -35,12 +35,13 @@ def forward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
+    """Compute attention with TF32 operands, and return the output and the log-sum-exp as the fused kernel does."""
     if dropout_p:
-        return kernel(query, key, value, dropout_p)  # It refuses dropout, in torch's words.
+        return kernel(query, key, value, dropout_p)  # The kernel refuses dropout, so this raises torch's own error.
     output = torch.empty_like(query)
     logsumexp = _empty_result(query, query.shape[:3])
     for part in _parts(tf32, query, key, value, is_causal, attn_mask, scale):
-        # For a backward pass in FP32, which the fused kernel runs. There, a row with every key masked has 0.
+        # The fused kernel needs this if backward runs in FP32. It gives 0 for a row with every key masked.
         logsumexp[part.samples] = (part.scores.amax(-1) - part.weights.amax(-1).log()).nan_to_num(0.0)
         output[part.samples] = tf32.in_place(part.weights) @ part.value
     return output, logsumexp
@@ -61,6 +62,7 @@ def backward(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Compute the gradients of the query, the key and the value with TF32 operands."""
     for_query, for_key, for_value = (_empty_result(tensor, tensor.shape) for tensor in (query, key, value))
     query_factor, key_factor = _factors(query, scale)
     for part in _parts(tf32, query, key, value, is_causal, attn_mask, scale):
@@ -77,7 +79,10 @@ def backward(
 def _parts(
     tf32: Rounding, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, mask: Tensor | None, scale: float | None
 ) -> Iterator[_Part]:
-    """A few samples at a time, since the fused kernel never needs memory for all of the scores."""
+    """Yield the rounded operands, the scores and the weights for a few samples at a time.
+
+    The fused kernel never needs memory for all of the scores, so its emulation must not either.
+    """
     shape = (*query.shape[:3], key.size(2))
     step = max(1, _SCORES_AT_ONCE // max(1, math.prod(shape[1:])))
     future = query.new_full(shape[2:], -math.inf).triu_(1) if is_causal else None
@@ -98,7 +103,10 @@ def _parts(
 
 
 def _factors(query: Tensor, scale: float | None) -> tuple[float, float]:
-    """The math back end gives the root of the scale to each operand, before they are rounded."""
+    """Return the factors for the query and the key.
+
+    The math back end multiplies each of them by the square root of the scale, before they are rounded.
+    """
     scale = query.size(-1) ** -0.5 if scale is None else scale
     root = math.sqrt(abs(scale))
     return math.copysign(root, scale), root
@@ -118,6 +126,6 @@ def _per_key_head(tensor: Tensor, key: Tensor) -> Tensor:
 
 
 def _empty_result(like: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """In the fused kernel's layout, where heads come after positions."""
+    """Return an empty tensor in the fused kernel's memory layout, where heads come after positions."""
     batch, heads, positions, *rest = shape
     return like.new_empty(batch, positions, heads, *rest).transpose(1, 2)

@@ -12,13 +12,16 @@ _CHANNELS_LAST = {4: (1, 3, 2, 0), 5: (1, 4, 3, 2, 0)}
 
 
 def is_native_depthwise(inputs: Tensor, weight: Tensor, transposed: bool, groups: int) -> bool:
-    """Whether torch would use its own depthwise kernel, which has no TF32."""
+    """Return whether torch would use its own depthwise kernel, which has no TF32."""
     depthwise = groups > 1 and not transposed and weight.shape[1:2] == (1,)
     return depthwise and not (_looks_channels_last(inputs) or _looks_channels_last(weight))
 
 
 def _looks_channels_last(tensor: Tensor) -> bool:
-    """torch's own guess from the strides, which takes slices in and calls an ambiguous tensor contiguous."""
+    """Return whether torch would guess from the strides that a tensor is channels-last.
+
+    That guess accepts slices, and takes an ambiguous tensor for contiguous.
+    """
     order = _CHANNELS_LAST.get(tensor.dim())
     if order is None or tensor.stride(1) == 0 or tensor.numel() == 0:
         return False
@@ -33,12 +36,13 @@ def _looks_channels_last(tensor: Tensor) -> bool:
 def backward(
     kernel: Callable[..., Any], tf32: Rounding, gradient: Tensor, inputs: Tensor, weight: Tensor, *rest: Any
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Compute the gradients of a convolution's input, weight and bias, with TF32 operands for the first two."""
     *settings, (for_inputs, for_weight, for_bias) = rest
     inputs_gradient = weight_gradient = bias_gradient = None
     if for_inputs or for_weight:
         operands = tf32(gradient), tf32(inputs) if for_weight else inputs, tf32(weight) if for_inputs else weight
         inputs_gradient, weight_gradient, _ = kernel(*operands, *settings, [for_inputs, for_weight, False])
     if for_bias:
-        # A plain sum, so it takes the gradient as it came.
+        # The bias gradient is a plain sum, so its operand is not rounded.
         bias_gradient = torch.sum(gradient, (0, *range(2, gradient.dim())))
     return inputs_gradient, weight_gradient, bias_gradient

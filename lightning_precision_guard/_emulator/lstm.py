@@ -21,6 +21,7 @@ class _Step(NamedTuple):
 
 
 def forward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Compute the results of ``mkldnn_rnn_layer`` with TF32 operands in each matmul."""
     inputs, input_weight, hidden_weight, input_bias, hidden_bias, hidden, cell, reverse = args[:8]
     bias = input_bias + hidden_bias if args[12] else None
     # The kernel runs too, for the workspace that it will need if the backward pass is in FP32.
@@ -32,6 +33,7 @@ def forward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Ten
 
 
 def backward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Tensor, ...]:
+    """Compute the results of ``mkldnn_rnn_layer_backward`` with TF32 operands, after repeating the forward steps."""
     inputs, input_weight, hidden_weight = map(tf32, args[:3])
     input_bias, hidden_bias, hidden, cell = args[3:7]
     for_output, for_hidden, for_cell = (

@@ -16,12 +16,15 @@ from .rounding import DTYPES, Rounding
 
 _Handler = Callable[["Emulator", Arguments, Keywords], Any]
 
-# By id, since hashing an operator runs Python code. Each entry keeps its operator alive.
+# The key is the operator's id, since hashing an operator runs Python code. Each entry keeps its operator alive.
 _routes: dict[int, tuple[Callable[..., Any] | None, _Handler | None, Operator]] = {}
 
 
 class Emulator(dispatcher.Mode):
-    """Rounds operands wherever torch's CUDA flags allow TF32. Rounding twice changes nothing, so these nest."""
+    """A dispatch mode that rounds operands wherever torch's CUDA flags allow TF32.
+
+    Rounding twice changes nothing, so emulators can be nested.
+    """
 
     def __init__(self, tf32: Rounding) -> None:
         super().__init__()
@@ -36,11 +39,12 @@ class Emulator(dispatcher.Mode):
             return NotImplemented  # The subclass goes first, and what it does to its plain tensors comes back here.
         if builtin is None:
             return handler(self, args, kwargs) if handler else func(*args, **kwargs)
-        with no_function_modes():  # They have had their turn.
+        with no_function_modes():  # Function modes have already seen this call.
             return handler(self, args, kwargs) if handler else builtin(*args, **kwargs)
 
 
 def _route(operator: Operator) -> tuple[Callable[..., Any] | None, _Handler | None, Operator]:
+    """Choose the handler for an operator, and cache it in ``_routes``."""
     name = dispatcher.name_of(operator)
     builtin = dispatcher.builtin_call(operator)
     handler: _Handler | None = None
@@ -60,6 +64,7 @@ def _route(operator: Operator) -> tuple[Callable[..., Any] | None, _Handler | No
 
 
 def _by_rule(operator: Operator, kernel: Any, rule: Rule, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    """Compute an operation by its rule if TF32 applies to it, and otherwise by its kernel."""
     for argument in args[:3]:
         if isinstance(argument, Tensor):
             if argument.is_nested:
@@ -70,8 +75,9 @@ def _by_rule(operator: Operator, kernel: Any, rule: Rule, mode: Emulator, args: 
 
 
 def _look_inside(operator: Operator, entry: str, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run an operator with the mode active, so that the matmuls and convolutions inside it are rounded."""
     with dispatcher.callers_keys(entry):
-        # Some kernels take another path under a mode, so it stays away unless it may have work to do.
+        # Some kernels take another path under a mode, so the mode is resumed only if a flag allows TF32.
         if not any(map(allows_tf32, ("matmul", "conv", "rnn"))):
             return operator(*args, **kwargs)
         with dispatcher.resumed(mode):
@@ -79,15 +85,18 @@ def _look_inside(operator: Operator, entry: str, mode: Emulator, args: Arguments
 
 
 def _stay_outside(operator: Operator, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run an operator without the mode, so that nothing inside it is rounded."""
     with dispatcher.callers_keys(operator.name()):
         return operator(*args, **kwargs)
 
 
 def _under_flag(operator: Operator, flag: str | None, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a composite operator whose matmuls follow ``flag``, or never use TF32 if that is None."""
     with op_flags.following(flag):
         return _look_inside(operator, operator.name(), mode, args, kwargs)
 
 
 def _follow_branches(operator: Operator, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a control-flow operator with the mode active in the functions that it calls."""
     emulated = dispatcher.resumed(mode)
     return operator(*(emulated(argument) if callable(argument) else argument for argument in args), **kwargs)

@@ -1,7 +1,7 @@
-"""Which of torch's flags a GPU would follow for the operation that is running now.
+"""Tracks which of torch's flags a GPU would follow for the operation that is running now.
 
-A matmul is not always cuBLAS's. On a GPU, those of an RNN are inside cuDNN, and torch keeps TF32 from those of some
-linear algebra. On a CPU they all look alike, so their origin is tracked here, forward and backward.
+Not every matmul follows the matmul flag. On a GPU, those of an RNN run inside cuDNN, and torch turns TF32 off for those
+of some linear algebra. On a CPU they all look alike, so their origin is tracked here, forward and backward.
 """
 
 import inspect
@@ -19,7 +19,7 @@ from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, n
 from .._utils.patching import SharedContext
 from .._utils.torch_private import current_node, tree_leaves
 
-# The flag of the matmuls inside each composite operator. None: never TF32.
+# The flag that the matmuls inside each composite operator follow. None means that they never use TF32.
 COMPOSITES: dict[str, str | None] = {
     "aten::rnn_tanh": "rnn",
     "aten::rnn_relu": "rnn",
@@ -54,6 +54,7 @@ _origin = _Origin()
 
 
 def matmul_allowed() -> bool:
+    """Return whether a GPU would allow TF32 in the matmul that is running now."""
     flag = _origin.flag
     if flag == "matmul" and (node := current_node()) is not None:
         flag = _flag_of(node)
@@ -67,6 +68,7 @@ def allowed(flag: str) -> bool:
 
 @contextmanager
 def following(flag: str | None) -> Iterator[None]:
+    """Make this thread's matmuls follow ``flag`` inside the block, or never use TF32 if it is None."""
     outer = _origin.flag
     _origin.flag = flag
     try:
@@ -75,7 +77,7 @@ def following(flag: str | None) -> Iterator[None]:
         _origin.flag = outer
 
 
-# Notices the COMPOSITES, which autograd takes apart before any dispatch mode sees them.
+# The COMPOSITES are wrapped, as autograd decomposes them before any dispatch mode sees them.
 tracking_origins = SharedContext(lambda: wrap_composites(dict.fromkeys(COMPOSITES, _run_composite)))
 
 
@@ -89,6 +91,7 @@ def _run_composite(operator: Operator, args: Arguments, kwargs: Keywords) -> Any
 
 
 def _mark_rnn(start: set[Node], stop: set[Node]) -> None:
+    """Tag the matmul nodes from ``start`` back to ``stop`` as an RNN's, so that their backward follows its flag."""
     pending = list(start - stop)
     seen = start | stop
     while pending:
@@ -116,6 +119,7 @@ def _earlier(node: Node) -> set[Node]:
 
 
 def _flag_of(node: Any) -> str | None:
+    """Return the flag that the matmuls of an autograd node follow, or None if they never use TF32."""
     name = node.name()
     if name in GUARDED_DERIVATIVES and not _recomputing():
         return None
@@ -125,7 +129,7 @@ def _flag_of(node: Any) -> str | None:
 
 
 def _recomputing() -> bool:
-    """Whether checkpointing is repeating forward code, which it does inside whichever node first needs a tensor."""
+    """Return whether a checkpoint is repeating forward code, which it does in whichever node first needs a tensor."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__")

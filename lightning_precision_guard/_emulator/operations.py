@@ -10,13 +10,19 @@ from .rounding import Rounding
 
 
 class Rule(NamedTuple):
-    """When an operation uses TF32, and ``compute(kernel, tf32, *args, **kwargs)``, which gives its result then."""
+    """The emulation of one operation.
+
+    ``applies(args)`` says whether a call uses TF32, and ``compute(kernel, tf32, *args, **kwargs)`` then gives its
+    result.
+    """
 
     applies: Callable[[Arguments], bool]
     compute: Callable[..., Any]
 
 
 def _operands(first: int, second: int) -> Callable[..., Any]:
+    """Return a ``compute`` that rounds the arguments at these two positions and calls the kernel."""
+
     def compute(kernel: Callable[..., Any], tf32: Rounding, /, *args: Any, **kwargs: Any) -> Any:
         rounded = list(args)
         rounded[first], rounded[second] = tf32(args[first]), tf32(args[second])

@@ -14,13 +14,16 @@ DTYPES = (torch.float32, torch.complex64)
 _NODES = frozenset({"MmBackward0", "AddmmBackward0", "BmmBackward0"})
 _WORTH_KEEPING = 2**14
 
-# Tensors, because torch takes longer to wrap a number than to round a small operand.
+# These are tensors, because torch takes longer to wrap a number than to round a small operand.
 with no_dispatch_modes():
     _HALF_UNIT, _KEPT_BITS = (torch.tensor(bits, dtype=torch.int32, device="cpu") for bits in (2**12, -(2**13)))
 
 
 class Rounding:
-    """To nearest with ties away from zero, as in cuBLAS, or toward zero, as in Triton and on AMD's MI300."""
+    """A callable that rounds a tensor to TF32.
+
+    "nearest" rounds ties away from zero, as in cuBLAS. "truncate" rounds toward zero, as in Triton and on AMD's MI300.
+    """
 
     def __init__(self, name: str) -> None:
         self._to_nearest = name == "nearest"
@@ -49,7 +52,7 @@ class Rounding:
 
 
 class _Kept(NamedTuple):
-    """The operand that was rounded last."""
+    """A recently rounded operand, with its result."""
 
     occasion: tuple[int, int]
     version: int
@@ -58,7 +61,7 @@ class _Kept(NamedTuple):
 
 
 class CachingRounding(Rounding):
-    """Remembers the running node's last operands, since a matmul's backward uses its gradient in two products."""
+    """A rounding that caches the running node's last operands, as a matmul's backward uses its gradient twice."""
 
     _kept: tuple[_Kept, ...] = ()
 
