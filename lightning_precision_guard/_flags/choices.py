@@ -30,6 +30,7 @@ class ProgramChoices:
         self._last_calls: dict[str, tuple[SetterCall, bool]] = {}
 
     def follow(self, call: SetterCall) -> None:
+        """Update ``turned_off`` for one call of a setter."""
         for switch in call.turns_off:
             if self._is_off_after(call, switch):
                 self.turned_off.add(switch)
@@ -45,7 +46,7 @@ class ProgramChoices:
             return self._before_blocks[switch].pop()
         elif last := self._last_calls.pop(switch, None):
             earlier, was_off_earlier = last
-            # Code that saves a flag, turns it off and writes it back has saved the guard's FP32, and not a choice.
+            # Code that saves a flag, turns it off and restores it writes back the guard's FP32, which is not a choice.
             if turns_off and earlier.function == call.function and earlier.position != call.position:
                 return was_off_earlier
         if turns_off and call.block_part is None:

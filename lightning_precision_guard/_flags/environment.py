@@ -21,7 +21,7 @@ def variables() -> dict[str, str]:
 
 
 def conflicts(environment: dict[str, str], asked: Policy, tf32_matmul: bool) -> list[str]:
-    """One sentence for each variable that defeats the policy or strict mode, or switched TF32 on unasked."""
+    """Return a message for each variable that defeats the policy or strict mode, or that turned TF32 on unasked."""
     found = []
     override = environment.get("NVIDIA_TF32_OVERRIDE", "").strip()
     if override == "0" and {asked.matmul, asked.conv} & {"tf32", "medium", "auto"}:

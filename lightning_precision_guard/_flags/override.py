@@ -1,4 +1,4 @@
-"""Holds on the process-wide flags, which may nest and may overlap between threads."""
+"""Overrides of the process-wide flags, which may nest and may overlap between threads."""
 
 import sys
 import threading
@@ -20,12 +20,12 @@ _SPAN = attrgetter("span")
 
 
 class FlagOverride:
-    """Applies a policy from construction until :meth:`release`.
+    """An override that applies a policy to the flags from construction until :meth:`release`.
 
     Args:
         policy: The policy, with no "auto" in it.
-        span: "run" for a guard's policy, "part" for what the guard holds during a part of its run, and "block" for any
-            other hold. A part does not turn on a switch that a block inside the run keeps off, as in
+        span: "run" for a guard's policy, "part" for a guard's override during a part of its run, and "block" for any
+            other. A part does not turn on a switch that a block inside the run keeps off, as in
             ``with strict_fp32(): fabric.backward(loss)``.
     """
 
@@ -48,9 +48,9 @@ class FlagOverride:
         return _overrides[-1:] == [self]
 
     def release(self, untouched: bool = False) -> None:
-        """Give the flags back as they were found. A second call does nothing.
+        """Restore the flags as they were found. A second call does nothing.
 
-        ``untouched`` says that only other holds can have written the flags meanwhile, which saves reading them.
+        ``untouched`` says that only other overrides can have written the flags meanwhile, which saves reading them.
         """
         with overrides_lock:
             if self not in _overrides:
@@ -60,7 +60,7 @@ class FlagOverride:
                 for setter, arguments in switches.writes_between(current, self.found):
                     setter(*arguments)
             else:
-                # A later hold is still in force, and takes over the duty to restore.
+                # A later override is still in force, so that one will restore what this one found.
                 _overrides[_overrides.index(self) + 1].found = self.found
             _overrides.remove(self)
 
@@ -90,6 +90,9 @@ def precision_policy(policy: str | Policy) -> AbstractContextManager[None]:
 
     Args:
         policy: "tf32", "fp32", "medium", "inherit" or a :class:`Policy`.
+
+    Returns:
+        A context manager that applies the policy while it is entered.
     """
     caller = sys._getframe(1)
     return _applying(as_block_policy(policy), (caller.f_code.co_filename, caller.f_lineno))
@@ -102,14 +105,14 @@ _places_that_recompiled: set[tuple[str, int]] = set()
 def _applying(policy: Policy, place: tuple[str, int]) -> Iterator[None]:
     before = switches.read().policy
     with overriding(policy):
-        # Once for each place, as a block in a loop finds its own graphs from then on.
+        # Graphs are dropped only once for each place, as a block in a loop reuses its own graphs from then on.
         if place not in _places_that_recompiled and drop_stale_graphs(before, switches.read().policy):
             _places_that_recompiled.add(place)
         yield
 
 
 def drop_stale_graphs(before: Policy, now: Policy) -> bool:
-    """Have compiled code compile anew if cuDNN's flag alone has turned strict. Returns whether it has to.
+    """Reset compiled code if cuDNN's flag alone has turned strict, and return whether it was reset.
 
     Dynamo guards on the matmul flag only, so CUDA graphs and Triton templates would keep their TF32 convolutions.
     """

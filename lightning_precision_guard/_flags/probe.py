@@ -11,7 +11,7 @@ from .._records import PrecisionState
 from . import environment, switches
 from .autocast import no_autocast
 
-# Exact in float32, and 1 in TF32 and bfloat16 under any rounding. Sums of a few hundred stay exact.
+# 1 + _EXCESS is exact in float32, and is 1 in TF32 and bfloat16 under any rounding. Sums of a few hundred stay exact.
 _EXCESS = 2.0**-12
 _SIZE = 64
 
@@ -21,6 +21,9 @@ def precision_state(device: torch.device | str | int | None = None) -> Precision
 
     Args:
         device: The device to probe. The default is the current CUDA device, or else the CPU.
+
+    Returns:
+        The flags, the environment variables, the hardware, and whether the probe saw each kind of operation round.
     """
     if device is None:
         device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
@@ -51,7 +54,10 @@ def _other_name(device: torch.device) -> str:
 
 
 def _rounds(probe: Callable[[Tensor], Tensor], device: torch.device) -> bool | None:
-    """Whether most of the operand's excess over 1 is lost on the way to a result that should equal it."""
+    """Return whether the device rounds the operands of ``probe``, or None if the probe cannot run.
+
+    The result should equal the operand, which is just above 1. Rounding shows as the loss of most of that excess.
+    """
     try:
         with torch.no_grad(), no_autocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # What a library says about the probe's kernels is not about the model.
@@ -71,7 +77,7 @@ def _conv(value: Tensor) -> Tensor:
 
 
 def _rnn(value: Tensor) -> Tensor:
-    # No nn.RNN, whose constructor draws random numbers. cuDNN wants one buffer, always with room for two biases.
+    # nn.RNN is avoided, as it draws random numbers. cuDNN wants one weight buffer, always with room for two biases.
     buffer = value.new_zeros(2 * _SIZE + 2, _SIZE)
     weights = buffer[: 2 * _SIZE].fill_(1 / _SIZE).chunk(2)
     inputs = value.repeat(1, _SIZE, _SIZE)

@@ -18,7 +18,7 @@ from .._policy import SWITCHES, Policy
 _C: Any = torch._C
 HAS_TREE = hasattr(_C, "_get_fp32_precision_getter")
 
-# Bound at import, so that the package's own writes pass by the watch that `setter_slots` serves.
+# These are bound at import, so that the package's own writes bypass the wrappers that a `FlagWatch` installs.
 _get_word = _C._get_float32_matmul_precision
 _set_word = _C._set_float32_matmul_precision
 _get_cudnn = _C._get_cudnn_allow_tf32
@@ -39,7 +39,7 @@ _FULL = ("ieee", "none")
 
 
 overdue: dict[object, Callable[[], None]] = {}
-"""Called before the flags are read. Each ends a hold that may have outlived its purpose."""
+"""Callbacks that run before the flags are read. Each ends overrides that a failed backward pass may have left open."""
 
 
 class Snapshot(NamedTuple):
@@ -77,7 +77,7 @@ def _end_overdue() -> None:
 
 
 def fingerprint() -> tuple[str, ...]:
-    """A value that changes with the flags, cheap enough for every step."""
+    """Return a value that changes with the flags. It is cheap enough for every step."""
     if overdue:
         _end_overdue()
     if HAS_TREE:
@@ -100,7 +100,7 @@ def all_strict() -> bool:
 
 
 def allows_tf32(operation: str) -> bool:
-    """Whether a CUDA kernel for "matmul", "conv" or "rnn" may use TF32 now."""
+    """Return whether a CUDA kernel for "matmul", "conv" or "rnn" may use TF32 now."""
     if HAS_TREE:
         return _get("cuda", operation) == "tf32"
     return _get_word() != "highest" if operation == "matmul" else _get_cudnn()
@@ -151,7 +151,7 @@ def snapshot() -> Snapshot:
 
 
 def _snapshot_by_experiment() -> Snapshot:
-    """Uncover what a parent node or a raising getter hides, and write everything back."""
+    """Take a snapshot by changing nodes for a moment, to uncover what a parent node or a raising getter hides."""
     stored: dict[_Node, str] = {}
     written = [*_PARENTS, _CUDA_MATMUL, _CPU_MATMUL]
     try:
@@ -214,7 +214,10 @@ def restore(target: Snapshot) -> None:
 
 @lru_cache(maxsize=256)
 def writes_between(current: Snapshot, target: Snapshot) -> list[tuple[Callable[..., None], tuple[Any, ...]]]:
-    """The fewest writes between two states. Legacy setters go first, since they write leaves too."""
+    """Return the fewest setter calls that turn one state into another.
+
+    Legacy setters go first, since they write leaves too.
+    """
     writes: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
     tree = dict(zip(_NODES, current.tree, strict=True))
     if current.word != target.word:
@@ -231,7 +234,7 @@ def writes_between(current: Snapshot, target: Snapshot) -> list[tuple[Callable[.
 
 
 def setter_slots() -> list[tuple[object, str]]:
-    """Each ``(owner, attribute)`` through which Python code reaches a setter."""
+    """Return each ``(owner, attribute)`` through which Python code reaches a setter."""
     names = ("_set_float32_matmul_precision", "_set_cublas_allow_tf32", "_set_cudnn_allow_tf32")
     slots: list[tuple[object, str]] = [(_C, name) for name in names]
     if HAS_TREE:

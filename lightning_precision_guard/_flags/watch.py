@@ -30,10 +30,10 @@ class Write(NamedTuple):
 
 
 class FlagWatch:
-    """Records, between :meth:`start` and :meth:`stop`, the writes that change a flag, on any thread.
+    """A record of the writes that change a flag, on any thread, between :meth:`start` and :meth:`stop`.
 
     Args:
-        on_call: Is told of each call of a setter by the program, also if the flag had that value already.
+        on_call: Is called for each of the program's calls of a setter, also if the flag had that value already.
     """
 
     def __init__(self, on_call: Callable[[SetterCall], None] = lambda call: None) -> None:
@@ -62,6 +62,8 @@ _setters_wrapped = SharedContext(lambda: replace_all([(*slot, _watched) for slot
 
 
 def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap one of torch's setters, so that it reports its calls to each running :class:`FlagWatch`."""
+
     # Dynamo may be shown this frame and those it calls. It leaves them alone if none names torch or is a generator.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
@@ -102,6 +104,7 @@ def _block_part(frame: FrameType | None, author: FrameType) -> Literal["__enter_
 
 
 def _author(frame: FrameType | None) -> FrameType | None:
+    """Return the program's frame that is behind a write, or None if there is none or torch will undo the write."""
     while frame is not None:
         module = str(frame.f_globals.get("__name__"))
         if module.startswith(_SELF_RESTORING):
