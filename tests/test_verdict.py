@@ -11,6 +11,7 @@ from lightning_precision_guard._check.verdict import (
     Reading,
     Ties,
     Tolerance,
+    is_cured,
     is_few,
     is_zero,
     noise_of_sum,
@@ -184,3 +185,18 @@ def test_a_larger_error_is_never_quieter(seed):
         excesses = [reading.excess for reading in readings]
         assert excesses == sorted(excesses)
         assert all(r.excess or r.limit.reason or r.error <= tolerance.value for r in readings)
+
+
+@pytest.mark.parametrize(
+    ("error", "remaining", "cured"),
+    [
+        (0.15, 0.07, True),
+        (0.15, 0.08, False),
+        (5, 0.45, True),
+        (5, 0.55, False),
+        (math.inf, 3, True),
+        (math.inf, math.inf, False),
+    ],
+)
+def test_other_flags_cure_if_they_halve_an_error_to_under_its_limit_or_leave_a_tenth(error, remaining, cured):
+    assert is_cured(Reading("number", error, DEFAULT), remaining) == cured

@@ -4,7 +4,7 @@ import copy
 import gc
 import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FunctionType
 
 import torch
@@ -25,6 +25,7 @@ from .._utils.errors import (
     is_prevented_assert,
     may_be_numerical,
 )
+from .._utils.patching import assign
 from .._utils.torch_private import local_shard
 from .distance import compare, gradient_sizes
 from .formats import format_name
@@ -246,14 +247,13 @@ class Measurement:
         A scaler finds its scale by overflowing, and skips those steps, so the gradient is normally left out. If it
         overflows even at the smallest scale, the scaler cannot help, and the step is measured without it.
         """
-        scaler = self.step.scale_loss
-        self.step.scale_loss = lambda loss: loss * _SMALLEST_SCALE
-        gradient = self._differences(AS_TRAINED).get(GRADIENT)
+        with ExitStack() as undo:  # A replay that runs out of memory is made again, and needs the real scale then.
+            assign(undo, self.step, "scale_loss", lambda loss: loss * _SMALLEST_SCALE)
+            gradient = self._differences(AS_TRAINED).get(GRADIENT)
         if self.ranks.any("at any scale", gradient and math.isinf(gradient.distance)):
             self.step.scale_loss = None
             self.defeats_scaler = True
             return self._differences(AS_TRAINED)
-        self.step.scale_loss = scaler
         return {name: found for name, found in scaled.items() if not is_gradient(name)}
 
     def reference(self) -> Outcome:

@@ -232,6 +232,8 @@ class Monitor:
 
     def take(self, attempt: Callable[[], _T], arguments: Any, real_step: RealStep | None) -> _T:
         """Run the real step. If it raises because of precision, a run that cures applies the cure and runs it again."""
+        if self._losses and self._losses.has_dropped:  # After a fallback no step is watched, so none has cleaned up.
+            self._losses.clean_up()
         if self._retakes and real_step and self.run and self.run.can_cure:
             return self._retakes.take(attempt, arguments, real_step)
         return attempt()
