@@ -12,7 +12,7 @@ from torch import nn
 from .._flags.autocast import no_autocast
 from .._monitor.cast_record import CastRecord, Uncast
 from .._monitor.context import RunContext
-from .._replay.step import Step
+from .._replay.step import Call, Position, ReplayOptions, Step, StepPrecision
 from .._utils.distributed import RankGroup
 from .._utils.errors import log
 from . import import_keeping_logger
@@ -66,19 +66,20 @@ def describe_step(owner: Any, precision: Any, run: Any, optimizers: Iterable[Any
     scaler = getattr(precision, "scaler", None)
     is_lbfgs = any("LBFGS" in cls.__name__ for optimizer in optimizers for cls in type(optimizer).__mro__)
     half = fields.pop("half", None) or run.half
+    call = {name: fields.pop(name) for name in Call.__dataclass_fields__ if name in fields}
+    sharded = [part for module in modules for part in module.modules() if hasattr(type(part), "reshard")]
     return Step(
-        modules=modules,
-        device=run.context.device,
-        stage=stage,
-        needs_grad=stage == "train",
-        muted=muted(owner),
-        overrides=overrides,
-        half=half,
-        is_reduced=(run.any_tf32 and run.is_fast(stage)) or bool(half),
-        scale_loss=scaler.scale if scaler is not None and scaler.is_enabled() else None,
-        line_search=stage == "train" and is_lbfgs,
-        sharded=[part for module in modules for part in module.modules() if hasattr(type(part), "reshard")],
-        **fields,
+        Call(needs_grad=stage == "train", **call),
+        Position(stage, **fields),
+        modules,
+        run.context.device,
+        StepPrecision(
+            half=half,
+            is_reduced=(run.any_tf32 and run.is_fast(stage)) or bool(half),
+            scale_loss=scaler.scale if scaler is not None and scaler.is_enabled() else None,
+            line_search=stage == "train" and is_lbfgs,
+        ),
+        ReplayOptions(muted(owner), overrides, sharded),
     )
 
 
@@ -94,7 +95,9 @@ def with_uncast(step: Step, casts: CastRecord, batch: Uncast | None = None) -> S
         return step
     by_id = {id(module): first for module, first in caches.items()}
     rebuilding = (lambda value: by_id.get(id(value)) or overrides(value)) if caches else overrides
-    return replace(step, uncast=uncast, overrides=rebuilding, rebuilds=list(caches), plainer=step.plainer or step)
+    replay = replace(step.replay, overrides=rebuilding, rebuilds=list(caches))
+    precision = replace(step.precision, uncast=uncast)
+    return replace(step, precision=precision, replay=replay, plain_step=step.plain_step or step)
 
 
 @contextmanager

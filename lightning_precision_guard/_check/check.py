@@ -83,7 +83,7 @@ def run_check(
     """
     history = history or ErrorHistory()
     measurement = Measurement(step, ranks, history, options, failure, adjustments)
-    if not (step.is_reduced or measurement.lowers_precision()):
+    if not (step.precision.is_reduced or measurement.lowers_precision()):
         return CheckResult(None, None, False, [], measurement.replayer.adjustments, is_reduced=False)
     measurement.run(NoiseTests(measurement).run)
 
@@ -94,12 +94,14 @@ def run_check(
     is_confirmed = math.isinf(excess) if confirms == "infinite" else excess > 0
     if confirms == "repeated" and readings:
         history.note(differences, readings)
-        trains = step.stage in UPDATING_STAGES
-        is_last = step.is_final and not step.has_next
+        trains = step.position.stage in UPDATING_STAGES
+        is_last = step.position.is_final and not step.position.has_next
         is_confirmed = any(history.confirms(name, reading, trains, is_last) for name, reading in readings.items())
         wants_more = any(history.wants_more(name, reading, differences[name]) for name, reading in readings.items())
 
-    own = _RankResult(bool(readings), is_confirmed, excess, wants_more, measurement.as_check(format), step.has_next)
+    own = _RankResult(
+        bool(readings), is_confirmed, excess, wants_more, measurement.as_check(format), step.position.has_next
+    )
     results: list[_RankResult] = ranks.all_gather("result", own)
     leader, worst = max(enumerate(results), key=lambda pair: pair[1][:3])
 

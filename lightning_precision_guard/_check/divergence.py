@@ -90,15 +90,15 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
         readings,
         search=search,
         casts=measurement.harmful_casts(),
-        rebuilds=any(_may_hold(type(module), search) for module in step.rebuilds),
-        is_epoch_end=step.compares == "metrics",
+        rebuilds=any(_may_hold(type(module), search) for module in step.replay.rebuilds),
+        is_epoch_end=step.call.compares == "metrics",
         flags=_flags.read().policy,
         defeats_scaler=measurement.defeats_scaler,
         float64_errors=float64_errors,
         failure=describe_error(measurement.failure) if measurement.failure else None,
-        entry=_entry(step.function),
-        half_weights=bool(half_weight_type(step.modules) or step.uncast),
-        line_search=step.line_search,
+        entry=_entry(step.call.function),
+        half_weights=bool(half_weight_type(step.modules) or step.precision.uncast),
+        line_search=step.precision.line_search,
     )
 
 

@@ -21,15 +21,17 @@ def save_failure(step: Step, policy: Policy, path: str) -> None:
     """Write a step to a failure file, with the flags that it ran under."""
     rng = RandomState.capture(step.device)
     # The tensors are copied, since a view would bring along the whole data set that it was cut from.
-    args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().to("cpu", copy=True), (step.args, step.kwargs))
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda t: t.detach().to("cpu", copy=True), (step.call.args, step.call.kwargs)
+    )
     contents = {
         "format": _FORMAT,
         "version": _VERSION,
-        "stage": step.stage,
-        "step": step.number,
+        "stage": step.position.stage,
+        "step": step.position.number,
         "policy": {"matmul": policy.matmul, "conv": policy.conv},
-        "half": step.half,
-        "line_search": step.line_search,
+        "half": step.precision.half,
+        "line_search": step.precision.line_search,
         "args": args,
         "kwargs": kwargs,
         "weights": [module.state_dict() for module in step.modules],

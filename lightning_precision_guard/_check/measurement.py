@@ -91,12 +91,16 @@ class Measurement:
 
         The step's own use of 16 bits counts only if it includes matmuls, or if nothing else rounds.
         """
-        is_main = self.step.half or self.replayer.adjustments.half_use.has_products or not self.step.is_reduced
+        is_main = (
+            self.step.precision.half
+            or self.replayer.adjustments.half_use.has_products
+            or not self.step.precision.is_reduced
+        )
         return self.replayer.half if is_main else None
 
     @property
     def tolerances(self) -> Tolerances:
-        return Tolerances(self._options, bool(self.half), self.step.line_search)
+        return Tolerances(self._options, bool(self.half), self.step.precision.line_search)
 
     def lowers_precision(self) -> bool:
         """Return whether the step computes anything in 16 bits on any rank.
@@ -112,7 +116,7 @@ class Measurement:
     def _agree_on_half(self) -> bool:
         """Share among the ranks the 16-bit types that the step uses, and return whether there is any."""
         use = self.replayer.adjustments.half_use
-        if not self.step.half:
+        if not self.step.precision.half:
             use.dtypes = set().union(*self.ranks.all_gather("halves", use.dtypes))
         return bool(self.replayer.half)
 
@@ -221,7 +225,7 @@ class Measurement:
         if self._foresees_failure and self._raised is None:
             self.failure = None
         gradient = differences.get(GRADIENT)
-        if self.step.scale_loss and self.ranks.any("overflow", gradient and math.isinf(gradient.distance)):
+        if self.replayer.scale_loss and self.ranks.any("overflow", gradient and math.isinf(gradient.distance)):
             differences = self._without_scaler(differences)
         self.differences = {name: found for name, found in differences.items() if math.isfinite(found.size)}
         if len(self.differences) < len(differences) and not _has_finite_weights(self.step):
@@ -248,10 +252,10 @@ class Measurement:
         overflows even at the smallest scale, the scaler cannot help, and the step is measured without it.
         """
         with ExitStack() as undo:  # A replay that runs out of memory is made again, and needs the real scale then.
-            assign(undo, self.step, "scale_loss", lambda loss: loss * _SMALLEST_SCALE)
+            assign(undo, self.replayer, "scale_loss", lambda loss: loss * _SMALLEST_SCALE)
             gradient = self._differences(AS_TRAINED).get(GRADIENT)
         if self.ranks.any("at any scale", gradient and math.isinf(gradient.distance)):
-            self.step.scale_loss = None
+            self.replayer.scale_loss = None
             self.defeats_scaler = True
             return self._differences(AS_TRAINED)
         return {name: found for name, found in scaled.items() if not is_gradient(name)}
@@ -305,7 +309,7 @@ class Measurement:
     def harmful_casts(self) -> list[str]:
         """Return the names of the tensors whose cast by the framework alone brings an error over its limit."""
         found = []
-        for name in self.ranks.all_gather("casts", list(self.step.uncast))[0][:_MOST_CASTS]:
+        for name in self.ranks.all_gather("casts", list(self.step.precision.uncast))[0][:_MOST_CASTS]:
             with suppress(Aborted), self.ranks.sync_errors():
                 errors = self.errors_of(Variant(torch.float32, keeps_cast=name))
                 if any(errors.get(over, 0) > self.readings[over].limit.value for over in self.over_limit):
@@ -343,7 +347,7 @@ class Measurement:
 
     def as_check(self, format: str) -> Check:
         """Return the record of this measurement. ``format`` names the format that the framework reduces to."""
-        if own := None if self.step.half else self.replayer.half:
+        if own := None if self.step.precision.half else self.replayer.half:
             format = format_name(own, emulated=False) if self.half else f"{format} and {format_name(own, False)}"
         readings = self.readings
         tolerances = self.tolerances
@@ -361,8 +365,8 @@ class Measurement:
         }
         shown = [name for name in (LOSS, GRADIENT, UPDATE, *metrics) if name in readings]
         return Check(
-            step=self.step.number,
-            stage=self.step.stage,
+            step=self.step.position.number,
+            stage=self.step.position.stage,
             loss=loss.value if loss else None,
             loss_fp32=loss.reference if loss else None,
             loss_error=readings[LOSS].error if LOSS in readings else None,

@@ -45,7 +45,7 @@ class NoiseTests:
         if not self._is_wanted(lambda name, reading: True, given_too=True):
             return
         self._test_zeros()
-        if not self._step.line_search:  # A line search cannot absorb noise, however harmless the source.
+        if not self._step.precision.line_search:  # A line search cannot absorb noise, however harmless the source.
             self._test_weight_noise()
         self._test_fp32_noise()
         if self._is_wanted(lambda name, reading: True, given_too=True):
@@ -126,7 +126,7 @@ class NoiseTests:
         A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too.
         """
         decisions = Decisions(is_few)
-        sums = _Sums(self._step.stage != "train")
+        sums = _Sums(self._step.position.stage != "train")
         measurement = self._measurement
 
         def observe(*call: Any) -> None:

@@ -1,6 +1,6 @@
 """The verdict, as pure functions of numbers: errors from distances, limits from evidence, alarms from batches.
 
-Above each constant stand its meaning and the case that needs it. ``tests/test_verdict.py`` tests the limits from both sides.
+Above each constant stand its meaning and the case that needs it.
 """
 
 import math

@@ -118,7 +118,7 @@ class CulpritSearch:
         """Search on the leading rank. If the step lowers precision itself, also try a pin on the whole of it."""
         trials = self._trials
         profile = self._profile
-        scopes = profile.scopes(self._step.function)
+        scopes = profile.scopes(self._step.call.function)
         for scope in scopes:
             if scope.module is None and scope.defined_by:
                 trials.pinner.know(scope.culprit, scope.defined_by)
@@ -178,9 +178,9 @@ class CulpritSearch:
 
         A function that the user chose to watch or to audit is worth naming, so it does not count.
         """
-        return scope.defined_by is inspect.unwrap(getattr(self._step.function, "__func__", self._step.function)) and (
-            self._step.compares in ("loss", "logs")
-        )
+        return scope.defined_by is inspect.unwrap(
+            getattr(self._step.call.function, "__func__", self._step.call.function)
+        ) and (self._step.call.compares in ("loss", "logs"))
 
     def _lines_of(self, scopes: Sequence[Scope]) -> set[Line]:
         """Return the lines inside these scopes, and for one of torch's layers or functions the line that calls it."""

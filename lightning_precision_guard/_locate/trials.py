@@ -64,7 +64,7 @@ class Trials:
         self._say = say
         self._ranks = measured.replayer.ranks
         step = measured.replayer.step
-        self.pinner = Pinner(step.modules, [step.function], for_replays=True)
+        self.pinner = Pinner(step.modules, [step.call.function], for_replays=True)
         self._errors: dict[frozenset[Key], dict[str, float]] = {}
         self.replays = 0
         self._said_at = time.monotonic()

@@ -20,7 +20,6 @@ from .updates import UpdateChecks
 _T = TypeVar("_T")
 _POLL_SCALE_EVERY = 16
 _COLLAPSE = 2**-3
-_METRICS = "torchmetrics' compute on a whole epoch"
 
 
 class BesideSteps:
@@ -135,7 +134,7 @@ class BesideSteps:
     def _share_cures(self, stage: str, number: int, describe: Callable[..., Step]) -> None:
         """Have all ranks adopt a cure that only one has needed, so that the next checkpoint holds it."""
         if (ranks := self._ranks_at(f"cures of {stage}/{number}")).is_distributed:
-            step = describe(stage, function=_nothing, args=(), kwargs={}, title="the end of an epoch")
+            step = describe(stage, function=_nothing, args=(), kwargs={}, compares="metrics")
             self._scheduler.share_divergence(step, ranks)
 
     def _has_metrics_to_check(self, stage: str) -> bool:
@@ -145,9 +144,9 @@ class BesideSteps:
 
     def _check_metrics(self, stage: str, ranks: RankGroup, describe: Callable[..., Step]) -> None:
         step = describe(stage, function=_nothing, args=(), kwargs={}, stream=f"{stage} metrics")
-        step = replace(
-            step, compares="metrics", title=_METRICS, half=None, needs_grad=False, has_next=False, is_final=True
-        )
+        call = replace(step.call, compares="metrics", needs_grad=False)
+        position = replace(step.position, has_next=False, is_final=True)
+        step = replace(step, call=call, position=position, precision=replace(step.precision, half=None))
         if stage not in self._metrics_round:
             self._metrics_round[stage] = self._scheduler.has_float32_matmuls(step, WorkCount(), ranks)
         if self._metrics_round[stage]:

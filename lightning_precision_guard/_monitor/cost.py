@@ -42,7 +42,7 @@ class Cost:
         try:
             yield
         finally:
-            self._seconds["train" if step.stage == "train" else "evaluate"] += time.perf_counter() - start
+            self._seconds["train" if step.position.stage == "train" else "evaluate"] += time.perf_counter() - start
 
     @property
     def share(self) -> float:

@@ -25,20 +25,22 @@ class Coverage:
         self._listed: list[str] = []
 
     def note_check(self, step: Step, check: Check) -> None:
-        if step.stage == "train" and step.compares == "outputs":  # The loop may call backward where no guard sees it.
+        if (
+            step.position.stage == "train" and step.call.compares == "outputs"
+        ):  # The loop may call backward where no guard sees it.
             self.has_rounded_training = True
         if not _computes_training_loss(step):
-            self._compared_streams.add(step.stream)
-        elif check.loss_error is not None or (step.compares == "loss" and check.grad_error is not None):
-            self._compared_streams.add(step.stream)
+            self._compared_streams.add(step.position.stream)
+        elif check.loss_error is not None or (step.call.compares == "loss" and check.grad_error is not None):
+            self._compared_streams.add(step.position.stream)
             self._has_compared_loss = True
-            self._skips_since_check[step.stream] = 0
+            self._skips_since_check[step.position.stream] = 0
 
     def note_skip(self, step: Step) -> None:
         if _computes_training_loss(step):
-            self._skips_since_check[step.stream] += 1
-        if step.stage != "train" or _computes_training_loss(step):
-            self._stages_of_skipped_streams[step.stream] = step.stage
+            self._skips_since_check[step.position.stream] += 1
+        if step.position.stage != "train" or _computes_training_loss(step):
+            self._stages_of_skipped_streams[step.position.stream] = step.position.stage
 
     def write_to(self, report: Report) -> None:
         """Bring ``report.unchecked`` up to date."""
@@ -67,4 +69,4 @@ class Coverage:
 
 def _computes_training_loss(step: Step) -> bool:
     """Return whether this is a training step or watched function, and not a module's call or an epoch's metrics."""
-    return step.stage == "train" and step.compares in ("loss", "result")
+    return step.position.stage == "train" and step.call.compares in ("loss", "result")

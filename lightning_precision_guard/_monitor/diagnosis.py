@@ -40,8 +40,8 @@ class Diagnosis:
         return is_new and may_be_numerical(error) and self._can_replay(step, self._run.context.ranks.local())
 
     def _can_replay(self, step: Step, ranks: RankGroup) -> bool:
-        lacks_shards = bool(step.sharded) and not ranks.is_distributed
-        return not (self._run.context.cannot_replay or step.cannot_replay or lacks_shards)
+        lacks_shards = bool(step.replay.sharded) and not ranks.is_distributed
+        return not (self._run.context.cannot_replay or step.call.cannot_replay or lacks_shards)
 
     def of_result(
         self, step: Step, ranks: RankGroup, kind: Literal["loss", "gradient"] = "loss", may_drop: bool = False
@@ -50,7 +50,7 @@ class Diagnosis:
         if not self._can_replay(step, ranks):
             return Cause.UNKNOWN
         try:
-            is_news = ranks.any("news", self._scheduler.handler.wants_divergences(step.stage))
+            is_news = ranks.any("news", self._scheduler.handler.wants_divergences(step.position.stage))
             result = self._check(step, ranks, None, is_news)
         except Exception as error:
             log.debug("A step that is not finite could not be explained.", exc_info=error)
@@ -83,7 +83,7 @@ class Diagnosis:
 
     @signals_deferred()
     def _check(self, step: Step, ranks: RankGroup, error: BaseException | None, locates: bool) -> CheckResult:
-        with self._run.flags_for(step.stage):
+        with self._run.flags_for(step.position.stage):
             check = self._scheduler.bound_check(step, ranks)
             return check(confirms="infinite", failure=error, locates=locates, other_flags=self._scheduler.flags_to_try)
 

@@ -83,7 +83,7 @@ class DivergenceHandler:
         reaction = self._reaction_to(divergence)
         self.has_found = True
         self._has_only_warned |= reaction == "warn"
-        self._stages_explained.add(step.stage)
+        self._stages_explained.add(step.position.stage)
         several_ranks = run.context.ranks.world_size > 1
         trained = [check for check in report.checks if check.stage == "train"]
         agrees = bool(trained) and trained[-1].grad_error is not None and not trained[-1].suspicious
@@ -103,7 +103,7 @@ class DivergenceHandler:
         is_first = was_announced or not report.diverged
         had_pins = report.diverged and bool(run.saved.pins)
         follows_logs = self._told_only_of_logs
-        self._told_only_of_logs = is_first and step.stage not in UPDATING_STAGES
+        self._told_only_of_logs = is_first and step.position.stage not in UPDATING_STAGES
         only_adds = bool(run.context.launch) and not (is_first or failure) and reaction == "warn"
         is_known = set(map(_place, divergence.search.sites)) <= set(map(_place, report.sites))
         report.diverged = True
@@ -133,7 +133,9 @@ class DivergenceHandler:
             report.message += f"\n{message}"
         message += self.files.save_all(divergence, step, ranks)
         if was_announced and run.options.on_divergence != "raise":
-            run.context.info(f"at step {step.number} the other ranks learned of the divergence. {fix or ''}".strip())
+            run.context.info(
+                f"at step {step.position.number} the other ranks learned of the divergence. {fix or ''}".strip()
+            )
             return None
         return message
 
@@ -251,7 +253,7 @@ class DivergenceHandler:
         for judge in run.saved.judges.values():
             judge.votes.clear()
         if reaction == "withdraw":
-            run.withdraw_tf32(step.number)
+            run.withdraw_tf32(step.position.number)
             return WITHDRAWN
         pins = divergence.pins
         is_new = run.saved.new_among(pins) and len(run.saved.pins) < _MOST_PINS
@@ -262,7 +264,7 @@ class DivergenceHandler:
             text = f"pinned {listed([culprit.name for culprit in search.culprits])}"
             if lines:
                 text += f" at {lines}"
-            run.saved.add_event(Event(step.number, "pin", text))
+            run.saved.add_event(Event(step.position.number, "pin", text))
             return f"{text} to FP32 from here on."
         if ranks.any("needs half", run.needs_half) or not can_fall_back:
             own = "The weights are 16-bit" if divergence.half_weights else "The step needs its own casts"
@@ -271,14 +273,14 @@ class DivergenceHandler:
         if search.whole_step:  # The pins cover other steps that share the code.
             run.pin([*search.whole_step.pins, *pins])
         run.saved.add_to_fix([] if is_new else [WHOLE_MODEL])
-        run.fall_back(step.number)
+        run.fall_back(step.position.number)
         run.saved.report.fast_share = 0.0
         why = "pinning does not help, so " if run.options.on_divergence == "pin" else ""
         return f"{why}falling back: everything runs in FP32 from here on."
 
     def _tell_of_further_fix(self, fix: str, step: Step) -> None:
         run = self._run
-        text = f"the run differs from FP32 again at step {step.number}: {fix}"
+        text = f"the run differs from FP32 again at step {step.position.number}: {fix}"
         run.saved.report.message += f"\n  then: {text}"
         self.files.update_report()
         if run.saved.fell_back:
@@ -308,7 +310,7 @@ def _describe_action(fix: str, divergence: Divergence, step: Step, reaction: str
     """Return the lines of a warning that say what the guard has done."""
     text = f"\n  action: {fix}"
     if divergence.harms_training:
-        before = f"The steps before step {step.number} were" if step.number else "Nothing was"
+        before = f"The steps before step {step.position.number} were" if step.position.number else "Nothing was"
         text += f" {before} trained with the fault."
     if reaction == "withdraw" and divergence.search.fix:
         text += f"\n    {_SPEED_BACK}"

@@ -169,7 +169,7 @@ class LossWatch:
         """Diagnose a value that is not finite, react, and return whether its batch is to be left out."""
         run = self._run
         step = suspect.real_step.describe() if suspect.real_step else None
-        if step and not (run.can_cure and step.stage == "train"):
+        if step and not (run.can_cure and step.position.stage == "train"):
             self._explain(step)
             return False
         if step is None and self._last_verdict[0] == suspect.number:  # A watched loss of this step has decided already.
@@ -178,7 +178,7 @@ class LossWatch:
             if self._retakes:  # What the step has spoiled would make it fail in FP32 too.
                 self._retakes.carried_state.repair(undo_repair)
             cause = self._diagnose(suspect, step) if step else Cause.UNKNOWN
-            drops = self._is_cured_by_dropping(cause, is_half=bool(step.half if step else run.half))
+            drops = self._is_cured_by_dropping(cause, is_half=bool(step.precision.half if step else run.half))
             if drops:
                 undo_repair.pop_all()
         self._last_verdict = (suspect.number, drops)
@@ -198,7 +198,7 @@ class LossWatch:
     def _explain(self, step: Step) -> None:
         """Diagnose a step that has no update to protect. This is done only a few times in a run."""
         handler = self._scheduler.handler
-        is_news = not handler.unshared and handler.wants_divergences(step.stage)
+        is_news = not handler.unshared and handler.wants_divergences(step.position.stage)
         if is_news and self._other_diagnoses < _MOST_FRUITLESS_DIAGNOSES:
             self._other_diagnoses += 1
             self._diagnosis.of_result(step, self._run.context.ranks.local())
@@ -213,7 +213,11 @@ class LossWatch:
         handler = self._scheduler.handler
         ranks = self._run.context.ranks
         # Ranks whose losses fail together decide together, as their step may communicate.
-        place = f"loss/{step.stream}/{step.number}/{collectives_started()}" if ranks.is_distributed else ""
+        place = (
+            f"loss/{step.position.stream}/{step.position.number}/{collectives_started()}"
+            if ranks.is_distributed
+            else ""
+        )
         if not ranks.try_barrier(place):
             ranks = ranks.local()
         fixes = handler.fixes

@@ -38,13 +38,15 @@ class ReportFiles:
     def save_all(self, divergence: Divergence, step: Step, ranks: RankGroup) -> str:
         """Save the report, and the failing step on the rank that has it. Call it on every rank."""
         lines = self.save_report(ranks)
-        is_real_step = not (step.sharded or step.title) and divergence.check.step == step.number
+        is_real_step = (
+            not (step.replay.sharded or step.call.is_beside_steps) and divergence.check.step == step.position.number
+        )
         if self._run.options.save_failure and is_real_step:
             prefix = ranks.all_gather("folder", self._logger_prefix())[0]
             path = f"{prefix or ''}precision_failure.pt"
             line = ""
             if divergence.check.rank == ranks.rank:
-                line = _attempt("failing step", path, partial(save_failure, step.plainer or step, divergence.flags))
+                line = _attempt("failing step", path, partial(save_failure, step.plain_step or step, divergence.flags))
             lines += "".join(ranks.all_gather("failure file", line))
         return lines
 

@@ -96,7 +96,11 @@ class Retakes:
         """
         ranks = self._run.context.ranks
         handler = self._scheduler.handler
-        place = f"failure/{step.stream}/{step.number}/{bool(obstacle)}/{collectives_started()}" if self._traffic else ""
+        place = (
+            f"failure/{step.position.stream}/{step.position.number}/{bool(obstacle)}/{collectives_started()}"
+            if self._traffic
+            else ""
+        )
         is_joint = ranks.try_barrier(place)
         if has_communicated and not is_joint:
             obstacle = obstacle or _HAS_COMMUNICATED

@@ -95,25 +95,32 @@ class CheckScheduler:
         """
         ranks = ranks or self._context.ranks
         self._has_tried = True
-        self._follow_ups[step.stream] = self._follow_ups.get(step.stream, 0) - 1
-        self._streams_in_doubt.discard(step.stream)
-        if step.barrier and not ranks.try_barrier(step.barrier, step.expects_all_ranks):
+        self._follow_ups[step.position.stream] = self._follow_ups.get(step.position.stream, 0) - 1
+        self._streams_in_doubt.discard(step.position.stream)
+        if step.position.barrier and not ranks.try_barrier(step.position.barrier, step.position.expects_all_ranks):
             ranks = ranks.local()
         self._check_and_react(step, ranks)
-        self._share_unexplained_loss(step.number, ranks)
+        self._share_unexplained_loss(step.position.number, ranks)
 
     def _check_and_react(self, step: Step, ranks: RankGroup) -> None:
-        if reason := self._context.cannot_replay or step.cannot_replay:
-            return self.skip(reason, step) if step.is_reduced else None
+        if reason := self._context.cannot_replay or step.call.cannot_replay:
+            return self.skip(reason, step) if step.precision.is_reduced else None
         try:
             divergence = self._check(step, ranks)
         except Aborted as aborted:
-            if step.plainer and aborted.is_harmless:
-                self._saved.add_unchecked(f"the hooks and casts before the {step.stage} step")
+            if step.plain_step and aborted.is_harmless:
+                self._saved.add_unchecked(f"the hooks and casts before the {step.position.stage} step")
                 self.needs_plain_steps = True
-                return self.check(replace(step.plainer, barrier=step.barrier and f"{step.barrier} again"))
-            if step.title and aborted.is_harmless:
-                self._saved.add_unchecked(step.title)
+                return self.check(
+                    replace(
+                        step.plain_step,
+                        position=replace(
+                            step.position, barrier=step.position.barrier and f"{step.position.barrier} again"
+                        ),
+                    )
+                )
+            if step.call.is_beside_steps and aborted.is_harmless:
+                self._saved.add_unchecked(title_of(step))
                 return None
             return self.skip(aborted.reason, step, is_harmless=aborted.is_harmless)
         except (Warning, PrecisionDivergenceError):  # The user turned warnings into errors, or asked for one.
@@ -135,14 +142,14 @@ class CheckScheduler:
         Work that cannot be replayed is listed as unchecked. Call it on every rank.
         """
         try:
-            with self._cost.timing(step), self._run.flags_for(step.stage), giving_memory_back(step.device):
-                is_checkable = not (self._context.cannot_replay or step.sharded or count_work(step, ranks, work))
+            with self._cost.timing(step), self._run.flags_for(step.position.stage), giving_memory_back(step.device):
+                is_checkable = not (self._context.cannot_replay or step.replay.sharded or count_work(step, ranks, work))
             is_checkable = not ranks.any("half", not is_checkable)
             if is_checkable:
                 return ranks.any("work", work.fast)
         except Aborted as aborted:
-            log.debug("%s could not be replayed: %s", step.title, aborted.reason)
-        self._saved.add_unchecked(str(step.title))
+            log.debug("%s could not be replayed: %s", title_of(step), aborted.reason)
+        self._saved.add_unchecked(title_of(step))
         return False
 
     def tell_of_loss(self, message: str | None, step: int, ranks: RankGroup) -> bool:
@@ -161,36 +168,41 @@ class CheckScheduler:
         """Run and record a check. Return its divergence, or one that a rank has found alone earlier."""
         unshared = self.handler.unshared if ranks.is_distributed else None
         run = self._run
-        own = self.handler.wants_divergences(step.stage), f"policy '{run.state.policy}'", unshared, run.has_tf32
+        own = (
+            self.handler.wants_divergences(step.position.stage),
+            f"policy '{run.state.policy}'",
+            unshared,
+            run.has_tf32,
+        )
         wishes, policies, unshared_ones, has_tf32 = zip(*ranks.all_gather("check", own), strict=True)
         run.compare_ranks(list(policies))
         if ranks.is_distributed:
             run.agree_on_tf32(has_tf32)
-        with self._cost.timing(step), self._run.flags_for(step.stage):
+        with self._cost.timing(step), self._run.flags_for(step.position.stage):
             check = self.bound_check(step, ranks)
             result = check(confirms="repeated", locates=any(wishes), other_flags=self.flags_to_try)
         self._learn_from(step, result)
         if not result.is_reduced:
             self._compare_scoring(step, ranks)
             return None
-        if result.check is None and step.title:
+        if result.check is None and step.call.is_beside_steps:
             return None
         if result.check is None:
-            self._saved.add_unchecked(f"the {step.stage} step, which gives nothing to compare")
-            reason = f"the {step.stage} step returned and logged nothing to compare"
-            self.skip(reason, step if step.stage == "train" else None, quietly=True)
+            self._saved.add_unchecked(f"the {step.position.stage} step, which gives nothing to compare")
+            reason = f"the {step.position.stage} step returned and logged nothing to compare"
+            self.skip(reason, step if step.position.stage == "train" else None, quietly=True)
             return None
-        if not (step.is_reduced or self.latest):
+        if not (step.precision.is_reduced or self.latest):
             self._context.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
         self.add_check(step, result.check)
-        if step.stage == "train" and not step.title:
-            self._training_streams.add(step.stream)
-        elif result.check.suspicious and ranks is self._context.ranks and step.stage != "optimizer":
+        if step.position.stage == "train" and not step.call.is_beside_steps:
+            self._training_streams.add(step.position.stream)
+        elif result.check.suspicious and ranks is self._context.ranks and step.position.stage != "optimizer":
             self.doubt_training()  # The last training check may be 500 steps old.
             if any(wishes):
-                self._streams_in_doubt.add(step.stream)
+                self._streams_in_doubt.add(step.position.stream)
         if result.wants_follow_up and any(wishes):
-            self._follow_ups[step.stream] = _FOLLOW_UPS if step.stage in UPDATING_STAGES else 1
+            self._follow_ups[step.position.stream] = _FOLLOW_UPS if step.position.stage in UPDATING_STAGES else 1
         return result.divergence or next(filter(None, unshared_ones), None)
 
     @property
@@ -206,22 +218,26 @@ class CheckScheduler:
         run = self._run
         if (
             self._has_told_of_gap
-            or step.stage != "validate"
-            or step.title
+            or step.position.stage != "validate"
+            or step.call.is_beside_steps
             or not (run.is_reduced and self._training_streams)
         ):
             return
         with self._cost.timing(step), run.flags_for("train"):
-            as_trained = replace(step, is_reduced=True, stream=f"{step.stream} as trained")
+            as_trained = replace(
+                step,
+                precision=replace(step.precision, is_reduced=True),
+                position=replace(step.position, stream=f"{step.position.stream} as trained"),
+            )
             result = self.bound_check(as_trained, ranks)(confirms="repeated", locates=False)
             is_real = result.is_confirmed and depends_on_rounded_weights(as_trained, ranks, run.options)
         if ranks is not self._context.ranks or result.check is None:
             return
         self._has_told_of_gap = is_real
         if is_real:
-            self.handler.tell_of_gap(describe_gap(result.check), step.number, ranks)
+            self.handler.tell_of_gap(describe_gap(result.check), step.position.number, ranks)
         elif result.check.suspicious and not result.is_confirmed:
-            self._streams_in_doubt.add(step.stream)
+            self._streams_in_doubt.add(step.position.stream)
             self.doubt_training()
 
     def bound_check(self, step: Step, ranks: RankGroup) -> Callable[..., CheckResult]:
@@ -229,23 +245,26 @@ class CheckScheduler:
         run = self._run
         histories = self._saved.judges
         if len(histories) < _MOST_STREAMS:
-            histories.setdefault(step.stream, ErrorHistory())
+            histories.setdefault(step.position.stream, ErrorHistory())
         cpu_bfloat16 = run.state.policy == "medium" and step.device.type == "cpu"
-        format = format_name(step.half, run.options.emulate, cpu_bfloat16)
-        past = {"history": histories.get(step.stream), "adjustments": self._adjustments.get(step.stream)}
+        format = format_name(step.precision.half, run.options.emulate, cpu_bfloat16)
+        past = {
+            "history": histories.get(step.position.stream),
+            "adjustments": self._adjustments.get(step.position.stream),
+        }
         check = giving_memory_back(step.device)(run_check)
         return partial(check, step, ranks, run.options, format, progress=self._context.info, **past)  # type: ignore[arg-type]
 
     def _learn_from(self, step: Step, result: CheckResult) -> None:
         if len(self._adjustments) < _MOST_STREAMS:
-            self._adjustments[step.stream] = result.adjustments
+            self._adjustments[step.position.stream] = result.adjustments
         if result.needs_half:
             self._run.needs_half = True
         for text in result.unchecked:
             if self._saved.add_unchecked(text):
                 self._context.info(f"{text}. The code around it is checked.")
         self._note_cost()
-        if advice := self._cost.advice(step.number):
+        if advice := self._cost.advice(step.position.number):
             self._context.info(advice)
 
     def skip(self, reason: str, step: Step | None = None, quietly: bool = False, is_harmless: bool = True) -> None:
@@ -276,14 +295,18 @@ class CheckScheduler:
     ) -> None:
         """Log the step's check, and react to its divergence if it has one."""
         checks = self._saved.report.checks
-        check = checks[-1] if checks and (checks[-1].step, checks[-1].stage) == (step.number, step.stage) else None
+        check = (
+            checks[-1]
+            if checks and (checks[-1].step, checks[-1].stage) == (step.position.number, step.position.stage)
+            else None
+        )
         message = self.handler.react(divergence, step, ranks, failure, drops_batch) if divergence else None
         if divergence and ranks.is_distributed == self._context.ranks.is_distributed:
             self._follow_ups.clear()  # All ranks do this together, or some would wait in checks that others drop.
-            if self._run.options.on_divergence == "pin" and step.stage in UPDATING_STAGES:
-                self._streams_in_doubt.add(step.stream)  # The pins were chosen on one batch.
+            if self._run.options.on_divergence == "pin" and step.position.stage in UPDATING_STAGES:
+                self._streams_in_doubt.add(step.position.stream)  # The pins were chosen on one batch.
         if check or divergence:
-            self._run.log(step.number, **(_readings(check) if check else {}))
+            self._run.log(step.position.number, **(_readings(check) if check else {}))
         self.publish()
         if message:
             self.handler.announce(message, ranks, may_raise=failure is None)
@@ -303,7 +326,7 @@ class CheckScheduler:
         with suppress(Aborted):
             if divergence := next(filter(None, ranks.all_gather("share", self.handler.unshared)), None):
                 self.conclude(step, ranks, divergence)
-        self._share_unexplained_loss(step.number, ranks)
+        self._share_unexplained_loss(step.position.number, ranks)
 
     def _note_cost(self) -> None:
         if self._reports_cost:
@@ -348,6 +371,13 @@ class CheckScheduler:
             elif self.handler.fixes and self._run.main_stage == "train":
                 line += _CURE_ENDS
             self._context.info(line)
+
+
+def title_of(step: Step) -> str:
+    """Return the name of work beside the steps, for ``report.unchecked``."""
+    if step.call.compares == "update":
+        return f"the update of {type(step.call.args[0]).__name__}"
+    return "torchmetrics' compute on a whole epoch"
 
 
 def _readings(check: Check) -> dict[str, float | None]:

@@ -70,7 +70,7 @@ class UpdateChecks:
     def _look_ahead(self, step: Step) -> None:
         """Replay many updates to learn whether the optimizer has matmuls, and on which steps it has the most."""
         work = _WorkByUpdate()
-        counted = replace(step, args=(step.args[0], _LOOK_AHEAD, work.note))
+        counted = replace(step, call=replace(step.call, args=(step.call.args[0], _LOOK_AHEAD, work.note)))
         self._has_matmuls = self._scheduler.has_float32_matmuls(counted, work, self._scheduler.ranks)
         amounts = [later - earlier for earlier, later in pairwise(work.totals)]
         heavy = [index for index, amount in enumerate(amounts, 1) if amount > min(amounts)]
@@ -96,15 +96,13 @@ def _describe(optimizer: Any, stream: str, describe: Callable[..., Step]) -> Ste
     gradients = [weight.grad for weight in _weights_of(optimizer) if weight.grad is not None]
     state = [leaf for entry in optimizer.state.values() for _, leaf in leaves(entry) if is_tensor(leaf)]
     perturbed = [*gradients, *(tensor for tensor in state if tensor.dim())]
-    return replace(
-        step,
-        compares="update",
-        title=f"the update of {type(optimizer).__name__}",
+    replay = replace(
+        step.replay,
         writes=[*_weights_of(optimizer), *perturbed, *tensors_held_by(optimizer, step.modules)],
-        inputs=[tensor for tensor in perturbed if tensor.layout == torch.strided],
-        half=None,
-        scale_loss=None,
+        perturbed=[tensor for tensor in perturbed if tensor.layout == torch.strided],
     )
+    precision = replace(step.precision, half=None, scale_loss=None)
+    return replace(step, call=replace(step.call, compares="update"), precision=precision, replay=replay)
 
 
 def _weights_of(optimizer: Any) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -107,18 +107,23 @@ class Replayer:
     """The names of the Triton kernels that may have used TF32 in a reference."""
     refusers: list[HalfKernel] | None = None
     """The calls that may have refused float32, if a reference raised."""
+    scale_loss: Callable[[Tensor], Tensor] | None = field(init=False)
+    """What scales the loss of a replay as trained. At first it is the step's own gradient scaler."""
+
+    def __post_init__(self) -> None:
+        self.scale_loss = self.step.precision.scale_loss
 
     @property
     def half(self) -> torch.dtype | None:
         """The 16-bit type of the framework, or else the coarsest that the step's own code was seen to use."""
         used = (dtype for dtype in (torch.bfloat16, torch.float16) if dtype in self.adjustments.half_use.dtypes)
-        return self.step.half or next(used, None)
+        return self.step.precision.half or next(used, None)
 
     @property
     def lowers_itself(self) -> bool:
         """Whether the step opens an autocast, or uses 16 bits that the framework did not ask for."""
         use = self.adjustments.half_use
-        return bool(use.autocasts.keys() - {None} or use.dtypes - {self.step.half})
+        return bool(use.autocasts.keys() - {None} or use.dtypes - {self.step.precision.half})
 
     def run(self, variant: Variant, reference: Outcome | None = None, hooks: Hooks = NO_HOOKS) -> Outcome:
         """Replay the step in one variant. With a ``reference``, measure the gradient's distance from it."""
@@ -127,12 +132,14 @@ class Replayer:
         deliver_ctrl_c()
         if self.adjustments.cuda_error:
             raise self.adjustments.cuda_error
-        if step.sharded and self.ranks.world_size > 1 and not self.ranks.is_distributed:
+        if step.replay.sharded and self.ranks.world_size > 1 and not self.ranks.is_distributed:
             raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check. Call it on every rank")
-        for module in step.sharded:
+        for module in step.replay.sharded:
             settle_sharded_module(module)
         compares_types = bool(self.half) or self.has_float64
-        uncast = {id(cast): original for name, (cast, original) in step.uncast.items() if name != variant.keeps_cast}
+        uncast = {
+            id(cast): original for name, (cast, original) in step.precision.uncast.items() if name != variant.keeps_cast
+        }
         tensor_for = partial(self._tensor_for, variant, keys, uncast if variant.dtype else {})
         first_number = next_sequence_number()
         try:
@@ -154,7 +161,7 @@ class Replayer:
         except BaseException as error:
             is_about_code = variant == STRICT and reference is None and _may_be_about_types(error)
             if is_about_code:
-                self.refusers = candidates(error, [step.function, *step.modules])
+                self.refusers = candidates(error, [step.call.function, *step.modules])
             if is_cuda_error(error):
                 self.adjustments.cuda_error = error
             traceback.clear_frames(error.__traceback__)  # The traceback's frames hold the activations.
@@ -177,27 +184,31 @@ class Replayer:
         step = self.step
         mode = sandbox.mode
         half_use = self.adjustments.half_use
-        scale = None if variant.dtype else step.scale_loss
+        scale = None if variant.dtype else self.scale_loss
         save = partial(mode.before_write, values=False)
-        may_underflow = torch.float16 in (step.half, *half_use.dtypes)
+        may_underflow = torch.float16 in (step.precision.half, *half_use.dtypes)
         backward = Backward(keys, reference.gradient if reference else None, scale, save, may_underflow)
-        takes_gradient = step.needs_grad and step.compares in ("loss", "result") and not (step.sharded or forward_only)
-        recording = Recording(step.compares, backward, takes_gradient)
-        function = sandbox.reach(step.function)
-        args, kwargs = sandbox.reach((step.args, step.kwargs))
-        if step.device.type == "cuda" and variant.dtype and step.half:
+        takes_gradient = (
+            step.call.needs_grad
+            and step.call.compares in ("loss", "result")
+            and not (step.replay.sharded or forward_only)
+        )
+        recording = Recording(step.call.compares, backward, takes_gradient)
+        function = sandbox.reach(step.call.function)
+        args, kwargs = sandbox.reach((step.call.args, step.call.kwargs))
+        if step.device.type == "cuda" and variant.dtype and step.precision.half:
             # cuDNN wants the upcast weights in one buffer. An alteration would undo that, so none is set yet.
             with sandbox.watching():
                 flatten_new_rnn_weights(step.modules)
-        for tensor in step.writes:
+        for tensor in step.replay.writes:
             mode.before_write(tensor)
-        prepare = sandbox.reach(step.prepare)
-        mode.alteration = variant.alteration(step.modules, step.inputs)
-        metrics = self._metrics() if step.compares in ("logs", "metrics") else {}
+        prepare = sandbox.reach(step.call.prepare)
+        mode.alteration = variant.alteration(step.modules, step.replay.perturbed)
+        metrics = self._metrics() if step.call.compares in ("logs", "metrics") else {}
         with ExitStack() as stack:
             assign(stack, thread, "recording", recording)
             assign(stack, thread, "autocasts", mode.half_use.autocasts)
-            for module in step.sharded:
+            for module in step.replay.sharded:
                 stack.callback(reset_sharded_module, module)
             if variant.dtype:
                 self._make_strict(stack)
@@ -205,12 +216,12 @@ class Replayer:
                 stack.enter_context(
                     WideLiterals(lambda: thread.undoes_casts or bool(mode.selector and mode.selector(None)))
                 )
-            with sandbox.watching(), torch.set_grad_enabled(step.needs_grad and not step.sharded):
+            with sandbox.watching(), torch.set_grad_enabled(step.call.needs_grad and not step.replay.sharded):
                 if prepare:
                     args = (prepare(args[0]), *args[1:])
                 if (share := self.adjustments.batch_share) < 1:
                     args, kwargs = leading_samples((args, kwargs), share, partial(sandbox.reach, opens=True))
-                with no_autocast() if variant.dtype else step.context():
+                with no_autocast() if variant.dtype else step.call.context():
                     result = function(*args, **kwargs)
                 recording.finish(result, metrics)
         outcome = Outcome(recording.values)
@@ -231,7 +242,9 @@ class Replayer:
         if torch.get_default_dtype() in HALF_DTYPES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
-        if self.adjustments.keeps_casts or (self.step.sharded and self.step.half):  # FSDP2 gathers 16-bit weights.
+        if self.adjustments.keeps_casts or (
+            self.step.replay.sharded and self.step.precision.half
+        ):  # FSDP2 gathers 16-bit weights.
             stack.enter_context(StrictOperations())
 
     def _tensor_for(self, variant: Variant, keys: dict[int, int], uncast: dict[int, Tensor], tensor: Tensor) -> Tensor:
@@ -246,7 +259,7 @@ class Replayer:
             return uncast[id(tensor)].to(tensor.device, torch.float32, copy=True)
         upcasts = bool(variant.dtype) and tensor.dtype in HALF_DTYPES
         leaf = replacement = tensor
-        is_sharded = self.step.sharded and isinstance(tensor, nn.Parameter)
+        is_sharded = self.step.replay.sharded and isinstance(tensor, nn.Parameter)
         if (upcasts or not is_leaf(tensor) or tensor.is_inference()) and not is_sharded:
             leaf = tensor.detach().to(torch.float32 if upcasts else tensor.dtype, copy=tensor.is_inference())
             leaf = nn.Parameter(leaf, False) if type(tensor) is nn.Parameter else leaf
@@ -263,16 +276,16 @@ class Replayer:
     def _overrides(self, value: Any) -> Mapping[str, Any]:
         """Return the attributes that an object has in the replay instead of its own."""
         # An optimizer must not step, so that all losses of a step are compared at the same weights.
-        if isinstance(value, (Optimizer, LRScheduler)) and self.step.compares != "update":
+        if isinstance(value, (Optimizer, LRScheduler)) and self.step.call.compares != "update":
             return {"step": no_op_step, "zero_grad": no_op}
         if isinstance(value, getattr(torch.jit, "ScriptModule", ())):
             refuse("uses a TorchScript module, whose state cannot be isolated", "Use the module without scripting it")
         if isinstance(value, nn.RNNBase) and self.step.device.type == "cuda":
             return {"dropout": 0.0}  # cuDNN draws its masks from a hidden state, which cannot be put back.
-        if self.step.compares in ("logs", "metrics") and isinstance(value, nn.Module) and is_metric(value):
-            state = empty_metric_state(value) if self.step.compares == "logs" else UNCACHED_METRIC
+        if self.step.call.compares in ("logs", "metrics") and isinstance(value, nn.Module) and is_metric(value):
+            state = empty_metric_state(value) if self.step.call.compares == "logs" else UNCACHED_METRIC
             return {**state, "distributed_available_fn": bool}  # Each rank judges its own samples.
-        return self.step.overrides(value)
+        return self.step.replay.overrides(value)
 
     def _metrics(self) -> dict[str, Any]:
         """Return the outermost torchmetrics objects, by name."""

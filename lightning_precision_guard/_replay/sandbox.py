@@ -62,8 +62,8 @@ class Sandbox:
         self._step = step
         others = OtherThreads()
         self._streams = GlobalStreams(others)
-        self.journal = Journal(overrides, tensor_for, Authorship(others, (step.args, step.kwargs)))
-        sharded = [weight for module in step.modules for weight in module.parameters()] if step.sharded else []
+        self.journal = Journal(overrides, tensor_for, Authorship(others, (step.call.args, step.call.kwargs)))
+        sharded = [weight for module in step.modules for weight in module.parameters()] if step.replay.sharded else []
         self.mode = ReplayMode(self.journal, ranks, sharded, compares_types)
         self._watcher = Watcher(self.journal, self.mode.before_write)
 
@@ -128,7 +128,7 @@ class Sandbox:
             undo.callback(module.set_rng_state, module.get_rng_state(device), device)
         layers = sum(1 for module in self._step.modules for _ in module.modules())
         self.journal.allow_for(layers * _OBJECTS_OF_A_LAYER)
-        for muted in self._step.muted:
+        for muted in self._step.replay.muted:
             self.journal.substitute(muted, Muted(muted))
         self.reach((os.environ, *GLOBAL_HOOKS, warnings.filters, *self._step.modules))
         for buffer in (buffer for module in self._step.modules for buffer in module.buffers()):

@@ -25,7 +25,7 @@ from .._policy import TF32, Policy, as_policy
 from .._records import Report, portable
 from .._replay.rng import RandomState
 from .._replay.signals import signals_deferred
-from .._replay.step import Step
+from .._replay.step import Call, Position, ReplayOptions, Step, StepPrecision
 from .._utils.containers import is_tensor, leaves, replace_leaves
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import is_cuda_error
@@ -128,14 +128,15 @@ def replay_failure(
     training = saved["stage"] == "train"
     arguments = (saved["args"], saved["kwargs"])
     args, kwargs = replace_leaves(arguments, lambda leaf: leaf.to(device) if is_tensor(leaf) else leaf)
+    autocast = None if half_weight_type(modules) else saved["half"]
+    step = _describe(fn or step_method or modules[0], args, kwargs, autocast)
+    compares: Any = "result" if step_method is None else _STEP_COMPARES[saved["stage"]]
     step = replace(
-        _describe(fn or step_method or modules[0], args, kwargs, None if half_weight_type(modules) else saved["half"]),
+        step,
+        call=replace(step.call, needs_grad=training, compares=compares),
+        position=Position(saved["stage"], saved["step"]),
         modules=modules,
-        stage=saved["stage"],
-        number=saved["step"],
-        needs_grad=training,
-        compares="result" if step_method is None else _STEP_COMPARES[saved["stage"]],
-        line_search=saved["line_search"],
+        precision=replace(step.precision, line_search=saved["line_search"]),
     )
     own_random_state = RandomState.capture(device)
     try:
@@ -155,19 +156,13 @@ def _describe(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: 
     modules = list({id(value): value for value in nearby if isinstance(value, nn.Module)}.values())
     device = _device_of(nearby)
     half_inputs = (value.dtype for value in nearby if is_tensor(value) and value.dtype in HALF_DTYPES)
-    return Step(
-        function=fn,
-        args=args,
-        kwargs=kwargs,
-        modules=modules,
-        device=device,
-        stage="train",
-        needs_grad=torch.is_grad_enabled(),
-        context=partial(torch.autocast, device.type, autocast) if autocast else nullcontext,
-        overrides=overrides,
+    context: Any = partial(torch.autocast, device.type, autocast) if autocast else nullcontext
+    call = Call(fn, args, kwargs, needs_grad=torch.is_grad_enabled(), context=context)
+    precision = StepPrecision(
         half=autocast or half_weight_type(modules) or next(half_inputs, None),
         scale_loss=(lambda loss: loss * 1024.0) if autocast == torch.float16 else None,
     )
+    return Step(call, Position("train"), modules, device, precision, ReplayOptions(overrides=overrides))
 
 
 def _device_of(values: Any) -> torch.device:
@@ -180,7 +175,9 @@ def _device_of(values: Any) -> torch.device:
 def _audit(step: Step, policy: Policy, options: Options) -> Report:
     options = replace(options, on_divergence="warn")  # An audit cures nothing.
     emulated = not has_tf32(step.device) and "tf32" in (policy.matmul, policy.conv)
-    check = partial(run_check, step, RankGroup(), options, format_name(step.half, emulated), confirms="single")
+    check = partial(
+        run_check, step, RankGroup(), options, format_name(step.precision.half, emulated), confirms="single"
+    )
     with emulate_tf32(policy) if emulated else overriding(policy):
         report = Report(state=precision_state(step.device), emulated=emulated)
         try:
@@ -199,7 +196,7 @@ def _audit(step: Step, policy: Policy, options: Options) -> Report:
     report.checks = [result.check]
     report.unchecked = result.unchecked
     if result.divergence:
-        name = getattr(step.function, "__name__", type(step.function).__name__)
+        name = getattr(step.call.function, "__name__", type(step.call.function).__name__)
         search = result.divergence.search
         report.diverged = True
         report.culprits = search.culprits

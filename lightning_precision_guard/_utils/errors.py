@@ -2,7 +2,9 @@
 
 import logging
 import re
+import warnings
 from traceback import walk_tb
+from typing import Any
 
 from .user_code import place_among
 
@@ -11,6 +13,8 @@ MORE_MEMORY = "Leave more memory free, or pass shadow=False"
 GUARD_IT = "Put it under `if not in_shadow():`, or move it to a hook"
 _CUDA_ERROR = re.compile(r"(CUDA|HIP)( driver)? error|Triton Error \[|device-side assert|illegal memory access")
 _MOST_CAUSES = 8
+_WARNING_SOURCE = "lightning_precision_guard"
+_warnings_shown: dict[Any, Any] = {}
 
 
 class PrecisionGuardWarning(UserWarning):
@@ -35,6 +39,14 @@ class NotFinite(UnsafeToReplay):
 
 class NotRestored(UnsafeToReplay):
     """The error for a replay that has left a trace after all."""
+
+
+def warn(message: str, category: type[PrecisionGuardWarning] = PrecisionGuardWarning) -> None:
+    """Issue a warning under the package's name.
+
+    The guard is called from deep inside a framework, so no line on the stack would mean anything to the user.
+    """
+    warnings.warn_explicit(message, category, _WARNING_SOURCE, 0, _WARNING_SOURCE, _warnings_shown)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_precision_guard._replay.replayer import Replayer
-from lightning_precision_guard._replay.step import Step
+from lightning_precision_guard._replay.step import Call, Position, Step, StepPrecision
 from lightning_precision_guard._utils.distributed import RankGroup
 from tests.helpers import Healthy, guard_warnings, loader, make_trainer, tf32_guard, variance_by_moments
 
@@ -133,5 +133,7 @@ def run_without_trace(make_module, **options):
     return on
 
 
-def replayer(function, *args, modules=(), device="cpu", **options):
-    return Replayer(Step(function, args, {}, list(modules), torch.device(device), "train", **options), RankGroup())
+def replayer(function, *args, modules=(), device="cpu", half=None, **call_options):
+    call = Call(function, args, **call_options)
+    step = Step(call, Position("train"), list(modules), torch.device(device), StepPrecision(half))
+    return Replayer(step, RankGroup())

@@ -225,8 +225,10 @@ class CallChecker:
                 self.fabric, precision, run, optimizers, stage, compares=compares, half=half, **call
             )
             # The loop is the user's own, and may make any call on one rank only, as it often does to validate.
-            step.barrier = counter.name_of_call(stream)
-            step.expects_all_ranks = bool(step.sharded) or (trains and any(part.training for part in step.modules))
+            step.position.barrier = counter.name_of_call(stream)
+            step.position.expects_all_ranks = bool(step.replay.sharded) or (
+                trains and any(part.training for part in step.modules)
+            )
             return common.with_uncast(step, monitor.casts) if monitor.takes_whole_steps else step
 
         monitor.before_step(stage, stream, counter.step, is_first, describe)

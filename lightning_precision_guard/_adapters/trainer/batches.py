@@ -57,12 +57,14 @@ class RawBatches:
         """Return the step extended back to its raw batch, if that was kept, and the entries that Lightning has cast."""
         kept = self._kept
         self._kept = None
-        if kept is None or not step.args or not (self.has_hook or kept[1]):
+        if kept is None or not step.call.args or not (self.has_hook or kept[1]):
             return step, {}
         batch, uncast = kept
         before = self._before if self._is_cast else None
         prepare = partial(_prepare, before, self._transfer, self._after, step.device, self._index)
-        return replace(step, args=(batch, *step.args[1:]), prepare=prepare, plainer=step), uncast
+        return replace(
+            step, call=replace(step.call, args=(batch, *step.call.args[1:]), prepare=prepare), plain_step=step
+        ), uncast
 
 
 def _prepare(before: Any, transfer: Any, after: Any, device: torch.device, index: int, batch: Any) -> Any:
