@@ -1,6 +1,6 @@
 """Private Lightning names that the adapters rely on.
 
-``tests/test_private_names.py`` says which one an upgrade broke.
+``tests/project/test_private_names.py`` says which one an upgrade broke.
 """
 
 import sys

@@ -1,6 +1,6 @@
 """The private parts of torch's dispatcher that the emulator's and the replays' modes need.
 
-``tests/test_dispatcher.py`` says which one an upgrade broke.
+``tests/utils/test_dispatcher.py`` says which one an upgrade broke.
 """
 
 from collections.abc import Callable, Iterator, Mapping

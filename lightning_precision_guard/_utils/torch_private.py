@@ -1,6 +1,6 @@
 """Private torch names that the core relies on, apart from the precision switches in ``_flags``.
 
-``tests/test_private_names.py`` says which one an upgrade broke.
+``tests/project/test_private_names.py`` says which one an upgrade broke.
 """
 
 import inspect

@@ -13,8 +13,8 @@ from torch.multiprocessing import ProcessRaisedException
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
+from tests.adapters.fabric.loops import make_fabric, network, set_up, tf32_allowed, train
 from tests.distributed.stage import TIMEOUT, Model, fragile_on_rank_1, perform
-from tests.fabric.loops import make_fabric, network, set_up, tf32_allowed, train
 from tests.helpers import batch, make_trainer
 
 TOP_LEVEL = PrecisionGuardPlugin(emulate=True, on_divergence="pin")

@@ -13,11 +13,11 @@ from torchmetrics.clustering import DaviesBouldinScore
 
 from lightning_precision_guard import in_shadow, strict_fp32
 from lightning_precision_guard._utils import distributed
+from tests.adapters.fabric.loops import fragile_loss, healthy_loss, tf32_allowed
 from tests.distributed.stage import BARE, Model, fit, fragile_on_rank_1, loop, off_and_on, rank
-from tests.fabric.loops import fragile_loss, healthy_loss, tf32_allowed
+from tests.guard.probes.test_half_state import Gain
+from tests.guard.probes.test_whole_run import Centring
 from tests.helpers import FragileModule, batch, factorised, nan_if_rounded, variance_by_moments
-from tests.trainer.test_half_state import Gain
-from tests.trainer.test_whole_run import Centring
 
 SCENES = {}
 

@@ -10,8 +10,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_precision_guard import in_shadow, strict_fp32
+from tests.adapters.fabric.loops import fragile_loss, healthy_loss, network
 from tests.distributed.stage import TIMEOUT, Model, fit, fragile_on_rank_1, loop, off_and_on, rank
-from tests.fabric.loops import fragile_loss, healthy_loss, network
 from tests.helpers import batch, variance_by_moments
 
 SIZES = {"data_parallel_size": 2, "tensor_parallel_size": 1, "timeout": TIMEOUT}

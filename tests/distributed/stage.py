@@ -15,7 +15,16 @@ from lightning.fabric.strategies import DDPStrategy as FabricDDP
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard, PrecisionGuardPlugin
-from tests.fabric.loops import Rows, fingerprint, healthy_loss, make_fabric, network, set_up, tf32_allowed, train
+from tests.adapters.fabric.loops import (
+    Rows,
+    fingerprint,
+    healthy_loss,
+    make_fabric,
+    network,
+    set_up,
+    tf32_allowed,
+    train,
+)
 from tests.helpers import Healthy, guard_warnings, loader, make_trainer, variance_by_moments
 
 TIMEOUT = timedelta(seconds=120)

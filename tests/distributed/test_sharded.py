@@ -6,7 +6,7 @@ from lightning.fabric.strategies import SingleDeviceStrategy as FabricSingleDevi
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
-from tests.fabric.loops import Rows, healthy_loss, make_fabric, network, set_up, train
+from tests.adapters.fabric.loops import Rows, healthy_loss, make_fabric, network, set_up, train
 from tests.helpers import Healthy, fit, guard_warnings
 
 needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.9", reason="FSDP2 trains on a CPU only in newer torch")

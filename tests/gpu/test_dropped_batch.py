@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
+from tests.guard.failures.test_dropped_batch import ByHand, Late, Network, Normalised, is_finite
 from tests.helpers import batch, fit, guard_warnings
-from tests.trainer.test_dropped_batch import ByHand, Late, Network, Normalised, is_finite
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:You defined a `validation_step`")]
 curing = pytest.mark.parametrize("reaction", ["auto", "pin"])

@@ -4,7 +4,7 @@ import pytest
 
 from lightning_precision_guard import PrecisionDivergenceWarning
 from tests.helpers import guard_warnings, import_monai
-from tests.test_examples import data, example  # noqa: F401 (fixtures)
+from tests.project.test_examples import data, example  # noqa: F401 (fixtures)
 
 pytestmark = pytest.mark.gpu
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from tests.guard.probes.test_half_state import FineBatch, FineBuffer, Gain
 from tests.helpers import Healthy, fit, guard_warnings, loader, make_trainer, tf32_guard
-from tests.trainer.test_half_state import FineBatch, FineBuffer, Gain
 
 pytestmark = pytest.mark.gpu
 ON_GPU = {"accelerator": "cuda", "devices": 1}

@@ -24,7 +24,7 @@ from lightning_precision_guard import (
     audit,
     emulate_tf32,
 )
-from tests.fabric.loops import set_up, train
+from tests.adapters.fabric.loops import set_up, train
 from tests.helpers import FragileFunction, FragileModule, Healthy, batch, fit, guard_warnings, loader, make_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")

@@ -19,7 +19,7 @@ HEAD = """
 import sys, warnings
 import lightning as L, torch
 from tests.helpers import *
-from tests.fabric.loops import FragileNetwork, network, set_up, train
+from tests.adapters.fabric.loops import FragileNetwork, network, set_up, train
 warnings.filterwarnings("ignore", module="lightning[.]")
 """
 TWO_FAULTS = """
@@ -242,7 +242,7 @@ def test_bad_input_fails_before_the_script_starts(arguments, variable, message, 
 
 def test_check_fails_if_one_fit_got_no_check_of_its_loss(run):
     script = """
-from tests.trainer.test_coverage import Reads
+from tests.guard.test_coverage import Reads
 for model in (Healthy(), Reads("train")):
     make_trainer().fit(model, loader(), loader())
 """

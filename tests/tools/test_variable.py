@@ -15,7 +15,16 @@ import torch
 from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuard, PrecisionGuardPlugin, apply_pins
 from lightning_precision_guard._adapters.fabric import added
 from lightning_precision_guard.cli import PrecisionGuardCLI
-from tests.fabric.loops import FragileNetwork, Rows, fingerprint, make_fabric, network, set_up, tf32_allowed, train
+from tests.adapters.fabric.loops import (
+    FragileNetwork,
+    Rows,
+    fingerprint,
+    make_fabric,
+    network,
+    set_up,
+    tf32_allowed,
+    train,
+)
 from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer
 from tests.test_cli import QUIET, Model, StandaloneModel
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuardPlugin, in_shadow, keep_writes
-from tests.fabric.loops import (
+from tests.adapters.fabric.loops import (
     FragileNetwork,
     Rows,
     fingerprint,

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, in_shadow
 from lightning_precision_guard._replay.replayer import Replayer
-from tests.fabric.loops import make_fabric, network, set_up
+from tests.adapters.fabric.loops import make_fabric, network, set_up
 from tests.helpers import Healthy, batch, factorised, fit, guard_warnings, loader, make_trainer, tf32_guard
 
 curing = pytest.mark.parametrize("reaction", ["pin", "fallback"])

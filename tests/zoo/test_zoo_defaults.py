@@ -3,8 +3,8 @@
 import pytest
 
 from tests import zoo
-from tests.test_zoo import each_seed
 from tests.zoo.running import load, train
+from tests.zoo.test_zoo import each_seed
 
 BARE = {"policy": "auto", "on_divergence": "auto", "check_every_n_steps": "auto"}
 NO_GUARD = {"policy": "inherit", "shadow": False}

@@ -8,7 +8,16 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, PrecisionGuardWarning
-from tests.fabric.loops import fingerprint, fragile_loss, healthy_loss, make_fabric, network, run, set_up, train
+from tests.adapters.fabric.loops import (
+    fingerprint,
+    fragile_loss,
+    healthy_loss,
+    make_fabric,
+    network,
+    run,
+    set_up,
+    train,
+)
 from tests.helpers import Healthy, batch, guard_warnings, needs_torchscript, tf32_plugin
 
 

@@ -75,7 +75,7 @@ def test_every_module_and_class_says_what_it_is():
 
 @pytest.mark.parametrize("folder", sorted({path.parent.as_posix() for path in TREES}))
 def test_the_architecture_page_places_every_file(folder):
-    page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
     [row] = re.findall(rf"^\| `{re.escape(folder)}/` \|.*", page, re.MULTILINE)
     files = {path.name for path in TREES if path.parent.as_posix() == folder}
     assert set(re.findall(r"`(\w+\.py)`", row)) | {"__init__.py"} == files

@@ -15,7 +15,7 @@ from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.utilities.throughput import _plugin_to_compute_dtype
 
 from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuardPlugin, PrecisionGuardWarning
-from tests.fabric.loops import (
+from tests.adapters.fabric.loops import (
     FragileNetwork,
     Rows,
     fingerprint,

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests import zoo
-from tests.test_zoo import each_seed
 from tests.zoo.running import is_as_good, load, train
+from tests.zoo.test_zoo import each_seed
 
 
 @each_seed

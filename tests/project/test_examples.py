@@ -12,7 +12,7 @@ import torch
 from lightning_precision_guard import PrecisionDivergenceWarning
 from tests.helpers import import_monai
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = "70"
 
 pytestmark = [

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
-from tests.fabric import loops
+from tests.adapters.fabric import loops
 from tests.helpers import Healthy, batch, fit, guard_warnings, nan_if_rounded
 
 curing = pytest.mark.parametrize("reaction", ["auto", "pin", "fallback"])

@@ -13,7 +13,7 @@ from lightning_precision_guard import (
     PrecisionGuardWarning,
     strict_fp32,
 )
-from tests.fabric.loops import (
+from tests.adapters.fabric.loops import (
     FragileNetwork,
     fingerprint,
     fragile_loss,

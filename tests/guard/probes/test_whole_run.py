@@ -12,7 +12,7 @@ from torchmetrics.clustering import DaviesBouldinScore
 
 from lightning_precision_guard import PrecisionGuard, in_shadow
 from lightning_precision_guard._flags import probe
-from tests.fabric import loops
+from tests.adapters.fabric import loops
 from tests.helpers import (
     Healthy,
     batch,

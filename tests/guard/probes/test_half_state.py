@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard, PrecisionGuardPlugin
-from tests.fabric import loops
+from tests.adapters.fabric import loops
 from tests.helpers import Healthy, fit, guard_warnings, loader, make_trainer
 
 

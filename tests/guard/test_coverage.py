@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
-from tests.fabric import loops
+from tests.adapters.fabric import loops
 from tests.helpers import Healthy, batch, fit, guard_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")

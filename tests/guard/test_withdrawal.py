@@ -14,7 +14,8 @@ from lightning_precision_guard import (
     Report,
     emulate_tf32,
 )
-from tests.fabric import loops
+from tests.adapters.fabric import loops
+from tests.guard.failures.test_retake import Raises
 from tests.helpers import (
     FragileFunction,
     Healthy,
@@ -25,7 +26,6 @@ from tests.helpers import (
     make_trainer,
     variance_by_moments,
 )
-from tests.trainer.test_retake import Raises
 from tests.zoo.running import load, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`", "ignore:You're resuming")

@@ -9,7 +9,7 @@ import torch
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
 from lightning_precision_guard.cli import PrecisionGuardCLI
-from tests.fabric.loops import Rows, healthy_loss, set_up, train
+from tests.adapters.fabric.loops import Rows, healthy_loss, set_up, train
 from tests.helpers import FragileModule, guard_warnings, loader, make_trainer
 from tests.test_cli import QUIET, Model, StandaloneModel
 

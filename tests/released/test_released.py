@@ -16,7 +16,7 @@ import lightning_precision_guard as package
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, Report, emulate_tf32, replay_failure
 from tests.helpers import FragileModule, fit, guard_warnings, make_trainer
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parent
 SIGNATURES = [
     pytest.param(name, parameters, id=f"{path.parent.name}-{name}")
     for path in sorted(RELEASED.glob("*/signatures.json"))

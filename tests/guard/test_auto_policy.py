@@ -17,7 +17,7 @@ from lightning_precision_guard import (
     precision_policy,
     strict_fp32,
 )
-from tests.fabric import loops
+from tests.adapters.fabric import loops
 from tests.helpers import Healthy, batch, fit, loader, make_trainer
 
 pytestmark = [pytest.mark.usefixtures("free_flags"), pytest.mark.filterwarnings("ignore:You defined a `validation_")]

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from lightning_precision_guard import PrecisionGuard, _flags, in_shadow, precision_policy
-from tests.fabric import loops
+from tests.adapters.fabric import loops
 from tests.helpers import (
     FragileFunction,
     Healthy,

@@ -10,7 +10,7 @@ from lightning_precision_guard import (
     PrecisionGuardPlugin,
     PrecisionGuardWarning,
 )
-from tests.fabric.loops import (
+from tests.adapters.fabric.loops import (
     FragileNetwork,
     Rows,
     fragile_loss,
