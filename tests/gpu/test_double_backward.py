@@ -64,6 +64,6 @@ def test_the_bits_and_the_counts_are_those_of_a_run_without_checks(make):
     guard = PrecisionGuard("tf32", on_divergence="warn")
     state, lead = run(guard)
     expected_state, expected_lead = run(PrecisionGuard("tf32", shadow=False))
-    assert guard.report.checks or guard.report.skipped
+    assert guard.report.skipped if make is Skipped else guard.report.checks
     assert lead == expected_lead
     assert_same_bits(state, expected_state)

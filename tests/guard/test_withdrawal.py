@@ -163,7 +163,7 @@ def test_a_new_fit_starts_with_tf32_again():
 
     fit(Fragile(), guard := PrecisionGuard(emulate=True))
     fit(model := Sound(), guard)
-    assert all(model.had_tf32)
+    assert set(model.had_tf32) == {True}
 
 
 def test_each_divergence_without_a_logger_leaves_a_report_of_its_own(tmp_path):

@@ -379,7 +379,10 @@ def test_only_a_new_pin_of_the_real_run_drops_compiled_graphs(for_replays):
 def test_a_pin_needs_no_graph_break_in_a_strict_stage():
     torch.compiler.reset()
     with precision_policy("inherit"), pinned(pin_of(Inline.loss, "variance =")):
-        fit(torch.compile(Inline(), backend="aot_eager", fullgraph=True), PrecisionGuard(strict_stages="train"))
+        model = torch.compile(Inline(), backend="aot_eager", fullgraph=True)
+        told = fit(model, PrecisionGuard(strict_stages="train"))
+    assert told == []
+    assert model.trainer.global_step == 4
 
 
 @pytest.mark.parametrize("strength", STRENGTHS, ids=len)

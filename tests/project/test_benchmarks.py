@@ -1,10 +1,15 @@
-"""Runs each benchmark briefly. Counts and memory are asserted; times are too noisy for more than their form."""
+"""Runs each benchmark briefly. Real times are too noisy to assert, so the tests of times set the clock."""
 
+import itertools
 import re
 
 import pytest
+import torch
 
+from benchmarks import measuring, suite
 from benchmarks.__main__ import main
+from benchmarks.models import replays, tiny
+from lightning_precision_guard import precision_state
 
 
 @pytest.fixture
@@ -18,14 +23,31 @@ def table(capsys):
     return run
 
 
+@pytest.fixture
+def set_clock(monkeypatch):
+    def set_to(read):
+        for module in (measuring, suite):
+            monkeypatch.setattr(module, "now", lambda device: read())
+
+    return set_to
+
+
+def slow_while(condition):
+    """Returns a clock on which a stretch of work takes one second, or three if ``condition()`` holds at its end."""
+    stretches = (3 if condition() else 1 for _ in itertools.count())
+    return itertools.accumulate(stretches).__next__
+
+
 def number(cell):
     return float(re.match(r"-?[\d.]+", cell)[0])
 
 
-def test_a_quiet_check_is_two_replays(table):
-    (row,) = table("check")
-    assert (row["model"], row["replays"]) == ("MLP", "2.0")
-    assert number(row["step"]) > 0
+def test_a_quiet_check_is_two_replays(table, set_clock):
+    steps = itertools.count()
+    set_clock(lambda: next(steps) + len(replays))  # A step and a replay take a second each.
+    assert table("check") == [
+        {"model": "MLP", "format": "TF32", "step": "1000.0 ms", "check": "2.00 steps", "replays": "2.0"}
+    ]
 
 
 def test_a_check_holds_at_least_the_fp32_gradient_and_the_tests_for_noise_add_to_it(table):
@@ -43,13 +65,35 @@ def test_a_run_of_20_steps_is_checked_on_the_default_schedule(table):
     assert number(row["their share of the time"]) > 0
 
 
+def test_a_ratio_stays_with_its_variant_as_the_order_rotates(set_clock):
+    set_clock(slow_while(torch.is_anomaly_enabled))
+
+    def variants():
+        return [measuring.Variant(tiny, options={"detect_anomaly": is_slow}) for is_slow in (False, True, False)]
+
+    ratios = measuring.interleaved_ratios(variants, repeats=3, steps=4, turn=1, device="cpu")
+    assert ratios == ["3.000x (3.000 to 3.000)", "1.000x (1.000 to 1.000)"]
+
+
+def test_the_time_of_anomaly_detection_lands_in_its_own_column(table, set_clock):
+    set_clock(slow_while(torch.is_anomaly_enabled))
+    (row,) = table("alternatives")
+    assert row.pop("detect_anomaly") == "3.000x"
+    assert list(row.values()) == ["MLP", "1.000x", "1.000x", "1.000x"]
+
+
+def test_the_emulated_step_is_divided_by_the_plain_one(table, set_clock):
+    set_clock(slow_while(lambda: precision_state("cpu").tf32_active))
+    assert table("emulator") == [{"model": "MLP", "emulated": "3.000x"}]
+
+
 @pytest.mark.parametrize(
-    ("name", "count"), [("between_checks", 2), ("alternatives", 4), ("marked", 2), ("emulator", 1)]
+    ("name", "rows"),
+    [("between_checks", [["1.000x", "1.000x"]]), ("marked", [["tf32", "1.000x"], ["fp32", "1.000x"]])],
 )
-def test_each_variant_gets_a_ratio(table, name, count):
-    ratios = [number(cell) for row in table(name) for cell in row.values() if re.fullmatch(r"[\d.]+x", cell)]
-    assert len(ratios) == count
-    assert min(ratios) > 0
+def test_variants_that_take_the_same_time_get_a_ratio_of_one(table, set_clock, name, rows):
+    set_clock(itertools.count().__next__)
+    assert [list(row.values()) for row in table(name)] == rows
 
 
 def test_the_gpu_table_is_refused_on_a_cpu(capsys):

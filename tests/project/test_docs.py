@@ -48,13 +48,20 @@ def samples(page):
 
 @pytest.mark.parametrize("page", [*filter(samples, PAGES)], ids=lambda page: page.name)
 def test_samples_run(page, monkeypatch):
-    """The samples hold their own assertions."""
+    """The samples of a page run as one script, and each of their assertions is reached and holds."""
+    source = "\n\n".join(samples(page))
+    assertion = re.compile(r"^ *assert .*", re.MULTILINE)
+    reached = set()
+
+    def with_note(match):
+        return match[0].replace("assert ", f"note_reached({match.start()}); assert ", 1)
+
     script = Path("sample.py").resolve()
-    script.write_text("\n\n".join(samples(page)), encoding="utf-8")
+    script.write_text(assertion.sub(with_note, source), encoding="utf-8")
     monkeypatch.setattr(sys, "argv", [script.name])
     torch.manual_seed(0)
-    names = runpy.run_path(str(script), run_name="__main__")
-    assert any(not name.startswith("__") for name in names)
+    runpy.run_path(str(script), {"note_reached": reached.add}, run_name="__main__")
+    assert [match[0] for match in assertion.finditer(source) if match.start() not in reached] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -89,5 +96,5 @@ def test_each_yes_of_the_support_page_has_a_test():
     assert claims == {name: len(tests.split()) for name, tests in SUPPORT.items()}
 
     source = "".join(map(read, (ROOT / "tests").rglob("test_*.py")))
-    defined = " ".join(re.findall(r"def (test_\w+)", source))
+    defined = set(re.findall(r"^def test_(\w+)", source, re.MULTILINE))
     assert [test for tests in SUPPORT.values() for test in tests.split() if test not in defined] == []

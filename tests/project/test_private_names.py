@@ -16,6 +16,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torchmetrics import MeanMetric
 
+import lightning_precision_guard
 from lightning_precision_guard._adapters import lightning_private
 from lightning_precision_guard._utils import dispatcher, torch_private
 from tests.helpers import Healthy, make_trainer, needs_torchscript
@@ -37,7 +38,7 @@ _C.DisableTorchFunction _C._to_dlpack _C._autograd._enable_profiler _C._autograd
 _C._autograd._saved_tensors_hooks_disable _C._autograd._saved_tensors_hooks_enable _C.TensorBase Tensor._cdata
 _ops.OpOverload _ops.OpOverloadPacket utils._pytree.tree_leaves autograd.function.BackwardCFunction
 distributed.distributed_c10d._get_default_group distributed.ProcessGroup._get_sequence_number_for_group
-nn.parallel.DistributedDataParallel._pre_forward nn.modules.module._global_forward_hooks
+nn.parallel.DistributedDataParallel._pre_forward
 _C._dispatch_keyset_full_after _C._should_allow_numbers_as_tensors _C._dispatch_has_kernel _C._dispatch_keys
 _C._dispatch_has_kernel_for_dispatch_key _C._dispatch_tls_local_include_set _C._dispatch_tls_local_exclude_set
 _C._parse_dispatch_key ops.aten.mm.default._defined_in_python ops.aten.mm.default._op_dk library.Library._destroy
@@ -49,12 +50,14 @@ jit._script._script_impl jit._trace.make_module jit._recursive.concrete_type_sto
 SHARDED_STATE = "_training_state.IDLE _state_ctx.iter_forward_root _mp_policy.param_dtype _modules_to_run_forward"
 SHARDED_GROUP = """_training_state _post_forward_indices _register_state_dict_hooks wait_for_unshard
 comm_ctx.post_forward_order"""
-TRAINER = """_run_stage _teardown _loggers _logger_connector._callback_metrics strategy._lightning_optimizers
+TRAINER = """_run_stage _teardown _logger_connector._callback_metrics
 fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end
 _logger_connector.epoch_end_reached _callback_connector.trainer _callback_connector._reorder_callbacks"""
-FABRIC = """_precision _loggers _connector._precision_instance _connector._precision_input
+FABRIC = """_precision _connector._precision_instance _connector._precision_input
 _connector._check_and_init_precision _models_setup"""
 FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook mark_forward_method"
+# Only some releases of torch have these, so their cases test the functions that look for them.
+OPTIONAL = "_top_saved_tensors_default_hooks _torchdynamo_orig_callable _one_graph"
 
 OWNERS = {
     "torch": (lambda: torch, TORCH),
@@ -115,19 +118,47 @@ def test_name_of_a_sharded_group_exists(name, sharded):
     assert_has(parameters, name)
 
 
+def names_in_code(path):
+    """Returns the attributes that a file reads, what it imports and its strings, without docstrings and comments."""
+    nodes = list(ast.walk(ast.parse(Path(path).read_text(encoding="utf-8"))))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    attributes = {
+        node.attr for node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self"
+    }
+    imports = {node.name for node in nodes if isinstance(node, ast.alias)}
+    constants = {node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings}
+    return attributes, imports, {value for value in constants if isinstance(value, str)}
+
+
+def private(names):
+    return {name for name in names if re.fullmatch(r"_[a-zA-Z]\w*[^\W_]", name)}
+
+
+def words(texts):
+    return set(re.findall(r"\w+", " ".join(texts)))
+
+
 @pytest.mark.parametrize("module", [torch_private, dispatcher, lightning_private], ids=lambda module: module.__name__)
 def test_each_private_name_has_a_case(module):
-    nodes = list(ast.walk(ast.parse(inspect.getsource(module))))
-    used = {node.attr for node in nodes if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self"}
-    used |= {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    listed = set(re.findall(r"\w+", Path(__file__).read_text(encoding="utf-8")))
-    assert {name for name in used if re.fullmatch(r"_[a-zA-Z]\w*[^\W_]", name)} - listed == set()
+    attributes, _, strings = names_in_code(module.__file__)
+    tested_attributes, _, tested_strings = names_in_code(__file__)
+    assert private(attributes | strings) - tested_attributes - words(tested_strings) == set()
+
+
+def test_each_listed_name_is_still_used():
+    used = set()
+    for path in Path(lightning_precision_guard.__file__).parent.rglob("*.py"):
+        attributes, imports, strings = names_in_code(path)
+        used |= attributes | imports | words(strings)
+    lists = [TORCHSCRIPT, SHARDED_STATE, SHARDED_GROUP, OPTIONAL, *(names for _, names in OWNERS.values())]
+    listed = {path.rpartition(".")[2] for names in lists for path in names.split()}
+    assert private(listed) - used == set()
 
 
 def test_node_numbers_follow_the_counter():
-    """By ``Node._sequence_nr``."""
     first = torch_private.next_sequence_number()
-    assert torch_private.sequence_number(torch.ones(1, requires_grad=True).exp().grad_fn) == first
+    node = torch.ones(1, requires_grad=True).exp().grad_fn
+    assert torch_private.sequence_number(node) == node._sequence_nr() == first
 
 
 def test_saved_tensor_hooks_can_be_seen():
@@ -216,7 +247,7 @@ class TestTorchScript:
         assert torch_private.scripted_from(torch.jit.script(same := self.function())) is same
 
     def test_an_exported_method_has_a_modifier(self):
-        """By ``_torchscript_modifier``."""
+        assert hasattr(torch.jit.export(self.function()), "_torchscript_modifier")
         assert torch_private.is_script_entry(torch.jit.export(self.function()))
         assert not torch_private.is_script_entry(torch.jit.ignore(self.function()))
 

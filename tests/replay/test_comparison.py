@@ -52,6 +52,7 @@ def test_loss_and_gradient_distance(width, kind):
 
 def test_a_gradient_that_the_step_clears_is_still_compared():
     report = run(ManualWithSchedulers, shadow=True, precision="bf16-mixed").report
+    assert len(report.checks) > 1
     assert all(1e-4 < check.grad_error < 0.1 for check in report.checks[:-1])
 
 

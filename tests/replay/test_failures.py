@@ -136,10 +136,11 @@ def test_ctrl_c_at_any_line_of_the_isolation():
     """A signal may arrive anywhere, also while things are being put back."""
     files = {sys.modules[cls.__module__].__file__ for cls in (Journal, snapshots.Snapshot)}
     module = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout())
-    replay = replayer(lambda x: module(x.mul_(2)).sum(), batch()[0], modules=[module])
+    inputs, _ = batch()
+    replay = replayer(lambda x: module(x.mul_(2)).sum(), inputs, modules=[module])
 
     def state():
-        return frozen((module, replay.step.args)), torch.get_rng_state().numpy().tobytes(), process_state()
+        return frozen((module, inputs)), torch.get_rng_state().numpy().tobytes(), process_state()
 
     def interrupt(frame, event, argument):
         if frame.f_code.co_filename not in files:

@@ -3,6 +3,7 @@
 import asyncio
 import multiprocessing
 import queue
+import sys
 import threading
 import time
 from concurrent import futures
@@ -253,6 +254,8 @@ def test_a_thread_pools_task_that_the_step_waits_for_is_computed(wait):
 
 @pytest.mark.parametrize("wait", REFUSED)
 def test_any_other_wait_skips_the_check_and_names_the_line(wait):
+    if wait is by_spinning and sys.gettrace():
+        pytest.skip("only the trace hook can see a loop that calls nothing, and coverage or a debugger holds it")
     report, _ = train(wait)
     assert report.checks == []
     [reason] = report.skipped

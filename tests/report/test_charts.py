@@ -43,6 +43,7 @@ def ticks(axes):
 def test_any_numbers_land_inside_the_chart(checks):
     figure = draw(Report(checks=checks))
     figure.savefig(io.BytesIO(), format="svg")
+    assert figure.axes or all(check.loss is None for check in checks)
     for axes in figure.axes:
         (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
         points = [point for line in axes.lines for point in line.get_xydata()]

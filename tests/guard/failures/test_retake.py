@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, in_shadow
-from lightning_precision_guard._replay.replayer import Replayer
+from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, in_shadow, keep_writes
 from tests.adapters.fabric.loops import make_fabric, network, set_up
 from tests.helpers import Healthy, batch, factorised, fit, guard_warnings, loader, make_trainer, tf32_guard
 
@@ -217,13 +216,15 @@ def test_a_batch_that_cannot_be_put_back_is_not_trained_on():
 
 @pytest.mark.parametrize("reaction", ["warn", "pin"])
 @pytest.mark.parametrize("failing", [{2}, {2, 3}, {2, 4}], ids=str)
-def test_an_error_that_comes_and_goes_is_not_put_down_to_precision(reaction, failing, monkeypatch):
+def test_an_error_that_comes_and_goes_is_not_put_down_to_precision(reaction, failing):
     """The real step raises, and so do the replays with these numbers. The even ones are as trained."""
-    replays, run = [], Replayer.run
-    monkeypatch.setattr(Replayer, "run", lambda self, *args: replays.append(self.step.number) or run(self, *args))
+    replays = []
 
     class Flaky(Healthy):
         def loss(self, x, y):
+            if in_shadow():
+                with keep_writes():
+                    replays.append(self.global_step)
             if self.global_step == 3 and replays.count(3) in {0, *failing}:
                 raise RuntimeError("flaky")
             return super().loss(x, y)
