@@ -7,6 +7,7 @@ from . import _legacy
 
 if TYPE_CHECKING:
     from ._adapters.fabric.plugin import PrecisionGuardPlugin
+    from ._adapters.loop.loop_guard import LoopGuard
     from ._adapters.trainer.callback import PrecisionGuard
     from ._emulator import emulate_tf32
     from ._flags.override import precision_policy
@@ -22,12 +23,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-_legacy.add_moved_modules(__name__)
+_legacy.add_moved_modules()
 
 __all__ = [
     "Check",
     "Culprit",
     "Limit",
+    "LoopGuard",
     "Pin",
     "Policy",
     "PrecisionDivergenceError",
@@ -55,6 +57,7 @@ __all__ = [
 _HOMES = {
     "._adapters.trainer.callback": ["PrecisionGuard"],
     "._adapters.fabric.plugin": ["PrecisionGuardPlugin"],
+    "._adapters.loop.loop_guard": ["LoopGuard"],
     "._emulator": ["emulate_tf32"],
     "._utils.errors": ["PrecisionDivergenceError", "PrecisionDivergenceWarning", "PrecisionGuardWarning"],
     "._flags.override": ["precision_policy"],

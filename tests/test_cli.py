@@ -97,7 +97,7 @@ def launch(form, *args, cli=None, model=Model, run=False):
 
 
 def options_of(guard):
-    return guard._monitor.options
+    return guard._guard.options
 
 
 def reprinted(form, capsys, *args):

@@ -6,21 +6,24 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .._utils.patching import assign, replace_all, wrap
+from .._utils.patching import assign, wrap
 from .._utils.torch_private import demands_full_graph
 
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+    from lightning.pytorch import Trainer
 
-def logging_step(trainer: Any) -> int:
+
+def logging_step(trainer: "Trainer") -> int:
     """Return the step that Lightning logs against. Unlike ``global_step``, it counts several optimizers once."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def on_any_exception(trainer: Any, undo: ExitStack, handle: Callable[[BaseException | None], None]) -> None:
+def on_any_exception(trainer: "Trainer", undo: ExitStack, handle: Callable[[BaseException | None], None]) -> None:
     """Call ``handle`` when a run fails: with the exception, or with None at an interrupted Trainer's teardown.
 
     ``on_exception`` is missed in spawned processes, under the Tuner, and after another callback's hook has raised.
@@ -42,7 +45,7 @@ def on_any_exception(trainer: Any, undo: ExitStack, handle: Callable[[BaseExcept
     wrap(undo, trainer, "_teardown", tear_down)
 
 
-def on_saved_state(trainer: Any, undo: ExitStack, key: str, load: Callable[[dict[str, Any]], None]) -> None:
+def on_saved_state(trainer: "Trainer", undo: ExitStack, key: str, load: Callable[[dict[str, Any]], None]) -> None:
     """Call ``load`` with a callback's state from the checkpoint that the Trainer restores.
 
     Older releases of Lightning give a callback its saved state only in ``fit``.
@@ -57,7 +60,7 @@ def on_saved_state(trainer: Any, undo: ExitStack, key: str, load: Callable[[dict
     wrap(undo, connector, "resume_end", resume_end)
 
 
-def before_metrics_compute(trainer: Any, undo: ExitStack, call: Callable[[], None]) -> None:
+def before_metrics_compute(trainer: "Trainer", undo: ExitStack, call: Callable[[], None]) -> None:
     """Have ``call`` run at the end of a loader, before Lightning computes the logged torchmetrics objects.
 
     Lightning computes them before it calls any hook.
@@ -70,7 +73,7 @@ def before_metrics_compute(trainer: Any, undo: ExitStack, call: Callable[[], Non
     wrap(undo, trainer._logger_connector, "epoch_end_reached", epoch_end_reached)
 
 
-def callback_metrics(trainer: Any) -> dict[str, Any]:
+def callback_metrics(trainer: "Trainer") -> dict[str, Any]:
     """Return the dict behind ``trainer.callback_metrics``.
 
     The public property would first compute, and synchronise, the values that the user has logged so far.
@@ -78,7 +81,7 @@ def callback_metrics(trainer: Any) -> dict[str, Any]:
     return trainer._logger_connector._callback_metrics
 
 
-def trainer_being_built() -> Any:
+def trainer_being_built() -> "Trainer | None":
     """Return the Trainer whose callback connector is on the stack, or None.
 
     Lightning passes nothing to the factory of an entry point.
@@ -87,12 +90,12 @@ def trainer_being_built() -> Any:
     return connector and connector.trainer
 
 
-def callback_class(trainer: Any) -> type:
+def callback_class(trainer: "Trainer") -> type:
     """Return ``Callback`` from the package that the Trainer came from."""
     return sys.modules[type(trainer._callback_connector).__module__].Callback
 
 
-def spare_given_list(trainer: Any, added: Sequence[object]) -> None:
+def spare_given_list(trainer: "Trainer", added: Sequence[object]) -> None:
     """Keep the ``added`` callbacks out of the list that the caller passed to the Trainer.
 
     Lightning appends an entry point's callbacks to that very list, which a library may go on to save.
@@ -123,12 +126,12 @@ def keeping_row_count(logger: Any) -> Iterator[None]:
         logger.experiment.save()
 
 
-def fabric_being_built() -> Any:
+def fabric_being_built() -> "Fabric | None":
     """Return the Fabric whose constructor is on the stack, or None. It has its strategy, but no loggers yet."""
     return _caller(is_fabric)
 
 
-def fabric_calling(plugin: object) -> Any:
+def fabric_calling(plugin: object) -> "Fabric | None":
     """Return the Fabric on the stack that has this precision plugin, or None.
 
     A precision plugin is given no reference to its Fabric, but is only ever called from one.
@@ -150,9 +153,9 @@ def is_fabric(value: object) -> bool:
     return any(cls.__name__ == "Fabric" for cls in type(value).__mro__)
 
 
-def install_stock_precision(fabric: Any, precision: str) -> None:
+def install_stock_precision(fabric: "Fabric", precision: str) -> None:
     """Give the Fabric the plugin that ``Fabric(precision=...)`` would have chosen for its device and strategy."""
-    connector = fabric._connector
+    connector: Any = fabric._connector
     connector._precision_instance = None
     connector._precision_input = precision
     fabric._precision = fabric.strategy.precision = connector.precision = connector._check_and_init_precision()
@@ -162,37 +165,13 @@ def is_fabric_module(cls: type) -> bool:
     return any(base.__name__ == "_FabricModule" for base in cls.__mro__)
 
 
-def on_marked_method(fabric: Any, undo: ExitStack, note: Callable[[nn.Module, str], None]) -> None:
-    """Call ``note(wrapper, name)`` after each ``mark_forward_method``.
-
-    On one device, a method that is marked as a forward method still bypasses the precision plugin.
-    """
-
-    def noting(original: Callable[..., None]) -> Callable[..., None]:
-        def mark_forward_method(wrapper: nn.Module, method: Any) -> None:
-            original(wrapper, method)
-            note(wrapper, getattr(method, "__name__", method))
-
-        return mark_forward_method
-
-    undo.callback(replace_all([(_wrapper_class(fabric), "mark_forward_method", noting)]))
-
-
-def around_module_calls(fabric: Any, undo: ExitStack, call: Callable[..., Any]) -> None:
-    """Route each call of a set-up module through ``call(forward, wrapper, *args, **kwargs)``."""
-
-    def routed(original: Callable[..., Any]) -> Callable[..., Any]:
-        return wraps(original)(lambda wrapper, /, *args, **kwargs: call(original, wrapper, *args, **kwargs))
-
-    undo.callback(replace_all([(_wrapper_class(fabric), "forward", routed)]))
-
-
-def _wrapper_class(fabric: Any) -> type:
+def wrapper_class(fabric: "Fabric") -> type:
+    """Return the class of the wrappers that ``fabric.setup`` returns, from the package that the Fabric came from."""
     home = next(sys.modules[cls.__module__] for cls in type(fabric).__mro__[::-1] if cls.__name__ == "Fabric")
     return home._FabricModule
 
 
-def models_set_up(fabric: Any) -> int:
+def models_set_up(fabric: "Fabric") -> int:
     return fabric._models_setup
 
 
@@ -205,8 +184,10 @@ def calls_directly(wrapper: Any) -> bool:
     return wrapper._forward_module is wrapper._original_module
 
 
-def original_of(wrapper: Any) -> nn.Module:
-    return wrapper._original_module
+def original_of(wrapper: nn.Module) -> nn.Module:
+    """Return the user's module inside Fabric's wrapper, without running the wrapper's ``__getattr__``."""
+    module: nn.Module = vars(wrapper)["_modules"]["_original_module"]
+    return module
 
 
 class _Passthrough(nn.Module):

@@ -41,6 +41,8 @@ class Call:
     """The hooks that make the batch from the first argument. They run outside ``context``."""
     cannot_replay: str | None = None
     """Why the call cannot be made again, if the adapter knows of a reason."""
+    title: str = ""
+    """How the report names work beside the steps, if it cannot be checked."""
 
     @property
     def is_beside_steps(self) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._adapters.overrides import overrides
-from .._check.check import run_check
+from .._adapters.replay_overrides import overrides
+from .._check.check import CheckResult, run_check
 from .._check.failure_file import load_failure, random_state_in
 from .._check.formats import format_name, half_weight_type
 from .._check.message import describe
@@ -20,9 +20,11 @@ from .._emulator import emulate_tf32
 from .._flags.autocast import HALF_DTYPES, autocast_dtype
 from .._flags.override import overriding
 from .._flags.probe import has_tf32, precision_state
+from .._guard.report_writer import ReportWriter
+from .._guard.state import GuardState
 from .._options import Options
 from .._policy import TF32, Policy, as_policy
-from .._records import Report, portable
+from .._records import Report
 from .._replay.rng import RandomState
 from .._replay.signals import signals_deferred
 from .._replay.step import Call, Position, ReplayOptions, Step, StepPrecision
@@ -173,35 +175,43 @@ def _device_of(values: Any) -> torch.device:
 
 @signals_deferred()
 def _audit(step: Step, policy: Policy, options: Options) -> Report:
+    """Check a step once under a policy, and return the report."""
     options = replace(options, on_divergence="warn")  # An audit cures nothing.
     emulated = not has_tf32(step.device) and "tf32" in (policy.matmul, policy.conv)
-    check = partial(
-        run_check, step, RankGroup(), options, format_name(step.precision.half, emulated), confirms="single"
-    )
+    state = GuardState()
+    writer = ReportWriter(state)
     with emulate_tf32(policy) if emulated else overriding(policy):
-        report = Report(state=precision_state(step.device), emulated=emulated)
+        writer.set_precision_state(precision_state(step.device), emulated)
+        result = _check_once(step, options, format_name(step.precision.half, emulated))
+    if isinstance(result, str):
+        writer.add_skip(result)
+    elif result.check is None:
+        writer.add_skip("the call returned no tensor and no number to compare")
+    else:
+        writer.add_check(result.check)
+        writer.update_unchecked(result.unchecked, outdated=())
+        if result.divergence:
+            function = step.call.function
+            name = getattr(function, "__name__", type(function).__name__)
+            writer.set_diverged(describe(result.divergence, options, subject=name))
+            writer.add_cause(result.divergence.search, keeps_earlier=False)
+    return state.report
+
+
+def _check_once(step: Step, options: Options, format: str) -> CheckResult | str:
+    """Return the result of a check, or the reason why none can be made.
+
+    A call that raises only in reduced precision diverges. If it raises in FP32 too, its error propagates.
+    """
+    check = partial(run_check, step, RankGroup(), options, format, confirms="single")
+    try:
+        return check()
+    except Aborted as aborted:
+        if is_cuda_error(aborted.__cause__):
+            raise (aborted.__cause__ or aborted) from None
+        if aborted.out_of_memory or not aborted.is_from_user_code:
+            return aborted.reason
         try:
-            result = check()
-        except Aborted as aborted:
-            if is_cuda_error(aborted.__cause__):
-                raise (aborted.__cause__ or aborted) from None
-            if aborted.out_of_memory or not aborted.is_from_user_code:
-                return replace(report, skipped=[aborted.reason])
-            try:  # A call that raises only in reduced precision diverges. If FP32 raises too, the error propagates.
-                result = check(failure=aborted.__cause__)
-            except Aborted as again:
-                raise (again.__cause__ or again) from None
-    if result.check is None:
-        return replace(report, skipped=["the call returned no tensor and no number to compare"])
-    report.checks = [result.check]
-    report.unchecked = result.unchecked
-    if result.divergence:
-        name = getattr(step.call.function, "__name__", type(step.call.function).__name__)
-        search = result.divergence.search
-        report.diverged = True
-        report.culprits = search.culprits
-        report.sites = search.sites
-        report.fast_share = search.fix.fast_share if search.fix else None
-        report.pins = portable(search.fix.pins if search.fix else ())
-        report.message = describe(result.divergence, options, subject=name)
-    return report
+            return check(failure=aborted.__cause__)
+        except Aborted as again:
+            raise (again.__cause__ or again) from None

@@ -12,7 +12,7 @@ VARIABLE = "PRECISION_GUARD"
 def for_trainer() -> list[Any]:
     if not (options := _options()):
         return []
-    from .._adapters.trainer.added import callbacks_to_add
+    from .._adapters.trainer.added_callbacks import callbacks_to_add
 
     return callbacks_to_add(options)
 
@@ -23,7 +23,7 @@ def for_fabric() -> list[Any]:
     Fabric calls no hook of a callback that the guard could use.
     """
     if options := _options():
-        from .._adapters.fabric.added import add_guard
+        from .._adapters.fabric.added_adapter import add_guard
 
         add_guard(options)
     return []

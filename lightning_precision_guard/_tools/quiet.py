@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from .. import precision_policy
-from .._monitor.launch import LAUNCH_VARIABLE
+from .._adapters.launch import LAUNCH_VARIABLE
 from .._replay.rng import RandomState
 from .entry_points import VARIABLE
 

@@ -34,6 +34,15 @@ def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any])
     patch(undo, owner, name, _Wrapped(wrapper, getattr(owner, name)))
 
 
+def override_method(undo: ExitStack, cls: type, name: str, make: Callable[[Any], Any]) -> None:
+    """Give a class the method ``make(original)`` until ``undo`` closes. The original may be an inherited one."""
+    if name in vars(cls):
+        undo.callback(setattr, cls, name, vars(cls)[name])
+    else:
+        undo.callback(delattr, cls, name)
+    setattr(cls, name, make(getattr(cls, name)))
+
+
 def replace_all(slots: Iterable[tuple[Any, str, Callable[[Any], Any]]]) -> Callable[[], None]:
     """Set each ``owner.name`` to ``make(original)``, and return the undo, which keeps anybody's later patch."""
     done = [(owner, name, (original := getattr(owner, name)), make(original)) for owner, name, make in slots]

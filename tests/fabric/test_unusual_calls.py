@@ -65,7 +65,7 @@ def test_two_lambdas_are_checked_apart_and_may_be_watched_anew_at_each_step():
             fabric.backward(first + second)
             optimizer.step()
     assert ["variance_by_moments" in str(warning) for warning in told] == [True]
-    assert len(guard._run.watched) == 2
+    assert len(guard._adapter.watched_functions) == 2
 
 
 def test_a_watched_function_may_use_the_clipped_norm():

@@ -46,7 +46,7 @@ class Net(L.LightningModule):
 
     def on_train_start(self):
         [guard] = [callback for callback in self.trainer.callbacks if hasattr(callback, "report")]
-        shadowed.append(guard._monitor.options.shadow)
+        shadowed.append(guard._guard.options.shadow)
 
     def validation_step(self, batch):
         self.log("val_loss", self.error(batch).square().mean())
@@ -223,14 +223,14 @@ def test_a_search_that_fails_loses_no_row(choice):
 
 
 def test_a_fallback_is_no_pinned_row(choice, monkeypatch):
-    from lightning_precision_guard._monitor import handler
+    from lightning_precision_guard._guard import decide
 
     class Counted(choice.Net):
         def on_train_end(self):
             lengths.append(self.global_step)
 
     lengths = []
-    monkeypatch.setattr(handler, "_MOST_PINS", 0)
+    monkeypatch.setattr(decide, "MOST_PINS", 0)
     comparison = compare(Counted, choice, "bf16-mixed", offset=10 * FRAGILE, max_steps=12)
     assert list(comparison.summaries) == ["fp32", "bf16-mixed"]
     assert "the guard fell back to FP32" in comparison.notes[0]
@@ -307,7 +307,7 @@ def test_without_tf32_or_the_emulator_the_table_says_what_it_cannot_show(choice)
 def test_the_pasted_guard_key_undoes_what_would_make_another_run(choice, own):
     Path("config.yaml").write_text(text := f"{CONFIG}precision_guard: {own}")
     comparison = compare_policies("config.yaml", "fp32", 1, **FAST)
-    options = under_cli(text, comparison.config, cls=PrecisionGuardCLI).trainer.callbacks[0]._monitor.options
+    options = under_cli(text, comparison.config, cls=PrecisionGuardCLI).trainer.callbacks[0]._guard.options
     assert (str(options.policy), options.enabled, options.emulate, options.schedule) == ("fp32", True, False, {})
     assert (options.on_divergence == "raise") == ("raise" in own)
 
@@ -354,6 +354,6 @@ def test_the_fastest_good_row_is_recommended_with_the_scoring_that_judged_it(cho
         assert comparison.config.rstrip() in text
         assert comparison.python in text
     for trainer in (under_cli(CONFIG, comparison.config).trainer, from_python(comparison.python)):
-        options = trainer.callbacks[0]._monitor.options
+        options = trainer.callbacks[0]._guard.options
         assert (options.policy, options.strict_modules) == (recipe.policy, tuple(names))
         assert options.strict_stages == ("optimizer", "validate", "test", "predict")

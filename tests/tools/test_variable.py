@@ -13,7 +13,7 @@ import pytorch_lightning
 import torch
 
 from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuard, PrecisionGuardPlugin, apply_pins
-from lightning_precision_guard._adapters.fabric import added
+from lightning_precision_guard._adapters.fabric import added_adapter
 from lightning_precision_guard.cli import PrecisionGuardCLI
 from tests.fabric.loops import FragileNetwork, Rows, fingerprint, make_fabric, network, set_up, tf32_allowed, train
 from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer
@@ -34,7 +34,7 @@ def variable(monkeypatch, nothing_leaks):
 
 
 def end_fabric_runs():
-    for finalizer in reversed(list(added._open_runs.values())):
+    for finalizer in reversed(list(added_adapter._finalizers.values())):
         finalizer()
 
 
@@ -102,7 +102,7 @@ def test_a_flag_that_the_program_sets_in_a_hook_is_its_own(variable, free_flags)
 def test_it_takes_options(variable, value, name, expected):
     variable(value)
     [guard] = guards(make_trainer())
-    assert getattr(guard._monitor.options, name) == expected
+    assert getattr(guard._guard.options, name) == expected
 
 
 @pytest.mark.parametrize("build", [make_trainer, make_fabric])
@@ -232,7 +232,7 @@ def test_a_fabrics_own_guard_wins(variable, way):
         train(fabric, *parts)
         assert not tf32_allowed()
     assert not told
-    assert not added._open_runs
+    assert not added_adapter._finalizers
 
 
 def test_the_run_of_a_fabric_ends_once_its_model_is_gone(variable):
@@ -244,6 +244,6 @@ def test_the_run_of_a_fabric_ends_once_its_model_is_gone(variable):
     for _ in range(3):
         fold()
         gc.collect()
-    assert len(added._open_runs) == 1
+    assert len(added_adapter._finalizers) == 1
     end_fabric_runs()
     assert not tf32_allowed()

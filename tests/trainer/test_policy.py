@@ -215,7 +215,7 @@ def test_used_guard_can_be_copied_without_its_model(duplicate):
 
 def test_costly_checks_are_told_once_in_a_long_run(lines):
     guard = PrecisionGuard(emulate=True, check_every_n_steps=1)
-    with mock.patch("lightning_precision_guard._monitor.cost._LONG_RUN_STEPS", 5):
+    with mock.patch("lightning_precision_guard._guard.cost._LONG_RUN_STEPS", 5):
         fit(Healthy(), guard, max_steps=12)
     assert ["check_every_n_steps" in line for line in lines()] == [False, True, False]
     assert 0.05 < guard.report.time_share < 1

@@ -1,5 +1,5 @@
 """The adapter for Fabric."""
 
-from .. import import_keeping_logger
+from ..lightning_imports import import_keeping_logger
 
 import_keeping_logger("lightning")

@@ -1,9 +1,7 @@
 """``PrecisionGuardPlugin``, Fabric's precision plugin."""
 
 import copyreg
-import functools
 import itertools
-import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
@@ -12,16 +10,17 @@ from weakref import WeakValueDictionary
 
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import Precision
+from torch.amp.grad_scaler import GradScaler
 
-from ..._legacy import Released
-from ..._monitor.monitor import Monitor
+from ..._guard import Guard
+from ..._legacy import Released, plain_guard
 from ..._options import Options
 from ..._policy import Policy
 from ..._records import Report
 from ..._utils.choices import choose
 from .. import lightning_private
-from ..common import standalone_class
-from .run import TWO_GUARDS, FabricRun
+from ..lightning_imports import standalone_class
+from .fabric_adapter import TWO_GUARDS, FabricAdapter
 
 if TYPE_CHECKING:
 
@@ -35,6 +34,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _OLD_WORDS = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _PRECISIONS = (*_OLD_WORDS.values(), "16-true", "bf16-true", "transformer-engine", "transformer-engine-float16")
 
+_PICKLE_KEY = "_run"
+"""The key under which a pickle holds the guard's options and state. Stored pickles fix its spelling."""
+
 _serials = itertools.count()
 _guards: "WeakValueDictionary[int, PrecisionGuardPlugin]" = WeakValueDictionary()
 
@@ -44,8 +46,11 @@ def _revive(cls: type["PrecisionGuardPlugin"], origin: tuple[int, str, Options] 
 
     A spawned process imports the script again. A guard at its top level has to be the one that Fabric brings.
     """
-    if origin and (again := _guards.get(origin[0])) and (again._asked, again._run.monitor.options) == origin[1:]:
-        return again
+    if origin:
+        serial, precision, options = origin
+        again = _guards.get(serial)
+        if again and again._asked == precision and again._adapter.guard.options == options:
+            return again
     return cls.__new__(cls)
 
 
@@ -84,6 +89,18 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         enabled: With False the guard does nothing, and only ``precision`` applies.
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
         pins: A report, a report file or a checkpoint, whose pins are in force from the start.
+
+    Example:
+        >>> import torch
+        >>> from lightning.fabric import Fabric
+        >>> from lightning_precision_guard import PrecisionGuardPlugin
+        >>> with PrecisionGuardPlugin(emulate=True) as guard:  # Leave `emulate` out on a GPU.
+        ...     fabric = Fabric(accelerator="cpu", plugins=[guard])
+        ...     model = fabric.setup(torch.nn.Linear(8, 1))
+        ...     loss_of = guard.watch(lambda x, y: torch.nn.functional.mse_loss(model(x), y))
+        ...     fabric.backward(loss_of(torch.randn(16, 8), torch.randn(16, 1)))
+        >>> len(guard.report.checks), guard.report.diverged
+        (1, False)
     """
 
     __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
@@ -106,9 +123,9 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,
-        pins: str | os.PathLike | Report | None = None,
+        pins: str | os.PathLike[str] | Report | None = None,
     ) -> None:
-        self._run = FabricRun(Monitor(Options.parse(locals())))
+        self._adapter = FabricAdapter(Guard(Options.parse(locals())))
         word = choose("precision", str(precision), (*_PRECISIONS, *_OLD_WORDS))
         self._asked: str = _OLD_WORDS.get(word, word)
         self.precision = cast(Any, self._asked)
@@ -118,26 +135,31 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if get_spawning_popen():  # The guard follows its Fabric into a spawned process.
-            return _revive, (type(self), (self._serial, self._asked, self._run.monitor.options)), vars(self)
-        plain = {"_run": self._run.to_plain(), "_precision_state": self.state_dict()["precision"]}
-        return copyreg.__newobj__, (type(self),), vars(self) | plain  # type: ignore[attr-defined]
+            return _revive, (type(self), (self._serial, self._asked, self._adapter.guard.options)), vars(self)
+        state = {name: value for name, value in vars(self).items() if name != "_adapter"}
+        state |= {_PICKLE_KEY: self._adapter.to_plain(), "_precision_state": self.state_dict()["precision"]}
+        return copyreg.__newobj__, (type(self),), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        watched = self._run.watched if "_run" in vars(self) else []
-        run = state["_run"]
-        if isinstance(run, Released):
-            state["_precision_state"] = run.precision.state_dict() if run.precision else state["_precision_state"]
-            run = {"monitor": run.monitor.to_plain(), "step": run._clock.step, "epoch": run._epoch}
-        vars(self).update(state, _run=FabricRun.from_plain(run) if isinstance(run, dict) else run)
-        self._run.watched = watched
+        # A guard at the top level of a spawned script already has its watched functions.
+        watched = self._adapter.watched_functions if "_adapter" in vars(self) else []
+        vars(self).update(state)
+        stored = vars(self).pop(_PICKLE_KEY, None)
+        if isinstance(stored, Released):
+            if stored.precision:
+                self._precision_state = stored.precision.state_dict()
+            stored = {"monitor": plain_guard(stored.monitor), "step": stored._clock.step, "epoch": stored._epoch}
+        if stored:
+            self._adapter = FabricAdapter.from_plain(stored)
+        self._adapter.watched_functions = watched
 
     @property
     def report(self) -> Report:
         """What the guard has found."""
-        return self._run.monitor.report
+        return self._adapter.guard.report
 
     def watch(self, function: _F) -> _F:
-        """Add the loss and gradient shadow to a function that returns the loss. It is also a decorator.
+        """Have the loss that a function returns, and its gradient, compared with FP32. It is also a decorator.
 
         Calls go through unchanged, and when a check is due the call is replayed first. Without gradients, all that
         the function returns is compared.
@@ -148,15 +170,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         Returns:
             A wrapper to call in place of ``function``.
         """
-        if not callable(function):
-            raise TypeError(f"watch takes a function that returns the loss, not {function!r}.")
-
-        @functools.wraps(function, updated=())
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            return self._run.call_watched(function, args, kwargs)
-
-        self._run.note_watched(function)
-        return cast(_F, watched)
+        return self._adapter.watch(function)
 
     def attach(self, fabric: Fabric) -> "PrecisionGuardPlugin":
         """Guard a Fabric that keeps its own precision plugin, as FSDP demands. The policy applies at once.
@@ -175,13 +189,13 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         own = fabric.strategy.precision
         if isinstance(own, PrecisionGuardPlugin) and own is not self:
             raise ValueError(TWO_GUARDS)
-        if self._asked not in ("32-true", own.precision) and self._run.fabric is not fabric:
+        if self._asked not in ("32-true", own.precision) and self._adapter.fabric is not fabric:
             raise ValueError(
                 f"The guard has precision={self._asked!r} and the Fabric has {own.precision!r}. "
                 "With attach, give the precision to Fabric alone."
             )
         self._bind(fabric)
-        self._run.open(begin=True)
+        self._adapter.begin()
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -190,20 +204,18 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         Args:
             epoch: The epoch that is about to start, counted from 0.
         """
-        if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
-            raise ValueError(f"epoch={epoch!r} is not valid. Pass an integer, counted from 0.")
-        self._run.set_epoch(operator.index(epoch))
+        self._adapter.set_epoch(epoch)
 
     def restore(self) -> None:
         """End the run: give torch's flags back, and undo all marks and pins."""
-        self._run.close(completed=True)
+        self._adapter.close(completed=True)
 
     def __enter__(self) -> "PrecisionGuardPlugin":
-        self._run.open(begin=False)
+        self._adapter.open()
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
-        self._run.close(completed=exception is None)
+        self._adapter.close(completed=exception is None)
 
     def teardown(self) -> None:
         self.restore()
@@ -214,8 +226,8 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         Returns:
             The report, the pins and the scaler's state.
         """
-        stock = self._run.precision
-        return {**self._run.state_dict(), "precision": stock.state_dict() if stock else self._precision_state}
+        stock = self._adapter.precision
+        return {**self._adapter.state_dict(), "precision": stock.state_dict() if stock else self._precision_state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore the report, the pins and the scaler's state.
@@ -223,35 +235,38 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         Args:
             state_dict: What :meth:`state_dict` returned.
         """
-        self._run.load_state_dict(state_dict)
-        self._precision_state = state_dict.get("precision", {})
+        precision_state = state_dict.get("precision", {})
+        if not isinstance(precision_state, dict):
+            raise ValueError(f"The guard's saved state is damaged: precision is {precision_state!r}.")
+        self._adapter.load_state_dict(state_dict)
+        self._precision_state = precision_state
         self._load_precision_state()
 
     def _load_precision_state(self) -> None:
-        if self._run.precision and self._precision_state:
-            self._run.precision.load_state_dict(self._precision_state)
+        if self._adapter.precision and self._precision_state:
+            self._adapter.precision.load_state_dict(self._precision_state)
             self._precision_state = {}
 
     @property
-    def scaler(self) -> Any:
+    def scaler(self) -> GradScaler | None:
         """The gradient scaler of "16-mixed", once Fabric has used the plugin."""
-        return getattr(self._run.precision, "scaler", None)
+        return getattr(self._adapter.precision, "scaler", None)
 
-    def _bind(self, fabric: Any) -> None:
+    def _bind(self, fabric: Fabric) -> None:
         was_plugged_in = fabric.strategy.precision is self
         if was_plugged_in:
             lightning_private.install_stock_precision(fabric, self._asked)
-        self._run.bind(fabric, for_good=was_plugged_in)
+        self._adapter.bind(fabric, keeps_hooks=was_plugged_in)
         self.precision = fabric.strategy.precision.precision
         self._load_precision_state()
 
-    def _stock_plugin(self) -> Any:
+    def _stock_plugin(self) -> Precision:
         """Return the precision plugin that does the real work, after binding to the Fabric that is calling."""
         if fabric := lightning_private.fabric_calling(self):
             self._bind(fabric)
-        if self._run.precision is None:
+        if self._adapter.precision is None:
             raise RuntimeError("This plugin belongs to no Fabric yet. Pass it as Fabric(plugins=[guard]).")
-        return self._run.precision
+        return self._adapter.precision
 
     convert_module = _handed_over("convert_module")
     module_init_context = _handed_over("module_init_context")

@@ -2,20 +2,25 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ..._monitor.monitor import Monitor
+from ..._guard import Guard
+from ..._legacy import plain_guard
 from ..._options import Options
 from ..._policy import Policy
 from ..._records import Report
-from ..._utils.errors import PrecisionGuardWarning
-from ..common import standalone_class
-from .run import STATE_KEY, TrainerRun
+from ..._utils.errors import warn
+from ..lightning_imports import standalone_class
+from ..settings import settings_for
+from .trainer_adapter import STATE_KEY, TrainerAdapter
+
+_PICKLE_KEY = "_monitor"
+"""The key under which a pickle holds the guard's options and state. Stored pickles fix its spelling."""
 
 if TYPE_CHECKING:
 
@@ -57,9 +62,21 @@ class PrecisionGuard(AnyCallback):
         enabled: With False the guard does nothing.
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
         pins: A report, a report file or a checkpoint, whose pins are in force from the start.
+
+    Example:
+        >>> from lightning.pytorch import Trainer
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning_precision_guard import PrecisionGuard
+        >>> guard = PrecisionGuard(emulate=True)  # Leave `emulate` out on a GPU.
+        >>> trainer = Trainer(callbacks=[guard], max_steps=3, limit_val_batches=0, enable_progress_bar=False,
+        ...                   enable_model_summary=False)
+        >>> trainer.fit(BoringModel())
+        >>> guard.report.diverged
+        False
     """
 
     __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
+    _is_added = False
 
     def __init__(
         self,
@@ -80,57 +97,55 @@ class PrecisionGuard(AnyCallback):
         save_failure: bool = False,
         pins: str | os.PathLike | Report | None = None,
     ) -> None:
-        self._monitor = Monitor(Options.parse(locals()))
-        self._run: TrainerRun | None = None
+        self._guard = Guard(Options.parse(locals()))
+        self._adapter: TrainerAdapter | None = None
 
     @property
     def report(self) -> Report:
         """What the guard has found. A new fit from step 0 starts a new report."""
-        return self._monitor.report
+        return self._guard.report
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning gives each callback the module's bound `log`, which would bring the model along.
-        state = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
-        return {**state, "_monitor": self._monitor.to_plain(), "_run": None}
+        left_out = ("log", "log_dict", "_guard", "_adapter")
+        state = {name: value for name, value in vars(self).items() if name not in left_out}
+        return {**state, _PICKLE_KEY: self._guard.to_plain()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if isinstance(state["_monitor"], dict):  # Release 0.1 stored the object.
-            self._monitor = Monitor.from_plain(state["_monitor"])
+        self._guard = Guard.from_plain(plain_guard(vars(self).pop(_PICKLE_KEY)))
+        self._adapter = None
 
     @property
     def state_key(self) -> str:
         # Lightning would refuse a second guard by advising the user to change its key. `setup` says what to do.
-        if self._run is None and sys._getframe(1).f_code.co_name == "_validate_callbacks_list":
+        if self._adapter is None and sys._getframe(1).f_code.co_name == "_validate_callbacks_list":
             return f"PrecisionGuard {id(self)}"
         return STATE_KEY
 
     def state_dict(self) -> dict[str, Any]:
-        return self._monitor.state_dict() if self._monitor.options.enabled else {}
+        return self._guard.state_dict() if self._guard.options.enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        evaluates = self._run and self._run.main_stage != "train"  # Such a run fetches the state itself.
-        if self._monitor.options.enabled and not evaluates:
-            self._monitor.load_state_dict(state_dict)
+        fetches_state_itself = self._adapter is not None and self._adapter.main_stage != "train"
+        if self._guard.options.enabled and not fetches_state_itself:
+            self._guard.load_state_dict(state_dict)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         guards = [other for other in trainer.callbacks if isinstance(other, PrecisionGuard)]  # type: ignore[attr-defined]
-        if (count := sum(guard._monitor.options.enabled and not guard._monitor.is_added for guard in guards)) > 1:
+        count = sum(guard._guard.options.enabled and not guard._is_added for guard in guards)
+        if count > 1:
             raise ValueError(f"The Trainer has {count} PrecisionGuard callbacks. Keep one, with all the options.")
         self._close(completed=False)
-        if self._monitor.options.enabled:
-            self._run = TrainerRun(self._monitor, trainer, pl_module, "train" if stage == "fit" else str(stage.lower()))
+        if self._guard.options.enabled:
+            settings = settings_for(self._guard.options, self._is_added)
+            main_stage = "train" if stage == "fit" else str(stage.lower())
+            self._adapter = TrainerAdapter(self._guard, settings, trainer, pl_module, main_stage)
 
     def on_after_setup(self, **kwargs: Any) -> None:
-        """Warn that the guard does nothing among Fabric's callbacks.
-
-        Only Fabric calls this hook, and it calls none of those that the guard needs.
-        """
-        if self._monitor.options.enabled:
-            advice = (
-                "PrecisionGuard does nothing among Fabric's callbacks. Use Fabric(plugins=[PrecisionGuardPlugin()])."
-            )
-            warnings.warn(advice, PrecisionGuardWarning, stacklevel=2)
+        # Only Fabric calls this hook, and it calls none of those that the guard needs.
+        if self._guard.options.enabled:
+            warn("PrecisionGuard does nothing among Fabric's callbacks. Use Fabric(plugins=[PrecisionGuardPlugin()]).")
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close(completed=True)
@@ -139,60 +154,61 @@ class PrecisionGuard(AnyCallback):
         self._close(completed=False)
 
     def _close(self, completed: bool) -> None:
-        self._run = None
-        self._monitor.close(completed)
+        self._adapter = None
+        self._guard.close(completed)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.enter("train")
+        if self._adapter:
+            self._adapter.enter_stage("train")
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.follow_epoch()
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._adapter:
+            self._adapter.enter_stage("validate")
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._run:
-            self._run.expect(batch_idx)
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._adapter:
+            self._adapter.enter_stage(self._adapter.main_stage)
 
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._run and self._run.is_manual:  # A manual step returns only after it has changed the weights.
-            self._run.before_manual_backward(loss)
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._adapter:
+            self._adapter.enter_stage("test")
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
-        if self._run:
-            self._run.before_update(optimizer)
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._adapter:
+            self._adapter.enter_stage("predict")
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._monitor.settle()
+        if self._guard.run:
+            self._guard.run.check_pending_loss()
 
     on_predict_end = on_test_end
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.enter("validate")
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._adapter:
+            self._adapter.start_epoch()
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.enter(self._run.main_stage)
-
-    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.enter("test")
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run:
-            self._run.enter("predict")
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._adapter:
+            self._adapter.start_batch(batch_idx)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._run:
-            self._run.expect(batch_idx, dataloader_idx)
+        if self._adapter:
+            self._adapter.start_batch(batch_idx, dataloader_idx)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._adapter and self._adapter.is_manual:  # A manual step returns only after it has changed the weights.
+            self._adapter.before_manual_backward(loss)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._adapter:
+            self._adapter.before_update(optimizer)
+
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        if self._run:
-            self._run.after_batch()
+        if self._adapter:
+            self._adapter.end_batch()
 
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = on_train_batch_end

@@ -55,7 +55,7 @@ class Trial:
         # The module's own callbacks would replace ours, so they are filtered along with the Trainer's.
         callbacks = [*_as_list(job.trainer.get("callbacks")), *_as_list(module.configure_callbacks())]
         module.configure_callbacks = list
-        guards = [callback._monitor.options for callback in callbacks if isinstance(callback, PrecisionGuard)]
+        guards = [callback._guard.options for callback in callbacks if isinstance(callback, PrecisionGuard)]
         self.strict: dict[str, Any] = {
             name: list(dict.fromkeys(entry for guard in guards for entry in getattr(guard, name)))
             for name in _STRICT_OPTIONS

@@ -5,9 +5,10 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 
-from ..._monitor.launch import Launch, RunRecord
+from ..._adapters.launch import Launch
 from ..._options import Options
 from ..._report.files import REPORT_FILE, renderer_for
+from ..._report.run_result import RunResult
 from ..._report.summary import passes
 from ..._utils.wording import listed
 from ..entry_points import VARIABLE
@@ -40,7 +41,7 @@ def run_program(
     with tempfile.TemporaryDirectory(prefix="precision-guard-", ignore_cleanup_errors=True) as folder:
         launch = Launch(folder, max_steps, options.emulate)
         code = program.wait_for(command, {**os.environ, VARIABLE: text, **launch.environment})
-        records = launch.records()
+        records = launch.results()
         was_stopped = launch.stop_file.exists()
     code = 0 if was_stopped and code == program.TERMINATED else code
     report = merge(records)
@@ -48,7 +49,7 @@ def run_program(
     if code:
         notes.append(f"failed: the program ended with exit code {code}")
     if was_stopped:
-        notes.append(f"stopped: --max-steps ended the program after step {max_steps} of its Fabric loop")
+        notes.append(f"stopped: --max-steps ended the program after step {max_steps} of its loop")
     path = report_file or (REPORT_FILE if report.diverged else None)
     if path and code and not report.diverged and os.path.exists(path):  # It may hold the pins of a whole run.
         notes.append(f"report: {path} is left as it was")
@@ -67,7 +68,7 @@ def run_program(
     return code or int(check and not passes(report))
 
 
-def _unused(flags: Mapping[str, str], records: list[RunRecord]) -> str:
+def _unused(flags: Mapping[str, str], records: list[RunResult]) -> str:
     """List the given flags that a guard of the program's own has ignored."""
     given = [f"--{name.replace('_', '-')}" for name in flags if name != "emulate"]
     return listed(given) if given and not all(record.is_added for record in records) else ""

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from ..._monitor.launch import RunRecord
 from ..._options import Options
 from ..._records import WHOLE_MODEL, Report, portable
 from ..._report import summary
+from ..._report.run_result import RunResult
 from ..._utils.user_code import is_installed, short_path
 from ..._utils.wording import listed
 from ..entry_points import VARIABLE
@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 _RUNS = {"train": "fit", "validate": "validation", "test": "test", "predict": "prediction", "loop": "Fabric loop"}
 
 
-def merge(records: list[RunRecord]) -> Report:
+def merge(records: list[RunResult]) -> Report:
     """Merge the reports of all runs into one. Where several kinds of model ran, each pin names the one it is for."""
     counted = _counted(records)
     reports = [record.report for record in counted]
@@ -42,7 +42,7 @@ def merge(records: list[RunRecord]) -> Report:
     )
 
 
-def _counted(records: list[RunRecord]) -> list[RunRecord]:
+def _counted(records: list[RunResult]) -> list[RunResult]:
     """Return the records of the lowest rank, and those of any other that has found a divergence alone.
 
     Ranks make their checks together, so one stands for all.
@@ -56,7 +56,7 @@ def _each_once(lists: Iterable[list[_T]]) -> list[_T]:
     return list(dict.fromkeys(item for items in lists for item in items))
 
 
-def describe(records: list[RunRecord], report: Report, options: Options, path: str | None) -> str:
+def describe(records: list[RunResult], report: Report, options: Options, path: str | None) -> str:
     """Return the summary of the ``report`` that :func:`merge` gave and that is saved at ``path``."""
     pins_file = path if path and report.pins and path.lower().endswith(".json") else None
     counted = _counted(records)
@@ -82,10 +82,10 @@ def describe(records: list[RunRecord], report: Report, options: Options, path: s
     return "\n  ".join([f"precision-guard: {summary.verdict(report)}", *told])
 
 
-def _which_runs(records: list[RunRecord], is_meant: Callable[[RunRecord], bool]) -> str:
+def _which_runs(records: list[RunResult], is_meant: Callable[[RunResult], bool]) -> str:
     """Count and name some runs, as in "2 of 5 fits: fit 1 (Net), fit 4 (Net)". A lone run needs no name."""
     totals = Counter[tuple[int, str]]()
-    found: dict[str, dict[int, RunRecord]] = {}
+    found: dict[str, dict[int, RunResult]] = {}
     for record in sorted(records, key=lambda record: record.rank):
         totals[record.rank, record.kind] += 1
         if is_meant(record):
@@ -100,18 +100,18 @@ def _which_runs(records: list[RunRecord], is_meant: Callable[[RunRecord], bool])
     return "; ".join(parts)
 
 
-def _name_of(record: RunRecord, number: int) -> str:
+def _name_of(record: RunResult, number: int) -> str:
     details = ", ".join(filter(None, (record.model, record.report_path)))
     return f"{_RUNS[record.kind]} {number} ({details})" if details else f"{_RUNS[record.kind]} {number}"
 
 
-def _withdrawals(records: list[RunRecord]) -> str:
+def _withdrawals(records: list[RunResult]) -> str:
     if not any(record.withdrew_tf32 for record in records):
         return ""
     return _which_runs(records, lambda record: record.withdrew_tf32) or "for the rest of the run"
 
 
-def _why_no_checks(records: list[RunRecord], report: Report) -> str:
+def _why_no_checks(records: list[RunResult], report: Report) -> str:
     if not records:
         return "no Trainer or Fabric ran with a guard"
     if all(WHOLE_MODEL.name in record.in_force for record in records):
@@ -137,7 +137,7 @@ def _cause(report: Report) -> str:
     return "\n    and ".join(place.rstrip() for place in places)
 
 
-def _fix(records: list[RunRecord], report: Report, options: Options, pins_file: str | None) -> str:
+def _fix(records: list[RunResult], report: Report, options: Options, pins_file: str | None) -> str:
     """Describe the fix: marks for everything that pins cure, and each warning's own advice for the rest."""
     faulty = [record.report for record in records if record.report.diverged]
     beyond_pins = [one for one in faulty if not one.pins or WHOLE_MODEL in one.pins]

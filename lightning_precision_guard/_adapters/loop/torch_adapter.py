@@ -1,0 +1,195 @@
+"""Routes the module calls, backward passes and updates of a plain PyTorch loop to the guard."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial, wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from ... import in_shadow
+from ..._guard import Framework, FrameworkOutput, Guard
+from ..._utils.distributed import RankGroup
+from ..._utils.patching import override_method, replace_all
+from ..._utils.torch_private import current_backward_id
+from ..replay_overrides import overrides
+from .loop_adapter import LoopAdapter
+
+_NO_REPLAY = {
+    "FullyShardedDataParallel": "FSDP1 cannot be replayed safely, so only the policy and logging apply",
+    "DeepSpeedEngine": "DeepSpeed's engine cannot be replayed safely, so only the policy and logging apply",
+}
+
+
+class TorchAdapter(LoopAdapter):
+    """The adapter for a loop with no framework.
+
+    Torch has hooks for an optimizer's step, but none that span a module's call or a backward pass. So those two are
+    patched while the guard is open.
+    """
+
+    hidden_by_compile = (
+        "torch.compile hides the call from the guard. Give LoopGuard the compiled module, and compile a function "
+        "before guard.watch"
+    )
+    no_call_seen = (
+        "the optimizer stepped, and the guard has seen no call of the model. Calls of its submodules and of other "
+        "methods are not checked, and get no TF32. Wrap the function that computes the loss: "
+        "loss_of = guard.watch(loss_of)."
+    )
+
+    def __init__(
+        self,
+        guard: Guard,
+        models: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        log: Callable[[dict[str, float], int], object] | None,
+    ) -> None:
+        super().__init__(guard)
+        self.is_closed = True
+        # A replay must not run DDP's own forward, which prepares for a backward pass that never comes.
+        self.modules = [model.module if isinstance(model, DistributedDataParallel) else model for model in models]
+        self.optimizers.update(optimizers)
+        self.counter.follows_optimizer = bool(optimizers)
+        self._finds_optimizers = not optimizers
+        self._log = log
+        self._scaler: GradScaler | None = None
+        self._has_run_backward = False
+        self._updating: Optimizer | None = None
+        self._update_flags = ExitStack()
+
+    def enter(self) -> None:
+        """Set the policy and the marks, and start to follow the loop.
+
+        The run itself begins with the first call, since the model may yet move to its device.
+        """
+        self.open()
+        if not self.guard.options.enabled:
+            return
+        self.guard.mark_early(self.modules)
+        for cls in {type(module) for module in self.modules}:
+            override_method(self.undo, cls, "__call__", self._routing_calls)
+        self.undo.callback(replace_all([(torch.autograd, "backward", self._routing_backward)]))
+        override_method(self.undo, GradScaler, "scale", self._noting_scaler)
+        self.undo.enter_context(register_optimizer_step_pre_hook(self._before_optimizer_step))
+        self.undo.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
+        self.undo.enter_context(self._update_flags)
+
+    def describe(self, all_ranks_come: bool) -> Framework:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        ranks = RankGroup(dist.get_rank(), dist.get_world_size()) if is_distributed else RankGroup()
+        weights = [weight for module in self.modules for weight in module.parameters()]
+        is_double = bool(weights) and all(weight.dtype == torch.float64 for weight in weights)
+        class_names = {type(part).__name__ for module in self.modules for part in module.modules()}
+        loggers = [("log", self._log)] if self._log else []
+        return Framework(
+            ranks=ranks if ranks.try_barrier("start", patient=True) else ranks.local(),
+            device=next((weight.device for weight in weights if not weight.is_cpu), torch.get_default_device()),
+            modules=self.modules,
+            output=FrameworkOutput(partial(print, file=sys.stderr), lambda: loggers),
+            optimizers=lambda: self.optimizers,
+            scaler=self._scaler_in_use,
+            watched_functions=self.watched_functions,
+            dtype=torch.float64 if is_double else torch.float32,
+            overrides=_overrides,
+            cannot_replay=next((reason for name, reason in _NO_REPLAY.items() if name in class_names), None),
+        )
+
+    def _routing_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a ``__call__`` for a model's class, under which the calls of the guarded models are steps."""
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            for index, model in enumerate(self.modules):
+                if module is model:
+                    forward = partial(_call_by_strict_stages, self.guard, partial(original, module))
+                    return self.call_module(f"module {index}", forward, args, kwargs)
+            return original(module, *args, **kwargs)
+
+        return call
+
+    def _routing_backward(self, original: Callable[..., None]) -> Callable[..., None]:
+        """Return a replacement for ``torch.autograd.backward``, which ``Tensor.backward`` calls."""
+
+        @torch.compiler.disable
+        @wraps(original)
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if in_shadow() or current_backward_id() != -1:  # A reentrant checkpoint runs one backward inside another.
+                original(tensors, *args, **kwargs)
+                return
+            self._has_run_backward = True
+            self.before_backward(tensors if isinstance(tensors, Tensor) else next(iter(tensors), None))
+            with self.flags_for("train"):
+                original(tensors, *args, **kwargs)
+            self.after_backward()
+
+        uncompiled: Callable[..., None] = backward
+        return uncompiled
+
+    def _noting_scaler(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a replacement for ``GradScaler.scale`` that notes which scaler the loop uses."""
+
+        def scale(scaler: GradScaler, outputs: Any) -> Any:
+            if not in_shadow() and scaler.is_enabled():
+                self._scaler = scaler
+            return original(scaler, outputs)
+
+        return scale
+
+    def _scaler_in_use(self) -> GradScaler | None:
+        """Return the loop's gradient scaler.
+
+        The first check comes before the loop has used one. Under fp16 it is taken to have one, since the gradient
+        would otherwise seem to underflow.
+        """
+        if self._scaler or self._has_run_backward:
+            return self._scaler
+        for device_type in ("cuda", "cpu"):
+            if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.float16:
+                return GradScaler(device_type)
+        return None
+
+    @torch.compiler.disable
+    def _before_optimizer_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # The hooks run again for an optimizer whose `step` calls that of its parent class.
+        if in_shadow() or optimizer is self._updating or not self._trains_our_model(optimizer):
+            return
+        self.begin(all_ranks_come=False)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self.before_update(optimizer, has_closure=closure is not None)
+        self._updating = optimizer
+        self._update_flags.close()  # An earlier step has left them in force if it raised.
+        self._update_flags.enter_context(self.flags_for("optimizer"))
+
+    @torch.compiler.disable
+    def _after_optimizer_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if optimizer is self._updating and not in_shadow():
+            self._updating = None
+            self._update_flags.close()
+            self.after_update(optimizer)
+
+    def _trains_our_model(self, optimizer: Optimizer) -> bool:
+        """Return whether an optimizer was given to the guard or, if none was, has a weight of the models."""
+        if optimizer in self.optimizers:
+            return True
+        if not self._finds_optimizers:
+            return False
+        ours = {id(weight) for module in self.modules for weight in module.parameters()}
+        return any(id(weight) in ours for group in optimizer.param_groups for weight in group["params"])
+
+
+def _call_by_strict_stages(guard: Guard, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return guard.call_unchecked(forward, args, kwargs)
+
+
+def _overrides(value: object) -> Mapping[str, Any]:
+    """Return the attributes to replace on an object during a replay, in which DDP only calls its module."""
+    if isinstance(value, DistributedDataParallel):
+        return {"forward": partial(value.module)}
+    return overrides(value)

@@ -1,0 +1,278 @@
+"""Makes a check, records its result, and hands a divergence on."""
+
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from .._check.check import CheckResult, count_work, depends_on_rounded_weights, run_check
+from .._check.divergence import Divergence
+from .._check.formats import format_name
+from .._check.message import describe_gap
+from .._check.verdict import ErrorHistory
+from .._locate.scopes import WorkCount
+from .._policy import Policy
+from .._records import Check
+from .._replay.replayer import Adjustments
+from .._replay.signals import signals_deferred
+from .._replay.step import Position, Step
+from .._utils.distributed import Aborted, RankGroup
+from .._utils.errors import PrecisionDivergenceError, describe_error, is_cuda_error, log
+from .cadence import Cadence
+from .context import RunContext
+from .cost import giving_memory_back
+from .failures.unexplained_loss import UnexplainedLoss
+from .precision import RunPrecision
+from .reaction import Reactor
+from .tally import Tally
+
+_MOST_STREAMS = 64
+
+
+class _RankStatus(NamedTuple):
+    """What each rank tells the others at the start of a check."""
+
+    wants_divergences: bool
+    policy: str
+    has_tf32: bool
+    unshared: Divergence | None
+
+
+class Checker:
+    """Makes the checks of one run, and remembers what each stream of steps has shown."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        precision: RunPrecision,
+        cadence: Cadence,
+        tally: Tally,
+        reactor: Reactor,
+        unexplained_loss: UnexplainedLoss,
+    ) -> None:
+        self._options = context.options
+        self._framework = context.framework
+        self._state = context.state
+        self._writer = context.writer
+        self._messenger = context.messenger
+        self._precision = precision
+        self._cadence = cadence
+        self._tally = tally
+        self._reactor = reactor
+        self._unexplained_loss = unexplained_loss
+        self._adjustments: dict[str, Adjustments] = {}
+        self._has_found_scoring_gap = False
+        self.replays_hooks_and_casts = True
+        """Whether checks include the batch hooks and casts before a step. False once such a replay has failed."""
+
+    @signals_deferred()
+    def check(self, step: Step, ranks: RankGroup | None = None) -> None:
+        """Check a step, and react to the result.
+
+        Only a divergence under ``on_divergence="raise"``, a warning that was turned into an error, and Ctrl-C
+        propagate.
+        """
+        position = step.position
+        ranks = ranks or self._framework.ranks
+        self._cadence.note_attempt(position.stream)
+        expects_all_ranks = position.expects_all_ranks or bool(step.replay.sharded)
+        if position.barrier and not ranks.try_barrier(position.barrier, expects_all_ranks):
+            ranks = ranks.local()
+        if reason := self.why_no_replay(step):
+            if step.precision.is_reduced:
+                self.skip(reason, step)
+        else:
+            self._check_and_react(step, ranks)
+        self._unexplained_loss.share(position.number, ranks)
+
+    def why_no_replay(self, step: Step) -> str | None:
+        """Return why the step cannot be replayed, if the adapter knows of a reason."""
+        return self._framework.cannot_replay or step.call.cannot_replay
+
+    def _check_and_react(self, step: Step, ranks: RankGroup) -> None:
+        try:
+            divergence = self._compare_with_fp32(step, ranks)
+        except Aborted as aborted:
+            self._after_failed_replay(step, aborted)
+            return
+        except (Warning, PrecisionDivergenceError):  # The user turned warnings into errors, or asked for one.
+            raise
+        except Exception as error:
+            log.debug("A check failed.", exc_info=error)
+            reason = f"the guard raised {describe_error(error)}. Its debug log has the traceback"
+            self.skip(reason, step, is_harmless=not is_cuda_error(error))
+            return
+        if divergence:
+            self._reactor.react(divergence, step.position, ranks, step)
+        elif self._tally.check_at(step.position):
+            self._tally.log_and_publish(step.position)
+        else:
+            self._tally.publish()
+
+    def _after_failed_replay(self, step: Step, aborted: Aborted) -> None:
+        """Check the step without its hooks and casts if it has such a form, and otherwise say what is unchecked."""
+        position = step.position
+        if step.plain_step and aborted.is_harmless:
+            self._writer.add_unchecked(f"the hooks and casts before the {position.stage} step")
+            self.replays_hooks_and_casts = False
+            if position.barrier:
+                position = replace(position, barrier=f"{position.barrier} again")
+            self.check(replace(step.plain_step, position=position))
+        elif step.call.is_beside_steps and aborted.is_harmless:
+            self._writer.add_unchecked(step.call.title)
+        else:
+            self.skip(aborted.reason, step, is_harmless=aborted.is_harmless)
+
+    def skip(self, reason: str, step: Step | None = None, quietly: bool = False, is_harmless: bool = True) -> None:
+        """Record that a check was due and could not be made."""
+        self._cadence.note_attempt()
+        self._tally.add_skip(reason, step, quietly, is_harmless)
+
+    def _compare_with_fp32(self, step: Step, ranks: RankGroup) -> Divergence | None:
+        """Run and record a check. Return its divergence, or one that a rank has found alone earlier."""
+        statuses = self._exchange_status(step.position.stage, ranks)
+        is_wanted = any(status.wants_divergences for status in statuses)
+        with self._timed_under_flags(step, step.position.stage):
+            result = self.run_check(step, ranks, "repeated", locates=is_wanted, other_flags=self._reactor.flags_to_try)
+        self._learn_from(step, result)
+        if not result.is_reduced:
+            self._look_for_scoring_gap(step, ranks)
+            return None
+        if result.check is None:
+            self._note_nothing_to_compare(step)
+            return None
+        if not (step.precision.is_reduced or self._tally.latest_check):
+            self._messenger.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
+        self._tally.add_check(step, result.check)
+        self._plan_next_checks(step, ranks, result.check, is_wanted)
+        if result.wants_follow_up and is_wanted:
+            self._cadence.request_follow_ups(step.position)
+        return result.divergence or next((status.unshared for status in statuses if status.unshared), None)
+
+    def _exchange_status(self, stage: str, ranks: RankGroup) -> list[_RankStatus]:
+        """Return the status of every rank, and bring their views of TF32 into line."""
+        own = _RankStatus(
+            wants_divergences=self._reactor.wants_divergences(stage),
+            policy=f"policy '{self._precision.measured.policy}'",
+            has_tf32=self._precision.has_tf32,
+            unshared=self._reactor.unshared if ranks.is_distributed else None,
+        )
+        statuses: list[_RankStatus] = ranks.all_gather("check", own)
+        self._precision.compare_ranks([status.policy for status in statuses])
+        if ranks.is_distributed:
+            self._precision.agree_on_tf32(status.has_tf32 for status in statuses)
+        return statuses
+
+    def _timed_under_flags(self, step: Step, stage: str) -> AbstractContextManager[object]:
+        """Return a context that has the flags of a stage, and whose time counts as the cost of checks."""
+        with ExitStack() as stack:
+            stack.enter_context(self._tally.cost.timing(step))
+            stack.enter_context(self._precision.flags_for(stage))
+            return stack.pop_all()
+
+    def run_check(
+        self,
+        step: Step,
+        ranks: RankGroup,
+        confirms: Literal["repeated", "infinite"],
+        locates: bool,
+        other_flags: Policy | None = None,
+        failure: BaseException | None = None,
+    ) -> CheckResult:
+        """Call :func:`run_check` with what earlier checks of the step's stream have shown."""
+        stream = step.position.stream
+        histories = self._state.histories
+        if len(histories) < _MOST_STREAMS:
+            histories.setdefault(stream, ErrorHistory())
+        is_cpu_bfloat16 = self._precision.measured.policy == "medium" and step.device.type == "cpu"
+        with giving_memory_back(step.device):
+            return run_check(
+                step,
+                ranks,
+                self._options,
+                format_name(step.precision.half, self._options.emulate, is_cpu_bfloat16),
+                confirms=confirms,
+                history=histories.get(stream),
+                adjustments=self._adjustments.get(stream),
+                failure=failure,
+                locates=locates,
+                other_flags=other_flags,
+                progress=self._messenger.info,
+            )
+
+    def _learn_from(self, step: Step, result: CheckResult) -> None:
+        """Keep what a check has shown about the step itself, whatever its verdict."""
+        if len(self._adjustments) < _MOST_STREAMS:
+            self._adjustments[step.position.stream] = result.adjustments
+        self._reactor.needs_half |= result.needs_half
+        for text in result.unchecked:
+            if self._writer.add_unchecked(text):
+                self._messenger.info(f"{text}. The code around it is checked.")
+        self._tally.note_cost()
+        if advice := self._tally.cost.advice(step.position.number):
+            self._messenger.info(advice)
+
+    def _note_nothing_to_compare(self, step: Step) -> None:
+        if step.call.is_beside_steps:
+            return
+        stage = step.position.stage
+        self._writer.add_unchecked(f"the {stage} step, which gives nothing to compare")
+        reason = f"the {stage} step returned and logged nothing to compare"
+        self.skip(reason, step if stage == "train" else None, quietly=True)
+
+    def _plan_next_checks(self, step: Step, ranks: RankGroup, check: Check, is_wanted: bool) -> None:
+        """After a suspicious evaluation, ask for a check of training, whose last one may be 500 steps old."""
+        position = step.position
+        if position.stage == "train" and not step.call.is_beside_steps:
+            self._cadence.training_streams.add(position.stream)
+        elif check.suspicious and position.stage != "optimizer" and ranks is self._framework.ranks:
+            self._cadence.request_training_check()
+            if is_wanted:
+                self._cadence.request_check(position.stream)
+
+    def _look_for_scoring_gap(self, step: Step, ranks: RankGroup) -> None:
+        """Replay an FP32 validation step under the training flags, and report if the two differ.
+
+        Weights that were fitted in their rounded form can score differently in FP32.
+        """
+        position = step.position
+        is_validation_step = position.stage == "validate" and not step.call.is_beside_steps
+        has_trained_rounded = self._precision.is_reduced and self._cadence.training_streams
+        if self._has_found_scoring_gap or not (is_validation_step and has_trained_rounded):
+            return
+        as_trained = replace(
+            step,
+            position=replace(position, stream=f"{position.stream} as trained"),
+            precision=replace(step.precision, is_reduced=True),
+        )
+        with self._timed_under_flags(step, "train"):
+            result = self.run_check(as_trained, ranks, "repeated", locates=False)
+            is_gap = result.is_confirmed and depends_on_rounded_weights(as_trained, ranks, self._options)
+        if ranks is not self._framework.ranks or result.check is None:
+            return
+        self._has_found_scoring_gap = is_gap
+        if is_gap:
+            self._reactor.report_scoring_gap(describe_gap(result.check), position.number, ranks)
+        elif result.check.suspicious and not result.is_confirmed:
+            self._cadence.request_check(position.stream)
+            self._cadence.request_training_check()
+
+    @signals_deferred()
+    def has_float32_matmuls(self, step: Step, work: WorkCount, ranks: RankGroup) -> bool:
+        """Replay some work beside the steps, and return whether it has float32 matmuls that need checks.
+
+        Work that cannot be replayed, or that uses 16 bits, is listed as unchecked. Call it on every rank.
+        """
+        try:
+            with self._timed_under_flags(step, step.position.stage), giving_memory_back(step.device):
+                is_uncheckable = self.why_no_replay(step) or step.replay.sharded or count_work(step, ranks, work)
+            if not ranks.any("half", is_uncheckable):
+                return ranks.any("work", work.fast)
+        except Aborted as aborted:
+            log.debug("%s could not be replayed: %s", step.call.title, aborted.reason)
+        self._writer.add_unchecked(step.call.title)
+        return False
+
+    def share_cures(self, position: Position, ranks: RankGroup) -> None:
+        """Have all ranks adopt a cure that only one of them has needed. Call it on every rank."""
+        self._reactor.share(position, ranks)
+        self._unexplained_loss.share(position.number, ranks)
