@@ -1,30 +1,33 @@
 site_name: lightning-precision-guard
 theme: readthedocs
 nav:
-  - Start: index.md
   - Guide:
-      - TF32 explained: tf32.md
-      - Without editing your code: run.md
-      - Reading a warning: warnings.md
-      - Marking code: marking.md
-      - Pins in deployment: pins.md
-      - Export: export.md
+      - Start: index.md
+      - Read a warning: warnings.md
+      - Fix it: fix.md
+      - Deploy: deploy.md
+  - Other ways in:
       - Fabric: fabric.md
+      - A plain PyTorch loop: loop.md
+      - Without editing your code: run.md
       - Inside libraries: libraries.md
-      - Examples: examples.md
   - Tools:
       - doctor: doctor.md
       - selftest: selftest.md
       - audit: audit.md
       - compare: compare.md
-      - Reports: report.md
+      - The report: report.md
       - The emulator: emulator.md
   - Reference:
       - Configuration: configuration.md
       - API: api.md
+      - The verdict: verdict.md
+      - Cures: cures.md
       - What is supported: support.md
       - Costs: benchmarks.md
       - Limits: limits.md
+      - TF32 explained: tf32.md
+      - Examples: examples.md
       - Architecture: architecture.md
 validation:
   anchors: warn
