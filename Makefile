@@ -7,10 +7,57 @@ OUT ?= gpu-check-results
 BIN := $(VENV)/bin
 LIBRARIES := .venv-libraries
 
-.PHONY: test gpu-check demo lint docs check-wheel test-versions test-libraries
+# Some tests of each folder of the source. Together they should take no more than two minutes on two cores.
+QUICK_TESTS := \
+	tests/adapters/fabric/test_plugin.py \
+	tests/adapters/fabric/test_reactions.py \
+	tests/adapters/trainer/test_shadow.py::test_check_measures_the_real_loss_against_fp32 \
+	tests/adapters/trainer/test_shadow.py::test_fault_warns_once_and_health_never \
+	tests/adapters/trainer/test_shadow.py::test_raise_stops_before_the_step_is_taken \
+	tests/check/test_verdict.py \
+	tests/check/test_verdict_terms.py \
+	tests/emulator/test_context.py \
+	tests/emulator/test_operations.py \
+	tests/emulator/test_rounding.py \
+	tests/flags \
+	tests/guard/failures/test_retake.py::test_the_run_goes_on \
+	tests/guard/probes/test_trial_updates.py \
+	tests/guard/test_checkpoints.py \
+	tests/guard/test_coverage.py \
+	tests/guard/test_policy.py \
+	tests/guard/test_withdrawal.py \
+	tests/locate/test_products.py \
+	tests/project/test_docstrings.py \
+	tests/project/test_layers.py \
+	tests/project/test_private_names.py \
+	tests/released \
+	tests/replay/test_comparison.py \
+	tests/replay/test_journal.py \
+	tests/replay/test_splitting.py \
+	tests/report \
+	tests/strict/test_backward.py \
+	tests/strict/test_casts.py \
+	tests/strict/test_functions.py \
+	tests/strict/test_region.py \
+	tests/test_cli.py \
+	tests/test_options.py \
+	tests/tools/test_doctor.py \
+	tests/utils
+
+.PHONY: test test-quick coverage gpu-check demo lint docs dist check-wheel test-versions test-libraries
 
 test: $(VENV)/.dev
 	bash .ci/test $(BIN)/python $(PYTEST_ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/python -m pytest $(QUICK_TESTS) $(PYTEST_ARGS)
+
+coverage: $(VENV)/.dev
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest $(PYTEST_ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage html --quiet
+	$(BIN)/coverage report
 
 # Installs nothing, so that it runs on a borrowed machine with the Python that is there.
 gpu-check:
@@ -26,6 +73,10 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict --quiet
+
+dist: $(VENV)/.dev
+	rm -rf dist
+	$(BIN)/python -m build
 
 check-wheel: $(VENV)/.dev
 	PYTHON="$(PYTHON)" TORCH="$(TORCH)" bash .ci/check-wheel $(BIN)/python
