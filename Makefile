@@ -10,7 +10,8 @@ LIBRARIES := .venv-libraries
 # Some tests of each folder of the source. Together they should take no more than two minutes on two cores.
 QUICK_TESTS := \
 	tests/adapters/fabric/test_plugin.py \
-	tests/adapters/fabric/test_reactions.py \
+	tests/adapters/loop/test_loop_guard.py::test_a_healthy_loop_is_checked_in_silence_and_keeps_its_bits \
+	tests/adapters/loop/test_loop_guard.py::test_the_default_reaction_names_the_line_and_ends_as_fp32 \
 	tests/adapters/trainer/test_shadow.py::test_check_measures_the_real_loss_against_fp32 \
 	tests/adapters/trainer/test_shadow.py::test_fault_warns_once_and_health_never \
 	tests/adapters/trainer/test_shadow.py::test_raise_stops_before_the_step_is_taken \
@@ -22,8 +23,8 @@ QUICK_TESTS := \
 	tests/flags \
 	tests/guard/failures/test_retake.py::test_the_run_goes_on \
 	tests/guard/probes/test_trial_updates.py \
-	tests/guard/test_checkpoints.py \
 	tests/guard/test_coverage.py \
+	tests/guard/test_decide.py \
 	tests/guard/test_policy.py \
 	tests/guard/test_withdrawal.py \
 	tests/locate/test_products.py \
