@@ -5,7 +5,6 @@ import inspect
 import operator
 import re
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import lightning as L
@@ -267,12 +266,11 @@ class TestTorchScript:
         assert "original_method" in torch.jit._recursive.ScriptMethodStub._fields
 
 
-def test_fabric_routes_each_call_through_forward_of_its_module_class():
+def test_fabric_routes_each_call_through_forward_of_its_module_class(monkeypatch):
     fabric, calls = L.Fabric(accelerator="cpu"), []
     wrapper = fabric.setup(nn.Linear(1, 1))
-    with ExitStack() as undo:
-        lightning_private.around_module_calls(fabric, undo, lambda forward, *args: calls.append(args))
-        wrapper(1)
+    monkeypatch.setattr(lightning_private.wrapper_class(fabric), "forward", lambda *args: calls.append(args))
+    wrapper(1)
     assert calls == [(wrapper, 1)]
     assert lightning_private.is_fabric_module(type(wrapper))
 
