@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-_legacy.add_moved_modules()
+_legacy.add_moved_modules(__name__)
 
 __all__ = [
     "Check",

@@ -15,7 +15,6 @@ class Released(SimpleNamespace):
 # For each old module, where its names are now.
 _MOVED = {
     "_adapters.callback": {"PrecisionGuard": "_adapters.trainer.callback.PrecisionGuard"},
-    "_monitor": {},
     "_monitor.monitor": {"Monitor": "_legacy.Released"},
     "_adapters.plugin": {name: f"_adapters.fabric.plugin.{name}" for name in ("PrecisionGuardPlugin", "_revive")},
     "_adapters.fabric_run": {"FabricRun": "_legacy.Released"},
@@ -36,12 +35,12 @@ def _find(names: dict[str, str], name: str) -> Any:
     return getattr(import_module(f"{__package__}.{module}"), attribute)
 
 
-def add_moved_modules() -> None:
-    """Make the old modules importable."""
+def add_moved_modules(package: str) -> None:
+    """Make the old modules that lay directly in a package importable."""
     for old, names in _MOVED.items():
-        module = ModuleType(f"{__package__}.{old}")
-        vars(module)["__getattr__"] = partial(_find, names)
-        sys.modules[module.__name__] = module
+        if (name := f"{__package__}.{old}").rpartition(".")[0] == package:
+            sys.modules[name] = ModuleType(name)
+            vars(sys.modules[name])["__getattr__"] = partial(_find, names)
 
 
 def plain_guard(stored: dict[str, Any] | Released) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """Is this call safe in reduced precision? The guard's check, with no Trainer."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,9 +27,10 @@ from .._records import Report
 from .._replay.rng import RandomState
 from .._replay.signals import signals_deferred
 from .._replay.step import Call, Position, ReplayOptions, Step, StepPrecision
-from .._utils.containers import is_tensor, leaves, replace_leaves
+from .._utils.containers import is_tensor, replace_leaves
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import is_cuda_error
+from .._utils.nearby import objects_near
 
 _AUTOCAST_WORDS = {
     **dict.fromkeys(("bf16", "bfloat16", "bf16-mixed", True, torch.bfloat16), torch.bfloat16),
@@ -150,11 +150,7 @@ def replay_failure(
 
 def _describe(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: torch.dtype | None) -> Step:
     """Build a step for the call, with the modules found in the function, its arguments and the names that it uses."""
-    inner = fn.func if isinstance(fn, partial) else fn
-    nearby = [inner, getattr(inner, "__self__", None), *(leaf for _, leaf in leaves((args, kwargs)))]
-    with suppress(TypeError, ValueError):
-        closure = inspect.getclosurevars(inner)
-        nearby += [*closure.nonlocals.values(), *closure.globals.values()]
+    nearby = objects_near(fn, args, kwargs)
     modules = list({id(value): value for value in nearby if isinstance(value, nn.Module)}.values())
     device = _device_of(nearby)
     half_inputs = (value.dtype for value in nearby if is_tensor(value) and value.dtype in HALF_DTYPES)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard
+from lightning_precision_guard._guard.report_writer import ReportWriter
 from lightning_precision_guard._guard.state import GuardState
 from lightning_precision_guard._records import Check
 from tests.helpers import FragileFunction, FragileModule, Healthy, fit, guard_warnings, loader, make_trainer, tf32_guard
@@ -103,10 +104,11 @@ def test_newer_or_damaged_state_gets_a_clear_error(state, words):
 
 
 def test_history_stays_bounded_and_keeps_its_span():
-    memory = GuardState()
+    state = GuardState()
+    writer = ReportWriter(state)
     for step in range(20_000):
-        memory.add_check(Check(step, "train", suspicious=step == 777))
-    steps = [check.step for check in memory.report.checks]
+        writer.add_check(Check(step, "train", suspicious=step == 777))
+    steps = [check.step for check in state.report.checks]
     assert len(steps) <= 512
     assert steps == sorted(steps)
     assert {0, 777, 19_999} <= set(steps)

@@ -15,7 +15,7 @@ MODULES = {".".join(path.with_suffix("").parts).removesuffix(".__init__"): tree 
 LAYERS = [
     {"__init__", "__main__", "cli", "_tools"},
     {"_adapters"},
-    {"_legacy", "_guard"},
+    {"_monitor", "_legacy", "_guard"},
     {"_check"},
     {"_locate"},
     {"_replay"},

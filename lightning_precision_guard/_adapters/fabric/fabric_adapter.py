@@ -16,8 +16,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from ... import in_shadow, strict_fp32
-from ..._guard import Framework, FrameworkOutput, Guard, stubs
+from ..._guard import Call, Framework, FrameworkOutput, Guard, stubs
 from ..._utils.distributed import RankGroup
+from ..._utils.nearby import objects_near
 from ..._utils.patching import wrap
 from .. import lightning_private
 from ..lightning_framework import casts_weights, describe_lightning, file_prefix
@@ -188,11 +189,15 @@ class FabricAdapter(LoopAdapter):
         """Return whether the guard has met every set-up module. A late ``attach`` meets each at its first use."""
         return self.fabric is None or self.set_up.count >= lightning_private.models_set_up(self.fabric)
 
-    def can_check(self, stream: str) -> bool:
-        """Return False for a stream's first call while modules are missing, as that call may use them."""
-        is_first_call = stream not in self._streams_met
+    def can_check(self, call: Call, stream: str) -> bool:
+        """Return False for a stream's first call if that may use modules which the guard has yet to meet."""
+        if self.has_all_modules() or stream in self._streams_met:
+            return True
         self._streams_met.add(stream)
-        return self.has_all_modules() or not is_first_call
+        for value in objects_near(call.function, call.args, call.kwargs):
+            if lightning_private.is_fabric_module(type(value)) and wrapper_hooks.adapter_of(value) is self:
+                self.note_wrapper(value)
+        return self.has_all_modules() or call.compares == "outputs"
 
     @torch.compiler.disable
     def note_wrapper(self, wrapper: nn.Module) -> None:

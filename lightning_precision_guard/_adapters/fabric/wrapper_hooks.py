@@ -33,7 +33,8 @@ def _patch(wrapper_class: type, name: str, make: Callable[[Any], Any]) -> Shared
     return SharedContext(lambda: replace_all([(wrapper_class, name, make)]))
 
 
-def _adapter_of(wrapper: nn.Module) -> Any:
+def adapter_of(wrapper: nn.Module) -> Any:
+    """Return the adapter of the Fabric that has made a wrapper, or None if that has no guard."""
     strategy = lightning_private.strategy_of(wrapper)
     return None if strategy is None else listener_of(strategy.precision)
 
@@ -42,7 +43,7 @@ def _routed_forward(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def forward(wrapper: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # In compiled code the precision plugin's hooks do what little can be done.
-        adapter = None if torch.compiler.is_compiling() else _adapter_of(wrapper)
+        adapter = None if torch.compiler.is_compiling() else adapter_of(wrapper)
         if adapter is None:
             return original(wrapper, *args, **kwargs)
         return adapter.call_wrapper(original, wrapper, args, kwargs)
@@ -54,7 +55,7 @@ def _routed_marking(original: Callable[..., None]) -> Callable[..., None]:
     @wraps(original)
     def mark_forward_method(wrapper: nn.Module, method: Any) -> None:
         original(wrapper, method)
-        if adapter := _adapter_of(wrapper):
+        if adapter := adapter_of(wrapper):
             adapter.note_forward_method(wrapper, getattr(method, "__name__", method))
 
     return mark_forward_method
@@ -62,7 +63,7 @@ def _routed_marking(original: Callable[..., None]) -> Callable[..., None]:
 
 def _routed_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
     def look_up(wrapper: nn.Module, name: str) -> Any:
-        if not torch.compiler.is_compiling() and (adapter := _adapter_of(wrapper)):
+        if not torch.compiler.is_compiling() and (adapter := adapter_of(wrapper)):
             adapter.note_wrapper(wrapper)
         return original(wrapper, name)
 

@@ -64,7 +64,7 @@ class LoopAdapter:
         """Return whether the description has every module, so that a name which matches none is a mistake."""
         return True
 
-    def can_check(self, stream: str) -> bool:
+    def can_check(self, call: Call, stream: str) -> bool:
         """Return whether enough is known of the model to check a call of this stream."""
         return True
 
@@ -215,7 +215,7 @@ class LoopAdapter:
         if stage == "train" and position.starts:
             self._stop.stop_if_reached(self.counter.step)
             run.note_training()
-        return run.call(real_step, call, position, is_watched=is_watched and self.can_check(position.stream))
+        return run.call(real_step, call, position, is_watched=is_watched and self.can_check(call, position.stream))
 
     # Backward passes and updates
 
