@@ -91,6 +91,7 @@ class LoopAdapter:
     def note_new_module(self) -> None:
         """Apply the marks to a module that has joined the run."""
         self._has_marked_modules = False
+        self._unmatched_name = None
         if self.guard.run:
             self.guard.run.mark(has_all_modules=False)
 
