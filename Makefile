@@ -21,7 +21,7 @@ QUICK_TESTS := \
 	tests/emulator/test_operations.py \
 	tests/emulator/test_rounding.py \
 	tests/flags \
-	tests/guard/failures/test_retake.py::test_the_run_goes_on \
+	tests/guard/failures/test_retry.py::test_the_run_goes_on \
 	tests/guard/probes/test_trial_updates.py \
 	tests/guard/test_coverage.py \
 	tests/guard/test_decide.py \

@@ -15,7 +15,7 @@ from lightning_precision_guard import (
     emulate_tf32,
 )
 from tests.adapters.fabric import loops
-from tests.guard.failures.test_retake import Raises
+from tests.guard.failures.test_retry import Raises
 from tests.helpers import (
     FragileFunction,
     Healthy,
