@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from ._flags.override import precision_policy
     from ._flags.probe import precision_state
     from ._policy import Policy
-    from ._records import Check, Culprit, Limit, Pin, PrecisionState, Report, Site
     from ._replay.current import in_shadow, keep_writes
+    from ._report.precision_state import PrecisionState
+    from ._report.records import Check, Culprit, Limit, Pin, Site
+    from ._report.report import Report
     from ._strict.region import strict_fp32
     from ._tools.apply_pins import apply_pins
     from ._tools.audit import assert_precision_safe, audit, replay_failure
@@ -60,7 +62,9 @@ _HOMES = {
     "._flags.override": ["precision_policy"],
     "._policy": ["Policy"],
     "._flags.probe": ["precision_state"],
-    "._records": ["Check", "Culprit", "Limit", "Pin", "PrecisionState", "Report", "Site"],
+    "._report.precision_state": ["PrecisionState"],
+    "._report.records": ["Check", "Culprit", "Limit", "Pin", "Site"],
+    "._report.report": ["Report"],
     "._replay.current": ["in_shadow", "keep_writes"],
     "._strict.region": ["strict_fp32"],
     "._tools.apply_pins": ["apply_pins"],

@@ -23,6 +23,11 @@ _MOVED = {
     "_monitor.judge": {"Judge": "_check.verdict.ErrorHistory"},
     "_monitor.memory": {"Memory": "_monitor.guard_state.GuardState"},
     "_patches": {"_same": "_utils.patching._same"},
+    "_records": {
+        **{name: f"_report.records.{name}" for name in ("Check", "Culprit", "Event", "Limit", "Pin", "Site")},
+        "PrecisionState": "_report.precision_state.PrecisionState",
+        "Report": "_report.report.Report",
+    },
 }
 
 

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, get_args
 
 from ._policy import AUTO, Policy, as_policy, without_tf32
-from ._records import Pin
 from ._report.pin_sources import read_pins
+from ._report.records import Pin
 from ._utils.choices import choose
 
 StepStage = Literal["train", "validate", "test", "predict"]

@@ -10,7 +10,7 @@ import yaml
 
 from lightning_precision_guard import Policy, PrecisionDivergenceWarning, PrecisionGuard, Report, _flags
 from lightning_precision_guard._options import Options
-from lightning_precision_guard._records import WHOLE_MODEL
+from lightning_precision_guard._report.records import WHOLE_MODEL
 from lightning_precision_guard.cli import PrecisionGuardCLI, add_precision_guard_arguments
 from tests.helpers import FragileModule, loader
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from .. import _flags
 from .._locate.culprits import CulpritSearch, SearchResult
 from .._policy import Policy
-from .._records import Check, Culprit, Pin
 from .._replay.recording import GRADIENT
+from .._report.records import Check, Culprit, Pin
 from .._utils.errors import describe_error
 from .._utils.user_code import origin_of
 from .formats import half_weight_type

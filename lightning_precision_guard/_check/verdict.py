@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from .._records import Limit
 from .._replay.recording import GRADIENT, LOSS
+from .._report.records import Limit
 from .._utils.wording import percent
 
 Kind = Literal["gradient", "number", "array"]

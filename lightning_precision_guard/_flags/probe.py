@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._records import PrecisionState
+from .._report.precision_state import PrecisionState
 from . import environment, switches
 from .autocast import no_autocast
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._records import Culprit, Pin, Site
 from .._replay.replayer import Hooks
 from .._replay.variants import AS_TRAINED, STRICT
+from .._report.records import Culprit, Pin, Site
 from .._utils.distributed import Aborted
 from .._utils.errors import describe_error, log
 from .._utils.user_code import Function, is_installed

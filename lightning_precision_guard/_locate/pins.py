@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._records import Culprit, Pin
+from .._report.records import Culprit, Pin
 from .._strict import functions, lines
 from .._strict.casts import Strength
 from .._strict.modules import mark_module, matching, named_modules

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 
-from .._records import Culprit
 from .._replay.widening import half_among
+from .._report.records import Culprit
 from .._strict import functions, strict_state
 from .._strict.region import runs_later
 from .._strict.rewrite import codes_in

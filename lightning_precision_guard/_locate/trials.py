@@ -8,10 +8,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from .._records import Pin
 from .._replay.operators import Observer
 from .._replay.replayer import Hooks, Outcome, Replayer
 from .._replay.variants import AS_TRAINED, Variant
+from .._report.records import Pin
 from .._utils.distributed import Aborted
 from .pins import Pinner
 from .scopes import WorkCount

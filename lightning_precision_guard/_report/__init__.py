@@ -1,1 +1,1 @@
-"""A report as plain data, text, a page or a plot. Nothing here imports torch."""
+"""The records of what the guard finds, the renderers above them, and the public ``Report`` above both."""

@@ -15,9 +15,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .._records import Check, Report
 from .._utils.user_code import short_path
 from . import summary
+from .precision_state import state_rows
+from .records import Check, ReportData
 from .summary import Line
 
 # Orange and blue stay apart under colour blindness. All of these show on a white and on a dark background.
@@ -53,7 +54,7 @@ def _own_style(**more: Any) -> Iterator[None]:
         yield
 
 
-def as_svg(report: Report, salt: str) -> str:
+def as_svg(report: ReportData, salt: str) -> str:
     """Render the charts as one element for inline use. Its ids depend on ``salt``."""
     buffer = io.StringIO()
     with _own_style(**{"svg.hashsalt": salt}):
@@ -67,14 +68,14 @@ def as_svg(report: Report, salt: str) -> str:
     return f'<svg viewBox="0 0 {width:g} {height:g}" role="img" aria-label="Losses and errors, by step">{body}'
 
 
-def as_png(report: Report) -> bytes:
+def as_png(report: ReportData) -> bytes:
     buffer = io.BytesIO()
     with _own_style():
         as_figure(report).savefig(buffer, format="png", dpi=130, bbox_inches="tight", pad_inches=0.2)
     return buffer.getvalue()
 
 
-def as_figure(report: Report) -> Figure:
+def as_figure(report: ReportData) -> Figure:
     """Draw the charts with text above and below the figure's edges, which a tight bounding box takes in."""
     figure = draw(report)
     title = textwrap.fill(summary.verdict(report), 85).encode(errors="replace").decode()
@@ -88,7 +89,7 @@ def as_figure(report: Report) -> Figure:
     return figure
 
 
-def _notes(report: Report) -> list[Line]:
+def _notes(report: ReportData) -> list[Line]:
     changes = [f"{mark}: step {event.step}, {event.text}" for mark, event in summary.numbered_events(report) if mark]
     lines = _listed("Excused:", summary.excuses(report)) + _listed("Change", changes)
     for site in report.sites[:_ITEMS]:
@@ -102,7 +103,8 @@ def _notes(report: Report) -> list[Line]:
         lines += [line._replace(number=line.number or " ") for line in listing]
     lines += _more(report.culprits) + _listed("Skipped:", report.skipped) + _listed("Not checked:", report.unchecked)
     if report.state:
-        lines += _wrapped("State: " + "; ".join(map(" ".join, summary.state_rows(report.state).items())))
+        rows = [f"{name} {text}" for name, text in state_rows(report.state).items()]
+        lines += _wrapped(f"State: {'; '.join(rows)}")
     return lines
 
 
@@ -119,7 +121,7 @@ def _wrapped(text: str) -> list[Line]:
     return [Line("", line) for line in lines]
 
 
-def draw(report: Report) -> Figure:
+def draw(report: ReportData) -> Figure:
     """Draw the losses, then each kind of error that was measured."""
     losses = [check for check in report.checks if check.loss is not None or check.loss_fp32 is not None]
     names = [name for name in summary.ERRORS if any(name in summary.errors(check) for check in report.checks)]
@@ -172,7 +174,7 @@ def _draw_losses(axes: Axes, checks: list[Check]) -> None:
     _draw_curve(axes, strict, position, "in FP32", _REFERENCE)
 
 
-def _draw_errors(axes: Axes, report: Report, name: str) -> None:
+def _draw_errors(axes: Axes, report: ReportData, name: str) -> None:
     readings = [found[name] for found in map(summary.errors, report.checks) if name in found]
     tolerances = [
         (r.check.step, r.tolerance) for r in readings if r.tolerance is not None and math.isfinite(r.tolerance)

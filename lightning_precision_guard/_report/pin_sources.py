@@ -9,10 +9,11 @@ from dataclasses import asdict
 from reprlib import repr as brief
 from typing import IO, Any
 
-from .._records import WHOLE_MODEL, Culprit, Pin, Report, portable
 from .._utils.io import is_folder, open_binary
-from .files import REPORT_FILE, load
-from .plain import FORMAT, from_plain, parse
+from .files import REPORT_FILE
+from .plain import FORMAT, parse
+from .records import WHOLE_MODEL, Culprit, Pin, portable
+from .report import Report, from_plain
 
 _DEEPEST_STATE = 3
 
@@ -40,7 +41,7 @@ def read_pins(source: object) -> list[Pin]:
 def _read(path: str) -> Report:
     with open_binary(path) as file:
         if not zipfile.is_zipfile(file):
-            return load(path)
+            return Report.load(path)
         try:
             contents = _unpickle(file)
         except Exception as error:

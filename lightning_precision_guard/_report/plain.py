@@ -6,9 +6,9 @@ from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from reprlib import repr as brief
 from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from .._records import Pin, Report, portable
+from .records import Pin, ReportData, portable
 
 FORMAT = "lightning-precision-guard-report"
 VERSION = 2
@@ -19,16 +19,16 @@ _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
-def to_plain(report: Report, *, finite: bool = False) -> dict[str, Any]:
+def to_plain(report: ReportData, *, finite: bool = False) -> dict[str, Any]:
     """Return the report in exact builtin types, which ``torch.load(weights_only=True)`` accepts.
 
     With ``finite``, NaN and the infinities become strings, as strict JSON needs.
     """
-    return {"format": FORMAT, "version": VERSION, **_dump(report, Report, finite)}
+    return {"format": FORMAT, "version": VERSION, **_dump(report, ReportData, finite)}
 
 
-def from_plain(data: object) -> Report:
-    """Rebuild a report from what :func:`to_plain` gave. Raises ValueError for foreign, newer or damaged data."""
+def parse_report(data: object) -> ReportData:
+    """Read the fields that :func:`to_plain` wrote. Raises ValueError for foreign, newer or damaged data."""
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ValueError(f'not a precision report: it lacks "format": "{FORMAT}"')
     version = data.get("version")
@@ -40,7 +40,7 @@ def from_plain(data: object) -> Report:
             "Upgrade lightning-precision-guard."
         )
     try:
-        report: Report = parse(data, Report, "")
+        report: ReportData = parse(data, ReportData, "")
     except ValueError as error:
         raise ValueError(f"the report is damaged: {error}") from None
     if "pins" not in data:  # In a report from before pins, the fix was to mark the culprits whole.
@@ -63,10 +63,18 @@ def _dump(value: Any, kind: Any, finite: bool) -> Any:
         return {str(key): _dump(item, arguments[1], finite) for key, item in value.items()}
     if is_dataclass(kind):
         return {name: _dump(getattr(value, name), hint, finite) for name, hint in _hints(kind).items()}
+    if origin is Literal:
+        return str(value)
     value = kind(value)
     if finite and kind is float and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        return _spell_non_finite(value)
     return value
+
+
+def _spell_non_finite(value: float) -> str:
+    if math.isnan(value):
+        return "NaN"
+    return "Infinity" if value > 0 else "-Infinity"
 
 
 def parse(value: Any, kind: Any, where: str) -> Any:
@@ -78,6 +86,8 @@ def parse(value: Any, kind: Any, where: str) -> Any:
     arguments = get_args(kind)
     if origin is UnionType:
         return None if value is None else parse(value, arguments[0], where)
+    if origin is Literal:  # Any word passes, so that a later release can add one without a new version of the format.
+        return parse(value, str, where)
     if origin is list and isinstance(value, list):
         return [parse(item, arguments[0], f"{where}[{index}]") for index, item in enumerate(value)]
     if origin is dict and isinstance(value, dict):

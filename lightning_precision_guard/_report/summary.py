@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import yaml
 
-from .._records import Check, Culprit, Event, Limit, PrecisionState, Report, Site
 from .._utils import wording
 from .._utils.user_code import is_installed
+from .records import Check, Culprit, Event, Limit, ReportData, Site
 
-OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
-_MEASURED = {True: "rounds", False: "exact", None: "could not run"}
 ERRORS = ("loss error", "gradient error", "metric error")
 EMULATED = "TF32 was emulated, so these figures approximate what a GPU computes."
 # The entries of `report.unchecked` that mean that training itself was not compared.
@@ -63,17 +61,17 @@ class Line(NamedTuple):
     at_fault: bool = False
 
 
-def lacks_loss_check(report: Report) -> bool:
+def lacks_loss_check(report: ReportData) -> bool:
     """Return whether some training ran in reduced precision, and its loss was never compared with FP32."""
     return not _LOSS_GAPS.isdisjoint(report.unchecked)
 
 
-def passes(report: Report) -> bool:
+def passes(report: ReportData) -> bool:
     """Return whether the report shows that the run agrees with FP32, as ``--check`` demands."""
     return bool(report.checks) and not report.diverged and not lacks_loss_check(report)
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportData) -> str:
     """Return the sentence that sums up a report."""
     total = len(report.checks)
     suspicious = sum(check.suspicious for check in report.checks)
@@ -91,7 +89,7 @@ def verdict(report: Report) -> str:
     return f"No divergence in {count(total, 'check')} of {' and '.join(formats)} against FP32."
 
 
-def closing_line(report: Report, checks: Mapping[str, int], skips: int, time_share: float) -> str:
+def closing_line(report: ReportData, checks: Mapping[str, int], skips: int, time_share: float) -> str:
     """Say what a run has covered. ``checks`` counts its own by stage, of which the report may keep only a part."""
     if report.diverged:
         found = "the run differed from FP32"
@@ -111,7 +109,7 @@ def closing_line(report: Report, checks: Mapping[str, int], skips: int, time_sha
     return f"{line} Skipped: {count(skips, 'check')}." if skips else line
 
 
-def tone(report: Report) -> str:
+def tone(report: ReportData) -> str:
     """Return how a report is to be shown: as "bad", "unsure" or "good"."""
     if report.diverged:
         return "bad"
@@ -156,14 +154,14 @@ def errors(check: Check) -> dict[str, Reading]:
     return found
 
 
-def excuses(report: Report) -> list[str]:
+def excuses(report: ReportData) -> list[str]:
     """Say why each error that the charts mark as excused passed, the largest first."""
     excused = [reading for check in report.checks for reading in errors(check).values() if reading.excuse]
     excused.sort(key=lambda reading: _size(reading.error), reverse=True)
     return [f"step {r.check.step}, {r.name} error {percent(r.error)}: {r.excuse}" for r in excused]
 
 
-def alarm(report: Report) -> str:
+def alarm(report: ReportData) -> str:
     """Return the label for a suspicious check."""
     return "over tolerance" if report.diverged else "over tolerance, not confirmed by further batches"
 
@@ -177,7 +175,7 @@ def notable(checks: list[Check], limit: int) -> list[Check]:
     return [checks[index] for index in sorted(chosen)]
 
 
-def table(report: Report, checks: list[Check]) -> tuple[list[str], list[list[str]]]:
+def table(report: ReportData, checks: list[Check]) -> tuple[list[str], list[list[str]]]:
     """Return the heading and one row for each check, without the columns that no check fills."""
     rows = [_row(check, alarm(report)) for check in checks]
     heading = [name for name in (rows[0] if rows else ()) if any(row[name] not in ("", _NOTHING) for row in rows)]
@@ -189,7 +187,7 @@ def table_title(shown: int, total: int) -> str:
     return f"Checks{which} (tolerances in brackets)"
 
 
-def numbered_events(report: Report) -> list[tuple[str, Event]]:
+def numbered_events(report: ReportData) -> list[tuple[str, Event]]:
     """Return each event with the number that marks it on the charts. A start event has none."""
     marks = iter(range(1, len(report.events) + 1))
     return [("" if event.kind == "start" else str(next(marks)), event) for event in report.events]
@@ -216,7 +214,7 @@ def describe_site(site: Site, file: str) -> str:
     return f"{file}:{site.line}" + (f", {operation}" if operation else "")
 
 
-def describe_share(report: Report) -> str:
+def describe_share(report: ReportData) -> str:
     if report.fast_share is None:
         return ""
     share = "over 99%" if 0.99 < report.fast_share < 1 else percent(report.fast_share)
@@ -235,34 +233,6 @@ def source_lines(culprit: Culprit, sites: list[Site], limit: int) -> list[Line]:
         run = [Line(str(line), texts[line], line in faults) for line in group]
         listing += run if is_shown or len(run) == 1 else [Line("", f"... {len(run)} more lines")]
     return listing
-
-
-def probe_results(state: PrecisionState) -> dict[str, str]:
-    return {OPERATIONS.get(name, name): _MEASURED[seen] for name, seen in state.measured.items()}
-
-
-def state_rows(state: PrecisionState) -> dict[str, str]:
-    return {
-        "device": f"{state.device} ({state.device_name}), {'has' if state.has_tf32 else 'no'} TF32 hardware",
-        "torch": state.torch_version,
-        "policy": state.policy,
-        "flags": ", ".join(f"{name}={value}" for name, value in state.flags.items()),
-        "environment": ", ".join(f"{name}={value}" for name, value in state.environment.items()) or "nothing set",
-        "probe": ", ".join(map(" ".join, probe_results(state).items())) or "not run",
-    }
-
-
-def describe_state(state: PrecisionState) -> str:
-    rows = state_rows(state) | {"probe": describe_measurement(state)}
-    return "\n".join(map(": ".join, rows.items()))
-
-
-def describe_measurement(state: PrecisionState) -> str:
-    rounded = [name for name, measured in state.measured.items() if measured]
-    if not rounded:
-        return "TF32 not measured"
-    kind = "TF32 or bfloat16 rounding" if state.policy == "medium" and state.device == "cpu" else "TF32"
-    return f"{kind} measured in {wording.listed(rounded)}"
 
 
 def _size(error: float) -> float:

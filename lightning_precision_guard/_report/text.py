@@ -1,12 +1,12 @@
 """A report for a terminal or an AssertionError."""
 
-from .._records import Report, Site
 from . import summary
+from .records import ReportData, Site
 
 _ROWS = 8
 
 
-def as_text(report: Report) -> str:
+def as_text(report: ReportData) -> str:
     head = [summary.verdict(report), *([summary.EMULATED] if report.emulated else [])]
     changes = [event for event in report.events if event.kind != "start"]
     sections = [
@@ -23,7 +23,7 @@ def as_text(report: Report) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _checks(report: Report) -> str:
+def _checks(report: ReportData) -> str:
     heading, rows = summary.table(report, summary.notable(report.checks, _ROWS))
     if not rows:
         return ""

@@ -10,8 +10,9 @@ from torch import nn
 
 from .._adapters.lightning_private import is_fabric_module, original_of
 from .._locate.pins import Pinner, describe_lost
-from .._records import Pin, Report
 from .._report.pin_sources import read_pins
+from .._report.records import Pin
+from .._report.report import Report
 from .._utils.choices import quoted
 
 

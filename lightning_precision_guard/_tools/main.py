@@ -260,14 +260,15 @@ def _path_or_url(text: str) -> str:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from .._report.files import REPORT_FILE, load, save
+    from .._report.files import REPORT_FILE
+    from .._report.report import Report
     from .._report.summary import passes, verdict
 
     source = _path_or_url(posixpath.join(args.file, REPORT_FILE)) if is_folder(args.file) else args.file
-    report = load(source)
+    report = Report.load(source)
     target = args.output or args.out or f"{os.path.splitext(source)[0]}.html"
     if target == source or (all(map(os.path.exists, (source, target))) and os.path.samefile(source, target)):
         raise ValueError(f"{target} is the report itself. Name another file with --output.")
-    save(report, target)
+    report.save(target)
     print(f"{verdict(report)}\nWrote {target}")
     return int(args.check and not passes(report))

@@ -6,8 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from lightning_precision_guard import Check, Limit, Report
-from lightning_precision_guard._records import Event
 from lightning_precision_guard._report.charts import draw
+from lightning_precision_guard._report.records import Event
 
 numbers = st.none() | st.floats()
 checks = st.builds(

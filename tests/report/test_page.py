@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import pytest
 
 from lightning_precision_guard import Check, Culprit, Limit, Report, Site
-from lightning_precision_guard._records import Event
 from lightning_precision_guard._report.page import as_fragment, as_page
+from lightning_precision_guard._report.records import Event
 
 
 class Parsed(HTMLParser):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from lightning_precision_guard import Check, Report, precision_state
-from lightning_precision_guard._report.plain import FORMAT, from_plain, to_plain
+from lightning_precision_guard._report.plain import FORMAT, to_plain
+from lightning_precision_guard._report.report import from_plain
 
 HEAD = {"format": FORMAT, "version": 1}
 

@@ -24,7 +24,7 @@ from lightning_precision_guard import (
 )
 from lightning_precision_guard._locate.pins import line_pin
 from lightning_precision_guard._locate.scopes import function_culprit
-from lightning_precision_guard._records import Pin
+from lightning_precision_guard._report.records import Pin
 from lightning_precision_guard._strict.functions import mark_function
 from lightning_precision_guard._utils.torch_private import script_starts
 from tests.helpers import FragileModule, Healthy, fit, guard_warnings, needs_torchscript

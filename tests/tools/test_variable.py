@@ -54,7 +54,7 @@ def test_unset_it_adds_nothing_prints_nothing_and_imports_next_to_nothing():
         "print(*sorted(name.partition('.')[2] for name in sys.modules if 'precision_guard.' in name))"
     )
     done = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True, check=True)
-    assert done.stdout.splitlines() == ["0 []", "_legacy _patches _tools _tools.entry_points"]
+    assert done.stdout.splitlines() == ["0 []", "_legacy _patches _records _tools _tools.entry_points"]
     assert "guard" not in done.stderr.lower()
 
 

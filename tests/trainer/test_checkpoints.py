@@ -7,7 +7,7 @@ import torch
 
 from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard
 from lightning_precision_guard._monitor.guard_state import GuardState
-from lightning_precision_guard._records import Check
+from lightning_precision_guard._report.records import Check
 from tests.helpers import FragileFunction, FragileModule, Healthy, fit, guard_warnings, loader, make_trainer, tf32_guard
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from ..._policy import _NAMED, Policy
-from ..._records import Report
+from ..._report.report import Report
 from ..._utils.io import is_folder
 
 GUARD_CLASS = "lightning_precision_guard.PrecisionGuard"

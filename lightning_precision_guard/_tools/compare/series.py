@@ -13,7 +13,8 @@ from rich.progress import Progress
 
 from ..._flags.probe import has_tf32, precision_state
 from ..._policy import FP32
-from ..._records import Report, portable
+from ..._report.records import portable
+from ..._report.report import Report
 from ..._utils.wording import listed, percent
 from ..quiet import without_trace
 from .candidates import Candidate

@@ -14,7 +14,8 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from ..._adapters.trainer.callback import PrecisionGuard
 from ..._flags.probe import has_tf32
 from ..._policy import FP32, Policy
-from ..._records import WHOLE_MODEL, Report, portable
+from ..._report.records import WHOLE_MODEL, portable
+from ..._report.report import Report
 from ..._utils.errors import PrecisionGuardWarning
 from ..quiet import clock
 from .candidates import Candidate

@@ -13,8 +13,7 @@ from ... import _flags
 from ..._flags import environment
 from ..._flags.probe import precision_state
 from ..._policy import INHERIT
-from ..._records import PrecisionState
-from ..._report.summary import OPERATIONS, probe_results
+from ..._report.precision_state import OPERATIONS, PrecisionState, probe_results
 from ..._utils.wording import listed
 from .imports import Differences, Import, watch_import
 

@@ -9,8 +9,9 @@ from typing import TypeVar
 
 from ..._monitor.launch import RunRecord
 from ..._options import Options
-from ..._records import WHOLE_MODEL, Report, portable
 from ..._report import summary
+from ..._report.records import WHOLE_MODEL, portable
+from ..._report.report import Report
 from ..._utils.user_code import is_installed, short_path
 from ..._utils.wording import listed
 from ..entry_points import VARIABLE

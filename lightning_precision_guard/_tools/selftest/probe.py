@@ -1,7 +1,7 @@
 """Tests that the flags follow the policy, and that the device follows the flags."""
 
 from ... import PrecisionState, precision_policy, precision_state
-from ..._report.summary import OPERATIONS, probe_results
+from ..._report.precision_state import OPERATIONS, probe_results
 from .records import Result, Status
 from .target import Target
 
