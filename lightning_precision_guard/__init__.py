@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ._flags.override import precision_policy
     from ._flags.probe import precision_state
     from ._policy import Policy
-    from ._replay.current import in_shadow, keep_writes
+    from ._replay.thread_state import in_shadow, keep_writes
     from ._report.precision_state import PrecisionState
     from ._report.records import Check, Culprit, Limit, Pin, Site
     from ._report.report import Report
@@ -65,7 +65,7 @@ _HOMES = {
     "._report.precision_state": ["PrecisionState"],
     "._report.records": ["Check", "Culprit", "Limit", "Pin", "Site"],
     "._report.report": ["Report"],
-    "._replay.current": ["in_shadow", "keep_writes"],
+    "._replay.thread_state": ["in_shadow", "keep_writes"],
     "._strict.region": ["strict_fp32"],
     "._tools.apply_pins": ["apply_pins"],
     "._tools.audit": ["assert_precision_safe", "audit", "replay_failure"],

@@ -64,7 +64,7 @@ class Options:
         return self.on_divergence in ("pin", "fallback")
 
     @property
-    def cures(self) -> bool:
+    def may_cure(self) -> bool:
         """Whether a divergence may change the precision of the run."""
         turns_tf32_on = any(policy != without_tf32(policy) for policy in self.policies)
         return self.pins_or_falls_back or (self.on_divergence == "auto" and self.shadow and turns_tf32_on)

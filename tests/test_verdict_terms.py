@@ -91,5 +91,5 @@ def test_the_term_decides_the_run(run, diverges, without, monkeypatch):
     assert run() == diverges
     for name, value in without.items():
         monkeypatch.setattr(verdict, name, value)
-    monkeypatch.setattr("lightning_precision_guard._check.noise.MOST_NOISE", verdict.MOST_NOISE)
+    monkeypatch.setattr("lightning_precision_guard._check.noise_tests.MOST_NOISE", verdict.MOST_NOISE)
     assert run() != diverges

@@ -13,7 +13,7 @@ from .._utils.errors import describe_error
 from .._utils.user_code import origin_of
 from .formats import half_weight_type
 from .measurement import Measurement
-from .noise import gradient_noise_of_failure
+from .noise_tests import gradient_noise_of_failure
 from .tolerances import is_gradient
 from .verdict import Difference, Reading, relative
 
@@ -67,7 +67,7 @@ class Divergence:
         return relative(gradient.distance, gradient.size) > _AGREES * self.readings[GRADIENT].tolerance.value
 
 
-def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[str], None]) -> Divergence:
+def locate(measurement: Measurement, check: Check, is_leader: bool, progress: Callable[[str], None]) -> Divergence:
     """Search for the cause of a divergence. Call it on every rank, and use only the leading rank's result."""
     step = measurement.step
     readings = measurement.readings
@@ -82,7 +82,7 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
     # No goal is under twice FP32's own error. Any change upstream draws that error anew, and an innocent layer may then
     # seem to help by luck.
     goals = {name: max(goal, 2 * float64_errors.get(name, 0.0)) for name, goal in goals.items()}
-    search = CulpritSearch(measurement, goals, limits, say).run(leads)
+    search = CulpritSearch(measurement, goals, limits, progress).run(is_leader)
     return Divergence(
         check,
         over_limit,

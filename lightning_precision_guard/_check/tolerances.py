@@ -31,7 +31,7 @@ class Tolerances:
     @property
     def gradient(self) -> Tolerance:
         # L-BFGS does not make up for the steps that noise has cost it, so a cure has to come early.
-        cures_early = self.line_search and self.options.cures
+        cures_early = self.line_search and self.options.may_cure
         return _given_or(self.options.grad_tolerance, 0.3 if self.has_half_products else 0.01 if cures_early else 0.1)
 
     @property

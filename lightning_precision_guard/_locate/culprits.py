@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._replay.replayer import Hooks
+from .._replay.replayer import ReplayHooks
 from .._replay.variants import AS_TRAINED, STRICT
 from .._report.records import Culprit, Pin, Site
 from .._utils.distributed import Aborted
 from .._utils.errors import describe_error, log
 from .._utils.user_code import Function, is_installed
-from .pins import line_pin
+from .bisection import Bisection, ScopeSearch
+from .pinner import line_pin
 from .reasons import explain, operation_name
 from .scopes import Profile, Scope, function_culprit, keys_of
-from .search import Bisection, ScopeSearch
 from .stacks import Key, Line, is_line, lines_of
 from .trials import Fix, Measured, Trials
 
@@ -72,22 +72,22 @@ class CulpritSearch:
     """
 
     def __init__(
-        self, measured: Measured, goals: dict[str, float], limits: dict[str, float], say: Callable[[str], None]
+        self, measured: Measured, goals: dict[str, float], limits: dict[str, float], progress: Callable[[str], None]
     ) -> None:
         self._measured = measured
         self._replayer = measured.replayer
         self._goals = goals
         self._step = measured.replayer.step
         self._profile = Profile(self._step.modules)
-        self._trials = Trials(measured, self._profile.stacks, limits, say)
+        self._trials = Trials(measured, self._profile.stacks, limits, progress)
 
-    def run(self, leads: bool) -> SearchResult:
-        """Run the search. Every rank must call this, and only the result of the rank that ``leads`` has meaning."""
+    def run(self, is_leader: bool) -> SearchResult:
+        """Run the search. Every rank must call this, and only the result of the leading rank has meaning."""
         try:
             self._take_profile()
         except Aborted as aborted:
             return SearchResult(failure=aborted.reason)
-        if not leads:
+        if not is_leader:
             self._trials.follow()
             return SearchResult()
         try:
@@ -104,7 +104,7 @@ class CulpritSearch:
         If the step raises there, it is replayed again in FP32, so that the profile reaches its end.
         """
         ranks = self._replayer.ranks
-        hooks = Hooks(self._profile.observe)
+        hooks = ReplayHooks(self._profile.observe)
         with ranks.sync_errors():
             reference = self._measured.reference()
         try:
@@ -162,7 +162,7 @@ class CulpritSearch:
             result.fix = self._narrowing_later(lines)
         result.fix = result.fix or result.marks
         if not (result.fix or search.capped):
-            found, result.fix = self._widen(found, search)
+            found, result.fix = self._fix_with_larger_scopes(found, search)
             result.marks = result.fix if result.fix and not result.fix.pins[0].overrides_casts else None
         result.culprits = [replace(scope.culprit, source=scope.source) for scope in found]
         if found and not (search.spread or search.capped):
@@ -318,7 +318,7 @@ class CulpritSearch:
                 return fix
         return None
 
-    def _widen(self, found: list[Scope], search: ScopeSearch) -> tuple[list[Scope], Fix | None]:
+    def _fix_with_larger_scopes(self, found: list[Scope], search: ScopeSearch) -> tuple[list[Scope], Fix | None]:
         """Try pins on these scopes, then on larger ones around them. Return the first that cure, with the fix."""
         tried: list[Scope] = []
         while found and len(tried) <= _MOST_PARENTS and not any(map(self._is_whole_step, found)):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._replay.decisions import choices_in
+from .._replay.near_ties import choices_in
 from .._replay.products import product_of
 from .._utils.torch_private import current_backward_id, storage_key, tree_leaves
 from .._utils.user_code import is_installed, short_path
@@ -60,11 +60,11 @@ def explain(trials: Trials, stacks: CallStacks, keys: frozenset[Key], half: Any,
     trials.observe((), exact.keep)
     # A line that takes its type from its operands rounds only if those before it do.
     for reduced in (keys, None) if half else (keys,):
-        comparison = _Comparison(_Samples(stacks, keys), exact.kept, half, lines)
-        trials.observe(reduced, comparison.observe)
-        if comparison.has_rounded:
+        tracer = _ErrorTracer(_Samples(stacks, keys), exact.kept, half, lines)
+        trials.observe(reduced, tracer.observe)
+        if tracer.has_rounded:
             break
-    return comparison.reason()
+    return tracer.reason()
 
 
 class _Samples:
@@ -97,7 +97,7 @@ class _Samples:
 
 
 @dataclass
-class _Finding:
+class _Reason:
     """A possible reason. Of several, the one with the greatest weight is reported."""
 
     weight: float = 0.0
@@ -105,7 +105,7 @@ class _Finding:
     may_centre: bool = False
 
 
-class _Comparison:
+class _ErrorTracer:
     """An observer that follows the error of the lines at fault from operator to operator."""
 
     def __init__(self, samples: _Samples, exact: dict[Any, Tensor], half: Any, lines: list[Line]) -> None:
@@ -114,7 +114,7 @@ class _Comparison:
         self._half = half
         self._lines = lines
         self._errors: dict[int, float] = {}
-        self._best = _Finding()
+        self._best = _Reason()
         self._offset = ""
         self._whole_numbers = ""
         self._own_errors: list[float] = []
@@ -130,16 +130,16 @@ class _Comparison:
         given = max((self._errors.get(storage_key(operand), 0.0) for operand in operands), default=0.0)
         tensor = _main(operator, args, result)
         is_cast = name == "_to_copy"
-        is_decision = bool(choices_in(operator, args, result))
+        is_choice = bool(choices_in(operator, args, result))
         rounded = _sample(tensor)
-        exact = _sample(args[0]) if is_cast and not is_decision else self._exact.get(key)
+        exact = _sample(args[0]) if is_cast and not is_choice else self._exact.get(key)
         if tensor is None or rounded is None or exact is None or rounded.shape != exact.shape:
             return
         place = self._place(stack)
         error = _relative_error(rounded, exact)
         # A wrong index counts as an error of 100%, so that the operator which uses it is not blamed for magnifying.
         inherited = given if is_cast or not tensor.is_floating_point() else 0.0
-        self._errors[storage_key(tensor)] = max(float(error > 0) if is_decision else error, inherited)
+        self._errors[storage_key(tensor)] = max(float(error > 0) if is_choice else error, inherited)
         self.has_rounded |= error > 0
         if tensor.dtype == torch.float16:
             self._look_at_range(exact, rounded, place)
@@ -147,7 +147,7 @@ class _Comparison:
             self._look_at_fault(name, operands, tensor, exact, error)
         if is_at_fault and (product_of(name) or tensor.element_size() == 2):
             given = max(given, 2.0 ** -_FORMATS[self._format(tensor)][1] / 2)
-        if is_decision:
+        if is_choice:
             if (share := (rounded != exact).double().mean().item()) > 0.01 and given < 0.1:
                 text = f"Close values come out tied or swapped, so {operation_name(name)} on {place} decides otherwise"
                 self._note(_GAIN, f"{text} for {percent(share)} of them.", may_centre=True)
@@ -192,7 +192,7 @@ class _Comparison:
 
     def _note(self, weight: float, text: str, may_centre: bool = False) -> None:
         if weight > self._best.weight:
-            self._best = _Finding(weight, text, may_centre)
+            self._best = _Reason(weight, text, may_centre)
 
     def _place(self, stack: Stack) -> str:
         """Return the words that name a stack's line in the reason, such as "line 12" or "loss.py:12"."""

@@ -14,14 +14,14 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 
-from .._replay.widening import half_among
+from .._replay.upcast_operators import half_among
 from .._report.records import Culprit
 from .._strict import functions, strict_state
 from .._strict.region import runs_later
 from .._strict.rewrite import codes_in
 from .._utils.torch_private import current_backward_id
 from .._utils.user_code import Function, find_functions, is_installed
-from .pins import display_name
+from .pinner import display_name
 from .stacks import TORCH, TORCH_FUNCTIONS, CallStacks, Key, Line, Stack, is_line, lines_of
 
 _MOST_SOURCE_LINES = 200

@@ -28,7 +28,7 @@ Stack = tuple[Key, ...]
 """The keys that an operator runs in, the innermost first."""
 
 
-class _Code(NamedTuple):
+class _CodeTraits(NamedTuple):
     """What is worked out once about a function's code."""
 
     function: Function
@@ -51,7 +51,7 @@ class CallStacks:
         self.globals: dict[int, dict[str, Any]] = {}
         self.in_full_graph: set[Key] = set()
         """The keys inside code compiled with ``fullgraph=True``, which cannot hold a strict region."""
-        self._kinds: dict[int, _Code | None] = {}
+        self._kinds: dict[int, _CodeTraits | None] = {}
         self._by_node: dict[int, Stack] = {}
         self.runs_python = True
         """False if the latest operator came straight from an autograd node."""
@@ -96,7 +96,7 @@ class CallStacks:
             frame = frame.f_back
         return tuple(keys)
 
-    def _learn(self, frame: FrameType) -> _Code | None:
+    def _learn(self, frame: FrameType) -> _CodeTraits | None:
         """Classify a frame's code and cache the answer, which is None for code that adds nothing to a stack."""
         code = frame.f_code
         file = frame.f_code.co_filename
@@ -106,7 +106,7 @@ class CallStacks:
         is_method = code.co_name in ("forward", "update", "compute") or (
             is_public and code.co_varnames[:1] != () and _is_method(frame)
         )
-        kind = _Code(
+        kind = _CodeTraits(
             Function.of(code),
             has_lines,
             is_torch_function=file in TORCH_FUNCTIONS,

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from .._replay.operators import Observer
-from .._replay.replayer import Hooks, Outcome, Replayer
+from .._replay.replayer import Outcome, Replayer, ReplayHooks
 from .._replay.variants import AS_TRAINED, Variant
 from .._report.records import Pin
 from .._utils.distributed import Aborted
-from .pins import Pinner
+from .pinner import Pinner
 from .scopes import WorkCount
 from .stacks import CallStacks, Key, Selection
 
@@ -27,7 +27,7 @@ class Measured(Protocol):
 
     def reference(self) -> Outcome: ...
 
-    def errors_of(self, variant: Variant, hooks: Hooks) -> dict[str, float]: ...
+    def errors_of(self, variant: Variant, hooks: ReplayHooks) -> dict[str, float]: ...
 
 
 @dataclass
@@ -52,22 +52,22 @@ class Trials:
 
     Args:
         limits: The errors up to which the step counts as cured.
-        say: Is called with a progress message during a long search.
+        progress: Is called with a progress message during a long search.
     """
 
     def __init__(
-        self, measured: Measured, stacks: CallStacks, limits: Mapping[str, float], say: Callable[[str], None]
+        self, measured: Measured, stacks: CallStacks, limits: Mapping[str, float], progress: Callable[[str], None]
     ) -> None:
         self._measured = measured
         self._stacks = stacks
         self.limits = limits
-        self._say = say
+        self._progress = progress
         self._ranks = measured.replayer.ranks
         step = measured.replayer.step
         self.pinner = Pinner(step.modules, [step.call.function], for_replays=True)
         self._errors: dict[frozenset[Key], dict[str, float]] = {}
         self.replays = 0
-        self._said_at = time.monotonic()
+        self._progress_time = time.monotonic()
 
     def follow(self) -> None:
         """Run the same replays as the leading rank, until it calls :meth:`end`."""
@@ -102,9 +102,9 @@ class Trials:
         self._broadcast(trial)
         errors = self._replay(trial, observer)
         self.replays = self.replays + 1
-        if time.monotonic() - self._said_at > _SECONDS_BETWEEN_PROGRESS:
-            self._said_at = time.monotonic()
-            self._say(f"searching for the cause, replay {self.replays}")
+        if time.monotonic() - self._progress_time > _SECONDS_BETWEEN_PROGRESS:
+            self._progress_time = time.monotonic()
+            self._progress(f"searching for the cause, replay {self.replays}")
         return errors
 
     def _broadcast(self, trial: _Trial | None) -> _Trial | None:
@@ -114,11 +114,11 @@ class Trials:
         selector = None if trial.keys is None else Selection(self._stacks, trial.keys, trial.inverts)
         with suppress(Aborted), self._ranks.sync_errors(), ExitStack() as undo:
             undo.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "RNN module weights")  # A trial may hand cuDNN widened copies of them.
+            warnings.filterwarnings("ignore", "RNN module weights")  # A trial may hand cuDNN upcast copies of them.
             # A rank that never ran this code may lack it. The leader's errors show whether its own pins hold.
             for pin in trial.pins:
                 self.pinner.pin(pin, undo)
-            return self._measured.errors_of(AS_TRAINED, Hooks(observer, selector))
+            return self._measured.errors_of(AS_TRAINED, ReplayHooks(observer, selector))
         return {}
 
 

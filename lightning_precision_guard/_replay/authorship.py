@@ -14,10 +14,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .bytecode import NameUsage
 from .layouts import attributes_of, is_shared, layout_of
 from .other_threads import OtherThreads
 from .snapshots import ATOMS, Attributes, Change, Items
-from .usage import Usage
 
 _LONGEST_TRACKED = 10_000
 _MOST_ARGUMENT_PARTS = 20_000
@@ -47,7 +47,7 @@ class Authorship:
         Each entry holds the items from before the call.
         """
 
-    def note_function(self, usage: Usage, is_foreign: bool) -> None:
+    def note_function(self, usage: NameUsage, is_foreign: bool) -> None:
         """Note what a function that the replay runs may write to.
 
         ``is_foreign`` is true for the user's and a library's functions. Only those count for resizing, since torch's

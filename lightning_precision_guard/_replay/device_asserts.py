@@ -19,7 +19,7 @@ from .._utils.errors import prevented_assert
 
 Operands = Any
 """An operator's arguments as attributes, under the names that its schema gives them."""
-Test = Callable[[Operands], None]
+OperandTest = Callable[[Operands], None]
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
@@ -241,7 +241,7 @@ def _take_along_dim_wraps() -> bool:
 # An in-place operator is listed under its name without the last underscore. Composite operators, such as
 # `cross_entropy_loss`, are listed because they reach a mode whole under inference mode. Backward operators are not
 # listed, since their operands have passed the test in the forward pass.
-_OPERATORS: dict[Test, tuple[str, ...]] = {
+_OPERATORS: dict[OperandTest, tuple[str, ...]] = {
     _test_advanced_indices: ("index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"),
     _test_index_along_dim: (
         *("index_select", "index_add", "index_copy", "index_reduce"),

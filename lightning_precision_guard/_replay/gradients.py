@@ -13,7 +13,7 @@ from .._flags.autocast import no_autocast
 from .._utils.dispatcher import no_dispatch_modes
 from .._utils.patching import assign
 from .._utils.torch_private import graph_nodes, local_shard, next_sequence_number, norms, sequence_number
-from .current import in_replay_only, thread
+from .thread_state import in_replay_only, thread
 
 Gradient = dict[int, Tensor]
 """The gradient of each weight, by the id of the real weight."""

@@ -21,7 +21,7 @@ from .._utils.containers import is_tensor, leaves, replace_leaves
 from .._utils.patching import assign
 from .._utils.torch_private import autograd_function_of, is_operator, plain_torch, tree_map_only, wrap_operator
 from .._utils.user_code import find_functions, origin_of, short_path
-from .widening import keeping_casts
+from .upcast_operators import keeping_casts
 
 
 @dataclass
@@ -70,7 +70,7 @@ class HalfKernel:
             for device, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(device, dtype))
             wanted = [(floats[place], dtype) for place, dtype in self.dtypes.items() if place < len(floats)]
-            casts = {id(tensor): _Cast(tensor, dtype) for tensor, dtype in wanted if tensor.dtype != dtype}
+            casts = {id(tensor): _HalfCopy(tensor, dtype) for tensor, dtype in wanted if tensor.dtype != dtype}
             originals = {id(cast.half): cast.original for cast in casts.values()}
             halves = {key: cast.half for key, cast in casts.items()}
             args, kwargs = replace_leaves((args, kwargs), lambda leaf: halves.get(id(leaf), leaf))
@@ -81,11 +81,11 @@ class HalfKernel:
             for cast in casts.values():
                 cast.copy_back()
             return tree_map_only(
-                Tensor, lambda part: originals[id(part)] if id(part) in originals else _widened(part), result
+                Tensor, lambda part: originals[id(part)] if id(part) in originals else _upcast(part), result
             )
 
 
-class _Cast:
+class _HalfCopy:
     """The 16-bit copy that a kernel gets of one of its arguments."""
 
     def __init__(self, original: Tensor, dtype: torch.dtype) -> None:
@@ -116,7 +116,7 @@ def _bits_of(half: Tensor) -> Tensor:
     return half.detach().view(torch.int16)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _upcast(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 

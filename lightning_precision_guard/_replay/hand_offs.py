@@ -20,8 +20,8 @@ import torch
 
 from .._flags.autocast import no_autocast
 from .._utils.torch_private import plain_torch
-from .current import discard, refuse, thread, unless_kept, unwatched
 from .journal import Journal
+from .thread_state import discard, refuse, thread, unless_kept, unwatched
 
 BLOCKING_CALLS = frozenset(("acquire", "get", "poll", "select", "control"))
 """The names of the built-in functions that :meth:`HandOffs.screen_call` has to see."""

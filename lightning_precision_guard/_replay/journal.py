@@ -35,11 +35,11 @@ from .._utils.torch_private import TENSOR_HOOKS
 from .._utils.user_code import origin_of_class, origin_of_globals
 from . import long_containers, snapshots, stubs
 from .authorship import Authorship
-from .current import Stop, in_replay_only, patched, refuse, thread
+from .bytecode import NameUsage
 from .layouts import is_mock, is_shared, is_triton_module, layout_of
 from .restore import put_back
-from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Members, Snapshot
-from .usage import Usage
+from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Members, ObjectSnapshot
+from .thread_state import Stop, in_replay_only, patched, refuse, thread
 
 _CONSTANTS = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, frozenset, BaseException, CodeType, FrameType)
 # These names are always followed: Python code uses them without naming them, or they are needed from the start.
@@ -72,7 +72,7 @@ class Journal:
         self._overrides = overrides
         self._tensor_for = tensor_for
         self.authorship = authorship
-        self.snapshots: list[Snapshot] = []
+        self.snapshots: list[ObjectSnapshot] = []
         self.found: dict[int, tuple[Any, Any]] = {}
         """Each object that was reached, paired with what the replay finds in its place, by the object's id."""
         self.opened: set[int] = set()
@@ -118,7 +118,7 @@ class Journal:
                     self.authorship.touched.add(id(holder.target))
         return replacement
 
-    def enter(self, usage: Usage, scope: dict[str, Any] | None) -> None:
+    def enter(self, usage: NameUsage, scope: dict[str, Any] | None) -> None:
         """Follow the names that a function uses, as it starts. ``scope`` is its globals, if those are followed too."""
         self.authorship.note_function(usage, is_foreign=scope is not None)
         opens = scope is not None and usage.computes_names
@@ -298,7 +298,7 @@ class Journal:
             self.authorship.stored.add(name)
             original = getattr(value, name, None)
             if callable(new) and callable(original):
-                new = wraps(original, updated=())(stubs.Override(in_replay_only(new, original)))
+                new = wraps(original, updated=())(stubs.MethodOverride(in_replay_only(new, original)))
             held.put(name, new)
 
     def _opaque(self, value: Any) -> None:

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from .._utils.user_code import origin_of
-from .current import thread
+from .thread_state import thread
 
 
 def is_steps_own(frame: FrameType) -> bool:

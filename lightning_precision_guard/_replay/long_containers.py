@@ -6,7 +6,7 @@ from types import MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
 from .._utils.torch_private import plain_torch
-from .current import thread, unwatched
+from .thread_state import thread, unwatched
 
 KINDS = (list, tuple, deque, set, dict, defaultdict, OrderedDict)
 

@@ -1,6 +1,6 @@
 """The dispatch mode of a replay, which sees each of torch's operators.
 
-It saves tensors before they are written, holds collectives back, widens the reference, makes random draws comparable,
+It saves tensors before they are written, holds collectives back, upcasts the reference, makes random draws comparable,
 and runs the operators that the search selects in FP32.
 """
 
@@ -28,13 +28,13 @@ from .._utils.torch_private import (
     view_base,
 )
 from .._utils.user_code import Function
-from .current import Stop, refuse, stop, thread, unwatched
 from .device_asserts import testing_kernel_of
 from .journal import Journal
 from .products import product_of
 from .snapshots import TensorState, TensorValues
+from .thread_state import Stop, refuse, stop, thread, unwatched
+from .upcast_operators import Kernel, Written, call_in, call_matching, call_upcast, half_among, undoes_casts
 from .variants import Alteration
-from .widening import Kernel, Written, call_in, call_matching, call_widened, half_among, undoes_casts
 
 Observer = Callable[[Operator, Arguments, Keywords, Any], None]
 """A callback that is given each operator that has run, with its arguments and its result."""
@@ -236,7 +236,7 @@ class ReplayMode(dispatcher.Mode):
         hold = FlagOverride(FP32) if self.selector and not traits.is_pointwise else None
         try:
             if has_half:
-                return call_widened(operator.__name__, kernel, traits.written, args, kwargs)
+                return call_upcast(operator.__name__, kernel, traits.written, args, kwargs)
             return kernel(*args, **kwargs)
         finally:
             if hold:

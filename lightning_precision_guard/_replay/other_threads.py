@@ -23,9 +23,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from .._utils.user_code import is_plumbing, origin_of, origin_of_class, origin_of_globals
+from .bytecode import usage_of
 from .layouts import attributes_of, layout_of
 from .snapshots import ATOMS, SEQUENCES, Fields
-from .usage import usage_of
 
 _FIRST_OBJECTS = 2_000
 _MOST_OBJECTS = 50_000

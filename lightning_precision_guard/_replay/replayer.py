@@ -30,8 +30,7 @@ from .._utils.torch_private import (
     reset_sharded_module,
     settle_sharded_module,
 )
-from .attention import comparable_attention
-from .current import refuse, thread
+from .comparable_attention import comparable_attention
 from .gradients import Backward, Gradient, fold
 from .half_kernels import HalfKernel, candidates
 from .node_numbers import advance_device_threads
@@ -43,8 +42,9 @@ from .snapshots import is_leaf
 from .splitting import fails_when_split, leading_samples
 from .step import Step
 from .stubs import no_op, no_op_step
+from .thread_state import refuse, thread
+from .upcast_operators import UpcastLiterals
 from .variants import STRICT, Variant
-from .widening import WideLiterals
 
 _SMALL_TENSOR = 2**16
 _HUGE_TENSOR = 2**20
@@ -68,7 +68,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Hooks:
+class ReplayHooks:
     """The callbacks and options that the search and the tests for noise add to a replay."""
 
     observer: Observer | None = None
@@ -76,7 +76,7 @@ class Hooks:
     forward_only: bool = False
 
 
-NO_HOOKS = Hooks()
+NO_HOOKS = ReplayHooks()
 
 
 @dataclass
@@ -105,7 +105,7 @@ class Replayer:
     """The names of the kernels that stayed in 16 bits in a reference."""
     tf32_kernels: set[str] = field(default_factory=set)
     """The names of the Triton kernels that may have used TF32 in a reference."""
-    refusers: list[HalfKernel] | None = None
+    suspect_kernels: list[HalfKernel] | None = None
     """The calls that may have refused float32, if a reference raised."""
     scale_loss: Callable[[Tensor], Tensor] | None = field(init=False)
     """What scales the loss of a replay as trained. At first it is the step's own gradient scaler."""
@@ -125,7 +125,7 @@ class Replayer:
         use = self.adjustments.half_use
         return bool(use.autocasts.keys() - {None} or use.dtypes - {self.step.precision.half})
 
-    def run(self, variant: Variant, reference: Outcome | None = None, hooks: Hooks = NO_HOOKS) -> Outcome:
+    def run(self, variant: Variant, reference: Outcome | None = None, hooks: ReplayHooks = NO_HOOKS) -> Outcome:
         """Replay the step in one variant. With a ``reference``, measure the gradient's distance from it."""
         step = self.step
         keys = dict[int, int]()
@@ -161,7 +161,7 @@ class Replayer:
         except BaseException as error:
             is_about_code = variant == STRICT and reference is None and _may_be_about_types(error)
             if is_about_code:
-                self.refusers = candidates(error, [step.call.function, *step.modules])
+                self.suspect_kernels = candidates(error, [step.call.function, *step.modules])
             if is_cuda_error(error):
                 self.adjustments.cuda_error = error
             traceback.clear_frames(error.__traceback__)  # The traceback's frames hold the activations.
@@ -214,7 +214,7 @@ class Replayer:
                 self._make_strict(stack)
             if half_use.has_literals:
                 stack.enter_context(
-                    WideLiterals(lambda: thread.undoes_casts or bool(mode.selector and mode.selector(None)))
+                    UpcastLiterals(lambda: thread.undoes_casts or bool(mode.selector and mode.selector(None)))
                 )
             with sandbox.watching(), torch.set_grad_enabled(step.call.needs_grad and not step.replay.sharded):
                 if prepare:

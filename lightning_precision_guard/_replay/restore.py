@@ -10,13 +10,13 @@ import torch
 
 from .authorship import Authorship
 from .other_threads import OtherThreads
-from .snapshots import Attributes, Change, Entries, GeneratorState, Items, Snapshot, are_same
+from .snapshots import Attributes, Change, Entries, GeneratorState, Items, ObjectSnapshot, are_same
 
 _MOST_ROUNDS = 8
 _OriginalOf = Callable[[Any], Any]
 
 
-def put_back(snapshot: Snapshot, changes: list[Change], authorship: Authorship, original_of: _OriginalOf) -> None:
+def put_back(snapshot: ObjectSnapshot, changes: list[Change], authorship: Authorship, original_of: _OriginalOf) -> None:
     """Restore one object.
 
     Args:

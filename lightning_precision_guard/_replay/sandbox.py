@@ -17,9 +17,8 @@ from .._utils.distributed import RankGroup
 from .._utils.errors import NotRestored, describe_error, log
 from .._utils.patching import SharedContext, assign
 from .._utils.torch_private import GLOBAL_HOOKS, plain_torch, run_eagerly_where, saved_tensor_hooks
-from . import files, gradients, hand_offs, outside, widening
+from . import gradients, hand_offs, scratch_files, side_effects, upcast_operators
 from .authorship import Authorship
-from .current import patch_for_replays, thread, unwatched
 from .journal import Journal
 from .kept_writes import KeptWrites
 from .line_watch import LineWatch
@@ -29,13 +28,20 @@ from .restore import GlobalStreams
 from .signals import deliver_ctrl_c
 from .step import Step
 from .stubs import Muted
+from .thread_state import patch_for_replays, thread, unwatched
 from .watcher import Watcher
 
 _T = TypeVar("_T")
 _SMALL_BUFFER = 2**16
 _OBJECTS_OF_A_LAYER = 50
 
-_PATCHES = [*files.PATCHES, *outside.PATCHES, *hand_offs.PATCHES, *gradients.PATCHES, *widening.PATCHES]
+_PATCHES = [
+    *scratch_files.PATCHES,
+    *side_effects.PATCHES,
+    *hand_offs.PATCHES,
+    *gradients.PATCHES,
+    *upcast_operators.PATCHES,
+]
 _patched = SharedContext(lambda: patch_for_replays(_PATCHES))
 _eager = SharedContext(lambda: run_eagerly_where(lambda: thread.replaying))
 
@@ -96,7 +102,7 @@ class Sandbox:
 
     def _set_up(self, undo: ExitStack, line_watch: LineWatch) -> None:
         self._wait_for_device()  # A copy that the last real step has queued must land before its target is saved.
-        scratch = files.ScratchFiles(undo)
+        scratch = scratch_files.ScratchFiles(undo)
         state = {
             "stopped_by": None,
             "discarded": Counter[str](),

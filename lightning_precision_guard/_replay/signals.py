@@ -14,21 +14,21 @@ from types import FrameType
 from typing import Any
 
 from .._utils.errors import UnsafeToReplay
-from . import current, hand_offs
+from . import hand_offs, thread_state
 from .line_watch import is_steps_own
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
-class _Thread(threading.local):
+class _DeferredHandlers(threading.local):
     """The handlers that wait for the end of the check."""
 
     def __init__(self) -> None:
         self.waiting: dict[int, Callable[[], Any]] = {}
 
 
-_thread = _Thread()
+_deferred = _DeferredHandlers()
 
 
 @contextmanager
@@ -42,11 +42,11 @@ def signals_deferred() -> Iterator[None]:
         handlers = {number: handler for number in _SIGNALS if callable(handler := signal.getsignal(number))}
 
     def defer(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in _thread.waiting:
+        if number == signal.SIGINT and number in _deferred.waiting:
             deliver_ctrl_c()
         else:
-            _thread.waiting[number] = lambda: handlers[number](number, inspect.currentframe())
-            if number == signal.SIGINT and current.thread.replaying:
+            _deferred.waiting[number] = lambda: handlers[number](number, inspect.currentframe())
+            if number == signal.SIGINT and thread_state.thread.replaying:
                 _end_replay(frame)
 
     with ExitStack() as undo:
@@ -60,10 +60,10 @@ def signals_deferred() -> Iterator[None]:
 
 def _end_replay(frame: FrameType | None) -> None:
     """Stop the replay now if the signal found the step's code or a wait, or else at its next line or operator."""
-    replay = current.thread
+    replay = thread_state.thread
     replay.stopped_by = replay.stopped_by or UnsafeToReplay("Ctrl-C ended a replay")
     if replay.isolating and frame is not None and (is_steps_own(frame) or _is_waiting(frame)):
-        raise current.Stop
+        raise thread_state.Stop
     replay.line_watch.start(_raise_stop)
 
 
@@ -72,7 +72,7 @@ def _is_waiting(frame: FrameType) -> bool:
 
 
 def _raise_stop(frame: FrameType) -> None:
-    raise current.Stop
+    raise thread_state.Stop
 
 
 def deliver_ctrl_c() -> None:
@@ -81,5 +81,5 @@ def deliver_ctrl_c() -> None:
 
 
 def _deliver(number: int) -> None:
-    if handle := _thread.waiting.pop(number, None):
+    if handle := _deferred.waiting.pop(number, None):
         handle()

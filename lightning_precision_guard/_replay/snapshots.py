@@ -22,7 +22,7 @@ ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes, range))
 _ABSENT = object()
 
 
-class Snapshot:
+class ObjectSnapshot:
     """The state of ``target`` at one moment."""
 
     def __init__(self, target: Any) -> None:
@@ -51,7 +51,7 @@ def _identity(value: Any) -> object:
     return (type(value), value) if type(value) in ATOMS else id(value)
 
 
-class Entries(Snapshot):
+class Entries(ObjectSnapshot):
     """A dict's entries, in their order."""
 
     overridden: Collection[str] = ()
@@ -153,7 +153,7 @@ class Fields(Attributes):
             self._descriptors[key].__delete__(self.target)
 
 
-class Items(Snapshot):
+class Items(ObjectSnapshot):
     """The items of a list, a deque, a set, a bytearray or an ``array.array``."""
 
     def __init__(self, target: Any) -> None:
@@ -255,7 +255,7 @@ class Change(NamedTuple):
         return _without(self.after, Counter(map(_identity, self.before)))
 
 
-class Elements(Snapshot):
+class Elements(ObjectSnapshot):
     """A NumPy array's elements."""
 
     def read(self) -> Any:
@@ -268,7 +268,7 @@ class Elements(Snapshot):
         np.copyto(self.target, self.saved)
 
 
-class GeneratorState(Snapshot):
+class GeneratorState(ObjectSnapshot):
     """A random generator of torch, NumPy or Python."""
 
     def _accessors(self) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -292,7 +292,7 @@ class GeneratorState(Snapshot):
         self._accessors()[1](self.saved)
 
 
-class TensorValues(Snapshot):
+class TensorValues(ObjectSnapshot):
     """The elements of one view of a storage."""
 
     def read(self) -> Tensor:
@@ -314,7 +314,7 @@ def is_leaf(tensor: Tensor) -> bool:
         return True
 
 
-class TensorState(Snapshot):
+class TensorState(ObjectSnapshot):
     """All of a tensor but its elements: where its data lies, its gradient, its history and its count of writes."""
 
     def read(self) -> Any:

@@ -16,8 +16,8 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from .current import discard, discards_effects, in_replay_only, refuse, thread
 from .snapshots import ATOMS
+from .thread_state import discard, discards_effects, in_replay_only, refuse, thread
 
 CACHE: Any = type(functools.cache(len))
 
@@ -49,13 +49,13 @@ def _route(method: str) -> Callable[..., None]:
 log_value, log_values, run_backward = map(_route, ("log", "log_dict", "manual_backward"))
 
 
-class Override(functools.partial[Any]):
+class MethodOverride(functools.partial[Any]):
     """A method's replacement among its object's attributes, which still lets the step pickle or copy that object."""
 
     def __reduce__(self) -> Any:
         return (functools.partial, (no_op,)) if thread.isolating else super().__reduce__()
 
-    def __deepcopy__(self, memo: object) -> "Override":
+    def __deepcopy__(self, memo: object) -> "MethodOverride":
         return self
 
 

@@ -17,12 +17,12 @@ from torch import Tensor
 from .._utils.errors import UnsafeToReplay
 from .._utils.torch_private import plain_torch
 from .._utils.user_code import origin_of_globals
-from . import operators, outside, triton_launches
-from .current import refuse, stop, thread
+from . import operators, side_effects, triton_launches
+from .bytecode import usage_of
 from .hand_offs import BLOCKING_CALLS
 from .journal import Journal
 from .layouts import is_triton_module
-from .usage import usage_of
+from .thread_state import refuse, stop, thread
 
 # Imports, compilers and FSDP2 are not watched, since what they do has to last and is tied to state in C. FSDP2 is reset
 # by its own means.
@@ -34,7 +34,7 @@ _IMPORT = "_find_and_load"
 _RAW_ACCESS = ("numpy", "data_ptr", "_to_dlpack")
 _RESIZE_LISTS = ("heappush", "heappop", "delitem", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
 _READS = ("get", "__getitem__", "__len__", "__contains__", "index", "count", "copy", "keys", "values", "items")
-_WATCHED_CALLS = frozenset((*outside.WATCHED_CALLS, *_RAW_ACCESS, *_RESIZE_LISTS, "at", "_set_default_dtype"))
+_WATCHED_CALLS = frozenset((*side_effects.WATCHED_CALLS, *_RAW_ACCESS, *_RESIZE_LISTS, "at", "_set_default_dtype"))
 _GENERATORS = (torch.Generator, random.Random)
 
 _OnCall = Callable[["Watcher", FrameType], None]
@@ -214,7 +214,7 @@ class Watcher:
             if self._journal.has_read_only_arrays:  # `ufunc.at` writes even to a read-only array.
                 refuse(f"calls {owner.__name__}.at beside an array too large to save", "Keep that array in a tensor")
         else:
-            outside.screen_call(function, frame)
+            side_effects.screen_call(function, frame)
 
     def _pause(self, frame: FrameType) -> None:
         self._paused_in = frame

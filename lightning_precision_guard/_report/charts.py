@@ -19,7 +19,7 @@ from .._utils.user_code import short_path
 from . import summary
 from .precision_state import state_rows
 from .records import Check, ReportData
-from .summary import Line
+from .summary import ListingLine
 
 # Orange and blue stay apart under colour blindness. All of these show on a white and on a dark background.
 _TRAINED = "#e69f00"
@@ -89,12 +89,14 @@ def as_figure(report: ReportData) -> Figure:
     return figure
 
 
-def _notes(report: ReportData) -> list[Line]:
+def _notes(report: ReportData) -> list[ListingLine]:
     changes = [f"{mark}: step {event.step}, {event.text}" for mark, event in summary.numbered_events(report) if mark]
     lines = _listed("Excused:", summary.excuses(report)) + _listed("Change", changes)
     for site in report.sites[:_ITEMS]:
         lines += _wrapped(f"At fault: {summary.describe_site(site, short_path(site.file))}")
-        lines += [Line(str(site.line), text, True) for text in textwrap.wrap(site.source, _COLUMNS - 8, max_lines=4)]
+        lines += [
+            ListingLine(str(site.line), text, True) for text in textwrap.wrap(site.source, _COLUMNS - 8, max_lines=4)
+        ]
         lines += _wrapped(site.reason and f"  {site.reason}")
     lines += _more(report.sites) + _wrapped(summary.describe_share(report))
     for culprit in report.culprits[:_ITEMS]:
@@ -108,17 +110,17 @@ def _notes(report: ReportData) -> list[Line]:
     return lines
 
 
-def _listed(label: str, items: list[str]) -> list[Line]:
+def _listed(label: str, items: list[str]) -> list[ListingLine]:
     return [line for item in items[:_ITEMS] for line in _wrapped(f"{label} {item}")] + _more(items)
 
 
-def _more(items: list[Any]) -> list[Line]:
+def _more(items: list[Any]) -> list[ListingLine]:
     return _wrapped(f"... and {len(items) - _ITEMS} more") if len(items) > _ITEMS else []
 
 
-def _wrapped(text: str) -> list[Line]:
+def _wrapped(text: str) -> list[ListingLine]:
     lines = textwrap.wrap(text, _COLUMNS, subsequent_indent="  ", max_lines=4, placeholder=" ...")
-    return [Line("", line) for line in lines]
+    return [ListingLine("", line) for line in lines]
 
 
 def draw(report: ReportData) -> Figure:
@@ -175,15 +177,15 @@ def _draw_losses(axes: Axes, checks: list[Check]) -> None:
 
 
 def _draw_errors(axes: Axes, report: ReportData, name: str) -> None:
-    readings = [found[name] for found in map(summary.errors, report.checks) if name in found]
+    entries = [found[name] for found in map(summary.errors, report.checks) if name in found]
     tolerances = [
-        (r.check.step, r.tolerance) for r in readings if r.tolerance is not None and math.isfinite(r.tolerance)
+        (r.check.step, r.tolerance) for r in entries if r.tolerance is not None and math.isfinite(r.tolerance)
     ]
-    raised = [(r.check.step, r.limit.value) for r in readings if r.limit.reason and math.isfinite(r.limit.value)]
-    values = [reading.error for reading in readings] + [value for _, value in tolerances + raised]
+    raised = [(r.check.step, r.limit.value) for r in entries if r.limit.reason and math.isfinite(r.limit.value)]
+    values = [entry.error for entry in entries] + [value for _, value in tolerances + raised]
     smallest = min((abs(value) for value in values if value and math.isfinite(value)), default=1.0)
     position = _set_y_axis(axes, name.capitalize(), values, summary.percent, smallest, rows=3)
-    _draw_curve(axes, [(reading.check, reading.error) for reading in readings], position, "error", _ERROR)
+    _draw_curve(axes, [(entry.check, entry.error) for entry in entries], position, "error", _ERROR)
     if tolerances:
         steps, limits = zip(*sorted((step, position(value)) for step, value in tolerances), strict=True)
         left, right = axes.get_xlim()
@@ -193,8 +195,8 @@ def _draw_errors(axes: Axes, report: ReportData, name: str) -> None:
         if points:
             axes.plot([step for step, _ in points], [position(y) for _, y in points], marker, label=label, **look)
 
-    excused = [(r.check.step, r.error) for r in readings if r.excuse]
-    over = [(r.check.step, r.error) for r in readings if r.is_over and r.check.suspicious]
+    excused = [(r.check.step, r.error) for r in entries if r.excuse]
+    over = [(r.check.step, r.error) for r in entries if r.is_over and r.check.suspicious]
     mark(raised, "_", "raised limit", color=_EXCUSED, markersize=9, markeredgewidth=1.5)
     mark(excused, "o", "excused", color=_EXCUSED, markersize=7, fillstyle="none")
     mark(over, "o", "over tolerance" if report.diverged else "not confirmed", color=_ALARM, markersize=4.5)

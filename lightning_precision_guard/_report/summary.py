@@ -25,7 +25,7 @@ _NOTHING = "-"
 _HARMLESS = "harmless rounding"  # Version 1 recorded no reasons.
 
 
-class Reading(NamedTuple):
+class ErrorEntry(NamedTuple):
     """One error of a check, and what it was held to."""
 
     check: Check
@@ -53,7 +53,7 @@ class Reading(NamedTuple):
         return self.limit.reason if self.tolerance is None or _size(self.error) > self.tolerance else ""
 
 
-class Line(NamedTuple):
+class ListingLine(NamedTuple):
     """A line of a listing. One that stands for lines left out has no number."""
 
     number: str
@@ -130,19 +130,19 @@ def percent(share: float) -> str:
     return wording.percent(share) if math.isfinite(100 * share) else number(100 * share)
 
 
-def errors(check: Check) -> dict[str, Reading]:
-    """Return a reading for each kind of error that the check has.
+def errors(check: Check) -> dict[str, ErrorEntry]:
+    """Return an entry for each kind of error that the check has.
 
     Among the metrics it takes the one that is furthest over its limit, or nearest to it.
     """
 
-    def read(name: str, error: float, tolerance: float | None) -> Reading:
+    def read(name: str, error: float, tolerance: float | None) -> ErrorEntry:
         limit = check.limits.get(name)
         if limit is None:
-            return Reading(check, name, error, tolerance, Limit(math.inf if tolerance is None else tolerance))
+            return ErrorEntry(check, name, error, tolerance, Limit(math.inf if tolerance is None else tolerance))
         if limit.reason:
-            return Reading(check, name, error, tolerance if name in own else None, limit)
-        return Reading(check, name, error, limit.value, limit)
+            return ErrorEntry(check, name, error, tolerance if name in own else None, limit)
+        return ErrorEntry(check, name, error, limit.value, limit)
 
     own = {"loss": (check.loss_error, check.loss_tolerance), "gradient": (check.grad_error, check.grad_tolerance)}
     found = {
@@ -156,8 +156,8 @@ def errors(check: Check) -> dict[str, Reading]:
 
 def excuses(report: ReportData) -> list[str]:
     """Say why each error that the charts mark as excused passed, the largest first."""
-    excused = [reading for check in report.checks for reading in errors(check).values() if reading.excuse]
-    excused.sort(key=lambda reading: _size(reading.error), reverse=True)
+    excused = [entry for check in report.checks for entry in errors(check).values() if entry.excuse]
+    excused.sort(key=lambda entry: _size(entry.error), reverse=True)
     return [f"step {r.check.step}, {r.name} error {percent(r.error)}: {r.excuse}" for r in excused]
 
 
@@ -221,7 +221,7 @@ def describe_share(report: ReportData) -> str:
     return f"With the fix in, {share} of the matmul and convolution work stays in reduced precision."
 
 
-def source_lines(culprit: Culprit, sites: list[Site], limit: int) -> list[Line]:
+def source_lines(culprit: Culprit, sites: list[Site], limit: int) -> list[ListingLine]:
     """List the culprit's first line, its lines at fault and those nearest to them, ``limit`` in all where they fit."""
     lines = culprit.source.rstrip().expandtabs(4).split("\n") if culprit.source.strip() else []
     texts = dict(enumerate(lines, culprit.line))
@@ -230,8 +230,8 @@ def source_lines(culprit: Culprit, sites: list[Site], limit: int) -> list[Line]:
     shown = {culprit.line, *faults, *[line for line in nearest if line != culprit.line][: limit - 1]}
     listing = []
     for is_shown, group in groupby(texts, shown.__contains__):
-        run = [Line(str(line), texts[line], line in faults) for line in group]
-        listing += run if is_shown or len(run) == 1 else [Line("", f"... {len(run)} more lines")]
+        run = [ListingLine(str(line), texts[line], line in faults) for line in group]
+        listing += run if is_shown or len(run) == 1 else [ListingLine("", f"... {len(run)} more lines")]
     return listing
 
 
@@ -250,27 +250,25 @@ def _as_yaml(names: list[str]) -> str:
 
 
 def _severity(check: Check) -> tuple[bool, tuple[float, float]]:
-    return check.suspicious, max((reading.severity for reading in errors(check).values()), default=(0.0, 0.0))
+    return check.suspicious, max((entry.severity for entry in errors(check).values()), default=(0.0, 0.0))
 
 
-def _cell(reading: Reading) -> str:
-    if reading.tolerance is not None:
-        return f"{percent(reading.error)} ({'off' if reading.tolerance == math.inf else percent(reading.tolerance)})"
-    return percent(reading.error) + (
-        f" (limit {percent(reading.limit.value)})" if reading.limit.value < math.inf else ""
-    )
+def _cell(entry: ErrorEntry) -> str:
+    if entry.tolerance is not None:
+        return f"{percent(entry.error)} ({'off' if entry.tolerance == math.inf else percent(entry.tolerance)})"
+    return percent(entry.error) + (f" (limit {percent(entry.limit.value)})" if entry.limit.value < math.inf else "")
 
 
 def _row(check: Check, alarm: str) -> dict[str, str]:
     row = {"step": str(check.step), "stage": check.stage, "loss": number(check.loss), "FP32": number(check.loss_fp32)}
-    readings = errors(check)
-    row |= {name: _cell(readings[name]) if name in readings else _NOTHING for name in ERRORS}
-    row["worst metric"] = readings["metric error"].name if "metric error" in readings else _NOTHING
+    entries = errors(check)
+    row |= {name: _cell(entries[name]) if name in entries else _NOTHING for name in ERRORS}
+    row["worst metric"] = entries["metric error"].name if "metric error" in entries else _NOTHING
     notes = {
         alarm: check.suspicious,
         f"rank {check.rank}": check.rank != 0,
         f"{percent(check.batch_share)} of the batch": check.batch_share < 1,
     }
-    passed = [f"{reading.name} passed: {reading.excuse}" for reading in readings.values() if reading.excuse]
+    passed = [f"{entry.name} passed: {entry.excuse}" for entry in entries.values() if entry.excuse]
     row["note"] = "; ".join(filter(None, [", ".join(note for note, applies in notes.items() if applies), *passed]))
     return row

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from .._adapters.lightning_private import is_fabric_module, original_of
-from .._locate.pins import Pinner, describe_lost
+from .._locate.pinner import Pinner, describe_lost
 from .._report.pin_sources import read_pins
 from .._report.records import Pin
 from .._report.report import Report

@@ -215,9 +215,9 @@ def _add_compare(subparsers: Any) -> None:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from .compare import compare_policies, output
+    from .compare import compare_policies, delivery
 
-    output.check_targets(args.output, args.save_pins)
+    delivery.check_targets(args.output, args.save_pins)
     length = {} if args.max_steps is None else {"max_steps": args.max_steps}
     if length and args.max_steps < 1:
         raise ValueError(f"--max-steps={args.max_steps} is not valid. Give 1 or more.")
@@ -234,7 +234,7 @@ def _compare(args: argparse.Namespace) -> int:
         cli_class=args.cli_class,
         **length,
     )
-    output.deliver(comparison, args.format, args.output, args.save_pins)
+    delivery.deliver(comparison, args.format, args.output, args.save_pins)
     return int(any(run.error for run in comparison.runs))
 
 

@@ -156,7 +156,7 @@ def test_scope_that_cannot_be_pinned_does_not_hide_the_culprit():
 
 
 def test_capped_search_gives_its_best_answer():
-    with mock.patch("lightning_precision_guard._locate.search.MOST_REPLAYS", 5):
+    with mock.patch("lightning_precision_guard._locate.bisection.MOST_REPLAYS", 5):
         names, message, _ = blame(Repeated())
     assert names
     assert "best answer so far" in message

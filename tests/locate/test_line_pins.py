@@ -17,7 +17,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import PrecisionGuard, emulate_tf32, precision_policy
-from lightning_precision_guard._locate.pins import Pinner, line_pin
+from lightning_precision_guard._locate.pinner import Pinner, line_pin
 from lightning_precision_guard._locate.scopes import function_culprit
 from lightning_precision_guard._report.records import Pin
 from lightning_precision_guard._strict import functions

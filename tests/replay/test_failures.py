@@ -10,9 +10,9 @@ from torch import nn
 
 from lightning_precision_guard import PrecisionGuard, _flags, in_shadow, keep_writes
 from lightning_precision_guard._check import measurement
+from lightning_precision_guard._locate.bisection import ScopeSearch
 from lightning_precision_guard._locate.culprits import CulpritSearch
-from lightning_precision_guard._locate.pins import Pinner
-from lightning_precision_guard._locate.search import ScopeSearch
+from lightning_precision_guard._locate.pinner import Pinner
 from lightning_precision_guard._replay import snapshots
 from lightning_precision_guard._replay.gradients import Backward
 from lightning_precision_guard._replay.journal import Journal
@@ -134,7 +134,7 @@ def test_ctrl_c_ends_the_run_with_everything_whole(monkeypatch, stage):
 
 def test_ctrl_c_at_any_line_of_the_isolation():
     """A signal may arrive anywhere, also while things are being put back."""
-    files = {sys.modules[cls.__module__].__file__ for cls in (Journal, snapshots.Snapshot)}
+    files = {sys.modules[cls.__module__].__file__ for cls in (Journal, snapshots.ObjectSnapshot)}
     module = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout())
     replay = replayer(lambda x: module(x.mul_(2)).sum(), batch()[0], modules=[module])
 

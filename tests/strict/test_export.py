@@ -22,7 +22,7 @@ from lightning_precision_guard import (
     precision_policy,
     strict_fp32,
 )
-from lightning_precision_guard._locate.pins import line_pin
+from lightning_precision_guard._locate.pinner import line_pin
 from lightning_precision_guard._locate.scopes import function_culprit
 from lightning_precision_guard._report.records import Pin
 from lightning_precision_guard._strict.functions import mark_function

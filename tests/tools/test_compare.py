@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardWarning, compare_policies
-from lightning_precision_guard._tools.compare import config, noise
+from lightning_precision_guard._tools.compare import cli_config, seed_noise
 from lightning_precision_guard._tools.compare.advice import conclude
 from lightning_precision_guard._tools.compare.results import Run
 from lightning_precision_guard._tools.main import _parser
@@ -288,7 +288,7 @@ def test_a_policy_that_is_not_faster_is_not_recommended():
 @pytest.mark.parametrize("seeds", [2, 3, 10])
 def test_pure_noise_is_seldom_read_as_a_change(seeds):
     draws = np.random.default_rng(0).normal(1, 0.2, (500, 2, seeds)).tolist()
-    verdicts = [noise.verdict(values, baseline, None, 0.01, alpha=0.05) for values, baseline in draws]
+    verdicts = [seed_noise.verdict(values, baseline, None, 0.01, alpha=0.05) for values, baseline in draws]
     assert verdicts.count("differs") <= 0.06 * len(draws)
 
 
@@ -448,7 +448,7 @@ def test_a_bad_config_is_refused_with_its_cause(project, text, message):
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "jsonargparse", None)
     with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[cli\]"'):
-        config.from_config(Path("config.yaml"), (), None, None, None)
+        cli_config.from_config(Path("config.yaml"), (), None, None, None)
 
 
 def test_the_command_keeps_csv_apart_from_progress_and_advice(project, capsys):

@@ -16,7 +16,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from rich.console import Console
 
 from lightning_precision_guard import Policy, PrecisionGuard, Report, compare_policies
-from lightning_precision_guard._tools.compare import results, trial
+from lightning_precision_guard._tools.compare import results, training
 from lightning_precision_guard._tools.compare.advice import conclude
 from lightning_precision_guard._tools.compare.candidates import read_candidates
 from lightning_precision_guard._tools.compare.recipe import Recipe
@@ -86,7 +86,7 @@ def choice(monkeypatch):
 def each_row_is_faster(monkeypatch):
     """What a GPU might measure. On a CPU nothing beats FP32 for so small a model."""
     seconds = (0.5**count for count in range(100))
-    monkeypatch.setattr(trial._Stopwatch, "seconds_per_step", lambda self: next(seconds))
+    monkeypatch.setattr(training._StepTimer, "seconds_per_step", lambda self: next(seconds))
 
 
 def compare(cls, choice, policies, seeds=1, offset=0.0, **options):

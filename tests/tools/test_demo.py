@@ -59,7 +59,7 @@ def test_the_pose_is_padded_until_the_device_uses_tf32(monkeypatch, least_size, 
 
 
 def test_the_story_holds_with_the_largest_padding():
-    outcomes = [demo.train(variant, torch.device("cpu"), 150, emulate=True, padding=128) for variant in demo.VARIANTS]
+    outcomes = [demo.train(setup, torch.device("cpu"), 150, emulate=True, padding=128) for setup in demo.SETUPS]
     assert demo.find_surprises(*outcomes) == []
 
 

@@ -19,8 +19,8 @@ from lightning_precision_guard import PrecisionGuard, emulate_tf32, in_shadow, p
 from lightning_precision_guard._tools import demo, selftest
 from lightning_precision_guard._tools.demo import demo_model
 from lightning_precision_guard._tools.main import main
-from lightning_precision_guard._tools.selftest import models, probe, same_bits, speed, strict, target
-from lightning_precision_guard._tools.selftest.records import Result
+from lightning_precision_guard._tools.selftest import device_rounding, marked_layers, models, same_bits, speed, target
+from lightning_precision_guard._tools.selftest.rows import Result
 
 CPU = target.find_target("cpu")
 TESTS = selftest.plan(CPU)
@@ -99,7 +99,7 @@ def test_a_probe_row_fails(policy, fault, monkeypatch):
             opposite = precision_state(device)
         return opposite if fault == "flags" else replace(state, measured=opposite.measured)
 
-    monkeypatch.setattr(probe, "precision_state", faulty)
+    monkeypatch.setattr(device_rounding, "precision_state", faulty)
     found = failures("probe")
     assert list(found) == [f"probe, policy {policy}"]
     expected = {"device": "; the flags a", "flags": "the flags read matmul=", "no probe": "RNN could not run"}
@@ -117,7 +117,9 @@ def test_a_probe_row_fails(policy, fault, monkeypatch):
 )
 def test_what_a_gpu_may_choose_is_a_note(policy, rounding, override, status, words, monkeypatch):
     measured = {name: name in rounding for name in ("matmul", "conv", "rnn")}
-    monkeypatch.setattr(probe, "precision_state", lambda device: replace(precision_state("cpu"), measured=measured))
+    monkeypatch.setattr(
+        device_rounding, "precision_state", lambda device: replace(precision_state("cpu"), measured=measured)
+    )
     if override:
         monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
     result = TESTS[f"probe, policy {policy}"](replace(GPU, tf32_forbidden=override == "0"))
@@ -126,9 +128,9 @@ def test_what_a_gpu_may_choose_is_a_note(policy, rounding, override, status, wor
 
 
 @pytest.mark.parametrize("precision", CPU.precisions)
-@pytest.mark.parametrize("direction", strict.DIRECTIONS)
+@pytest.mark.parametrize("direction", marked_layers.DIRECTIONS)
 def test_a_strict_row_fails(direction, precision, monkeypatch):
-    real = strict.strict_fp32
+    real = marked_layers.strict_fp32
 
     def faulty(function):
         def call(x):
@@ -142,13 +144,13 @@ def test_a_strict_row_fails(direction, precision, monkeypatch):
 
         return call
 
-    monkeypatch.setattr(strict, "strict_fp32", faulty)
+    monkeypatch.setattr(marked_layers, "strict_fp32", faulty)
     found = failures("strict")
     assert list(found) == [f"strict {direction}, {precision}"]
     assert "marked matmul, convolution, RNN differs from FP32" in found[f"strict {direction}, {precision}"]
 
 
-@pytest.mark.parametrize("direction", strict.DIRECTIONS)
+@pytest.mark.parametrize("direction", marked_layers.DIRECTIONS)
 def test_a_strict_row_fails_where_unmarked_code_is_exact_too(direction, monkeypatch):
     monkeypatch.setattr(target, "emulate_tf32", lambda policy: precision_policy("fp32"))
     found = row(f"strict {direction}, TF32")
@@ -157,8 +159,10 @@ def test_a_strict_row_fails_where_unmarked_code_is_exact_too(direction, monkeypa
 
 
 def test_a_convolution_that_a_gpu_keeps_exact_is_a_note(monkeypatch):
-    monkeypatch.setattr(strict, "_errors", lambda build, *rest: (0.0, 0.0 if build is models.Convolution else 3e-4))
-    monkeypatch.setattr(strict, "deterministic", lambda device: precision_policy("inherit"))
+    monkeypatch.setattr(
+        marked_layers, "_errors", lambda build, *rest: (0.0, 0.0 if build is models.Convolution else 3e-4)
+    )
+    monkeypatch.setattr(marked_layers, "deterministic", lambda device: precision_policy("inherit"))
     result = TESTS["strict forward, TF32"](GPU)
     assert result.status == "note"
     assert "unmarked convolution equals FP32" in result.detail

@@ -18,7 +18,7 @@ from ..import_path import importing_from
 from ..quiet import quietly, without_trace
 from .advice import conclude
 from .candidates import read_candidates
-from .config import from_config
+from .cli_config import from_config
 from .results import Comparison
 from .series import Series
 from .sources import BadSource, Job, from_factory, load

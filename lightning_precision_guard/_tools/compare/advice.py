@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
-from . import noise
+from . import seed_noise
 from .recipe import EVALUATION, Recipe
 from .results import Comparison, Run, Score, Summary, attach_recipe
 
@@ -41,12 +41,12 @@ def conclude(
         in_fp32 = [run.metrics_fp32.get(name, math.nan) for run in own.values()]
         paired = [seed for seed in own if seed in baseline]
         values, base = ([side[seed].metrics_fp32.get(name, math.nan) for seed in paired] for side in (own, baseline))
-        higher = higher_is_better.get(name, noise.guess_higher_is_better(name))
-        verdict = "baseline" if policy == BASELINE else noise.verdict(values, base, higher, tolerance, alpha)
+        higher = higher_is_better.get(name, seed_noise.guess_higher_is_better(name))
+        verdict = "baseline" if policy == BASELINE else seed_noise.verdict(values, base, higher, tolerance, alpha)
         if not seeds_matter and verdict in ("better", "worse", "differs") and all(map(math.isfinite, values)):
             verdict = "cannot tell"
-        differs = noise.scoring_differs(as_trained, in_fp32, tolerance)
-        return Score(noise.spread(in_fp32), noise.spread(as_trained), verdict, differs)
+        differs = seed_noise.scoring_differs(as_trained, in_fp32, tolerance)
+        return Score(seed_noise.spread(in_fp32), seed_noise.spread(as_trained), verdict, differs)
 
     summaries = {
         policy: Summary(policy, len(own), _time(own.values()), None, {name: score(policy, name) for name in names})

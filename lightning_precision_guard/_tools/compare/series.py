@@ -21,7 +21,7 @@ from .candidates import Candidate
 from .recipe import Recipe
 from .results import Run
 from .sources import BadSource, Job
-from .trial import Trial, fell_back
+from .training import Training, fell_back
 
 _FLOAT32 = ("32", "32-true")
 
@@ -65,14 +65,14 @@ class Series:
         Every outcome adds a note.
         """
         try:
-            with self._trial(candidate, seed, f"{candidate.unpinned}, looking for pins") as trial:
-                report = trial.search(self._advance)
+            with self._training(candidate, seed, f"{candidate.unpinned}, looking for pins") as training:
+                report = training.search(self._advance)
         except BadSource:
             raise
         except Exception as error:
             self.notes.append(f"No row for {candidate}: the search for pins raised {_one_line(error).rstrip('.')}.")
             return None
-        given = trial.own_pins.pins if trial.own_pins else []
+        given = training.own_pins.pins if training.own_pins else []
         found = [pin for pin in portable(report.pins) if pin not in given]
         if fell_back(report) or not found:
             self.notes.append(f"No row for {candidate}: {_why_no_pins(report)}.")
@@ -84,29 +84,29 @@ class Series:
 
     def _run(self, candidate: Candidate, pins: Report | None, seed: int) -> Run:
         try:
-            with self._trial(candidate, seed, f"{candidate}, seed {seed}") as trial:
+            with self._training(candidate, seed, f"{candidate}, seed {seed}") as training:
                 if not self.recipes:
-                    self.notes[:0] = _on_own_precision(trial)
-                self.recipes[str(candidate)] = trial.recipe(pins)
-                return trial.run(pins, self._advance)
+                    self.notes[:0] = _on_own_precision(training)
+                self.recipes[str(candidate)] = training.recipe(pins)
+                return training.run(pins, self._advance)
         except BadSource:
             raise
         except Exception as error:
             return Run(str(candidate), seed, error=_one_line(error))
 
     @contextmanager
-    def _trial(self, candidate: Candidate, seed: int, description: str) -> Iterator[Trial]:
+    def _training(self, candidate: Candidate, seed: int, description: str) -> Iterator[Training]:
         self._bar.update(self._task, description=description, completed=self._done, refresh=True)
         try:
             with without_trace(), tempfile.TemporaryDirectory() as folder:
                 seed_everything(seed, workers=True)
                 job = self._build(seed)
                 job.trainer.update(copy.deepcopy(self._options))  # Callbacks keep state.
-                trial = Trial(job, candidate, seed, self._emulate, folder)
-                self.device = precision_state(trial.device).device_name
-                self.emulated = trial.emulated
-                self._hardware = trial.device
-                yield trial
+                training = Training(job, candidate, seed, self._emulate, folder)
+                self.device = precision_state(training.device).device_name
+                self.emulated = training.emulated
+                self._hardware = training.device
+                yield training
         finally:
             self._done += 1
 
@@ -134,15 +134,15 @@ def _on_hardware(device: torch.device, rows: list[Candidate]) -> list[str]:
     return notes
 
 
-def _on_own_precision(trial: Trial) -> list[str]:
+def _on_own_precision(training: Training) -> list[str]:
     """Return a note on what became of the user's own ``precision``, unless that is float32."""
-    if trial.own_precision in _FLOAT32:
+    if training.own_precision in _FLOAT32:
         return []
-    if trial.candidate.precision:
-        return [f"Your Trainer's precision, {trial.own_precision}, was set aside: each row trains as its name says."]
+    if training.candidate.precision:
+        return [f"Your Trainer's precision, {training.own_precision}, was set aside: each row trains as its name says."]
     return [
-        f"Every row keeps your Trainer's precision, {trial.trainer.precision}, so the baseline too was not trained in "
-        "FP32. For one that is, add bf16-mixed or 16-mixed to the policies."
+        f"Every row keeps your Trainer's precision, {training.trainer.precision}, so the baseline too was not trained "
+        "in FP32. For one that is, add bf16-mixed or 16-mixed to the policies."
     ]
 
 

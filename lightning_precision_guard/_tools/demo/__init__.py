@@ -24,7 +24,7 @@ _HARM = 2.0
 
 
 @dataclass(frozen=True)
-class Variant:
+class DemoSetup:
     """The settings of one of the demo's runs."""
 
     name: str
@@ -35,18 +35,18 @@ class Variant:
     on_divergence: str = "auto"
 
 
-VARIANTS = (
-    Variant("FP32", 'PrecisionGuard("fp32")', policy="fp32"),
-    Variant("TF32, left on", 'PrecisionGuard("tf32", on_divergence="warn")', policy="tf32", on_divergence="warn"),
-    Variant("The default", "PrecisionGuard()"),
+SETUPS = (
+    DemoSetup("FP32", 'PrecisionGuard("fp32")', policy="fp32"),
+    DemoSetup("TF32, left on", 'PrecisionGuard("tf32", on_divergence="warn")', policy="tf32", on_divergence="warn"),
+    DemoSetup("The default", "PrecisionGuard()"),
     # This guard only warns, so the mark alone has to cure the run.
-    Variant("TF32, marked", "@strict_fp32 above to_map", marked=True, on_divergence="warn"),
-    Variant("TF32, self-healing", 'PrecisionGuard(on_divergence="pin"), and no edit', on_divergence="pin"),
+    DemoSetup("TF32, marked", "@strict_fp32 above to_map", marked=True, on_divergence="warn"),
+    DemoSetup("TF32, self-healing", 'PrecisionGuard(on_divergence="pin"), and no edit', on_divergence="pin"),
 )
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DemoOutcome:
     """The result of one of the demo's runs."""
 
     name: str
@@ -77,10 +77,10 @@ def run_demo(plot: Path | None = None) -> int:
     if padding:
         console.print(f"Its matrix is padded to {padding} x {padding}, since this GPU used no TF32 for a smaller one.")
 
-    def show(variant: Variant) -> Outcome:
-        console.print(f"\n{variant.name}: ", style="bold", end="")
-        console.print(variant.code, style="cyan")
-        outcome = train(variant, device, _STEPS, emulate=emulate, padding=padding or 0)
+    def show(setup: DemoSetup) -> DemoOutcome:
+        console.print(f"\n{setup.name}: ", style="bold", end="")
+        console.print(setup.code, style="cyan")
+        outcome = train(setup, device, _STEPS, emulate=emulate, padding=padding or 0)
         for text in outcome.warned:
             console.print(text, style="yellow", soft_wrap=True)
         if not outcome.warned:
@@ -89,7 +89,7 @@ def run_demo(plot: Path | None = None) -> int:
         return outcome
 
     with without_trace(), quietly("lightning_precision_guard"):
-        outcomes = list(map(show, VARIANTS))
+        outcomes = list(map(show, SETUPS))
 
     reference, harmed = outcomes[:2]
     console.print(_table(outcomes))
@@ -123,7 +123,7 @@ def padding_for_tf32(device: torch.device) -> int | None:
 
 
 def find_surprises(
-    reference: Outcome, harmed: Outcome, default: Outcome, marked: Outcome, healed: Outcome
+    reference: DemoOutcome, harmed: DemoOutcome, default: DemoOutcome, marked: DemoOutcome, healed: DemoOutcome
 ) -> list[str]:
     """Describe each way in which the five runs did not turn out as the demo expects."""
     limit = _HARM * reference.miss
@@ -140,13 +140,13 @@ def find_surprises(
     return [surprise for surprise, happened in story.items() if not happened]
 
 
-def train(variant: Variant, device: torch.device, steps: int, *, emulate: bool, padding: int) -> Outcome:
+def train(setup: DemoSetup, device: torch.device, steps: int, *, emulate: bool, padding: int) -> DemoOutcome:
     """Train the demo's model from a fixed seed, and measure it on new data."""
     torch.manual_seed(0)
-    model = Locator(variant.marked, padding)
+    model = Locator(setup.marked, padding)
     batches: DataLoader = DataLoader([sightings(_BATCH_SIZE) for _ in range(steps)], batch_size=None)  # type: ignore[arg-type]
     guard = PrecisionGuard(
-        variant.policy, check_every_n_steps=_CHECK_EVERY, on_divergence=variant.on_divergence, emulate=emulate
+        setup.policy, check_every_n_steps=_CHECK_EVERY, on_divergence=setup.on_divergence, emulate=emulate
     )
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         trainer = bare_trainer(device, steps, guard, default_root_dir=folder)
@@ -158,10 +158,10 @@ def train(variant: Variant, device: torch.device, steps: int, *, emulate: bool, 
         miss = (model.cpu()(ranges) - surveyed).norm(dim=1).mean().item()
     warned = [str(warning.message) for warning in caught if issubclass(warning.category, PrecisionDivergenceWarning)]
     warned = [text.partition("\n  report: ")[0] for text in warned]  # The report was in the temporary folder.
-    return Outcome(variant.name, guard.report, warned, float(trainer.callback_metrics["loss"]), miss)
+    return DemoOutcome(setup.name, guard.report, warned, float(trainer.callback_metrics["loss"]), miss)
 
 
-def _table(outcomes: list[Outcome]) -> Table:
+def _table(outcomes: list[DemoOutcome]) -> Table:
     table = Table("run", "the guard", box=box.SIMPLE_HEAD)
     table.add_column("last training loss", justify="right")
     table.add_column("true error", justify="right")

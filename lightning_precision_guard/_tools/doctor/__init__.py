@@ -29,7 +29,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Checkup:
     """All that the doctor found. The fields are those of its JSON."""
 
     torch_version: str
@@ -44,18 +44,18 @@ class Diagnosis:
 
 
 def run_doctor(modules: Sequence[str], *, as_json: bool, check: bool) -> int:
-    diagnosis = diagnose(modules)
+    checkup = diagnose(modules)
     if as_json:
-        print(json.dumps({"version": 1, **asdict(diagnosis)}, indent=2))
+        print(json.dumps({"version": 1, **asdict(checkup)}, indent=2))
     else:
-        show(diagnosis)
-    failures = [f"could not import {entry.module}: {entry.error}" for entry in diagnosis.imports if entry.error]
+        show(checkup)
+    failures = [f"could not import {entry.module}: {entry.error}" for entry in checkup.imports if entry.error]
     if failures:
         raise ValueError("; ".join(failures))
-    return int(check and bool(diagnosis.warnings))
+    return int(check and bool(checkup.warnings))
 
 
-def diagnose(modules: Sequence[str] = ()) -> Diagnosis:
+def diagnose(modules: Sequence[str] = ()) -> Checkup:
     """Import the modules, then read the flags and probe every device."""
     started_on = _flags.allows_tf32("matmul")
     imports = [watch_import(module) for module in modules]
@@ -74,7 +74,7 @@ def diagnose(modules: Sequence[str] = ()) -> Diagnosis:
         except RuntimeError as error:
             warnings.append(f"{device} could not be read, and the verdict leaves it out: {error}")
     warnings += [warning for state in states for warning in surprises(state)]
-    return Diagnosis(
+    return Checkup(
         torch_version=f"{torch.__version__}",
         policy=str(flags.policy),
         flags=flags._asdict(),
@@ -176,7 +176,7 @@ def _effect(name: str, value: str, started_on: bool) -> str:
     return ". ".join(filter(None, [environment.MEANINGS[name], here])) + "."
 
 
-def show(diagnosis: Diagnosis) -> None:
+def show(checkup: Checkup) -> None:
     # Soft wrapping keeps a path or a sentence on one line, for grep and for an editor's links.
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -192,10 +192,10 @@ def show(diagnosis: Diagnosis) -> None:
             console.print(f"\n{title}", style="bold")
             console.print("\n".join(f" {line}" for line in lines))
 
-    flags = diagnosis.flags
-    console.print(f"torch {diagnosis.torch_version}")
+    flags = checkup.flags
+    console.print(f"torch {checkup.torch_version}")
     table(
-        f"Flags (nearest policy: {diagnosis.policy})",
+        f"Flags (nearest policy: {checkup.policy})",
         ["backend", *OPERATIONS.values()],
         [[name, *(flags[prefix + op] for op in OPERATIONS)] for name, prefix in (("CUDA", ""), ("CPU", "cpu_"))],
     )
@@ -204,14 +204,14 @@ def show(diagnosis: Diagnosis) -> None:
         ["device", "name", "has TF32", *OPERATIONS.values()],
         [
             [state.device, state.device_name, "yes" if state.has_tf32 else "no", *probe_results(state).values()]
-            for state in diagnosis.devices
+            for state in checkup.devices
         ],
     )
-    variables = [f"{name}={entry.value}\n   {entry.effect}" for name, entry in diagnosis.environment.items()]
+    variables = [f"{name}={entry.value}\n   {entry.effect}" for name, entry in checkup.environment.items()]
     section("Environment", variables or ["No variable that bears on precision is set."])
-    section("Imports", [line for entry in diagnosis.imports for line in _import_lines(entry)])
-    section("Warnings", diagnosis.warnings)
-    console.print(f"\nVerdict: {diagnosis.verdict}", style="bold")
+    section("Imports", [line for entry in checkup.imports for line in _import_lines(entry)])
+    section("Warnings", checkup.warnings)
+    console.print(f"\nVerdict: {checkup.verdict}", style="bold")
 
 
 def _import_lines(entry: Import) -> list[str]:

@@ -12,7 +12,7 @@ from ..._report.summary import passes
 from ..._utils.wording import listed
 from ..entry_points import VARIABLE
 from . import program, variable
-from .summary import describe, merge
+from .program_summary import describe, merge
 
 _USER_ERROR = 2
 

@@ -14,9 +14,9 @@ import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 
 from ..quiet import quietly, without_trace
-from . import cure, output, probe, same_bits, speed, strict
+from . import demo_cures, device_rounding, marked_layers, printout, same_bits, speed
 from .models import NETWORKS
-from .records import Result, Row
+from .rows import Result, Row
 from .target import Target, find_target
 
 Test = Callable[[Target], Result]
@@ -28,30 +28,33 @@ _LONGEST_TEXT = 400
 def run_selftest(device: str | None, *, as_json: bool) -> int:
     """Run every test on the device, print the results, and return the exit code."""
     target = find_target(device)
-    system = output.describe(target)
+    system = printout.describe(target)
     tests = plan(target)
     width = max(map(len, tests))
     if not as_json:
-        print(output.heading(system, width), flush=True)
+        print(printout.heading(system, width), flush=True)
     rows = []
     for name, test in tests.items():
         rows.append(run_row(name, test, target))
         if not as_json:  # Row by row, so that a crash or a hang in the driver leaves the earlier results.
-            print(output.line(rows[-1], width), flush=True)
-    print(output.as_json(system, rows) if as_json else output.closing(rows))
+            print(printout.line(rows[-1], width), flush=True)
+    print(printout.as_json(system, rows) if as_json else printout.closing(rows))
     return int(any(row.status == "fail" for row in rows))
 
 
 def plan(target: Target) -> dict[str, Test]:
     """List the tests by name, in the order in which they run."""
-    tests: dict[str, Test] = {"probe, policy fp32": probe.under_fp32, "probe, policy tf32": probe.under_tf32}
+    tests: dict[str, Test] = {
+        "probe, policy fp32": device_rounding.under_fp32,
+        "probe, policy tf32": device_rounding.under_tf32,
+    }
     for precision in target.precisions:
-        for direction in strict.DIRECTIONS:
-            tests[f"strict {direction}, {precision}"] = partial(strict.equals_fp32, direction, precision)
+        for direction in marked_layers.DIRECTIONS:
+            tests[f"strict {direction}, {precision}"] = partial(marked_layers.equals_fp32, direction, precision)
     for precision in target.precisions:
         for network in NETWORKS:
             tests[f"same bits, {network}, {precision}"] = partial(same_bits.with_shadow, network, precision)
-    tests["demo"] = cure.found_and_cured
+    tests["demo"] = demo_cures.found_and_cured
     if not target.emulated:
         tests["speed"] = speed.of_policies
     return tests

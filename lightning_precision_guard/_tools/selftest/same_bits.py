@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import PrecisionGuard, Report
 from ..quiet import bare_trainer
 from .models import NETWORKS, Regression, sequences
-from .records import Result
+from .rows import Result
 from .target import Target, deterministic
 
 _STEPS = 3

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from ... import PrecisionGuard, precision_policy
 from ..quiet import bare_trainer, clock
 from .models import Perceptron
-from .records import Result
+from .rows import Result
 from .target import Target
 
 _LAYERS = 4
@@ -21,7 +21,7 @@ _WARM_UP = 5
 _CHECKED_STEP = 25
 
 
-class Stopwatch(Callback):
+class _StretchTimer(Callback):
     """A callback that times stretches of steps. Within one the host runs ahead of the device, as in training."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ def _time_steps(device: torch.device, width: int, *callbacks: Callback) -> tuple
     with device:
         model = Perceptron(width, _LAYERS)
         batch = torch.randn(_BATCH_SIZE, width)
-    stopwatch = Stopwatch()
-    bare_trainer(device, _CHECKED_STEP + 1, *callbacks, stopwatch).fit(model, repeat(batch))
-    warm, before_check, end = stopwatch.times
+    timer = _StretchTimer()
+    bare_trainer(device, _CHECKED_STEP + 1, *callbacks, timer).fit(model, repeat(batch))
+    warm, before_check, end = timer.times
     return 1000 * (before_check - warm) / (_CHECKED_STEP - _WARM_UP), 1000 * (end - before_check)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .._utils.user_code import origin_of
-from .current import refuse, thread, unless_kept
+from .thread_state import refuse, thread, unless_kept
 
 _DROPPED = ("link", "symlink", "chmod", "utime", "truncate", "putenv", "unsetenv")
 # The modules of each refused built-in, by its name. This catches calls that bypass the patches, as after `from os

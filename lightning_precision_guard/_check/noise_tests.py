@@ -12,10 +12,10 @@ from torch import Tensor
 
 from .._locate.scopes import Profile
 from .._locate.stacks import Selection
-from .._replay.decisions import Decisions
 from .._replay.gradients import fold
+from .._replay.near_ties import DiscreteChoices
 from .._replay.recording import GRADIENT, LOSS
-from .._replay.replayer import NO_HOOKS, Hooks
+from .._replay.replayer import NO_HOOKS, ReplayHooks
 from .._replay.variants import AS_TRAINED, STRICT, Variant
 from .._utils.distributed import Aborted
 from .measurement import Measurement
@@ -60,7 +60,7 @@ class NoiseTests:
         wanted = [name for name, r in over.items() if applies(name, r) and (given_too or not r.tolerance.is_given)]
         return self._measurement.ranks.any("noise", wanted)
 
-    def _errors(self, variant: Variant, hooks: Hooks = NO_HOOKS) -> list[tuple[Reading, float]]:
+    def _errors(self, variant: Variant, hooks: ReplayHooks = NO_HOOKS) -> list[tuple[Reading, float]]:
         errors = self._measurement.errors_of(variant, hooks)
         return [(r, errors[name]) for name, r in self._readings.items() if math.isfinite(errors.get(name, math.inf))]
 
@@ -102,9 +102,9 @@ class NoiseTests:
         excused = [r for r in self._readings.values() if r.tolerance.value < r.error <= r.noise_floor and not r.excess]
         if measurement.ranks.any("excused", excused):
             profile = Profile(self._step.modules)
-            measurement.replayer.run(AS_TRAINED, hooks=Hooks(profile.observe, forward_only=True))
+            measurement.replayer.run(AS_TRAINED, hooks=ReplayHooks(profile.observe, forward_only=True))
             cheap = Selection(profile.stacks, profile.cheap_lines(CHEAP_SHARE))
-            for reading, remaining in self._errors(AS_TRAINED, Hooks(selector=cheap)):
+            for reading, remaining in self._errors(AS_TRAINED, ReplayHooks(selector=cheap)):
                 reading.without_cheap_lines = remaining
 
     def _test_fp32_noise(self) -> None:
@@ -120,41 +120,39 @@ class NoiseTests:
             for reading, moved in self._errors(Variant(torch.float32, _LAST_BITS, seed)):
                 reading.fp32_noise = max(reading.fp32_noise, moved)
 
-    def _replay_in_fp32(self) -> Decisions:
+    def _replay_in_fp32(self) -> DiscreteChoices:
         """Replay in FP32 again, note each value's repeat error and the noise of its sum, and return the choices made.
 
         A timing, or a draw from a source that no seed reaches, differs between two FP32 replays too.
         """
-        decisions = Decisions(is_few)
+        choices = DiscreteChoices(is_few)
         sums = _Sums(self._step.position.stage != "train")
         measurement = self._measurement
 
         def observe(*call: Any) -> None:
-            decisions.keep(*call)
+            choices.keep(*call)
             sums.observe(*call)
 
-        errors = measurement.errors_of(STRICT, Hooks(observe))
+        errors = measurement.errors_of(STRICT, ReplayHooks(observe))
         for name, reading in self._readings.items():
             # A number that no float32 kernel gave, such as a timing, may repeat itself closely by chance.
             value = measurement.reference().values.get(name)
             is_plain = isinstance(value, float) and float(np.float32(value)) != value and errors.get(name, 0) > 1e-6
             reading.repeat_error = max(errors.get(name, 0), reading.error * is_plain)
             reading.sum_noise = relative(sums.of(measurement.differences[name].reference), measurement.scales[name])
-        return decisions
+        return choices
 
-    def _test_ties(self, decisions: Decisions) -> None:
+    def _test_ties(self, choices: DiscreteChoices) -> None:
         """Replay as trained with the choices of FP32 imposed, and note the flips and the error that is left.
 
         An accuracy, a sampled token or a mined triplet jumps when a near tie falls the other way.
         """
-        if self._is_wanted(lambda name, reading: bool(decisions)):
-            errors = self._errors(AS_TRAINED, Hooks(decisions.impose))
-            flipped = [name for name, flips in decisions.flips.items() if flips]
-            if all(is_few(decisions.flips[name], decisions.totals[name]) for name in flipped):
+        if self._is_wanted(lambda name, reading: bool(choices)):
+            errors = self._errors(AS_TRAINED, ReplayHooks(choices.impose))
+            flipped = [name for name, flips in choices.flips.items() if flips]
+            if all(is_few(choices.flips[name], choices.totals[name]) for name in flipped):
                 for reading, remaining in errors:
-                    reading.ties = Ties(
-                        decisions.flips.total(), sum(map(decisions.totals.__getitem__, flipped)), remaining
-                    )
+                    reading.ties = Ties(choices.flips.total(), sum(map(choices.totals.__getitem__, flipped)), remaining)
 
 
 def gradient_noise_of_failure(measurement: Measurement) -> float:

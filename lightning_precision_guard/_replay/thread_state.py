@@ -19,7 +19,7 @@ class Stop(BaseException):
     """The exception that ends a replay from inside the user's code, where ``except Exception`` does not catch it."""
 
 
-class _Thread(threading.local):
+class _ReplayState(threading.local):
     """The state of this thread's replay."""
 
     replaying = False
@@ -47,7 +47,7 @@ class _Thread(threading.local):
     """The line on which each function of the step has opened an autocast."""
 
 
-thread = _Thread()
+thread = _ReplayState()
 patched: dict[Any, Callable[..., Any]] = {}
 """The patch for each function that has one."""
 

@@ -1,7 +1,7 @@
 """Tests that the guard finds the demo's fault, and that the default, a mark and a pin each cure it."""
 
 from .. import demo
-from .records import Result
+from .rows import Result
 from .target import Target
 
 _STEPS = 150
@@ -13,8 +13,7 @@ def found_and_cured(target: Target) -> Result:
     if padding is None:
         return Result("fail", "the device used TF32 for no shape of the demo's matmul, so there was no fault to find")
     outcomes = [
-        demo.train(variant, target.device, _STEPS, emulate=target.emulated, padding=padding)
-        for variant in demo.VARIANTS
+        demo.train(setup, target.device, _STEPS, emulate=target.emulated, padding=padding) for setup in demo.SETUPS
     ]
     misses = dict(
         zip(("FP32", "TF32", "default", "marked", "pinned"), (100 * outcome.miss for outcome in outcomes), strict=True)

@@ -23,7 +23,7 @@ def choices_in(operator: Any, args: Any, result: Any) -> list[Tensor]:
     return [part for part in results if name in _ROUNDS or not (part.is_floating_point() or part.is_complex())]
 
 
-class Decisions:
+class DiscreteChoices:
     """A record of one replay's choices, which another replay is made to follow where only a few of its own differ.
 
     Args:

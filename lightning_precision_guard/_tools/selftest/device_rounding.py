@@ -2,7 +2,7 @@
 
 from ... import PrecisionState, precision_policy, precision_state
 from ..._report.precision_state import OPERATIONS, probe_results
-from .records import Result, Status
+from .rows import Result, Status
 from .target import Target
 
 

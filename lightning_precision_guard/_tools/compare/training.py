@@ -42,7 +42,7 @@ _FIXED = {
 }
 
 
-class Trial:
+class Training:
     """The training of one job. ``device`` and ``emulated`` are known from construction, also if training fails."""
 
     def __init__(self, job: Job, candidate: Candidate, seed: int, emulate: bool | None, folder: str) -> None:
@@ -118,13 +118,13 @@ class Trial:
 
     def run(self, pins: Report | None, on_progress: Callable[[float], None]) -> Run:
         policy = self.candidate.policy
-        stopwatch = _Stopwatch(on_progress)
+        timer = _StepTimer(on_progress)
         options = {**self.strict, "pins": pins or self.own_pins}
         self._guard(policy, shadow=False, **options)
-        self._fit(stopwatch)
+        self._fit(timer)
         self._guard(policy, shadow=False, **options)
         as_trained = self._score()
-        return Run(str(self.candidate), self.seed, stopwatch.seconds_per_step(), as_trained, self._score_in_fp32())
+        return Run(str(self.candidate), self.seed, timer.seconds_per_step(), as_trained, self._score_in_fp32())
 
     def search(self, on_progress: Callable[[float], None]) -> Report:
         """Train and validate under ``on_divergence="pin"``, and return the report."""
@@ -137,7 +137,7 @@ class Trial:
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PrecisionGuardWarning)  # The notes report what the guard found.
-            self._fit(_Stopwatch(after_step))
+            self._fit(_StepTimer(after_step))
             if not fell_back(guard.report):
                 self._score()  # A short fit may end before its first validation.
         return guard.report
@@ -148,10 +148,10 @@ class Trial:
         self.trainer.callbacks = [guard, *others]
         return guard
 
-    def _fit(self, stopwatch: Callback) -> None:
+    def _fit(self, timer: Callback) -> None:
         job = self.job
         self._reseed()
-        self.trainer.callbacks.append(stopwatch)
+        self.trainer.callbacks.append(timer)
         self.trainer.fit(job.module, job.train_loaders, job.val_loaders, job.datamodule)
 
     def _reseed(self) -> None:
@@ -190,7 +190,7 @@ def fell_back(report: Report) -> bool:
     return any(event.kind == "fallback" for event in report.events)
 
 
-class _Stopwatch(Callback):
+class _StepTimer(Callback):
     """A callback that times each training step and reports progress."""
 
     def __init__(self, on_progress: Callable[[float], None]) -> None:

@@ -12,7 +12,7 @@ import lightning
 import torch
 
 from ... import __version__, precision_state
-from .records import Row
+from .rows import Row
 from .target import Target
 
 _FORMAT_VERSION = 1

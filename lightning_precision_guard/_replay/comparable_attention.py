@@ -11,18 +11,18 @@ from torch import Tensor
 from .._strict import strict_state
 from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, wrap_composites
 from .._utils.patching import SharedContext
-from .widening import keeping_casts
+from .upcast_operators import keeping_casts
 
 _DROPOUT = 4  # The position of `dropout_p`.
 
 
-class _Thread(threading.local):
+class _AttentionState(threading.local):
     """The 16-bit type of this thread's replay, and the callback that is told which calls stay in that type."""
 
     replay: tuple[torch.dtype | None, Callable[[str], None]] | None = None
 
 
-_thread = _Thread()
+_thread = _AttentionState()
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     half, note_kept = _thread.replay
     query = args[0]
     args = tuple(0.0 if position == _DROPOUT else value for position, value in enumerate(args))
-    if len({item.dtype for item in args[:3]}) > 1:  # The search has widened some of the operands to float32.
+    if len({item.dtype for item in args[:3]}) > 1:  # The search has upcast some of the operands to float32.
         args = tuple(item.float() if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
     if not (strict_state.thread.is_reference and query.is_cuda):
         return call_composite(operator, args, kwargs)

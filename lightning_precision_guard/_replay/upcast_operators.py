@@ -16,7 +16,7 @@ from .._utils.dispatcher import Arguments, Keywords
 from .._utils.patching import assign
 from .._utils.torch_private import current_node, next_sequence_number, sequence_number, tree_leaves, tree_map_only
 from .._utils.user_code import Function, is_plumbing, origin_of
-from .current import thread
+from .thread_state import thread
 
 Kernel = Callable[..., Any]
 Written = Callable[[Arguments, Keywords], list[Tensor]]
@@ -36,7 +36,7 @@ def keeping_casts() -> Iterator[None]:
 
 
 def undoes_casts() -> bool:
-    """Return whether the operator that is about to run is to be widened to float32."""
+    """Return whether the operator that is about to run is to be upcast to float32."""
     node = current_node() if thread.undoes_casts and thread.half_nodes else None
     return thread.undoes_casts and (node is None or sequence_number(node) not in thread.half_nodes)
 
@@ -89,7 +89,7 @@ def call_in(
     return result
 
 
-def call_widened(name: str, kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
+def call_upcast(name: str, kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
     """Call an operator with float32 for each 16-bit operand, and for each 16-bit type that it is asked for."""
     args, kwargs = tree_map_only(torch.dtype, lambda d: torch.float32 if d in HALF_DTYPES else d, (args, kwargs))
     if name in ("_softmax.default", "_log_softmax.default"):  # Their `half_to_float` refuses float32.
@@ -100,7 +100,7 @@ def call_widened(name: str, kernel: Kernel, written: Written, args: Arguments, k
 def call_matching(kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
     """Call an operator, and if it refuses a mix of float32 and 16-bit operands, call it again with one type.
 
-    The mix arises when it is handed the result of an operator that was widened.
+    The mix arises when it is handed the result of an operator that was upcast.
     """
     try:
         return kernel(*args, **kwargs)
@@ -112,7 +112,7 @@ def call_matching(kernel: Kernel, written: Written, args: Arguments, kwargs: Key
     return call_in(dtype, (torch.float32, half), kernel, written, args, kwargs)
 
 
-class WideLiterals(TorchFunctionMode):
+class UpcastLiterals(TorchFunctionMode):
     """A function mode that makes ``torch.tensor(values, dtype=torch.float16)`` and the like return float32.
 
     Such a call has rounded its values before any dispatch mode sees it.

@@ -28,7 +28,7 @@ class _CapReached(Exception):
 class Bisection(Generic[_T]):
     """A search by bisection, among candidates that are known to cure the step when all are in FP32."""
 
-    cures: Callable[[Sequence[_T]], bool | None]
+    is_cured_with: Callable[[Sequence[_T]], bool | None]
     """Returns whether the step is cured with these candidates in FP32, or None if it then raises."""
     replays: int = 0
 
@@ -50,14 +50,14 @@ class Bisection(Generic[_T]):
             middle = (too_few + len(candidates)) // 2
             verdict = self.attempt([*found, *candidates[:middle]])
             if verdict is None:
-                candidates = self._without_breaker(found, candidates, too_few, middle)
+                candidates = self._without_raising_candidate(found, candidates, too_few, middle)
             elif verdict:
                 candidates = candidates[:middle]
             else:
                 too_few = middle
         return candidates
 
-    def _without_breaker(self, found: list[_T], candidates: list[_T], runs: int, raises: int) -> list[_T]:
+    def _without_raising_candidate(self, found: list[_T], candidates: list[_T], runs: int, raises: int) -> list[_T]:
         """Return the candidates without the one that makes the step raise in FP32.
 
         The code after it cannot take its float32 result, which would hide every culprit further on. ``runs`` and
@@ -73,7 +73,7 @@ class Bisection(Generic[_T]):
         if self.replays >= MOST_REPLAYS:
             raise _CapReached
         self.replays += 1
-        return self.cures(chosen)
+        return self.is_cured_with(chosen)
 
 
 @dataclass
@@ -91,14 +91,14 @@ class ScopeSearch:
         """Return a few scopes that cure the step, or one scope around them if there are many."""
         found: list[Scope] = []
         candidates = self.scopes
-        cures = self.bisection.attempt
+        is_cured_with = self.bisection.attempt
         try:
             while candidates and len(found) <= _SMALL_SET:
                 *candidates, last = self.bisection.shortest_prefix(found, candidates)
                 found = self._merge_repeats([*found, last])
-                if not candidates or cures(found):
+                if not candidates or is_cured_with(found):
                     return self._simplest(found)
-                if len(found) >= 3 and (around := self._snug_parent(found)) and cures([around]):
+                if len(found) >= 3 and (around := self._close_parent(found)) and is_cured_with([around]):
                     self.spread = around.module is not None
                     return [around]
         except _CapReached:
@@ -112,7 +112,7 @@ class ScopeSearch:
 
         Several layers that make up a whole container are better named as that container.
         """
-        around = self._snug_parent(found)
+        around = self._close_parent(found)
         several = sum(len(scope.keys) for scope in found) > 1
         if around is None or not several:
             return found
@@ -128,7 +128,7 @@ class ScopeSearch:
         common = set(stacks[0]).intersection(*stacks) if stacks else set()
         return next((scope for scope in self.scopes if scope.keys <= common and scope not in but), None)
 
-    def _snug_parent(self, found: Sequence[Scope]) -> Scope | None:
+    def _close_parent(self, found: Sequence[Scope]) -> Scope | None:
         """Return the smallest scope around ``found``, if it does not do much more work than they do."""
         around = self.parent(found)
         limit = 1.5 * self.profile.work_in(keys_of(found)) + 0.05 * self.profile.total_work

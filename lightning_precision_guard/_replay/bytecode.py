@@ -12,7 +12,7 @@ _IN_PLACE = {"+=", "-=", "*=", "|=", "&=", "^="}
 _STORES = {f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("ATTR", "GLOBAL", "DEREF")}
 
 
-class Usage(NamedTuple):
+class NameUsage(NamedTuple):
     """What one function's own code mentions."""
 
     names: frozenset[str]
@@ -28,13 +28,13 @@ class Usage(NamedTuple):
 
 
 @lru_cache(maxsize=8192)
-def usage_of(code: CodeType) -> Usage:
+def usage_of(code: CodeType) -> NameUsage:
     instructions = list(dis.get_instructions(code))
     constants = [item for value in code.co_consts for item in (value if type(value) is tuple else (value,))]
     strings = {value for value in constants if type(value) is str and value.isidentifier()}
     stored = {instruction.argval for instruction in instructions if instruction.opname in _STORES}
     targets = _in_place_targets(instructions)
-    return Usage(
+    return NameUsage(
         names=frozenset((*code.co_names, *strings, code.co_name)),
         stored=frozenset(stored | strings),
         computes_names=not _COMPUTED_ACCESS.isdisjoint(code.co_names),

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ... import precision_policy, strict_fp32
 from .models import WIDTH, Convolution, Recurrent, sequences
-from .records import Result
+from .rows import Result
 from .target import AUTOCAST_DTYPES, Target, deterministic
 
 DIRECTIONS = ("forward", "backward")

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .current import refuse, thread, unwatched
+from .thread_state import refuse, thread, unwatched
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _LARGEST_COPY = 2**24
