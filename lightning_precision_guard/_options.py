@@ -49,7 +49,7 @@ class Options:
         return self.schedule[max(started)] if started else self.policy
 
     @property
-    def strict_steps(self) -> tuple[str, ...]:
+    def strict_steps(self) -> tuple[Stage, ...]:
         """The strict stages that have a step. The others are the work around the steps."""
         return tuple(stage for stage in self.strict_stages if stage in get_args(StepStage))
 
@@ -82,7 +82,8 @@ class Options:
         # A result with several values names them "<logged name>.<key>".
         names = [metric.rsplit(".", parts)[0] for parts in range(metric.count(".") + 1)]
         exact = [name for name in names if name in given]
-        matches = exact or [glob for glob in given if any(fnmatchcase(name, glob) for name in names)]
+        by_glob = [glob for glob in given if any(fnmatchcase(name, glob) for name in names)]
+        matches = exact or by_glob
         return given[matches[0]] if matches else None
 
 
@@ -90,7 +91,9 @@ def _names(option: str, value: object) -> tuple[str, ...]:
     """Parse a name, a list of names or a comma-separated string into names without duplicates."""
     if value is None:
         return ()
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, (str, Mapping)) else [value]
+    items: list[object] = [value]
+    if isinstance(value, Iterable) and not isinstance(value, (str, Mapping)):
+        items = list(value)
     # YAML reads the name of an nn.Sequential's child as a number.
     if not all(type(item) is int or isinstance(item, str) for item in items):
         raise ValueError(f"{option}={value!r} is not valid. Pass a name or a list of names, as strings.")
@@ -130,6 +133,10 @@ def _tolerance_or_off(option: str, value: object, otherwise: str) -> float:
     return math.inf if is_off else _tolerance(option, value, otherwise)
 
 
+def _optional_tolerance(option: str, value: object) -> float | None:
+    return None if value is None else _tolerance(option, value)
+
+
 def _metric_tolerance(option: str, value: object) -> float | dict[str, float] | None:
     if value is None:
         return None
@@ -145,7 +152,7 @@ def _metric_tolerance(option: str, value: object) -> float | dict[str, float] | 
 def _interval(option: str, value: object) -> int | str:
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
-    if not (_number(value) >= 1 and _number(value).is_integer()):
+    if not _is_whole_number(value, least=1):
         raise ValueError(f"check_every_n_steps={value!r} is not valid. Pass 'auto' or a positive integer.")
     return int(_number(value))
 
@@ -153,13 +160,20 @@ def _interval(option: str, value: object) -> int | str:
 def _switch(option: str, value: object) -> bool:
     if value in ("0", "1"):
         return value == "1"
-    return bool(value) if value in (True, False) else choose(option, value, ("true", "false")) == "true"
+    if value in (True, False):
+        return bool(value)
+    return choose(option, value, ("true", "false")) == "true"
+
+
+def _is_whole_number(value: object, least: int) -> bool:
+    number = _number(value)
+    return number >= least and number.is_integer()
 
 
 def _schedule(option: str, value: object) -> dict[int, Policy]:
     if value is None:
         return {}
-    if not isinstance(value, Mapping) or not all(_number(key) >= 0 and _number(key).is_integer() for key in value):
+    if not isinstance(value, Mapping) or not all(_is_whole_number(epoch, least=0) for epoch in value):
         raise ValueError(
             f"schedule={value!r} is not valid. Pass a mapping from epochs, counted from 0, to policies, "
             "such as {0: 'tf32', 90: 'fp32'}."
@@ -174,14 +188,17 @@ def _stages(option: str, value: object) -> tuple[str, ...]:
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "policy": lambda option, value: as_policy(value),
     "strict_stages": _stages,
-    **dict.fromkeys(("strict_modules", "strict_functions"), _names),
+    "strict_modules": _names,
+    "strict_functions": _names,
     "pins": lambda option, value: () if value is None else tuple(read_pins(value)),
     "schedule": _schedule,
     "check_every_n_steps": _interval,
     "on_divergence": lambda option, value: choose(option, value, get_args(Reaction)),
-    **dict.fromkeys(
-        ("loss_tolerance", "grad_tolerance"), lambda option, value: None if value is None else _tolerance(option, value)
-    ),
+    "loss_tolerance": _optional_tolerance,
+    "grad_tolerance": _optional_tolerance,
     "metric_tolerance": _metric_tolerance,
-    **dict.fromkeys(("shadow", "emulate", "enabled", "save_failure"), _switch),
+    "shadow": _switch,
+    "emulate": _switch,
+    "enabled": _switch,
+    "save_failure": _switch,
 }

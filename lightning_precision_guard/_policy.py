@@ -3,9 +3,14 @@
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 from ._utils.choices import choose, quoted
+
+PolicyName = Literal["auto", "tf32-train", "tf32", "fp32", "medium", "inherit", "high", "highest", "ieee"]
+"""The names of the policies. "high" stands for "tf32", and "highest" and "ieee" for "fp32"."""
+MatmulPrecision = Literal["tf32", "fp32", "medium", "inherit", "auto"]
+ConvPrecision = Literal["tf32", "fp32", "inherit", "auto"]
 
 SWITCHES = ("matmul", "conv")
 _ALIASES = {"high": "tf32", "highest": "fp32", "ieee": "fp32"}
@@ -29,15 +34,25 @@ class Policy:
         conv: "tf32", "fp32", "inherit" or "auto". It covers cuDNN's RNNs too.
         train_only: Whether the policy holds only for the training step and its backward pass. All else then runs
             in FP32.
+
+    Example:
+        >>> from lightning_precision_guard import Policy
+        >>> print(Policy(matmul="tf32", conv="fp32"))
+        matmul=tf32, conv=fp32
+        >>> print(Policy("tf32", "tf32", train_only=True))
+        tf32-train
     """
 
-    matmul: str = "inherit"
-    conv: str = "inherit"
+    __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
+
+    # With a bare Literal, LightningCLI would refuse "TF32" and "high", and hide the error that suggests a spelling.
+    matmul: MatmulPrecision | str = "inherit"
+    conv: ConvPrecision | str = "inherit"
     train_only: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "matmul", _word("matmul", self.matmul, ("tf32", "fp32", "medium", "inherit", "auto")))
-        object.__setattr__(self, "conv", _word("conv", self.conv, ("tf32", "fp32", "inherit", "auto")))
+        object.__setattr__(self, "matmul", _word("matmul", self.matmul, get_args(MatmulPrecision)))
+        object.__setattr__(self, "conv", _word("conv", self.conv, get_args(ConvPrecision)))
         if not isinstance(self.train_only, bool):
             raise ValueError(f"train_only={self.train_only!r} is not valid. Pass True or False.")
 
@@ -85,9 +100,9 @@ def as_policy(value: object) -> Policy:
     if isinstance(value, Policy):
         return value
     if isinstance(value, Mapping):
-        return Policy(
-            **{choose("a policy's key", key, ("matmul", "conv", "train_only")): word for key, word in value.items()}
-        )
+        keys = (*SWITCHES, "train_only")
+        arguments = {choose("a policy's key", key, keys): word for key, word in value.items()}
+        return Policy(**arguments)
     if re.fullmatch(r"(bf|fp)?(16|64)(-true|-mixed)?|32-true", str(value).lower()):
         raise ValueError(
             f"policy={value!r} is a value for the Trainer's or Fabric's precision=, which stays yours to set. "

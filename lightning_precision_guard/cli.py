@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
-from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from ._adapters.trainer.callback import PrecisionGuard
+
+if TYPE_CHECKING:
+    from jsonargparse import Namespace
+    from pytorch_lightning.cli import LightningArgumentParser as StandaloneParser
 
 __all__ = ["PrecisionGuardCLI", "add_precision_guard_arguments"]
 
 _KEY = "precision_guard"
 
 
-def add_precision_guard_arguments(parser: Any) -> None:
+def add_precision_guard_arguments(parser: "LightningArgumentParser | StandaloneParser") -> None:
     """Give a LightningCLI the ``precision_guard:`` key and the ``--precision_guard.*`` flags.
 
     Call it from ``add_arguments_to_parser``, in a subclass of either ``lightning.pytorch``'s or
@@ -21,14 +25,23 @@ def add_precision_guard_arguments(parser: Any) -> None:
 
     Args:
         parser: The CLI's ``LightningArgumentParser``.
+
+    Example:
+        >>> from lightning.pytorch.cli import LightningArgumentParser
+        >>> from lightning_precision_guard.cli import add_precision_guard_arguments
+        >>> parser = LightningArgumentParser()
+        >>> add_precision_guard_arguments(parser)
+        >>> parser.parse_args(["--precision_guard.policy=fp32"]).precision_guard.policy
+        'fp32'
     """
-    parser.add_lightning_class_args(PrecisionGuard, _KEY)
-    group = parser.groups.get(_KEY)
-    if instantiate := getattr(group, "instantiate_class", None):
-        group.instantiate_class = partial(_instantiate, instantiate)
+    # The guard is a Callback of both packages, but a type checker sees only one of its two bases.
+    parser.add_lightning_class_args(PrecisionGuard, _KEY)  # type: ignore[arg-type]
+    group = (parser.groups or {}).get(_KEY)
+    if group is not None and (instantiate := getattr(group, "instantiate_class", None)):
+        group.instantiate_class = partial(_instantiate, instantiate)  # type: ignore[attr-defined]
 
 
-def _instantiate(instantiate: Callable[[Any, Any], None], group: Any, config: Any) -> None:
+def _instantiate(instantiate: Callable[[object, "Namespace"], None], group: object, config: "Namespace") -> None:
     """Build the guard, after turning an empty or boolean ``precision_guard:`` key into options.
 
     jsonargparse accepts a key without options, and then fails with a message that names no key.
@@ -42,9 +55,18 @@ def _instantiate(instantiate: Callable[[Any, Any], None], group: Any, config: An
 
 
 class PrecisionGuardCLI(LightningCLI):
-    """A LightningCLI with the ``precision_guard:`` key."""
+    """A LightningCLI with the ``precision_guard:`` key. It takes the arguments of ``LightningCLI``.
 
-    def add_core_arguments_to_parser(self, parser: Any) -> None:
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning_precision_guard.cli import PrecisionGuardCLI
+        >>> words = ["--precision_guard.on_divergence=pin", "--trainer.accelerator=cpu", "--seed_everything=false"]
+        >>> cli = PrecisionGuardCLI(BoringModel, args=words, run=False)
+        >>> cli.config.precision_guard.on_divergence
+        'pin'
+    """
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         # Not in `add_arguments_to_parser`, which a subclass overrides without calling its parent's.
         super().add_core_arguments_to_parser(parser)
         add_precision_guard_arguments(parser)

@@ -37,12 +37,17 @@ class _ReplayState(threading.local):
     undoes_casts = False
     """True in a reference, where the step's own autocast and casts to 16 bits have no effect."""
     stopped_by: Exception | None = None
+    # The classes of the fields below import this module, so their types cannot be named here.
     discarded: Any = None
     """How often each kind of effect was left out."""
     recording: Any = None
+    """The replay's ``Recording``."""
     files: Any = None
+    """The replay's ``ScratchFiles``."""
     hand_offs: Any = None
+    """The replay's ``HandOffs``."""
     line_watch: Any = None
+    """The replay's ``LineWatch``."""
     autocasts: Any = None
     """The line on which each function of the step has opened an autocast."""
 
@@ -63,10 +68,15 @@ def in_shadow() -> bool:
         ``True`` on the thread that runs a replay. ``False`` in the real step, on other threads and in compiled code.
 
     Example:
-        ```python
-        if not in_shadow():
-            requests.post(url, json={"loss": loss.item()})
-        ```
+        >>> import torch
+        >>> from lightning_precision_guard import in_shadow
+        >>> def step(x):
+        ...     loss = (x @ x).sum()
+        ...     if not in_shadow():
+        ...         print("Send the loss to a server here.")
+        ...     return loss
+        >>> loss = step(torch.ones(8, 8))
+        Send the loss to a server here.
     """
     return not torch.compiler.is_compiling() and thread.replaying
 
@@ -87,11 +97,18 @@ def keep_writes() -> AbstractContextManager[None]:
         A context manager for one ``with`` block.
 
     Example:
-        ```python
-        if in_shadow():
-            with keep_writes():
-                self.replayed_losses.append(loss.item())
-        ```
+        >>> import torch
+        >>> from lightning_precision_guard import audit, keep_writes
+        >>> undone, kept = [], []
+        >>> def step(x):
+        ...     loss = (x @ x).sum()
+        ...     undone.append(loss.item())
+        ...     with keep_writes():
+        ...         kept.append(loss.item())
+        ...     return loss
+        >>> report = audit(step, torch.ones(8, 8))  # It replays the step.
+        >>> undone, set(kept)
+        ([], {512.0})
     """
     return _keeping_writes() if in_shadow() else nullcontext()
 
@@ -118,7 +135,8 @@ def stop(error: Exception) -> NoReturn:
 
 def refuse(action: str, remedy: str = GUARD_IT) -> NoReturn:
     """End the replay before it does something that cannot be undone, so that the check is skipped."""
-    stop(UnsafeToReplay(f"{place_among(walk_stack(sys._getframe())) or 'the step'} {action}. {remedy}"))
+    place = place_among(walk_stack(sys._getframe())) or "the step"
+    stop(UnsafeToReplay(f"{place} {action}. {remedy}"))
 
 
 def discard(effect: str, most: int = 100_000) -> None:

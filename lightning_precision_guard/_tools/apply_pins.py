@@ -52,8 +52,18 @@ def apply_pins(
 
     Raises:
         ValueError: If a pin matches nothing, in which case none is applied.
+
+    Example:
+        >>> import torch
+        >>> from lightning_precision_guard import Culprit, Pin, Report, apply_pins
+        >>> pin = Pin(Culprit("head", "model.py", 12, kind="module", target="head"))
+        >>> Report(pins=[pin]).save("precision_report.json")  # A guard writes this file when it finds a fault.
+        >>> model = torch.nn.ModuleDict({"head": torch.nn.Linear(4, 4)})
+        >>> with apply_pins(model, "precision_report.json"), torch.autocast("cpu"):
+        ...     model["head"](torch.ones(4)).dtype
+        torch.float32
     """
-    models = list(model) if isinstance(model, (list, tuple)) else [model]
+    models: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
     if not all(isinstance(one, nn.Module) for one in models):
         raise TypeError(f"apply_pins takes a torch.nn.Module or a list of them, not {brief(model)}.")
     pinner = Pinner([_unwrapped(one) for one in models])
@@ -68,7 +78,7 @@ def apply_pins(
         return PinHandle(pins, undo.pop_all())
 
 
-def _unwrapped(model: Any) -> nn.Module:
+def _unwrapped(model: nn.Module) -> nn.Module:
     """Strip the wrappers of Fabric, DDP and ``torch.compile``, since a pin names submodules as the bare model does."""
     if is_fabric_module(type(model)):
         return _unwrapped(original_of(model))

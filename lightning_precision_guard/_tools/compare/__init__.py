@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,11 +12,11 @@ from lightning.pytorch import Trainer
 
 from ..._policy import FP32, Policy
 from ..._utils.choices import choose, quoted
-from ..._utils.errors import PrecisionGuardWarning
+from ..._utils.errors import warn
 from ..import_path import importing_from
 from ..quiet import quietly, without_trace
 from .advice import conclude
-from .candidates import read_candidates
+from .candidates import CandidateName, read_candidates
 from .cli_config import from_config
 from .results import Comparison
 from .series import Series
@@ -28,7 +27,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 def compare_policies(
     source: Callable[..., Any] | str | os.PathLike[str],
-    policies: str | Policy | Iterable[str | Policy] = ("fp32", "tf32", "medium"),
+    policies: CandidateName | str | Policy | Iterable[CandidateName | str | Policy] = ("fp32", "tf32", "medium"),
     seeds: int | Iterable[int] = 3,
     *,
     emulate: bool | None = None,
@@ -66,6 +65,16 @@ def compare_policies(
     Returns:
         The runs, a summary of each policy, and a recommendation with its config. A run that failed is among the runs,
         with its error.
+
+    Example:
+        >>> from lightning.pytorch.demos.boring_classes import BoringModel
+        >>> from lightning_precision_guard import compare_policies
+        >>> class Model(BoringModel):
+        ...     def validation_step(self, batch):
+        ...         self.log("val_loss", self.step(batch))
+        >>> comparison = compare_policies(Model, ["tf32"], seeds=2, max_steps=2, limit_val_batches=1, progress=False)
+        >>> list(comparison.summaries)
+        ['fp32', 'tf32']
     """
     chosen = read_candidates(policies)
     if emulate is None and len(chosen) > 1 and all(candidate.policy == FP32 for candidate in chosen):
@@ -84,8 +93,7 @@ def compare_policies(
 
     logged = {name for run in runs for name in run.metrics_fp32}
     if logged and (unknown := set(higher_is_better or ()) - logged):
-        message = f"A direction was given for {quoted(sorted(unknown))}, but the metrics are {quoted(sorted(logged))}."
-        warnings.warn(message, PrecisionGuardWarning, stacklevel=2)
+        warn(f"A direction was given for {quoted(sorted(unknown))}, but the metrics are {quoted(sorted(logged))}.")
     return conclude(
         runs,
         device=series.device,
@@ -98,15 +106,22 @@ def compare_policies(
 
 
 def _seeds(seeds: int | Iterable[int]) -> list[int]:
-    found = list(range(seeds) if isinstance(seeds, int) else seeds if isinstance(seeds, Iterable) else ())
-    if not found or len(set(found)) < len(found) or not all(isinstance(seed, int) and seed >= 0 for seed in found):
+    found = []
+    if isinstance(seeds, int):
+        found = list(range(seeds))
+    elif isinstance(seeds, Iterable):
+        found = list(seeds)
+    are_distinct = len(set(found)) == len(found)
+    if not (found and are_distinct and all(isinstance(seed, int) and seed >= 0 for seed in found)):
         raise ValueError(f"seeds={seeds!r} is not valid. Give a count of 1 or more, or a list of distinct seeds.")
     return found
 
 
 def _config_folder(source: object) -> list[Path]:
-    is_config = isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _CONFIG_SUFFIXES
-    return [Path(source).parent] if is_config else []  # type: ignore[arg-type]
+    """Return the folder of a config in a list, which is empty if the source is a factory."""
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _CONFIG_SUFFIXES:
+        return [Path(source).parent]
+    return []
 
 
 def _builder(source: Any, overrides: Sequence[str], *classes: Any) -> tuple[Callable[[int], Job], dict[str, Any]]:
@@ -123,6 +138,7 @@ def _builder(source: Any, overrides: Sequence[str], *classes: Any) -> tuple[Call
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
+    """Read command-line words, as ``--name=value`` or ``--name value``, into keyword arguments."""
     arguments = {}
     remaining = iter(words)
     for word in remaining:

@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ..._policy import _ALIASES, _NAMED, FP32, Policy, as_policy
 from ..._utils.choices import choose
+
+CandidateName = Literal["fp32", "tf32", "medium", "tf32-train", "inherit", "bf16-mixed", "16-mixed"]
+"""The names of what can be compared. Each may end in "+pins" or "+nopins"."""
 
 _MIXED = ("bf16-mixed", "16-mixed")
 _BOTH_WAYS = (*_MIXED, "tf32-train")
