@@ -3,32 +3,34 @@
 import ast
 import inspect
 import textwrap
-from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType, FunctionType
 from typing import Any
 
 from torch import Tensor
 
+from .._utils.containers import is_tensor, leaves
 from .layouts import attributes_of, is_of_triton
 
 _MOST_DEPTH = 4
 
 
-def tensors_in(frame: FrameType) -> list[Tensor]:
+def tensor_arguments(frame: FrameType) -> list[Tensor]:
     """Return the tensors among the arguments of one of Triton's functions. A kernel may write to any of them."""
-    return [tensor for value in list(frame.f_locals.values()) for tensor in _tensors(value, _MOST_DEPTH)]
+    arguments = list(frame.f_locals.values())
+    # Other containers stay closed, as reading one may run the user's code.
+    found = leaves(arguments, is_leaf=lambda value: not isinstance(value, (tuple, list, dict)))
+    unwrapped = (_unwrapped(leaf) for _, leaf in found)
+    return [value for value in unwrapped if is_tensor(value)]
 
 
-def _tensors(value: Any, depth: int) -> Iterator[Tensor]:
-    cls = type(value)
-    if issubclass(cls, Tensor):
-        yield value
-    elif depth and issubclass(cls, (tuple, list, dict)):
-        for item in value.values() if issubclass(cls, dict) else value:
-            yield from _tensors(item, depth - 1)
-    elif depth and is_of_triton(cls):  # Triton wraps a tensor in a descriptor, or to read it as another type.
-        yield from _tensors(attributes_of(value).get("base"), depth - 1)
+def _unwrapped(value: object) -> object:
+    """Return what one of Triton's wrappers holds. It wraps a tensor in a descriptor, or to read it as another type."""
+    for _ in range(_MOST_DEPTH):
+        if is_tensor(value) or not is_of_triton(type(value)):
+            break
+        value = attributes_of(value).get("base")
+    return value
 
 
 def tf32_kernel_in(frame: FrameType) -> str | None:

@@ -51,7 +51,9 @@ def _pausing_for_collections() -> Callable[[str, object], None]:
     def on_collection(phase: str, info: object) -> None:
         nonlocal was_isolating
         if threading.get_ident() == owner:
-            was_isolating, thread.isolating = thread.isolating, was_isolating and phase == "stop"
+            resumes = was_isolating and phase == "stop"
+            was_isolating = thread.isolating
+            thread.isolating = resumes
 
     return on_collection
 
@@ -81,7 +83,8 @@ class Watcher:
         previous = sys.getprofile()
         if not (previous is None or callable(previous) or isinstance(previous, cProfile.Profile)):
             raise UnsafeToReplay("a profiler holds Python's profile hook, which a replay needs. Profile fewer steps")
-        gc.callbacks.append(on_collection := _pausing_for_collections())
+        on_collection = _pausing_for_collections()
+        gc.callbacks.append(on_collection)
         try:
             thread.isolating = True
             sys.setprofile(self._hook())
@@ -223,7 +226,7 @@ class Watcher:
             thread.kept_writes.begin()
 
     def _pause_for_triton(self, frame: FrameType) -> None:
-        tensors = triton_launches.tensors_in(frame)
+        tensors = triton_launches.tensor_arguments(frame)
         for tensor in tensors:
             self._before_raw_write(tensor)
         if tensors and (kernel := triton_launches.tf32_kernel_in(frame)):
