@@ -78,8 +78,8 @@ def _to_host(values: list[Value]) -> list[float]:
     by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for index, value in enumerate(values):
         if isinstance(value, Tensor):
-            wide = torch.float64 if value.is_cpu or value.is_cuda else torch.float32
-            by_device[value.device][index] = value.reshape(()).to(wide)
+            dtype = torch.float64 if value.is_cpu or value.is_cuda else torch.float32  # MPS has no float64.
+            by_device[value.device][index] = value.reshape(()).to(dtype)
     for tensors in by_device.values():
         for index, number in zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True):
             floats[index] = number

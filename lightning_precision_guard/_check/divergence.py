@@ -50,7 +50,9 @@ class Divergence:
     @property
     def pins(self) -> list[Pin]:
         """The pins that would cure the running job."""
-        return self.search.fix.pins if self.search.fix and not (self.search.in_full_graph or self.rebuilds) else []
+        if self.search.fix is None or self.search.in_full_graph or self.rebuilds:
+            return []
+        return self.search.fix.pins
 
     @property
     def harms_training(self) -> bool:

@@ -49,16 +49,15 @@ def save_failure(step: Step, policy: Policy, path: str) -> None:
 
 
 def load_failure(path: str | os.PathLike[str], weights_only: bool) -> dict[str, Any]:
+    """Return the contents of a failure file. Raises ValueError for a damaged, foreign or newer one."""
     with io.BytesIO(read_bytes(path)) as file:
         try:
             contents = torch.load(file, map_location="cpu", weights_only=weights_only)
         except Exception as error:
-            hint = (
-                " If its batch holds your own classes and you trust it, pass weights_only=False."
-                if weights_only
-                else ""
-            )
-            raise ValueError(f"{os.fspath(path)} is damaged, or cannot be loaded safely.{hint}") from error
+            message = f"{os.fspath(path)} is damaged, or cannot be loaded safely."
+            if weights_only:
+                message += " If its batch holds your own classes and you trust it, pass weights_only=False."
+            raise ValueError(message) from error
     if not isinstance(contents, dict) or contents.get("format") != _FORMAT:
         raise ValueError(f"{os.fspath(path)} is not a file that save_failure=True wrote.")
     if contents.get("version") != _VERSION:
@@ -70,6 +69,7 @@ def load_failure(path: str | os.PathLike[str], weights_only: bool) -> dict[str, 
 
 
 def random_state_in(contents: dict[str, Any], device: torch.device) -> RandomState:
+    """Return the random streams in a failure file's contents, with the accelerator's assigned to ``device``."""
     rng = contents["rng"]
     accelerators = {device: rng["accelerator"]} if rng["accelerator"] is not None and device.type != "cpu" else {}
     return RandomState(rng["python"], tuple(rng["numpy"]), rng["cpu"], accelerators)

@@ -58,7 +58,8 @@ def describe(
 
 def describe_gap(check: Check) -> str:
     """Return the warning for a validation that runs in FP32, and would score differently in the format of training."""
-    name, error = max({"its result": check.loss_error or 0.0, **(check.metric_errors or {})}.items(), key=itemgetter(1))
+    errors = {"its result": check.loss_error or 0.0, **(check.metric_errors or {})}
+    name, error = max(errors.items(), key=itemgetter(1))
     return (
         f"PrecisionGuard: validation under {check.format} differs from FP32 at step {check.step}.\n"
         f"  {name} error {percent(error)}\n"
@@ -73,6 +74,7 @@ def _label(name: str) -> str:
 
 
 def _readings(divergence: Divergence) -> str:
+    """Say what differs, and by how much."""
     if divergence.failure:
         return f"the step raises {divergence.failure}\n  In FP32 it runs, so precision is the cause."
     metrics = [name for name in divergence.over_limit if name not in (LOSS, GRADIENT)]
@@ -109,6 +111,7 @@ def _share(share: float) -> str:
 
 
 def _cause(divergence: Divergence) -> str:
+    """Say which casts, lines or scopes the search found at fault."""
     search = divergence.search
     if search.failure:
         return f"unknown, as the search failed: {search.failure}."
@@ -130,12 +133,17 @@ def _cause(divergence: Divergence) -> str:
 
 
 def _quoted_sites(divergence: Divergence) -> str:
+    """Quote each line at fault with its place, and end with the reason."""
     search = divergence.search
     lines = []
     for before, site in zip([None, *search.sites], search.sites, strict=False):
-        is_deeper = before and before.operation == "call" and search.functions[before] != search.functions[site]
-        lead = "  which leads to " if is_deeper else "  and " if before else ""
-        lines.append(f"{lead}{short_path(site.file)}:{site.line}, in {search.functions[site]}")
+        if before is None:
+            prefix = ""
+        elif before.operation == "call" and search.functions[before] != search.functions[site]:
+            prefix = "  which leads to "
+        else:
+            prefix = "  and "
+        lines.append(f"{prefix}{short_path(site.file)}:{site.line}, in {search.functions[site]}")
         if site.source:
             lines.append(f"    {site.source}")
     reasons = [site.reason for site in search.sites if site.reason]
@@ -143,12 +151,14 @@ def _quoted_sites(divergence: Divergence) -> str:
 
 
 def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
+    """Return the advice, which is the narrowest change that is known to help."""
     search = divergence.search
     if search.in_full_graph:
-        return f"{_whole(divergence, subject)}, or compile without fullgraph=True and {_local_fix(divergence, options)}"
+        local = _local_fix(divergence, options)
+        return f"{_all_in_fp32(divergence, subject)}, or compile without fullgraph=True and {local}"
     # An optimizer's state carries an error on, so one step cannot show that a narrower fix is enough.
     if divergence.check.stage == "optimizer":
-        return _whole(divergence, subject)
+        return _all_in_fp32(divergence, subject)
     mixed = (
         f"use precision={mixed_precision(divergence.check.format)}, which keeps weights, buffers and batches in float32"
     )
@@ -159,9 +169,9 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
         return mixed
     if search.whole_step:
         return "remove the step's own autocast and its casts to 16 bits"
-    return ("" if subject else "put the sensitive lines inside `with strict_fp32():`, or ") + _whole(
-        divergence, subject
-    )
+    if subject:
+        return _all_in_fp32(divergence, subject)
+    return f"put the sensitive lines inside `with strict_fp32():`, or {_all_in_fp32(divergence, subject)}"
 
 
 def mixed_precision(format: str) -> str:
@@ -169,7 +179,7 @@ def mixed_precision(format: str) -> str:
     return '"16-mixed"' if format == "fp16" else '"bf16-mixed"'
 
 
-def _whole(divergence: Divergence, subject: str | None) -> str:
+def _all_in_fp32(divergence: Divergence, subject: str | None) -> str:
     """Return the advice that runs the whole call or stage in FP32."""
     if subject:
         return "run the call inside `with strict_fp32():`"
@@ -193,10 +203,11 @@ def _local_fix(divergence: Divergence, options: Options) -> str:
     if fix is None:
         return by_marks + in_config
     edit = _edit(divergence, fix)
-    if marks is None or (edit and (marks.fast_share or 0) < (fix.fast_share or 0) / 2):
+    marks_cost_much_more = marks is not None and (marks.fast_share or 0) < (fix.fast_share or 0) / 2
+    if marks is None or (edit and marks_cost_much_more):
         text = (edit or 'pass on_divergence="pin"') + f". {_result(divergence, fix)}"
         is_all = search.is_whole_step and fix.fast_share == 0 and not search.whole_step
-        return f"{_whole(divergence, None)}, as all matmul work is at fault\n  or: {text}" if is_all else text
+        return f"{_all_in_fp32(divergence, None)}, as all matmul work is at fault\n  or: {text}" if is_all else text
     if not edit:
         pin = f'\n  or: pass on_divergence="pin", which pins only these lines, and {_work(divergence, fix)}'
         is_cheaper = (fix.fast_share or 0) > (marks.fast_share or 0) + 0.02
@@ -216,7 +227,8 @@ def _edit(divergence: Divergence, fix: Fix) -> str | None:
         lines = listed([pin.name for pin in fix.pins])
     strict = f"put {lines} under `with strict_fp32():`" if is_users and not pin.overrides_casts else None
     if search.autocast:
-        remove = f"remove the autocast that {short_path(search.autocast[0])}:{search.autocast[1]} opens"
+        file, line = search.autocast
+        remove = f"remove the autocast that {short_path(file)}:{line} opens"
         return f"{remove}, or {strict}" if strict else f"{remove}, or keep {lines} out of it"
     if fix.pins[-1].narrows and not any(is_installed(pin.scope.file) for pin in fix.pins):
         where = listed([pin.name for pin in fix.pins])
@@ -224,7 +236,9 @@ def _edit(divergence: Divergence, fix: Fix) -> str | None:
         return f"{remove}compute {where} in float32, with .float(). Cast only the last result back to 16 bits"
     if pin.overrides_casts and (search.has_cast or not divergence.half_weights):
         return "remove the cast to 16 bits there, which strict_fp32 would not undo"
-    return f"compute {lines} in float32, with .float() on the operands" if is_users and not strict else strict
+    if is_users and not strict:
+        return f"compute {lines} in float32, with .float() on the operands"
+    return strict
 
 
 def _work(divergence: Divergence, fix: Fix) -> str:
@@ -254,8 +268,11 @@ def _effect(divergence: Divergence, training_agrees: bool) -> str:
         return "the predictions are wrong."
     if divergence.check.stage == "train" and not divergence.is_epoch_end:
         return "only the logged loss is wrong so far. The gradient agrees with FP32."
-    text = "only logged values are wrong, and the last check of training agreed with FP32"
-    return f"{text if training_agrees else 'logged values are wrong'}. They can mislead checkpoints and early stopping."
+    if training_agrees:
+        text = "only logged values are wrong, and the last check of training agreed with FP32"
+    else:
+        text = "logged values are wrong"
+    return f"{text}. They can mislead checkpoints and early stopping."
 
 
 def _float64_note(divergence: Divergence) -> str | None:

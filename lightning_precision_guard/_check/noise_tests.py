@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .._replay.near_ties import DiscreteChoices
 from .._replay.recording import GRADIENT, LOSS
 from .._replay.replayer import NO_HOOKS, ReplayHooks
 from .._replay.variants import AS_TRAINED, STRICT, Variant
+from .._utils.dispatcher import Arguments, Keywords, Operator
 from .._utils.distributed import Aborted
 from .measurement import Measurement
 from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_zero, noise_of_sum, relative
@@ -24,9 +26,10 @@ from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_ze
 MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
 # The most draws of weight noise. In a small model, or at a kink of the loss, one draw often moves little by chance.
 _DRAWS = 3
-# The mantissa bits and the most draws of the noise that stands for FP32's own rounding. That rounding is a few whole
-# units in the last place, and often none.
-_LAST_BITS, _DRAWS_OF_LAST_BITS = 18, 16
+# The mantissa bits of the noise that stands for FP32's own rounding.
+_LAST_BITS = 18
+# The most draws of that noise. FP32's rounding is a few whole units in the last place, and often none.
+_DRAWS_OF_LAST_BITS = 16
 # A gradient's distance is tiny below this share of the loss. Only then are those draws worth making.
 _TINY_GRADIENT = 1e-4
 _FOLDED_FOR_NOISE = 2**14
@@ -56,13 +59,19 @@ class NoiseTests:
 
         An error with a tolerance that the user gave counts only with ``given_too``.
         """
-        over = {name: r for name, r in self._readings.items() if r.excess and math.isfinite(r.error)}
-        wanted = [name for name, r in over.items() if applies(name, r) and (given_too or not r.tolerance.is_given)]
+        wanted = []
+        for name, reading in self._readings.items():
+            is_over = reading.excess and math.isfinite(reading.error)
+            may_be_excused = given_too or not reading.tolerance.is_given
+            if is_over and may_be_excused and applies(name, reading):
+                wanted.append(name)
         return self._measurement.ranks.any("noise", wanted)
 
     def _errors(self, variant: Variant, hooks: ReplayHooks = NO_HOOKS) -> list[tuple[Reading, float]]:
+        """Replay a variant, and pair each reading with its error there, where that is finite."""
         errors = self._measurement.errors_of(variant, hooks)
-        return [(r, errors[name]) for name, r in self._readings.items() if math.isfinite(errors.get(name, math.inf))]
+        finite = {name: error for name, error in errors.items() if math.isfinite(error)}
+        return [(reading, finite[name]) for name, reading in self._readings.items() if name in finite]
 
     def _test_zeros(self) -> None:
         """Find the values that are zero by construction, and take their distance as their error.
@@ -76,11 +85,9 @@ class NoiseTests:
                 break
             for name, moved in measurement.errors_of(Variant(torch.float32, _LAST_BITS, seed)).items():
                 reading = self._readings[name]
-                if (
-                    name in tiny
-                    and reading.kind != "gradient"
-                    and is_zero(tiny[name].size, tiny[name].distance, moved * measurement.scales[name])
-                ):
+                if name not in tiny or reading.kind == "gradient":
+                    continue
+                if is_zero(tiny[name].size, tiny[name].distance, moved * measurement.scales[name]):
                     measurement.scales[name] = 1.0
                     reading.error = tiny.pop(name).distance
 
@@ -92,14 +99,17 @@ class NoiseTests:
         """
         measurement = self._measurement
         for seed in range(_DRAWS):
-            # The search needs one draw even for an error that no noise could explain.
-            if not self._is_wanted(lambda name, r: r.error < MOST_NOISE[r.kind] or not (seed or r.kind == "number")):  # noqa: B023
+            if not self._is_wanted(partial(_needs_weight_noise, is_first_draw=seed == 0)):
                 break
             # Folding the reference's gradient frees memory for the noisy weights.
             fold(measurement.reference().gradient, _FOLDED_FOR_NOISE)
             for reading, moved in self._errors(Variant(torch.float32, MANTISSA_BITS[measurement.half], seed)):
                 reading.weight_noise = max(reading.weight_noise, moved)
-        excused = [r for r in self._readings.values() if r.tolerance.value < r.error <= r.noise_floor and not r.excess]
+        excused = [
+            reading
+            for reading in self._readings.values()
+            if reading.tolerance.value < reading.error <= reading.noise_floor and not reading.excess
+        ]
         if measurement.ranks.any("excused", excused):
             profile = Profile(self._step.modules)
             measurement.replayer.run(AS_TRAINED, hooks=ReplayHooks(profile.observe, forward_only=True))
@@ -137,8 +147,11 @@ class NoiseTests:
         for name, reading in self._readings.items():
             # A number that no float32 kernel gave, such as a timing, may repeat itself closely by chance.
             value = measurement.reference().values.get(name)
-            is_plain = isinstance(value, float) and float(np.float32(value)) != value and errors.get(name, 0) > 1e-6
-            reading.repeat_error = max(errors.get(name, 0), reading.error * is_plain)
+            repeat_error = errors.get(name, 0)
+            is_beyond_float32 = isinstance(value, float) and float(np.float32(value)) != value
+            if is_beyond_float32 and repeat_error > 1e-6:
+                repeat_error = max(repeat_error, reading.error)
+            reading.repeat_error = repeat_error
             reading.sum_noise = relative(sums.of(measurement.differences[name].reference), measurement.scales[name])
         return choices
 
@@ -151,8 +164,14 @@ class NoiseTests:
             errors = self._errors(AS_TRAINED, ReplayHooks(choices.impose))
             flipped = [name for name, flips in choices.flips.items() if flips]
             if all(is_few(choices.flips[name], choices.totals[name]) for name in flipped):
+                total = sum(choices.totals[name] for name in flipped)
                 for reading, remaining in errors:
-                    reading.ties = Ties(choices.flips.total(), sum(map(choices.totals.__getitem__, flipped)), remaining)
+                    reading.ties = Ties(choices.flips.total(), total, remaining)
+
+
+def _needs_weight_noise(name: str, reading: Reading, is_first_draw: bool) -> bool:
+    """Return whether to draw weight noise for an error. The search needs one draw even if no noise could explain it."""
+    return reading.error < MOST_NOISE[reading.kind] or (is_first_draw and reading.kind != "number")
 
 
 def gradient_noise_of_failure(measurement: Measurement) -> float:
@@ -182,7 +201,7 @@ class _Sums:
     def of(self, value: float | None) -> float:
         return self._by_value.get(abs(value), 0.0) if value is not None else 0.0
 
-    def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def observe(self, operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> None:
         if not (isinstance(result, Tensor) and result.numel() == 1 and result.is_floating_point()):
             return
         name = operator.overloadpacket.__name__

@@ -30,9 +30,13 @@ class Tolerances:
 
     @property
     def gradient(self) -> Tolerance:
-        # L-BFGS does not make up for the steps that noise has cost it, so a cure has to come early.
-        cures_early = self.line_search and self.options.may_cure
-        return _given_or(self.options.grad_tolerance, 0.3 if self.has_half_products else 0.01 if cures_early else 0.1)
+        if self.has_half_products:
+            default = 0.3
+        elif self.line_search and self.options.may_cure:
+            default = 0.01  # L-BFGS does not make up for the steps that noise has cost it, so a cure has to come early.
+        else:
+            default = 0.1
+        return _given_or(self.options.grad_tolerance, default)
 
     @property
     def metric(self) -> Tolerance:
@@ -58,7 +62,7 @@ def is_gradient(name: str) -> bool:
 
 def is_loss(name: str) -> bool:
     """Return whether a reading is of a loss. Under manual optimization a step may have several."""
-    return name == LOSS or (name.startswith("loss ") and name[5:].isdigit())
+    return name == LOSS or (name.startswith("loss ") and name.removeprefix("loss ").isdigit())
 
 
 def _given_or(given: float | None, default: float) -> Tolerance:

@@ -29,7 +29,8 @@ SHARE_OF_PEAK_GRADIENT = 0.01
 ZERO_LOSS = 1e-5
 # A value under ZERO counts as zero if FP32's own rounding moves it by more than the share MOSTLY_NOISE. A logged mean
 # of centred values is zero by construction.
-ZERO, MOSTLY_NOISE = 1e-6, 0.1
+ZERO = 1e-6
+MOSTLY_NOISE = 0.1
 
 # A limit is raised to this multiple of the measured noise. A healthy ResNet-50's gradient moves up to 1.8 times as far
 # as under weight noise.
@@ -51,7 +52,8 @@ SHARE_OF_TERMS = 0.01
 SHARE_OF_STANDARD_ERROR = 0.5
 # Flips are few up to this number, or up to this share of a batch's samples, bins or tokens. When bf16 merges ids, half
 # of them flip.
-FEW_FLIPS, FEW_FLIPS_SHARE = 3, 0.1
+FEW_FLIPS = 3
+FEW_FLIPS_SHARE = 0.1
 # The largest error that flips can excuse in a single number. Wrong neighbours or grid cells in a batch of 4 are few,
 # and yet multiply the loss.
 MOST_FROM_FLIPS = 1.0
@@ -61,7 +63,8 @@ UNREPEATABLE = 0.01
 
 # A divergence is confirmed by a net VOTES votes among the last BATCHES batches. Flips err both ways from batch to
 # batch, and a fault errs one way.
-BATCHES, VOTES = 5, 3
+BATCHES = 5
+VOTES = 3
 # To confirm a divergence alone, an error has to be this many times its limit, and DECISIVE times its tolerance. The
 # first updates of a healthy SOAP optimizer pass a raised limit by a little.
 DECISIVE_OVER_NOISE = 3
@@ -73,7 +76,8 @@ DECISIVE = 10
 DECISIVE_AT_THE_END = 2
 # A change is a cure if it makes an error CURED times smaller and brings it within its limit, or else CURED_IN_PART
 # times smaller. Other flags move an error from 16 bits a little, by chance.
-CURED, CURED_IN_PART = 2, 10
+CURED = 2
+CURED_IN_PART = 10
 # The most values of one stream whose history is kept.
 MOST_NAMES = 256
 
@@ -194,7 +198,9 @@ class Reading:
         """
         if self.excess:
             may_be_flips = self.has_flips or not self.is_loss
-            return (self.direction or 1) if may_be_flips and not self.tolerance.is_given else 1
+            if may_be_flips and not self.tolerance.is_given:
+                return self.direction or 1
+            return 1
         has_many_flips = self.has_flips and self.ties is not None and self.ties.flips > FEW_FLIPS
         return self.direction if has_many_flips else 0
 
@@ -279,10 +285,13 @@ class ErrorHistory:
         is_unanimous = abs(sum(votes)) == len(votes)
         at_the_end = 1 if reading.tolerance.is_given else DECISIVE_AT_THE_END
         is_far_off = reading.excess >= DECISIVE and reading.error >= DECISIVE_OVER_NOISE * reading.limit.value
-        if (is_far_off or (is_last and is_unanimous and reading.excess >= at_the_end)) and not reading.is_all_flips:
+        is_off_at_the_end = is_last and is_unanimous and reading.excess >= at_the_end
+        if (is_far_off or is_off_at_the_end) and not reading.is_all_flips:
             return True
+        has_enough_votes = abs(sum(votes)) >= VOTES
         # A validation may be rare and have one batch, so two will do if it has never agreed with FP32.
-        return bool(reading.excess) and (abs(sum(votes)) >= VOTES or (not trains and is_unanimous and len(votes) > 1))
+        has_never_agreed = not trains and is_unanimous and len(votes) > 1
+        return bool(reading.excess) and (has_enough_votes or has_never_agreed)
 
     def wants_more(self, name: str, reading: Reading, found: Difference) -> bool:
         """Return whether further batches could settle a reading. Call :meth:`note` first."""
@@ -292,7 +301,8 @@ class ErrorHistory:
             return len(votes) < BATCHES or not {1, -1} <= set(votes)
         # The value may have hit a rounding floor, which its larger past sizes still hide.
         is_hidden = reading.error <= reading.tolerance.value < relative(found.distance, found.size)
-        return is_hidden and found.size > ZERO and name != GRADIENT and not min(sizes) <= 0 <= max(sizes)
+        crosses_zero = min(sizes) <= 0 <= max(sizes)
+        return is_hidden and found.size > ZERO and name != GRADIENT and not crosses_zero
 
 
 def upgrade_history(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -65,8 +65,10 @@ class Bisection(Generic[_T]):
         """
         while raises - runs > 1:
             middle = (runs + raises) // 2
-            is_broken = self.attempt([*found, *candidates[:middle]]) is None
-            runs, raises = (runs, middle) if is_broken else (middle, raises)
+            if self.attempt([*found, *candidates[:middle]]) is None:
+                raises = middle
+            else:
+                runs = middle
         return [*candidates[:runs], *candidates[raises:]]
 
     def attempt(self, chosen: Sequence[_T]) -> bool | None:
@@ -103,7 +105,8 @@ class ScopeSearch:
                     return [around]
         except _CapReached:
             self.capped = True
-            return [*found, *candidates] if len(found) + len(candidates) <= _SMALL_SET or not found else found
+            is_small_set = len(found) + len(candidates) <= _SMALL_SET
+            return [*found, *candidates] if is_small_set or not found else found
         self.spread = True
         return [around] if (around := self.parent(found)) else []
 

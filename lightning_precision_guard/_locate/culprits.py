@@ -2,6 +2,7 @@
 
 import inspect
 import linecache
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -141,7 +142,9 @@ class CulpritSearch:
         profile = self._profile
         search = ScopeSearch(scopes, profile, Bisection(lambda chosen: trials.are_under(self._goals, keys_of(chosen))))
         found = search.run()
-        if lines := [] if search.spread or search.capped else self._find_lines(found):
+        is_narrow = not (search.spread or search.capped)
+        lines = self._find_lines(found) if is_narrow else []
+        if lines:
             deeper = self._rounding_lines(lines)
             found = self._enclosing(deeper or lines, [] if deeper else found, scopes) or found
             lines = deeper or lines
@@ -152,12 +155,13 @@ class CulpritSearch:
         keys = lines or keys_of(found)
         result.in_full_graph = not profile.stacks.in_full_graph.isdisjoint(keys)
         self._find_casts(keys, result)
-        result.marks = (
-            trials.fix([Pin(scope.culprit) for scope in found]) if found and not result.is_whole_step else None
-        )
+        if found and not result.is_whole_step:
+            result.marks = trials.fix([Pin(scope.culprit) for scope in found])
         own, at_fault = self._choices(lines, found, bool(result.marks))
         result.edit = self._first_fix(own, result.has_cast)
-        result.fix = (self._first_fix(at_fault, result.has_cast) if at_fault != own else None) or result.edit
+        if at_fault != own:
+            result.fix = self._first_fix(at_fault, result.has_cast)
+        result.fix = result.fix or result.edit
         if not result.fix and profile.work_in(keys_of(found)) > profile.work_in(lines) + self._same_work:
             result.fix = self._narrowing_later(lines)
         result.fix = result.fix or result.marks
@@ -165,7 +169,7 @@ class CulpritSearch:
             found, result.fix = self._fix_with_larger_scopes(found, search)
             result.marks = result.fix if result.fix and not result.fix.pins[0].overrides_casts else None
         result.culprits = [replace(scope.culprit, source=scope.source) for scope in found]
-        if found and not (search.spread or search.capped):
+        if found and is_narrow:
             self._add_sites(lines or self._callers(keys_of(found)), keys, result)
         return result
 
@@ -178,9 +182,9 @@ class CulpritSearch:
 
         A function that the user chose to watch or to audit is worth naming, so it does not count.
         """
-        return scope.defined_by is inspect.unwrap(
-            getattr(self._step.call.function, "__func__", self._step.call.function)
-        ) and (self._step.call.compares in ("loss", "logs"))
+        call = self._step.call
+        function = inspect.unwrap(getattr(call.function, "__func__", call.function))
+        return scope.defined_by is function and call.compares in ("loss", "logs")
 
     def _lines_of(self, scopes: Sequence[Scope]) -> set[Line]:
         """Return the lines inside these scopes, and for one of torch's layers or functions the line that calls it."""
@@ -201,10 +205,12 @@ class CulpritSearch:
         sizes = profile.sizes()
         work = profile.work_in(keys_of(scopes))
         rounding = {line for stack in (*profile.rounders, *profile.casts) for line in lines_of(stack)}
-        candidates = [key for key in sizes if key in inside or (key in rounding and sizes[key][0] < work)]
+        candidates = [key for key in sizes if key in inside or (key in rounding and sizes[key].work < work)]
         # For the same reason, of lines that cure equally cheaply, the last to run is where the harm is done.
         start = {key: place for place, stack in reversed(list(enumerate(profile.operations))) for key in stack}
-        candidates.sort(key=lambda line: (sizes[line][0], line not in inside, -start[line], sizes[line][2]))
+        candidates.sort(
+            key=lambda line: (sizes[line].work, line not in inside, -start[line], sizes[line].negated_depth)
+        )
         goals = self._goals
         if work <= _SMALL_SCOPE * profile.total_work:
             best = self._trials.errors(keys_of(scopes))
@@ -222,7 +228,7 @@ class CulpritSearch:
         candidates = list[Line]()
         for line in lines:
             rounding = [stack for stack in profile.stacks_in([line]) if stack in profile.rounders]
-            inner = [lines_of(stack)[0] for stack in rounding] if is_installed(line[0].file) else []
+            inner = [lines_of(stack)[0] for stack in rounding] if is_installed(line.function.file) else []
             candidates += inner or [line]
         candidates = sorted(dict.fromkeys(candidates), key=lambda line: profile.work_in([line]))
         is_cheap = profile.work_in(candidates) <= profile.work_in(lines) + _SMALL_SCOPE * profile.total_work
@@ -236,9 +242,8 @@ class CulpritSearch:
         kept = [scope for scope in found if not self._lines_of([scope]).isdisjoint(lines)]
         for line in lines:
             if line not in self._lines_of(kept):
-                around = set.intersection(
-                    *(set(stack[stack.index(line) :]) for stack in self._profile.stacks_in([line]))
-                )
+                outer_parts = [set(stack[stack.index(line) :]) for stack in self._profile.stacks_in([line])]
+                around = set.intersection(*outer_parts)
                 kept += [scope for scope in scopes if scope.keys <= around][:1]
         return kept
 
@@ -247,7 +252,10 @@ class CulpritSearch:
         found: list[Line] = []
         for stack in self._profile.stacks_in(keys):
             first = min(place for place, key in enumerate(stack) if key in keys)
-            found += [line for line in lines_of(stack[first:]) if not (only_users and is_installed(line[0].file))][:1]
+            lines = lines_of(stack[first:])
+            if only_users:
+                lines = [line for line in lines if not is_installed(line.function.file)]
+            found += lines[:1]
         return list(dict.fromkeys(found))
 
     def _find_casts(self, keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
@@ -255,10 +263,9 @@ class CulpritSearch:
         opened = self._replayer.adjustments.half_use.autocasts
         casts = self._profile.casts
         stacks = [stack for stack in self._profile.stacks_in(keys) if stack in casts]
-        around = (
-            function for stack in stacks for function, line in lines_of(stack) if line >= opened.get(function, 1e9)
-        )
-        if function := next(around, None):
+        lines = (line for stack in stacks for line in lines_of(stack))
+        openers = (line.function for line in lines if line.number >= opened.get(line.function, math.inf))
+        if function := next(openers, None):
             result.autocast = function.file, opened[function]
         result.has_cast = bool(stacks) and not (result.autocast or None in opened)
 
@@ -281,21 +288,23 @@ class CulpritSearch:
         return choices
 
     def _pin_of(self, line: Line) -> Pin | None:
-        if (function := self._profile.functions.get(line[0])) is None:
+        if (function := self._profile.functions.get(line.function)) is None:
             return None
         culprit = function_culprit(function)
         self._trials.pinner.know(culprit, function)
-        return line_pin(culprit, function, line[1])
+        return line_pin(culprit, function, line.number)
 
     def _first_fix(self, pins: list[Pin], has_cast: bool) -> Fix | None:
         """Try the pins at each strength, from plain ``strict_fp32`` upwards, and return the first fix that cures.
 
         ``has_cast`` skips the plain strength, which does not undo casts.
         """
+        if not pins:
+            return None
         strengths = [] if has_cast else [(False, False)]
         if self._replayer.half:
             strengths += [(True, False), (True, True)]
-        for overrides, narrows in strengths if pins else ():
+        for overrides, narrows in strengths:
             if fix := self._trials.fix([replace(pin, overrides_casts=overrides, narrows=narrows) for pin in pins]):
                 return fix
         return None
@@ -307,8 +316,12 @@ class CulpritSearch:
         """
         if not (lines and self._replayer.half):
             return None
-        function, last = lines[-1]
-        later = [line for line in self._profile.sizes() if is_line(line) and line[0] == function and line[1] > last]
+        last = lines[-1]
+        later = [
+            line
+            for line in self._profile.sizes()
+            if is_line(line) and line.function == last.function and line.number > last.number
+        ]
         for count in range(1, min(len(later), _MOST_LATER_LINES) + 1):
             chosen = [*lines, *sorted(later)[:count]]
             *pins, final = [pin and replace(pin, overrides_casts=True) for pin in map(self._pin_of, chosen)]
@@ -325,7 +338,8 @@ class CulpritSearch:
             if fix := self._first_fix([Pin(scope.culprit) for scope in found], has_cast=not tried):
                 return found, fix
             tried += found
-            found = [parent] if (parent := search.parent(found, but=tried)) else []
+            parent = search.parent(found, but=tried)
+            found = [parent] if parent else []
         return [], None
 
     def _add_sites(self, lines: list[Line], keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
@@ -337,7 +351,7 @@ class CulpritSearch:
             stacks = sorted(profile.stacks_in([line]), key=lambda stack: -profile.work[stack])
             rounding = [stack for stack in stacks if stack in profile.rounders]
             # A library's line may only pass the call on to the one that rounds.
-            inner = lines_of(rounding[0])[0] if rounding and is_installed(line[0].file) else line
+            inner = lines_of(rounding[0])[0] if rounding and is_installed(line.function.file) else line
             calls += [*self._callers([line], only_users=True)[:1], line]
             is_cast = result.has_cast and not profile.casts.isdisjoint(stacks)
             operations[inner] = "cast" if is_cast or not rounding else operation_name(profile.rounders[rounding[0]])
@@ -345,7 +359,7 @@ class CulpritSearch:
         sites = {line: _site(line, "call", "") for line in calls if line not in operations}
         sites |= {line: _site(line, name, reason.replace("{operation}", name)) for line, name in operations.items()}
         result.sites = list(sites.values())
-        result.functions = {site: self._name_of(line[0]) for line, site in sites.items()}
+        result.functions = {site: self._name_of(line.function) for line, site in sites.items()}
 
     def _name_of(self, function: Function) -> str:
         """Return a function's name. A comprehension gets the name of the function that holds it."""
@@ -354,5 +368,5 @@ class CulpritSearch:
 
 
 def _site(line: Line, operation: str, reason: str) -> Site:
-    (file, _, _), number = line
-    return Site(file, number, linecache.getline(file, number).strip(), operation, reason)
+    file = line.function.file
+    return Site(file, line.number, linecache.getline(file, line.number).strip(), operation, reason)

@@ -32,14 +32,19 @@ def line_pin(scope: Culprit, function: FunctionType, line: int) -> Pin | None:
     """
     source = lines.source_of(function)
     statements = source.statements(source.code) if source else []
-    held = [statement for statement in statements if statement.place[0] <= line <= statement.last_line]
-    if not (source and held):
+    on_line = [statement for statement in statements if _first_line(statement) <= line <= statement.last_line]
+    if not (source and on_line):
         return None
-    wanted = [statement.spelling for statement in held]
+    wanted = [statement.spelling for statement in on_line]
     # If the function is marked now, the scope may hold the place of its trampoline and not of its source.
     scope = replace(scope, file=source.code.co_filename, line=source.code.co_firstlineno)
     runs = _occurrences(wanted, statements)
-    return Pin(scope, "\n".join(wanted), runs.index(held), held[0].place[0], occurrences=len(runs))
+    return Pin(scope, "\n".join(wanted), runs.index(on_line), _first_line(on_line[0]), occurrences=len(runs))
+
+
+def _first_line(statement: Statement) -> int:
+    line, *_ = statement.place
+    return line
 
 
 def _occurrences(wanted: list[str], statements: list[Statement]) -> list[list[Statement]]:
@@ -114,7 +119,7 @@ class Pinner:
         if scope not in self._functions:
             self._functions[scope] = self._find(scope)
         found = self._functions[scope]
-        before = _codes(self._functions[scope])
+        before = _codes(found)
         results = [_pin_in(function, pin, strength, undo) for function in found]
         # Dynamo does not notice new code in a method that it has inlined.
         if _codes(found) != before and not self._for_replays and has_compiled_code():
@@ -134,6 +139,9 @@ class Pinner:
         def holds_it(function: FunctionType) -> bool:
             return is_home(lines.original_code(function).co_filename) and bool(_definitions(function, scope))
 
+        def starts_on_its_line(function: FunctionType) -> bool:
+            return any(code.co_firstlineno == scope.line for code in _definitions(function, scope))
+
         by_path = _loaded_function(scope)
         if by_path and is_home(lines.original_code(inspect.unwrap(by_path)).co_filename):
             return [by_path]
@@ -141,9 +149,13 @@ class Pinner:
         homes = [namespace for namespace in namespaces if is_home(namespace.get("__file__"))]
         found = list(dict.fromkeys(map(functions.owner_of, find_functions([*self._near, *homes], holds_it))))
         # Names need not be unique, so those that are still in the recorded place come first.
-        found = [f for f in found if lines.original_code(f).co_filename.endswith(scope.file)] or found
-        found = [f for f in found if any(code.co_firstlineno == scope.line for code in _definitions(f, scope))] or found
-        return found or ([by_path] if by_path else [])
+        in_file = [function for function in found if lines.original_code(function).co_filename.endswith(scope.file)]
+        found = in_file or found
+        on_line = [function for function in found if starts_on_its_line(function)]
+        found = on_line or found
+        if not found and by_path:
+            return [by_path]
+        return found
 
 
 def _loaded_function(scope: Culprit) -> Any:
@@ -157,15 +169,18 @@ def _loaded_function(scope: Culprit) -> Any:
 
 def _codes(found: Iterable[Any]) -> list[Any]:
     """Return the code objects of some functions, and of the functions that they wrap."""
-    wrapped = [function.__wrapped__ for function in found if hasattr(function, "__wrapped__")]
-    return [getattr(function, "__code__", None) for function in found] + (_codes(wrapped) if wrapped else [])
+    codes = [getattr(function, "__code__", None) for function in found]
+    if wrapped := [function.__wrapped__ for function in found if hasattr(function, "__wrapped__")]:
+        codes += _codes(wrapped)
+    return codes
 
 
 def _definitions(function: FunctionType, scope: Culprit) -> list[CodeType]:
     """Return the function's code if it has the scope's name, or else the code of its local functions of that name."""
     own, *inner = codes_in(lines.original_code(function))
     if display_name(function) == scope.name:
-        return [own] if own.co_name != "<lambda>" or own.co_firstlineno == scope.line else []
+        is_another_lambda = own.co_name == "<lambda>" and own.co_firstlineno != scope.line
+        return [] if is_another_lambda else [own]
     found = [code for code in inner if code.co_name == scope.name.rpartition(".")[2] and not scope.target]
     return [code for code in found if code.co_firstlineno == scope.line] or found
 

@@ -6,6 +6,7 @@ One replay runs wholly in FP32, and in the other only those lines round. Samples
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from .._replay.near_ties import choices_in
 from .._replay.products import product_of
+from .._utils.dispatcher import Arguments, Keywords, Operator
 from .._utils.torch_private import current_backward_id, storage_key, tree_leaves
 from .._utils.user_code import is_installed, short_path
 from .._utils.wording import percent
@@ -51,7 +53,9 @@ def _how_it_magnifies(operator: str) -> str:
     return "{name} on {place} {magnifies}."
 
 
-def explain(trials: Trials, stacks: CallStacks, keys: frozenset[Key], half: Any, lines: list[Line]) -> str:
+def explain(
+    trials: Trials, stacks: CallStacks, keys: frozenset[Key], half: torch.dtype | None, lines: list[Line]
+) -> str:
     """Return why the rounding inside ``keys`` does harm, or an empty string if the numbers show no reason.
 
     The text has "{operation}" in place of the operation that rounds.
@@ -76,7 +80,7 @@ class _Samples:
         self._counts = Counter[Any]()
         self.kept: dict[Any, Tensor] = {}
 
-    def locate(self, operator: Any) -> tuple[Any, Stack, bool] | None:
+    def locate(self, operator: Operator) -> tuple[Any, Stack, bool] | None:
         """Return a key that names this call in both replays, its stack, and whether it is at fault.
 
         Return None for a call that is not sampled.
@@ -85,15 +89,20 @@ class _Samples:
             return None
         stack = self._stacks.current()
         is_at_fault = not self._keys.isdisjoint(stack)
-        if not (stack and (is_at_fault or self._counts)) or self._counts[None] >= _MOST_OPERATORS:
+        has_begun = is_at_fault or bool(self._counts)
+        if not (stack and has_begun) or self._counts[None] >= _MOST_OPERATORS:
             return None
         key = operator, stack, current_backward_id() != -1
         self._counts.update((None, key))
         return (key, self._counts[key]), stack, is_at_fault
 
-    def keep(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if (found := self.locate(operator)) and (sample := _sample(_main(operator, args, result))) is not None:
-            self.kept[found[0]] = sample
+    def keep(self, operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> None:
+        """Keep a sample of an operator's result."""
+        if (found := self.locate(operator)) is None:
+            return
+        key, _, _ = found
+        if (sample := _sample(_main(operator, args, result))) is not None:
+            self.kept[key] = sample
 
 
 @dataclass
@@ -108,7 +117,9 @@ class _Reason:
 class _ErrorTracer:
     """An observer that follows the error of the lines at fault from operator to operator."""
 
-    def __init__(self, samples: _Samples, exact: dict[Any, Tensor], half: Any, lines: list[Line]) -> None:
+    def __init__(
+        self, samples: _Samples, exact: dict[Any, Tensor], half: torch.dtype | None, lines: list[Line]
+    ) -> None:
         self._samples = samples
         self._exact = exact
         self._half = half
@@ -120,7 +131,7 @@ class _ErrorTracer:
         self._own_errors: list[float] = []
         self.has_rounded = False
 
-    def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def observe(self, operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> None:
         """Compare an operator's result with its FP32 sample, and note any reason that the difference shows."""
         if (found := self._samples.locate(operator)) is None:
             return
@@ -146,7 +157,8 @@ class _ErrorTracer:
         if is_at_fault and current_backward_id() == -1:
             self._look_at_fault(name, operands, tensor, exact, error)
         if is_at_fault and (product_of(name) or tensor.element_size() == 2):
-            given = max(given, 2.0 ** -_FORMATS[self._format(tensor)][1] / 2)
+            _, bits = _FORMATS[self._format(tensor)]
+            given = max(given, 2.0**-bits / 2)
         if is_choice:
             if (share := (rounded != exact).double().mean().item()) > 0.01 and given < 0.1:
                 text = f"Close values come out tied or swapped, so {operation_name(name)} on {place} decides otherwise"
@@ -154,12 +166,16 @@ class _ErrorTracer:
         elif given and tensor.is_floating_point() and _GAIN * given <= error < math.inf and error > 1e-3:
             magnifies = f"magnifies this {{operation}}'s rounding {_round(error / given)} times"
             text = _how_it_magnifies(name)
-            # Backward only repeats what forward did to the error, so a finding there weighs less than any in forward.
-            weight = error / given if current_backward_id() == -1 else _GAIN - 1 / error * given
-            place = place if current_backward_id() == -1 else f"{place}'s backward pass"
-            self._note(weight, text.format(name=operation_name(name), place=place, magnifies=magnifies), True)
+            weight = error / given
+            if current_backward_id() != -1:
+                # Backward only repeats what forward did to the error, so it weighs less than any reason in forward.
+                weight = _GAIN - 1 / error * given
+                place = f"{place}'s backward pass"
+            self._note(
+                weight, text.format(name=operation_name(name), place=place, magnifies=magnifies), may_centre=True
+            )
 
-    def _format(self, tensor: Tensor) -> Any:
+    def _format(self, tensor: Tensor) -> torch.dtype | None:
         return tensor.dtype if tensor.dtype in _FORMATS else None
 
     def _look_at_range(self, exact: Tensor, rounded: Tensor, place: str) -> None:
@@ -181,9 +197,12 @@ class _ErrorTracer:
         if product_of(name):
             self._own_errors.append(error)
             self._offset = self._offset or next(filter(None, map(_describe_offset, operands)), "")
-        rounds_operands = product_of(name) and result.dtype == torch.float32
-        half_results = [exact] if result.element_size() == 2 else []
-        for values in map(_sample, operands) if rounds_operands else half_results:
+        rounded_values: Iterable[Tensor | None] = []
+        if product_of(name) and result.dtype == torch.float32:
+            rounded_values = map(_sample, operands)
+        elif result.element_size() == 2:
+            rounded_values = [exact]
+        for values in rounded_values:
             if error and values is not None and _has_whole_numbers_beyond(values, bits):
                 self._whole_numbers = self._whole_numbers or (
                     f"The line handles whole numbers up to {values.abs().max():,.0f}, and {format} holds them "
@@ -198,10 +217,12 @@ class _ErrorTracer:
         """Return the words that name a stack's line in the reason, such as "line 12" or "loss.py:12"."""
         files = {function.file for function, _ in self._lines}
         lines = lines_of(stack)
-        near = (line for line in lines if any(map(is_installed, files)) or not is_installed(line[0].file))
-        if (line := next(near, lines[0] if lines else None)) is None:
+        if not lines:
             return "a line of torch's"
-        return f"line {line[1]}" if files == {line[0].file} else f"{short_path(line[0].file)}:{line[1]}"
+        if not any(map(is_installed, files)):
+            lines = [line for line in lines if not is_installed(line.function.file)] or lines
+        function, number = lines[0]
+        return f"line {number}" if files == {function.file} else f"{short_path(function.file)}:{number}"
 
     def reason(self) -> str:
         errors = self._own_errors
@@ -215,7 +236,7 @@ class _ErrorTracer:
         return f"{self._best.text} {self._offset if self._best.may_centre else ''}".strip()
 
 
-def _main(operator: Any, args: Any, result: Any) -> Tensor | None:
+def _main(operator: Operator, args: Arguments, result: Any) -> Tensor | None:
     """Return the result to compare: the first that the operator chose by value, or else its first tensor."""
     tensors = choices_in(operator, args, result) or [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
     return tensors[0] if tensors else None
@@ -232,9 +253,11 @@ def _sample(tensor: Any) -> Tensor | None:
 
 def _relative_error(rounded: Tensor, exact: Tensor) -> float:
     usable = exact.abs() < torch.finfo(torch.bfloat16).max / 2  # Larger values are the fill of a mask.
-    distance = (rounded - exact)[usable].norm().item()
-    size = exact[usable].norm().item()
-    return math.inf if math.isnan(distance) else distance / size if size else 0.0
+    distance: float = (rounded - exact)[usable].norm().item()
+    size: float = exact[usable].norm().item()
+    if math.isnan(distance):
+        return math.inf
+    return distance / size if size else 0.0
 
 
 def _has_whole_numbers_beyond(values: Tensor, bits: int) -> bool:
@@ -261,4 +284,7 @@ def _describe_offset(operand: Tensor) -> str:
 
 
 def _round(number: float) -> str:
-    return f"{float(f'{number:.1g}' if number >= 100 else f'{number:.2g}'):,.0f}"
+    """Format a factor with two significant digits, or with one from 100 on."""
+    digits = 1 if number >= 100 else 2
+    rounded = float(f"{number:.{digits}g}")
+    return f"{rounded:,.0f}"

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from .._report.records import Culprit
 from .._strict import functions, strict_state
 from .._strict.region import runs_later
 from .._strict.rewrite import codes_in
+from .._utils.dispatcher import Arguments, Keywords, Operator
 from .._utils.torch_private import current_backward_id
 from .._utils.user_code import Function, find_functions, is_installed
 from .pinner import display_name
@@ -67,7 +68,7 @@ class WorkCount:
     fast: int = 0
     strict: int = 0
 
-    def __call__(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def __call__(self, operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> None:
         work = _work(operator, args, kwargs, result) if _is_forward() else 0
         if strict_state.thread.regions:
             self.strict += work
@@ -77,6 +78,14 @@ class WorkCount:
     @property
     def fast_share(self) -> float | None:
         return self.fast / (self.fast + self.strict) if self.fast + self.strict else None
+
+
+class Size(NamedTuple):
+    """How much of a step runs inside a key. Of keys that are otherwise equal, the innermost sorts first."""
+
+    work: int
+    operations: int
+    negated_depth: int
 
 
 class Profile:
@@ -96,15 +105,17 @@ class Profile:
         """For each piece of code, its live function, or the function in whose body it is defined."""
         self._call_lines: dict[Key, Line] = {}
 
-    def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def observe(self, operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> None:
         stack = self.stacks.current()
         if strict_state.thread.regions or not stack or not self.stacks.runs_python:
             return
         work = _work(operator, args, kwargs, result)
         is_half = half_among([result]) and not operator.is_view
+        is_first_forward_work = work and _is_forward() and not self.work[stack]
+        is_first_rounding = (work or is_half) and stack not in self.rounders
         if is_half and not half_among(arg for arg in args if not isinstance(arg, torch.dtype)):
             self.casts.add(stack)
-        elif (work and _is_forward() and not self.work[stack]) or ((work or is_half) and stack not in self.rounders):
+        elif is_first_forward_work or is_first_rounding:
             self.rounders[stack] = operator.overloadpacket.__name__
         self.operations[stack] += 1
         self.work[stack] += work if _is_forward() else 0
@@ -120,42 +131,44 @@ class Profile:
     def work_in(self, keys: Iterable[Key]) -> int:
         return sum(self.work[stack] for stack in self.stacks_in(keys))
 
-    def sizes(self) -> dict[Key, tuple[int, int, int]]:
-        """Return each key's work, number of operators and negated depth, so that the innermost key sorts first."""
-        sizes: dict[Key, tuple[int, int, int]] = {}
+    def sizes(self) -> dict[Key, Size]:
+        """Return the size of each key, in the order of their first use."""
+        sizes: dict[Key, Size] = {}
         for stack, count in self.operations.items():
-            for key, position in {key: position for position, key in enumerate(stack)}.items():
-                work, operations, depth = sizes.get(key, (0, 0, position - len(stack)))
-                sizes[key] = work + self.work[stack], operations + count, depth
+            outermost_positions = {key: position for position, key in enumerate(stack)}
+            for key, position in outermost_positions.items():
+                size = sizes.get(key, Size(0, 0, position - len(stack)))
+                sizes[key] = Size(size.work + self.work[stack], size.operations + count, size.negated_depth)
         return sizes
 
     def cheap_lines(self, share: float) -> frozenset[Key]:
         """Return the lines with the least work, as many as together do at most ``share`` of the step's work."""
         sizes = self.sizes()
         lines = sorted((key for key in sizes if is_line(key)), key=sizes.__getitem__)
-        totals = accumulate(sizes[line][0] for line in lines)
+        totals = accumulate(sizes[line].work for line in lines)
         return frozenset(line for line, total in zip(lines, totals, strict=True) if total <= share * self.total_work)
 
     def scopes(self, entry: Callable[..., Any]) -> list[Scope]:
         """Return the step's scopes in order of work, so that each comes before the scopes around it."""
         sizes = self.sizes()
         roots = [entry, *self._roots, *self.stacks.globals.values()]
-        own = _live_functions({key[0] if is_line(key) else key for key in sizes}, roots)
-        self.functions = {Function.of(inner): f for f in own.values() for inner in codes_in(f.__code__)} | own
+        own = _live_functions({key.function if is_line(key) else key for key in sizes}, roots)
+        holders = {Function.of(inner): outer for outer in own.values() for inner in codes_in(outer.__code__)}
+        self.functions = holders | own
         for stack in self.operations:
             for key, outer in pairwise(stack):
                 if isinstance(key, str) and (lines := lines_of(stack[stack.index(outer) :])):
                     self._call_lines.setdefault(key, lines[0])
         scopes = []
-        for key, (work, *rest) in sizes.items():
+        for key, size in sizes.items():
             if isinstance(key, str):
                 scope = self._module_scope(key)
-            elif isinstance(key, Function) and key in own and _is_markable(own[key], work):
+            elif isinstance(key, Function) and key in own and _is_markable(own[key], size.work):
                 scope = self._function_scope(own[key])
             else:
                 continue
-            scope.work = work
-            scope.rank = (*scope.rank, *rest)
+            scope.work = size.work
+            scope.rank = (*scope.rank, size.operations, size.negated_depth)
             scopes.append(scope)
         return sorted(scopes, key=lambda scope: (scope.work, scope.rank))
 
@@ -164,8 +177,8 @@ class Profile:
         method = inspect.unwrap(getattr(type(module), "update", None) or type(module).forward)
         code = getattr(method, "__code__", None)
         if code is None or code.co_filename.startswith(TORCH):  # The user's line tells more than one of torch.nn's.
-            caller, line = self._call_lines.get(name) or (Function.of(code or type(module).__call__.__code__), 1)
-            place = (caller.file, line)
+            call = self._call_lines.get(name) or Line(Function.of(code or type(module).__call__.__code__), 1)
+            place = call.function.file, call.number
             method = None
         else:
             place = code.co_filename, code.co_firstlineno
@@ -174,8 +187,14 @@ class Profile:
     def _function_scope(self, function: FunctionType) -> Scope:
         code = function.__code__
         is_roots = any(getattr(type(root), code.co_name, None) is function for root in self._roots)
-        ease = 3 if is_roots else 1 + code.co_name.startswith("_") if is_installed(code.co_filename) else 0
-        return Scope(function_culprit(function), frozenset([Function.of(code)]), 0, (ease,), defined_by=function)
+        # The user's own function is the easiest to mark, and a method of the whole model tells the least.
+        if is_roots:
+            difficulty = 3
+        elif is_installed(code.co_filename):
+            difficulty = 2 if code.co_name.startswith("_") else 1
+        else:
+            difficulty = 0
+        return Scope(function_culprit(function), frozenset([Function.of(code)]), 0, (difficulty,), defined_by=function)
 
 
 def function_culprit(function: FunctionType) -> Culprit:
@@ -214,7 +233,7 @@ def _is_forward() -> bool:
     return current_backward_id() == -1
 
 
-def _work(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+def _work(operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> int:
     """Return the floating-point operations of a call's matmuls and convolutions, or 0 if it has none."""
     packet = operator.overloadpacket
     if packet in flop_registry:

@@ -21,7 +21,13 @@ TORCH_FUNCTIONS = (torch.functional.__file__, nn.functional.__file__)
 _ENDS = (Replayer.run.__code__, Backward.engine.__code__)
 
 
-Line = tuple[Function, int]
+class Line(NamedTuple):
+    """A line of code that is running."""
+
+    function: Function
+    number: int
+
+
 Key = Function | Line | str
 """A function, a line or a submodule's name. Keys mean the same on every rank."""
 Stack = tuple[Key, ...]
@@ -64,7 +70,9 @@ class CallStacks:
         if node is not None:
             forward = self._by_node.get(sequence_number(node), ())
             # A checkpoint repeats a forward function, so the two stacks overlap. A custom backward does not.
-            stack += forward[forward.index(stack[-1]) + 1 :] if stack and stack[-1] in forward else forward
+            if stack and stack[-1] in forward:
+                forward = forward[forward.index(stack[-1]) + 1 :]
+            stack += forward
         if (number := next_sequence_number() - 1) not in self._by_node:
             self._by_node[number] = stack
         return stack
@@ -82,7 +90,7 @@ class CallStacks:
                 if kind.is_end:
                     break
                 if kind.has_lines:
-                    keys += ((kind.function, frame.f_lineno),)
+                    keys += (Line(kind.function, frame.f_lineno),)
                 name = kind.may_enter_module and self._names.get(id(frame.f_locals.get(frame.f_code.co_varnames[0])))
                 if kind.has_lines and not (name and frame.f_code.co_name in ("forward", "update", "compute")):
                     keys += (kind.function,)
@@ -115,7 +123,8 @@ class CallStacks:
             is_end=any(code is end for end in _ENDS),
         )
         self._alive.append(code)
-        self._kinds[id(code)] = kind if any(kind[1:]) else None
+        _, *traits = kind
+        self._kinds[id(code)] = kind if any(traits) else None
         if has_lines or kind.is_torch_function:
             self.globals[id(frame.f_globals)] = frame.f_globals
         return self._kinds[id(code)]
@@ -126,7 +135,7 @@ def _is_method(frame: FrameType) -> bool:
 
 
 def is_line(key: Key) -> TypeGuard[Line]:
-    return type(key) is tuple
+    return type(key) is Line
 
 
 def lines_of(stack: Stack) -> list[Line]:

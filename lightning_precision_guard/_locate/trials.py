@@ -90,7 +90,8 @@ class Trials:
 
     def fix(self, pins: list[Pin]) -> Fix | None:
         """Replay with these pins acting as they would in the real run. Return the result if they cure the step."""
-        errors = self._lead(_Trial(pins=pins), work := WorkCount())
+        work = WorkCount()
+        errors = self._lead(_Trial(pins=pins), work)
         return Fix(pins, errors, work.fast_share) if errors and _are_under(self.limits, errors) else None
 
     def observe(self, reduced: Iterable[Key] | None, observer: Observer) -> None:
@@ -101,7 +102,7 @@ class Trials:
         """Send a trial to the other ranks, replay it, and return its errors."""
         self._broadcast(trial)
         errors = self._replay(trial, observer)
-        self.replays = self.replays + 1
+        self.replays += 1
         if time.monotonic() - self._progress_time > _SECONDS_BETWEEN_PROGRESS:
             self._progress_time = time.monotonic()
             self._progress(f"searching for the cause, replay {self.replays}")

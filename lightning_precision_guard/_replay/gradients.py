@@ -1,5 +1,6 @@
 """The gradient of a replay, and its distance from the reference's."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -99,15 +100,16 @@ class Backward:
         leaves = list(inputs) or _leaves(nodes, roots)
         # A graph that is older than the replay has to be retained, since the real step needs it.
         retain = retain or any(sequence_number(node) < self._first_node for node in nodes)
-        self._done_by_step.update(() if self._is_last else nodes)
+        if not self._is_last:
+            self._done_by_step.update(nodes)
         with ExitStack() as undo:
             recomputes = self.depth or any("Checkpoint" in type(node).__name__ for node in nodes)
             if self._is_last and self._reference and not (self._gradient or recomputes):
                 self._compare_on_arrival(leaves, undo)
             assign(undo, self, "depth", self.depth + 1)
-            found = (
-                engine(roots, seeds, retain, create_graph, tuple(leaves), True, accumulate_grad=False) if leaves else ()
-            )
+            found: Sequence[Tensor | None] = ()
+            if leaves:
+                found = engine(roots, seeds, retain, create_graph, tuple(leaves), True, accumulate_grad=False)
         for leaf, gradient in zip(leaves, found, strict=True):
             if gradient is not None and isinstance(leaf, Tensor):
                 self._receive(leaf, gradient)
@@ -189,18 +191,23 @@ def _folded(tensor: Tensor) -> Tensor:
 
     Unlike a sample, the sum keeps the size of an error that lies in a few entries.
     """
-    first, *parts = tensor.reshape(-1).split(-(-tensor.numel() // len(_SIGNS)) | 1)
-    total: Any = first.clone()
+    part_size = math.ceil(tensor.numel() / len(_SIGNS)) | 1
+    first, *parts = tensor.reshape(-1).split(part_size)
+    total: Tensor = first.clone()
     for sign, part in zip(_SIGNS[1:], parts, strict=False):
         total[: len(part)].add_(part, alpha=sign)
-    total.is_folded = True
+    vars(total)["is_folded"] = True
     return total
 
 
 def _comparable(gradient: Tensor) -> Tensor:
     """Return a gradient as a plain local tensor of at least 32 bits, in the strided or the COO layout."""
-    gradient = local_shard(gradient.detach()).as_subclass(Tensor) if type(gradient) is not Tensor else gradient.detach()
-    gradient = gradient if gradient.layout in (torch.strided, torch.sparse_coo) else gradient.to_dense()
+    is_subclass = type(gradient) is not Tensor
+    gradient = gradient.detach()
+    if is_subclass:
+        gradient = local_shard(gradient).as_subclass(Tensor)
+    if gradient.layout not in (torch.strided, torch.sparse_coo):
+        gradient = gradient.to_dense()
     return gradient.float() if gradient.element_size() < 4 else gradient
 
 
@@ -208,8 +215,16 @@ def _distance(own: Tensor, reference: Tensor | None) -> Tensor:
     if reference is not None and own.is_sparse and reference.is_sparse:
         own = own.to(reference.dtype) - reference
     elif reference is not None:
-        own = (_folded(own.to_dense()) if hasattr(reference, "is_folded") else own.to_dense()) - reference
-    return torch.linalg.vector_norm(_entries(own))
+        own = own.to_dense()
+        if hasattr(reference, "is_folded"):
+            own = _folded(own)
+        own = own - reference
+    return _norm(_entries(own))
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(tensor)
+    return norm
 
 
 def _entries(tensor: Tensor) -> Tensor:
@@ -225,7 +240,7 @@ def _total(parts: list[Tensor]) -> Tensor:
     if not parts:
         return torch.zeros(())
     device = parts[0].device
-    return torch.linalg.vector_norm(torch.stack([part if part.device == device else part.to(device) for part in parts]))
+    return _norm(torch.stack([part if part.device == device else part.to(device) for part in parts]))
 
 
 def _leaves(nodes: list[Any], roots: Sequence[Any]) -> list[Tensor | GradientEdge]:

@@ -80,9 +80,11 @@ class HalfKernel:
                 replace_leaves((args, kwargs), lambda leaf: originals.get(id(leaf), leaf))
             for cast in casts.values():
                 cast.copy_back()
-            return tree_map_only(
-                Tensor, lambda part: originals[id(part)] if id(part) in originals else _upcast(part), result
-            )
+
+            def as_float32(part: Tensor) -> Tensor:
+                return originals[id(part)] if id(part) in originals else _upcast(part)
+
+            return tree_map_only(Tensor, as_float32, result)
 
 
 class _HalfCopy:

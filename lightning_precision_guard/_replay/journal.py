@@ -173,7 +173,8 @@ class Journal:
             self._visit(value, cls)
         if opens and id(value) not in self.opened:
             self._open(value)
-        return self.found[id(value)][1]
+        _, replacement = self.found[id(value)]
+        return replacement
 
     def _visit(self, value: Any, cls: Any) -> None:
         """Save an object that was not reached before. Every walk comes through here, so this enforces the limits."""
@@ -201,7 +202,7 @@ class Journal:
             self.authorship.touched.add(id(held.target))
             self._pending += [(held, name, item, False) for name, item in held.items() if name not in _NEVER_FOLLOWED]
 
-    def _by_names(self, owner: Any, held: Attributes) -> None:
+    def _follow_named(self, owner: Any, held: Attributes) -> None:
         """Queue the attributes that running code has named, and index all of them for code that starts later."""
         self._attributes[id(owner)].append(held)
         for name, value in held.saved.items():
@@ -210,9 +211,13 @@ class Journal:
                 if name in self._names:
                     self._pending.append((held, name, value, name in self._computed))
 
-    def _whole(self, held: Entries | Items | None, items: Iterable[tuple[Any, Any]]) -> None:
+    def _follow_all(self, held: Entries | Items | None, items: Iterable[tuple[Any, Any]]) -> None:
         """Queue all of these items to be followed. ``held`` is their container's snapshot, if they may be replaced."""
         self._pending += [(held, key, item, False) for key, item in items if type(item) not in ATOMS]
+
+    def _follow(self, value: Any) -> None:
+        """Queue one object that cannot be replaced where it is held."""
+        self._follow_all(None, [(0, value)])
 
     def _container(self, container: Any) -> Any:
         """Save a built-in container, and return its replacement if it needs one.
@@ -232,7 +237,7 @@ class Journal:
     def _globals(self, scope: dict[str, Any]) -> None:
         if id(scope) not in self.found:
             self.found[id(scope)] = scope, scope
-            self._by_names(scope, self.save(Attributes(scope)))
+            self._follow_named(scope, self.save(Attributes(scope)))
 
     def _module(self, module: ModuleType) -> None:
         scope = vars(module)
@@ -245,19 +250,24 @@ class Journal:
         if origin in ("user", "library") or (origin == "torch" and issubclass(cls, nn.Module)):
             members = self.save(Members(cls))  # A parametrization, for one, changes the class of a layer.
             if origin != "torch":
-                self._by_names(cls, members)
-            self._whole(None, enumerate(cls.__bases__))
+                self._follow_named(cls, members)
+            self._follow_all(None, enumerate(cls.__bases__))
 
     def _function(self, function: FunctionType) -> None:
         code = function.__code__
         cells = function.__closure__ or ()
         if function.__defaults__ or function.__kwdefaults__:
-            self._whole(defaults := self.save(Fields(function, _DEFAULTS)), defaults.items())
-        self._by_names(function, self.save(Attributes(vars(function))))
+            self._save_fields(function, _DEFAULTS)
+        self._follow_named(function, self.save(Attributes(vars(function))))
         for name, cell in zip(code.co_freevars, cells, strict=True):
             if id(cell) not in self.found:
                 self.found[id(cell)] = cell, cell
-                self._whole(held := self.save(Fields(cell, {name: vars(CellType)["cell_contents"]})), held.items())
+                self._save_fields(cell, {name: vars(CellType)["cell_contents"]})
+
+    def _save_fields(self, owner: Any, descriptors: Mapping[str, Any]) -> None:
+        """Save the fields behind these descriptors, and queue all of their values."""
+        held = self.save(Fields(owner, descriptors))
+        self._follow_all(held, held.items())
 
     def _object(self, value: Any) -> None:
         """Save the class, the attributes, and whatever a base class that is written in C holds."""
@@ -267,27 +277,29 @@ class Journal:
                 return  # A module's namespace, such as `__builtins__`, holds the replay's own patches.
             entries = self.save(Entries(value))
             if _has_objects(entries.saved.values()):
-                self._whole(entries, entries.items())
+                self._follow_all(entries, entries.items())
             if _has_objects(entries.saved):
-                self._whole(None, enumerate(entries.saved))
+                self._follow_all(None, enumerate(entries.saved))
         elif issubclass(cls, snapshots.SEQUENCES):
             items = self.save(Items(value))
             self.authorship.track(items)
             if _has_objects(items.saved):
-                self._whole(items, items.items())
+                self._follow_all(items, items.items())
         slots, fields, has_dict = layout_of(cls)
         if slots:
-            self._by_names(value, self.save(Fields(value, slots)))
+            self._follow_named(value, self.save(Fields(value, slots)))
         if fields:
             # Only the fields that are stored can be saved. The others are computed anew at each access.
             stored = set(map(id, gc.get_referents(value)))
             fields = {name: fields[name] for name, item in Fields(value, fields).items() if id(item) in stored}
-            self._whole(held := self.save(Fields(value, fields)), held.items())
+            self._save_fields(value, fields)
         if has_dict:
             base: Any = threading.local if issubclass(cls, threading.local) else object
-            if id(attributes := base.__getattribute__(value, "__dict__")) not in self.found:
+            attributes = base.__getattribute__(value, "__dict__")
+            if id(attributes) not in self.found:
                 self.found[id(attributes)] = attributes, attributes
-                self._by_names(value, held := self.save(Attributes(attributes)))
+                held = self.save(Attributes(attributes))
+                self._follow_named(value, held)
                 self._override(value, held)
 
     def _override(self, value: Any, held: Attributes) -> None:
@@ -303,7 +315,7 @@ class Journal:
 
     def _opaque(self, value: Any) -> None:
         """Follow what an object that is written in C refers to, such as a dict's view. The object is not saved."""
-        self._whole(None, enumerate(gc.get_referents(value)))
+        self._follow_all(None, enumerate(gc.get_referents(value)))
 
     def _copy(self, value: Any) -> Any:
         """Return a copy of an object whose state lies in C, such as a hash or an image's pixels.
@@ -323,7 +335,7 @@ class Journal:
         replacement = self._tensor_for(tensor)
         self.save(snapshots.TensorState(tensor))
         if tensor.requires_grad:
-            self._whole(hooks := self.save(Fields(tensor, TENSOR_HOOKS)), hooks.items())
+            self._save_fields(tensor, TENSOR_HOOKS)
         self._object(tensor)
         if replacement is not tensor:
             self.substitute(tensor, replacement)
@@ -342,7 +354,7 @@ class Journal:
         elif array.flags.writeable:
             self._bytes_left -= self.save(snapshots.Elements(np.asarray(array))).saved.nbytes
         if array.dtype == object:
-            self._whole(None, enumerate(array.flat))
+            self._follow_all(None, enumerate(array.flat))
         self._object(array)
         return array
 
@@ -353,7 +365,7 @@ class Journal:
         if isinstance(generator, random.Random):
             self._object(generator)
         elif isinstance(generator, np.random.BitGenerator):  # `spawn` counts its children there.
-            self._whole(None, [(0, generator._seed_seq)])  # type: ignore[attr-defined]
+            self._follow(generator._seed_seq)  # type: ignore[attr-defined]
 
     def _tuple(self, items: tuple[Any, ...]) -> Any:
         """Follow a tuple's items, and return a new tuple if any of them is replaced."""
@@ -413,7 +425,7 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
     if cls in long_containers.KINDS:
         return Journal._container
     if issubclass(cls, weakref.ProxyTypes):
-        return lambda journal, proxy: journal._whole(None, [(0, _target_of(proxy))])
+        return lambda journal, proxy: journal._follow(_target_of(proxy))
     visitors: list[tuple[Any, Callable[[Journal, Any], Any]]] = [
         (_CONSTANTS, stubs.no_op),
         (Tensor, Journal._tensor),
@@ -426,13 +438,13 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
         (tuple, Journal._tuple),
         (np.ndarray, Journal._array),
         (snapshots.GENERATORS, Journal._generator),
-        (np.random.Generator, lambda journal, generator: journal._whole(None, [(0, generator.bit_generator)])),
-        (weakref.ref, lambda journal, reference: journal._whole(None, [(0, weakref.ref.__call__(reference))])),
+        (np.random.Generator, lambda journal, generator: journal._follow(generator.bit_generator)),
+        (weakref.ref, lambda journal, reference: journal._follow(weakref.ref.__call__(reference))),
     ]
     if visit := next((visit for handled, visit in visitors if issubclass(cls, handled)), None):
         return visit
     if origin_of_class(cls) == "guard":
-        return lambda journal, value: journal._whole(None, [(0, inspect.getattr_static(value, "__wrapped__", None))])
+        return lambda journal, value: journal._follow(inspect.getattr_static(value, "__wrapped__", None))
     if make := stubs.stub_maker(cls):
         return partial(Journal._stub, make=make)
     if is_shared(cls):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._utils.dispatcher import Arguments, Keywords, Operator
+
 _ROUNDS = frozenset(("round", "floor", "ceil", "trunc", "sign"))
 _CHOOSES = frozenset(
     """argmax argmin max min topk sort kthvalue median mode gt ge lt le eq ne bucketize searchsorted multinomial
@@ -14,10 +16,12 @@ _CHOOSES = frozenset(
 )
 
 
-def choices_in(operator: Any, args: Any, result: Any) -> list[Tensor]:
+def choices_in(operator: Operator, args: Arguments, result: Any) -> list[Tensor]:
     """Return the discrete results, such as indices and masks, that an operator chose from floating-point values."""
     name = operator.overloadpacket.__name__
-    if not (name in _CHOOSES or name in _ROUNDS) or not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
+    if name not in _CHOOSES and name not in _ROUNDS:
+        return []
+    if not (isinstance(args[0], Tensor) and args[0].is_floating_point()):
         return []
     results = [part for part in (result if isinstance(result, tuple) else [result]) if not part.is_sparse]
     return [part for part in results if name in _ROUNDS or not (part.is_floating_point() or part.is_complex())]
@@ -33,18 +37,20 @@ class DiscreteChoices:
     def __init__(self, is_few: Callable[[int, int], bool]) -> None:
         self._is_few = is_few
         self._kept: dict[str, deque[Tensor]] = defaultdict(deque)
-        self.flips, self.totals = Counter[str](), Counter[str]()
-        """The number of flips and the number of choices among those that were imposed, by operator."""
+        self.flips = Counter[str]()
+        """The number of flips among the choices that were imposed, by operator."""
+        self.totals = Counter[str]()
+        """The number of choices that were imposed, by operator."""
 
     def __bool__(self) -> bool:
         return bool(self._kept)
 
-    def keep(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def keep(self, operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> None:
         """Record the choices that an operator has made."""
         for choice in choices_in(operator, args, result):
             self._kept[operator.overloadpacket.__name__].append(choice.clone())
 
-    def impose(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def impose(self, operator: Operator, args: Arguments, kwargs: Keywords, result: Any) -> None:
         """Overwrite an operator's choices with the recorded ones, if only a few of them differ."""
         name = operator.overloadpacket.__name__
         for choice in choices_in(operator, args, result):

@@ -152,7 +152,8 @@ class ReplayMode(dispatcher.Mode):
         if not self.is_old(tensor) or is_wrapper_subclass(type(tensor)):
             return
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
-        view = storage_key(tensor), is_dense and (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype) if is_dense else None
+        view = storage_key(tensor), geometry
         with plain_torch():
             for owner in (view_base(tensor), tensor):
                 if owner is not None and id(owner) not in self._saved:
@@ -233,14 +234,14 @@ class ReplayMode(dispatcher.Mode):
             return kernel(*args, **kwargs)
         if self.selector and not self.selector(operator):
             return call_matching(kernel, traits.written, args, kwargs) if has_half else kernel(*args, **kwargs)
-        hold = FlagOverride(FP32) if self.selector and not traits.is_pointwise else None
+        override = FlagOverride(FP32) if self.selector and not traits.is_pointwise else None
         try:
             if has_half:
                 return call_upcast(operator.__name__, kernel, traits.written, args, kwargs)
             return kernel(*args, **kwargs)
         finally:
-            if hold:
-                hold.release(untouched=True)
+            if override:
+                override.release(untouched=True)
 
     def _safely(self, work: Callable[..., object], *args: Any) -> None:
         """Call ``work``, and end the replay if it raises.
@@ -293,7 +294,8 @@ def _results(values: Any) -> list[Tensor]:
 
 def _written(places: list[tuple[int, str]], args: Arguments, kwargs: Keywords) -> list[Tensor]:
     values = [args[place] if place < len(args) else kwargs.get(name) for place, name in places]
-    return values if all(isinstance(value, Tensor) for value in values) else _tensors(values)  # type: ignore[return-value]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return tensors if len(tensors) == len(values) else _tensors(values)  # The second is slow, and finds lists too.
 
 
 def _drawn_type(args: Arguments, kwargs: Keywords) -> torch.dtype | None:

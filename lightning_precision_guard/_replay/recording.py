@@ -73,7 +73,8 @@ class Recording:
             keeps_outputs = self._compares == "outputs" or (self._compares == "result" and not has_gradient)
             if keeps_outputs and result is not loss:
                 self.keep("output", result)
-                loss = _projection(result) if loss is None and differentiates else loss
+                if loss is None and differentiates:
+                    loss = _projection(result)
             if loss is not None and differentiates:
                 self.backward.run(loss, last=True)
         self._compute_metrics(metrics)

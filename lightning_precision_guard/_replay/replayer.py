@@ -242,9 +242,8 @@ class Replayer:
         if torch.get_default_dtype() in HALF_DTYPES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
-        if self.adjustments.keeps_casts or (
-            self.step.replay.sharded and self.step.precision.half
-        ):  # FSDP2 gathers 16-bit weights.
+        gathers_half_weights = self.step.replay.sharded and self.step.precision.half  # FSDP2 does so.
+        if self.adjustments.keeps_casts or gathers_half_weights:
             stack.enter_context(StrictOperations())
 
     def _tensor_for(self, variant: Variant, keys: dict[int, int], uncast: dict[int, Tensor], tensor: Tensor) -> Tensor:
@@ -258,12 +257,16 @@ class Replayer:
         if id(tensor) in uncast:
             return uncast[id(tensor)].to(tensor.device, torch.float32, copy=True)
         upcasts = bool(variant.dtype) and tensor.dtype in HALF_DTYPES
-        leaf = replacement = tensor
+        leaf = tensor
+        replacement = tensor
         is_sharded = self.step.replay.sharded and isinstance(tensor, nn.Parameter)
         if (upcasts or not is_leaf(tensor) or tensor.is_inference()) and not is_sharded:
             leaf = tensor.detach().to(torch.float32 if upcasts else tensor.dtype, copy=tensor.is_inference())
-            leaf = nn.Parameter(leaf, False) if type(tensor) is nn.Parameter else leaf
-            leaf = replacement = leaf if type(leaf) is type(tensor) else leaf.as_subclass(type(tensor))
+            if type(tensor) is nn.Parameter:
+                leaf = nn.Parameter(leaf, requires_grad=False)
+            if type(leaf) is not type(tensor):
+                leaf = leaf.as_subclass(type(tensor))
+            replacement = leaf
             leaf.requires_grad = tensor.requires_grad
             # The step may write to it in place, as to a running sum, which a leaf would not allow.
             if not is_leaf(tensor) and tensor.numel() <= _SMALL_TENSOR:

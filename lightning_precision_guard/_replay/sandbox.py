@@ -145,7 +145,8 @@ class Sandbox:
     def reach(self, value: _T, opens: bool = False) -> _T:
         """Save an object that is older than the replay, and return what the replay is to use for it."""
         with unwatched(), plain_torch():
-            return self.journal.reach(value, opens)
+            replacement: _T = self.journal.reach(value, opens)
+        return replacement
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -85,7 +85,8 @@ def _open_descriptor(original: Callable[..., int], path: Any, flags: int, *args:
 def _destination(path: Any, keeps_content: bool) -> str:
     if os.path.isdir(thread.files.find(path)):  # `tempfile` opens a folder to make a file without a name in it.
         return str(thread.files.folder())
-    return thread.files.make(path, keeps_content)
+    mirror: str = thread.files.make(path, keeps_content)
+    return mirror
 
 
 def _save(original: Callable[..., Any], name: Any, *args: Any) -> Any:

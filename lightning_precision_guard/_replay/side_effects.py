@@ -77,7 +77,8 @@ def screen_call(function: Any, frame: FrameType) -> None:
     if thread.keeps_writes or origin_of(frame.f_code.co_filename) == "guard":
         return
     if name == "open" and isinstance(owner, ModuleType):
-        is_harmful = isinstance(mode := frame.f_locals.get("mode"), str) and bool(set(mode) & set("wax+"))
+        mode = frame.f_locals.get("mode")
+        is_harmful = isinstance(mode, str) and bool(set(mode) & set("wax+"))
     elif isinstance(owner, io.IOBase):
         is_harmful = name.startswith("write") and _descriptor_of(owner) not in (None, *thread.files.descriptors)
     elif isinstance(owner, socket.socket):
@@ -85,8 +86,9 @@ def screen_call(function: Any, frame: FrameType) -> None:
     else:
         is_harmful = function.__module__ in _REFUSED.get(name, ()) or type(owner).__module__ == "cProfile"
     if is_harmful:
-        what = "starts a process" if name in ("fork", "fork_exec", "system", "posix_spawn") else None
-        refuse(f"{what or f'calls {function.__qualname__}'}, which a replay could not undo")
+        starts_process = name in ("fork", "fork_exec", "system", "posix_spawn")
+        action = "starts a process" if starts_process else f"calls {function.__qualname__}"
+        refuse(f"{action}, which a replay could not undo")
 
 
 def _descriptor_of(file: io.IOBase) -> int | None:

@@ -65,7 +65,8 @@ class Entries(ObjectSnapshot):
         return self.target.copy() if type(self.target) is dict else dict(self._base.items(self.target))
 
     def items(self) -> Iterable[tuple[Any, Any]]:
-        return self.saved.items()
+        saved: dict[Any, Any] = self.saved
+        return saved.items()
 
     def holds(self, key: Any, value: Any) -> bool:
         return (dict.get(self.target, key) if type(self.target) is dict else self.read().get(key)) is value
@@ -119,7 +120,8 @@ class Members(Attributes):
     """A class's attributes."""
 
     def read(self) -> dict[str, Any]:
-        return vars(self.target).copy()
+        members: dict[str, Any] = vars(self.target).copy()
+        return members
 
     def put(self, key: str, value: Any) -> None:
         type.__setattr__(self.target, key, value)
@@ -170,7 +172,8 @@ class Items(ObjectSnapshot):
         return enumerate(self.saved)
 
     def holds(self, index: int, value: Any) -> bool:
-        return len(self.saved) == self._base.__len__(self.target)
+        length: int = self._base.__len__(self.target)
+        return length == len(self.saved)
 
     def put(self, index: int, value: Any) -> None:
         if self._base is set:
@@ -218,7 +221,8 @@ class Items(ObjectSnapshot):
     def write(self) -> None:
         if self._base in (deque, set):
             self._base.clear(self.target)
-            (set.update if self._base is set else deque.extend)(self.target, self.saved)
+            add_all = set.update if self._base is set else deque.extend
+            add_all(self.target, self.saved)
         else:
             items = array.array(self.target.typecode, self.saved) if self._base is array.array else self.saved
             self._base.__setitem__(self.target, slice(None), items)
@@ -286,14 +290,18 @@ class GeneratorState(ObjectSnapshot):
         return generator.get_state, generator.set_state
 
     def read(self) -> Any:
-        return self._accessors()[0]()
+        get_state, _ = self._accessors()
+        return get_state()
 
     def write(self) -> None:
-        self._accessors()[1](self.saved)
+        _, set_state = self._accessors()
+        set_state(self.saved)
 
 
 class TensorValues(ObjectSnapshot):
     """The elements of one view of a storage."""
+
+    target: Tensor
 
     def read(self) -> Tensor:
         return self.target.clone()
@@ -320,7 +328,8 @@ class TensorState(ObjectSnapshot):
     def read(self) -> Any:
         tensor = self.target
         data = None if is_wrapper_subclass(type(tensor)) else tensor.data
-        return data, is_leaf(tensor), tensor.requires_grad, tensor.grad if is_leaf(tensor) else None, version(tensor)
+        gradient = tensor.grad if is_leaf(tensor) else None
+        return data, is_leaf(tensor), tensor.requires_grad, gradient, version(tensor)
 
     def write(self) -> None:
         tensor = self.target

@@ -46,7 +46,9 @@ def _route(method: str) -> Callable[..., None]:
 
 
 # An adapter puts these in place of its framework's `log`, `log_dict` and `backward`.
-log_value, log_values, run_backward = map(_route, ("log", "log_dict", "manual_backward"))
+log_value = _route("log")
+log_values = _route("log_dict")
+run_backward = _route("manual_backward")
 
 
 class MethodOverride(functools.partial[Any]):
@@ -98,7 +100,10 @@ class Muted:
         return copy.copy(value) if type(value) in (list, dict, set) else type(self)(value)
 
     def _method(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        return method if name == "__len__" else no_op if name == "__exit__" else NoOp()
+        """Return what a replay calls in place of one of the original's methods."""
+        if name == "__len__":
+            return method
+        return no_op if name == "__exit__" else NoOp()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not discards_effects():
@@ -223,7 +228,8 @@ def _private_cache(cache: Any) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         key_maker = functools.lru_cache(None, cache.cache_parameters()["typed"])(no_op)
         key_maker(*args, **kwargs)
-        return (cache if any(key in _table_of(cache) for key in _table_of(key_maker)) else own)(*args, **kwargs)
+        is_cached = any(key in _table_of(cache) for key in _table_of(key_maker))
+        return cache(*args, **kwargs) if is_cached else own(*args, **kwargs)
 
     stub = in_replay_only(call, cache)
     vars(stub).update(cache_clear=in_replay_only(own.cache_clear, cache.cache_clear), cache_info=cache.cache_info)

@@ -84,7 +84,9 @@ def call_in(
     result = kernel(*operands, **options)
     for real, cast in zip(written(args, kwargs), written(operands, options), strict=True):
         if real is not cast:
-            (real if real.shape == cast.shape else real.resize_(cast.shape)).copy_(cast)
+            if real.shape != cast.shape:
+                real.resize_(cast.shape)
+            real.copy_(cast)
             result = real if result is cast else result
     return result
 

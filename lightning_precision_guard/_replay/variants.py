@@ -39,9 +39,8 @@ class Variant:
         if self.dtype == torch.float64:
             return Alteration(torch.float64)
         if self.weight_noise_bits:
-            noise = _WeightNoise(
-                _weights_of(modules) if inputs is None else inputs, self.weight_noise_bits, self.noise_seed
-            )
+            tensors = _weights_of(modules) if inputs is None else inputs
+            noise = _WeightNoise(tensors, self.weight_noise_bits, self.noise_seed)
             if inputs is None:
                 return Alteration(operand=noise)
             for tensor in inputs:  # The step writes them, and has to read what it wrote.

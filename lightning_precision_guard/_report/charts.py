@@ -38,7 +38,10 @@ _STYLE = {
 }
 _RC_LOCK = threading.RLock()
 _MOST_DOTS = 120
-_COLUMNS, _ITEMS, _SOURCE_LINES = 122, 6, 10  # The limits on the notes under a PNG's charts.
+# The limits on the notes under a PNG's charts.
+_COLUMNS = 122
+_ITEMS = 6
+_SOURCE_LINES = 10
 
 _Samples = list[tuple[Check, float]]
 _Position = Callable[[float], float]
@@ -79,8 +82,10 @@ def as_figure(report: ReportData) -> Figure:
     """Draw the charts with text above and below the figure's edges, which a tight bounding box takes in."""
     figure = draw(report)
     title = textwrap.fill(summary.verdict(report), 85).encode(errors="replace").decode()
-    figure.text(0.02, 1 + 0.25 * report.emulated / figure.get_figheight(), title, size=12, weight="bold", va="bottom")
-    figure.text(0.02, 1, summary.EMULATED * report.emulated, color="#555555", va="bottom")
+    subtitle = summary.EMULATED if report.emulated else ""
+    subtitle_height = 0.25 / figure.get_figheight() if subtitle else 0.0
+    figure.text(0.02, 1 + subtitle_height, title, size=12, weight="bold", va="bottom")
+    figure.text(0.02, 1, subtitle, color="#555555", va="bottom")
     for row, line in enumerate(_notes(report), 1):
         text = f"{line.number:>6}  {line.text}" if line.number else line.text
         text = text[:_COLUMNS].encode(errors="replace").decode()
@@ -97,13 +102,17 @@ def _notes(report: ReportData) -> list[ListingLine]:
         lines += [
             ListingLine(str(site.line), text, True) for text in textwrap.wrap(site.source, _COLUMNS - 8, max_lines=4)
         ]
-        lines += _wrapped(site.reason and f"  {site.reason}")
-    lines += _more(report.sites) + _wrapped(summary.describe_share(report))
+        if site.reason:
+            lines += _wrapped(f"  {site.reason}")
+    lines += _more(report.sites)
+    lines += _wrapped(summary.describe_share(report))
     for culprit in report.culprits[:_ITEMS]:
         lines += _wrapped(f"Culprit: {culprit.name} ({PurePath(culprit.file).name}:{culprit.line})")
         listing = summary.source_lines(culprit, report.sites, _SOURCE_LINES)
         lines += [line._replace(number=line.number or " ") for line in listing]
-    lines += _more(report.culprits) + _listed("Skipped:", report.skipped) + _listed("Not checked:", report.unchecked)
+    lines += _more(report.culprits)
+    lines += _listed("Skipped:", report.skipped)
+    lines += _listed("Not checked:", report.unchecked)
     if report.state:
         rows = [f"{name} {text}" for name, text in state_rows(report.state).items()]
         lines += _wrapped(f"State: {'; '.join(rows)}")
@@ -178,10 +187,13 @@ def _draw_losses(axes: Axes, checks: list[Check]) -> None:
 
 def _draw_errors(axes: Axes, report: ReportData, name: str) -> None:
     entries = [found[name] for found in map(summary.errors, report.checks) if name in found]
-    tolerances = [
-        (r.check.step, r.tolerance) for r in entries if r.tolerance is not None and math.isfinite(r.tolerance)
-    ]
-    raised = [(r.check.step, r.limit.value) for r in entries if r.limit.reason and math.isfinite(r.limit.value)]
+    tolerances = []
+    raised = []
+    for entry in entries:
+        if entry.tolerance is not None and math.isfinite(entry.tolerance):
+            tolerances.append((entry.check.step, entry.tolerance))
+        if entry.limit.reason and math.isfinite(entry.limit.value):
+            raised.append((entry.check.step, entry.limit.value))
     values = [entry.error for entry in entries] + [value for _, value in tolerances + raised]
     smallest = min((abs(value) for value in values if value and math.isfinite(value)), default=1.0)
     position = _set_y_axis(axes, name.capitalize(), values, summary.percent, smallest, rows=3)
@@ -195,8 +207,8 @@ def _draw_errors(axes: Axes, report: ReportData, name: str) -> None:
         if points:
             axes.plot([step for step, _ in points], [position(y) for _, y in points], marker, label=label, **look)
 
-    excused = [(r.check.step, r.error) for r in entries if r.excuse]
-    over = [(r.check.step, r.error) for r in entries if r.is_over and r.check.suspicious]
+    excused = [(entry.check.step, entry.error) for entry in entries if entry.excuse]
+    over = [(entry.check.step, entry.error) for entry in entries if entry.is_over and entry.check.suspicious]
     mark(raised, "_", "raised limit", color=_EXCUSED, markersize=9, markeredgewidth=1.5)
     mark(excused, "o", "excused", color=_EXCUSED, markersize=7, fillstyle="none")
     mark(over, "o", "over tolerance" if report.diverged else "not confirmed", color=_ALARM, markersize=4.5)
@@ -242,9 +254,13 @@ def _symlog(low: float, high: float, small: float, rows: int) -> tuple[_Position
         beyond = math.log10(abs(value)) - first if value else -math.inf
         return math.copysign(1 + beyond / per_row if beyond > 0 else 10**beyond, value)
 
+    def value_at(y: int) -> float:
+        exponent = first + (abs(y) - 1) * per_row
+        return math.copysign(float(f"1e{exponent}"), y) if y else 0
+
     start = math.floor(position(low))
-    ys = range(start, max(math.ceil(position(high)), start + 1) + 1)
-    return position, {y: y and math.copysign(float(f"1e{first + (abs(y) - 1) * per_row}"), y) for y in ys}
+    end = max(math.ceil(position(high)), start + 1)
+    return position, {y: value_at(y) for y in range(start, end + 1)}
 
 
 def _draw_curve(axes: Axes, samples: _Samples, position: _Position, label: str, color: str, width: float = 1.5) -> None:
@@ -255,8 +271,12 @@ def _draw_curve(axes: Axes, samples: _Samples, position: _Position, label: str, 
         key = check.stage, check.rank
         line = latest.pop(key, [])
         if math.isfinite(value):
-            if not line or check.step < line[-1][0]:
-                lines.append(line := [])
+            if line:
+                last_step, _ = line[-1]
+                if check.step < last_step:
+                    line = []
+            if not line:
+                lines.append(line)
             line.append((check.step, position(value)))
             latest[key] = line
     axes.plot([], [], color=color, linewidth=width, label=label)

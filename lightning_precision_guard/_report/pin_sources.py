@@ -21,7 +21,9 @@ _DEEPEST_STATE = 3
 def read_pins(source: object) -> list[Pin]:
     """Return the pins of a Report, a file, a loaded checkpoint or a list. Raises ValueError for anything else."""
     if isinstance(source, (list, tuple)) and all(isinstance(pin, (Pin, dict)) for pin in source):
-        return parse([asdict(pin) if isinstance(pin, Pin) else pin for pin in source], list[Pin], "pins")
+        entries = [asdict(pin) if isinstance(pin, Pin) else pin for pin in source]
+        pins: list[Pin] = parse(entries, list[Pin], "pins")
+        return pins
     if isinstance(source, Report):
         name = "The report"
         report = source

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
@@ -50,7 +50,8 @@ class ErrorEntry(NamedTuple):
         """The reason why the error passed, or an empty string if it failed or is within its tolerance."""
         if self.is_over:
             return "" if self.check.suspicious else _HARMLESS
-        return self.limit.reason if self.tolerance is None or _size(self.error) > self.tolerance else ""
+        is_within_tolerance = self.tolerance is not None and _size(self.error) <= self.tolerance
+        return "" if is_within_tolerance else self.limit.reason
 
 
 class ListingLine(NamedTuple):
@@ -109,7 +110,7 @@ def closing_line(report: ReportData, checks: Mapping[str, int], skips: int, time
     return f"{line} Skipped: {count(skips, 'check')}." if skips else line
 
 
-def tone(report: ReportData) -> str:
+def tone(report: ReportData) -> Literal["bad", "unsure", "good"]:
     """Return how a report is to be shown: as "bad", "unsure" or "good"."""
     if report.diverged:
         return "bad"
@@ -158,7 +159,7 @@ def excuses(report: ReportData) -> list[str]:
     """Say why each error that the charts mark as excused passed, the largest first."""
     excused = [entry for check in report.checks for entry in errors(check).values() if entry.excuse]
     excused.sort(key=lambda entry: _size(entry.error), reverse=True)
-    return [f"step {r.check.step}, {r.name} error {percent(r.error)}: {r.excuse}" for r in excused]
+    return [f"step {entry.check.step}, {entry.name} error {percent(entry.error)}: {entry.excuse}" for entry in excused]
 
 
 def alarm(report: ReportData) -> str:
@@ -199,11 +200,13 @@ def suggested_fix(culprits: list[Culprit], existing: Mapping[str, Sequence[str]]
     for kind, option in (("module", "strict_modules"), ("function", "strict_functions")):
         if targets := [culprit.target for culprit in culprits if culprit.kind == kind and culprit.target]:
             settings[option] = [*existing.get(option, ()), *targets]
-    code = "pass " + ", ".join(f"{key}={json.dumps(names, ensure_ascii=False)}" for key, names in settings.items())
+    in_python = ", ".join(f"{key}={json.dumps(names, ensure_ascii=False)}" for key, names in settings.items())
     start = " " if len(settings) == 1 else "\n    "
-    code += "\n  in a config file:" + "".join(f"{start}{key}: {_as_yaml(names)}" for key, names in settings.items())
+    in_yaml = "".join(f"{start}{key}: {_as_yaml(names)}" for key, names in settings.items())
+    code = f"pass {in_python}\n  in a config file:{in_yaml}"
     if unreachable := [culprit.name for culprit in culprits if not culprit.target]:
-        return f"decorate {wording.listed(unreachable)} with @strict_fp32" + (f", and {code}" if settings else "")
+        decorate = f"decorate {wording.listed(unreachable)} with @strict_fp32"
+        return f"{decorate}, and {code}" if settings else decorate
     if all(culprit.kind == "function" and not is_installed(culprit.file) for culprit in culprits):
         return f"decorate {wording.listed([culprit.name for culprit in culprits])} with @strict_fp32, or {code}"
     return code
@@ -245,8 +248,9 @@ def _as_yaml(names: list[str]) -> str:
 
     JSON will not do: YAML refuses or folds some characters that JSON leaves as they are.
     """
-    style = {"default_style": '"', "default_flow_style": True, "allow_unicode": True, "width": math.inf}
-    return yaml.safe_dump(list(map(str, names)), **style).strip()
+    style: dict[str, Any] = {"default_style": '"', "default_flow_style": True, "allow_unicode": True, "width": math.inf}
+    text: str = yaml.safe_dump(list(map(str, names)), **style)
+    return text.strip()
 
 
 def _severity(check: Check) -> tuple[bool, tuple[float, float]]:
@@ -254,9 +258,15 @@ def _severity(check: Check) -> tuple[bool, tuple[float, float]]:
 
 
 def _cell(entry: ErrorEntry) -> str:
+    """Return an error, with its tolerance or else its limit in brackets."""
+    error = percent(entry.error)
+    if entry.tolerance == math.inf:
+        return f"{error} (off)"
     if entry.tolerance is not None:
-        return f"{percent(entry.error)} ({'off' if entry.tolerance == math.inf else percent(entry.tolerance)})"
-    return percent(entry.error) + (f" (limit {percent(entry.limit.value)})" if entry.limit.value < math.inf else "")
+        return f"{error} ({percent(entry.tolerance)})"
+    if entry.limit.value < math.inf:
+        return f"{error} (limit {percent(entry.limit.value)})"
+    return error
 
 
 def _row(check: Check, alarm: str) -> dict[str, str]:
@@ -270,5 +280,6 @@ def _row(check: Check, alarm: str) -> dict[str, str]:
         f"{percent(check.batch_share)} of the batch": check.batch_share < 1,
     }
     passed = [f"{entry.name} passed: {entry.excuse}" for entry in entries.values() if entry.excuse]
-    row["note"] = "; ".join(filter(None, [", ".join(note for note, applies in notes.items() if applies), *passed]))
+    remarks = ", ".join(note for note, applies in notes.items() if applies)
+    row["note"] = "; ".join(filter(None, [remarks, *passed]))
     return row

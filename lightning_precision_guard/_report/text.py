@@ -7,7 +7,10 @@ _ROWS = 8
 
 
 def as_text(report: ReportData) -> str:
-    head = [summary.verdict(report), *([summary.EMULATED] if report.emulated else [])]
+    """Render a report as plain text, without the sections that would be empty."""
+    head = [summary.verdict(report)]
+    if report.emulated:
+        head.append(summary.EMULATED)
     changes = [event for event in report.events if event.kind != "start"]
     sections = [
         "\n".join(head),
@@ -33,8 +36,11 @@ def _checks(report: ReportData) -> str:
 
 
 def _site(site: Site) -> list[str]:
-    quote = [f"    {line}" for line in site.source.splitlines()]
-    return [summary.describe_site(site, site.file), *quote, *([f"  {site.reason}"] if site.reason else [])]
+    lines = [summary.describe_site(site, site.file)]
+    lines += [f"    {line}" for line in site.source.splitlines()]
+    if site.reason:
+        lines.append(f"  {site.reason}")
+    return lines
 
 
 def _section(title: str, lines: list[str]) -> str:

@@ -6,7 +6,7 @@ import posixpath
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, TypeAlias
 
 from .. import __version__
 from .._utils.io import is_folder, is_url
@@ -23,6 +23,9 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(_USER_ERROR, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+_Subparsers: TypeAlias = "argparse._SubParsersAction[_Parser]"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -74,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_run(subparsers: Any) -> None:
+def _add_run(subparsers: _Subparsers) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run a script with a guard on each Trainer and Fabric that it builds",
@@ -113,7 +116,7 @@ def _run(args: argparse.Namespace) -> int:
     )
 
 
-def _add_demo(subparsers: Any) -> None:
+def _add_demo(subparsers: _Subparsers) -> None:
     parser = subparsers.add_parser(
         "demo",
         help="watch TF32 harm a small model, and the guard find and fix it",
@@ -130,7 +133,7 @@ def _demo(args: argparse.Namespace) -> int:
     return run_demo(args.plot)
 
 
-def _add_doctor(subparsers: Any) -> None:
+def _add_doctor(subparsers: _Subparsers) -> None:
     parser = subparsers.add_parser(
         "doctor",
         help="is TF32 on? read the flags and the environment, and probe each device",
@@ -155,7 +158,7 @@ def _doctor(args: argparse.Namespace) -> int:
     return run_doctor(args.modules, as_json=args.json, check=args.check)
 
 
-def _add_selftest(subparsers: Any) -> None:
+def _add_selftest(subparsers: _Subparsers) -> None:
     parser = subparsers.add_parser(
         "selftest",
         help="does the guard work on this device? test it, and print a table for a bug report",
@@ -174,7 +177,7 @@ def _selftest(args: argparse.Namespace) -> int:
     return run_selftest(args.device, as_json=args.json)
 
 
-def _add_compare(subparsers: Any) -> None:
+def _add_compare(subparsers: _Subparsers) -> None:
     parser = subparsers.add_parser(
         "compare",
         help="which precision is worth it? train in FP32, TF32 or 16 bits, and compare speed and metrics",
@@ -238,7 +241,7 @@ def _compare(args: argparse.Namespace) -> int:
     return int(any(run.error for run in comparison.runs))
 
 
-def _add_report(subparsers: Any) -> None:
+def _add_report(subparsers: _Subparsers) -> None:
     parser = subparsers.add_parser(
         "report",
         help="turn a saved report into a page or a plot",
@@ -267,7 +270,8 @@ def _report(args: argparse.Namespace) -> int:
     source = _path_or_url(posixpath.join(args.file, REPORT_FILE)) if is_folder(args.file) else args.file
     report = Report.load(source)
     target = args.output or args.out or f"{os.path.splitext(source)[0]}.html"
-    if target == source or (all(map(os.path.exists, (source, target))) and os.path.samefile(source, target)):
+    is_same_file = os.path.exists(source) and os.path.exists(target) and os.path.samefile(source, target)
+    if target == source or is_same_file:
         raise ValueError(f"{target} is the report itself. Name another file with --output.")
     report.save(target)
     print(f"{verdict(report)}\nWrote {target}")

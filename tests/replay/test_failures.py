@@ -139,7 +139,7 @@ def test_ctrl_c_at_any_line_of_the_isolation():
     replay = replayer(lambda x: module(x.mul_(2)).sum(), batch()[0], modules=[module])
 
     def state():
-        return frozen((module, replay.step.args)), torch.get_rng_state().numpy().tobytes(), process_state()
+        return frozen((module, replay.step.call.args)), torch.get_rng_state().numpy().tobytes(), process_state()
 
     def interrupt(frame, event, argument):
         if frame.f_code.co_filename not in files:

@@ -8,7 +8,7 @@ from statistics import median
 
 from . import seed_noise
 from .recipe import EVALUATION, Recipe
-from .results import Comparison, Run, Score, Summary, attach_recipe
+from .results import Comparison, Run, Score, Summary, Verdict, attach_recipe
 
 BASELINE = "fp32"
 _FALSE_ALARM_RATE = 0.05
@@ -25,6 +25,7 @@ def conclude(
     notes: Sequence[str] = (),
     recipes: Mapping[str, Recipe] | None = None,
 ) -> Comparison:
+    """Sum up the runs of each policy, and recommend the fastest that is as good as FP32."""
     finished: dict[str, dict[int, Run]] = {run.policy: {} for run in runs}
     for run in runs:
         if run.error is None:
@@ -40,9 +41,12 @@ def conclude(
         as_trained = [run.metrics.get(name, math.nan) for run in own.values()]
         in_fp32 = [run.metrics_fp32.get(name, math.nan) for run in own.values()]
         paired = [seed for seed in own if seed in baseline]
-        values, base = ([side[seed].metrics_fp32.get(name, math.nan) for seed in paired] for side in (own, baseline))
+        values = [own[seed].metrics_fp32.get(name, math.nan) for seed in paired]
+        base = [baseline[seed].metrics_fp32.get(name, math.nan) for seed in paired]
         higher = higher_is_better.get(name, seed_noise.guess_higher_is_better(name))
-        verdict = "baseline" if policy == BASELINE else seed_noise.verdict(values, base, higher, tolerance, alpha)
+        verdict: Verdict = "baseline"
+        if policy != BASELINE:
+            verdict = seed_noise.verdict(values, base, higher, tolerance, alpha)
         if not seeds_matter and verdict in ("better", "worse", "differs") and all(map(math.isfinite, values)):
             verdict = "cannot tell"
         differs = seed_noise.scoring_differs(as_trained, in_fp32, tolerance)
@@ -123,7 +127,8 @@ def _recommend(summaries: dict[str, Summary], policies: list[str], metrics: int,
     return BASELINE, " ".join([f"Recommended: {BASELINE}.", *grounds])
 
 
-def _named(summary: Summary, verdict: str) -> str:
+def _named(summary: Summary, verdict: Verdict) -> str:
+    """List the metrics that have this verdict."""
     return ", ".join(name for name, score in summary.scores.items() if score.verdict == verdict)
 
 

@@ -5,12 +5,15 @@ import tempfile
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import yaml
 
 from .recipe import GUARD_CLASS
 from .sources import BadSource, Job, lightning_package
+
+if TYPE_CHECKING:
+    from lightning.pytorch.cli import LightningArgumentParser
 
 _SUBCOMMANDS = ("fit", "validate", "test", "predict")
 # Every run starts afresh from the comparison's own seed.
@@ -33,9 +36,11 @@ def from_config(
     classes: dict[str, Any] = {}
     for key, given, argument in (("model", model_class, "model_class"), ("data", data_class, "datamodule_class")):
         section = config.get(key)
-        named = isinstance(section, str) or (isinstance(section, dict) and "class_path" in section)
-        named = named or any(word.partition("=")[0] == f"--{key}" for word in overrides)
-        if given is None and not named and (section or key == "model"):
+        is_in_config = isinstance(section, str) or (isinstance(section, dict) and "class_path" in section)
+        is_in_overrides = any(word.partition("=")[0] == f"--{key}" for word in overrides)
+        named = is_in_config or is_in_overrides
+        is_needed = section or key == "model"
+        if given is None and not named and is_needed:
             raise BadSource(f"{path} has no {key}.class_path. Name the class with --{key}-class FILE.py:CLASS.")
         if given is not None:
             classes.update({argument: given, f"subclass_mode_{key}": named})
@@ -95,26 +100,31 @@ def _load(path: Path) -> dict[str, Any]:
     if "${" in text and find_spec("omegaconf"):
         omegaconf = importlib.import_module("omegaconf")
         try:
-            return omegaconf.OmegaConf.to_container(omegaconf.OmegaConf.create(text), resolve=True)
+            resolved: dict[str, Any] = omegaconf.OmegaConf.to_container(omegaconf.OmegaConf.create(text), resolve=True)
         except omegaconf.errors.OmegaConfBaseException as error:
             raise BadSource(f"{path} has a reference that cannot be resolved: {error}") from None
+        return resolved
     return config
 
 
 def _package_of(model: Any) -> str:
+    """Return which of Lightning's two packages the class in a config's ``model`` section comes from."""
     class_path = model.get("class_path") if isinstance(model, dict) else model
     home, _, name = str(class_path).rpartition(".")
     cls = getattr(importlib.import_module(home), name, None) if home else None
-    return (isinstance(cls, type) and lightning_package(cls, "LightningModule")) or "lightning.pytorch"
+    package = lightning_package(cls, "LightningModule") if isinstance(cls, type) else None
+    return package or "lightning.pytorch"
 
 
 def _reader(path: Path, base: Any) -> Any:
+    """Return a subclass of the CLI class ``base`` that only reads the config at ``path``."""
+
     def refuse(message: str, *_: Any) -> NoReturn:
         raise BadSource(
             f"{path}: {message}\nIf your own LightningCLI subclass adds or links arguments, name it with --cli-class."
         )
 
-    class Reader(base):
+    class Reader(base):  # type: ignore[misc]  # The base class is the user's.
         """A CLI that builds no Trainer, and leaves the Trainer's arguments in ``trainer``."""
 
         def __init__(self, words: list[str], build: bool, **classes: Any) -> None:
@@ -122,8 +132,8 @@ def _reader(path: Path, base: Any) -> Any:
             self.builds = build
             super().__init__(run=False, seed_everything_default=False, save_config_callback=None, **classes)
 
-        def parse_arguments(self, parser: Any, args: Any) -> None:
-            parser.error = refuse
+        def parse_arguments(self, parser: "LightningArgumentParser", args: object) -> None:
+            vars(parser)["error"] = refuse
             self.config = parser.parse_args(self.words)
 
         def instantiate_classes(self) -> None:

@@ -2,10 +2,13 @@
 
 import sys
 from pathlib import Path
+from typing import Literal
 
 from rich.console import Console
 
 from .results import Comparison, as_rich, conclusion, renderer_for
+
+TableFormat = Literal["table", "csv", "markdown"]
 
 
 def check_targets(table_file: Path | None, pins_file: Path | None) -> None:
@@ -19,10 +22,11 @@ def check_targets(table_file: Path | None, pins_file: Path | None) -> None:
             raise FileNotFoundError(f"There is no folder {str(path.parent)!r} for {path.name}.")
 
 
-def deliver(comparison: Comparison, form: str, table_file: Path | None, pins_file: Path | None) -> None:
+def deliver(comparison: Comparison, form: TableFormat, table_file: Path | None, pins_file: Path | None) -> None:
     """Print the comparison, and write its files. The pins come first, since the config names their file."""
+    folder = table_file.parent if table_file else "."
     try:
-        if saved := comparison.save_pins(pins_file or (table_file.parent if table_file else ".")):
+        if saved := comparison.save_pins(pins_file or folder):
             print(f"The recommended pins are in {saved}.", file=sys.stderr)
     finally:  # The table is printed even if the pins cannot be saved.
         _print(comparison, form)
@@ -30,7 +34,7 @@ def deliver(comparison: Comparison, form: str, table_file: Path | None, pins_fil
         comparison.save(table_file)
 
 
-def _print(comparison: Comparison, form: str) -> None:
+def _print(comparison: Comparison, form: TableFormat) -> None:
     if form == "csv":
         print(comparison.to_csv(), end="")
         print(conclusion(comparison), file=sys.stderr)

@@ -54,7 +54,7 @@ class Recipe:
         else:
             config = {"trainer": {**trainer, "callbacks": [{"class_path": GUARD_CLASS, "init_args": guard}]}}
             remarks.append("Keep your other callbacks in the list, and no second guard.")
-        text = yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
+        text: str = yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize)
         return self._comments(*remarks) + text
 
     def as_python(self) -> str:
@@ -78,7 +78,9 @@ class Recipe:
 
     def _guard_options(self) -> dict[str, Any]:
         options: dict[str, Any] = {name: names for name, names in self.strict.items() if names}
-        return {**options, "pins": self.pins_file or f"{_PINS_STEM}.json"} if self.pins else options
+        if self.pins:
+            options["pins"] = self.pins_file or f"{_PINS_STEM}.json"
+        return options
 
     def save_pins(self, path: str | os.PathLike[str]) -> str | None:
         if self.pins is None:
@@ -115,7 +117,7 @@ def _literal(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-class _Dumper(yaml.SafeDumper):
+class _Dumper(yaml.SafeDumper):  # type: ignore[misc, unused-ignore]  # PyYAML's types are a package of their own.
     """A YAML dumper that indents lists, and keeps a list of strings on one line."""
 
     def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from rich import box
 from rich.console import Console, Group
@@ -15,6 +16,8 @@ from rich.text import Text
 
 from ..._utils.io import write_atomically
 from .recipe import Recipe
+
+Verdict = Literal["baseline", "same", "better", "worse", "differs", "cannot tell"]
 
 _HEADINGS = ("policy", "ms/step", "speed-up", "metric", "scored in FP32", "scored as trained", "against FP32")
 _CSV_COLUMNS = (
@@ -61,7 +64,7 @@ class Score:
 
     in_fp32: Spread
     as_trained: Spread
-    verdict: str
+    verdict: Verdict
     """How ``in_fp32`` compares with that of the FP32 runs: "baseline", "same", "better", "worse", "differs" (where
     it is not known which way is better) or "cannot tell"."""
     scoring_differs: bool
@@ -204,20 +207,24 @@ def renderer_for(path: str | os.PathLike[str]) -> Callable[[Comparison], str]:
 
 def _caption(comparison: Comparison) -> str:
     seeds = len({run.seed for run in comparison.runs})
-    text = f"{comparison.device}; " + (f"mean ± standard deviation over {seeds} seeds." if seeds > 1 else "one seed.")
-    return text + (" TF32 is emulated, so the times say nothing about a GPU." if comparison.emulated else "")
+    spread = f"mean ± standard deviation over {seeds} seeds" if seeds > 1 else "one seed"
+    text = f"{comparison.device}; {spread}."
+    if comparison.emulated:
+        text += " TF32 is emulated, so the times say nothing about a GPU."
+    return text
 
 
 def _rows(comparison: Comparison) -> Iterator[list[str]]:
     for policy in dict.fromkeys(run.policy for run in comparison.runs):
         if summary := comparison.summaries.get(policy):
             time = "-" if summary.seconds_per_step is None else f"{1000 * summary.seconds_per_step:.2f}"
-            lead = [policy, time, "-" if summary.speedup is None else f"{summary.speedup:.2f}x"]
+            speedup = "-" if summary.speedup is None else f"{summary.speedup:.2f}x"
+            first_cells = [policy, time, speedup]
             for name, score in summary.scores.items():
-                yield [*lead, name, _spread(score.in_fp32), _spread(score.as_trained), score.verdict]
-                lead = ["", "", ""]
+                yield [*first_cells, name, _spread(score.in_fp32), _spread(score.as_trained), score.verdict]
+                first_cells = ["", "", ""]
             if not summary.scores:
-                yield [*lead, "-", "-", "-", "-"]
+                yield [*first_cells, "-", "-", "-", "-"]
         for run in _failed(comparison):
             if run.policy == policy:
                 yield [policy, "-", "-", f"(seed {run.seed})", "-", "-", "failed"]

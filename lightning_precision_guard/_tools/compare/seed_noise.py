@@ -5,15 +5,19 @@ import re
 from collections.abc import Sequence
 from statistics import fmean, median, stdev
 
-from .results import Spread
+from .results import Spread, Verdict
 
 _LOWER = {"loss", "error", "err", "mse", "mae", "rmse", "mape", "nll", "perplexity", "ppl", "wer", "cer", "fid"}
 _HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "recall", "iou", "miou", "dice", "psnr", "ssim", "r2", "bleu"}
 
 
 def guess_higher_is_better(name: str) -> bool | None:
-    words = set(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
-    return False if words & _LOWER else True if words & _HIGHER else None
+    """Return whether a higher value is better, going by the words in a metric's name, or None if they do not tell."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    words = set(re.findall(r"[a-z0-9]+", spaced.lower()))
+    if words & _LOWER:
+        return False
+    return True if words & _HIGHER else None
 
 
 def spread(values: Sequence[float]) -> Spread:
@@ -26,7 +30,7 @@ def spread(values: Sequence[float]) -> Spread:
 
 def verdict(
     values: Sequence[float], baseline: Sequence[float], higher_is_better: bool | None, tolerance: float, alpha: float
-) -> str:
+) -> Verdict:
     """Compare a policy's values with FP32's, seed by seed.
 
     Each answer needs evidence: a change must stand out from the noise, and "same" must rule out a change that matters.
@@ -44,19 +48,25 @@ def verdict(
     if abs(median(changes)) > negligible:
         # A fault often scatters its runs widely, which would hide it in the pooled noise. So FP32's alone is tried too.
         pooled = math.hypot(noise, stdev(values)) / math.sqrt(seeds)
-        chance = min(
-            _tail(abs(change), pooled, 2 * seeds - 2), _tail(abs(change), noise * math.sqrt(2 / seeds), seeds - 1)
-        )
-        if chance < alpha / 2:
+        pooled_chance = _tail(abs(change), pooled, 2 * seeds - 2)
+        baseline_chance = _tail(abs(change), noise * math.sqrt(2 / seeds), seeds - 1)
+        if min(pooled_chance, baseline_chance) < alpha / 2:
             if higher_is_better is None:
                 return "differs"
             return "better" if (change > 0) == higher_is_better else "worse"
 
-    harm = abs(change) if higher_is_better is None else -change if higher_is_better else change
-    room = max(negligible, noise) - harm
-    if not any(changes) or (room > 0 and _tail(room, stdev(changes) / math.sqrt(seeds), seeds - 1) / 2 < 0.05):
+    if not any(changes):
         return "same"
-    return "cannot tell"
+    if higher_is_better is None:
+        harm = abs(change)
+    elif higher_is_better:
+        harm = -change
+    else:
+        harm = change
+    room = max(negligible, noise) - harm
+    standard_error = stdev(changes) / math.sqrt(seeds)
+    rules_out_harm = room > 0 and _tail(room, standard_error, seeds - 1) / 2 < 0.05
+    return "same" if rules_out_harm else "cannot tell"
 
 
 def scoring_differs(as_trained: Sequence[float], in_fp32: Sequence[float], tolerance: float) -> bool:

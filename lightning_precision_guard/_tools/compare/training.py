@@ -8,11 +8,12 @@ from statistics import median
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, seed_everything
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from ..._adapters.trainer.callback import PrecisionGuard
 from ..._flags.probe import has_tf32
+from ..._options import Reaction
 from ..._policy import FP32, Policy
 from ..._report.records import WHOLE_MODEL, portable
 from ..._report.report import Report
@@ -74,14 +75,16 @@ class Training:
         callbacks = [callback for callback in callbacks if not isinstance(callback, (PrecisionGuard, *unwanted))]
 
         options = {**job.trainer, **_FIXED, "devices": _first(job.trainer.get("devices")), "callbacks": callbacks}
-        ends = any(options.get(name) not in (None, -1) for name in ("max_steps", "max_epochs", "max_time"))
-        if not ends and not any(isinstance(callback, package.callbacks.EarlyStopping) for callback in callbacks):
+        has_limit = any(options.get(name) not in (None, -1) for name in ("max_steps", "max_epochs", "max_time"))
+        stops_early = any(isinstance(callback, package.callbacks.EarlyStopping) for callback in callbacks)
+        if not (has_limit or stops_early):
             options["max_steps"] = DEFAULT_STEPS
         self.trainer = self._build_trainer({**options, "logger": _NoLogger(folder), "default_root_dir": folder})
         self.device: torch.device = self.trainer.strategy.root_device
         self.emulated = not has_tf32(self.device) if emulate is None else emulate
 
-    def _build_trainer(self, options: dict[str, Any]) -> Any:
+    def _build_trainer(self, options: dict[str, Any]) -> Trainer:
+        """Build the Trainer in the candidate's precision, which replaces the user's own."""
         package = self.package
         precision = self.candidate.precision
         plugins = _as_list(options.get("plugins"))
@@ -90,11 +93,13 @@ class Training:
         self.has_own_plugin = own_plugin is not None
         self.needs_cpu_plugin = False
         self.own_precision = str(own_plugin.precision if own_plugin else options.get("precision") or "32-true")
+        trainer_class: type[Trainer] = package.Trainer
         if precision is None:
-            return package.Trainer(**options)
+            return trainer_class(**options)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*AMP with fp16 is not supported on CPU")
-            trainer = package.Trainer(**{**options, "precision": precision, "plugins": others or None})
+            arguments: dict[str, Any] = {**options, "precision": precision, "plugins": others or None}
+            trainer = trainer_class(**arguments)
         if precision == "16-mixed" and trainer.precision != precision:  # On a CPU, Lightning takes bfloat16 instead.
             trainer.strategy.precision_plugin = package.plugins.MixedPrecision(precision, "cpu")
             self.needs_cpu_plugin = True
@@ -142,16 +147,21 @@ class Training:
                 self._score()  # A short fit may end before its first validation.
         return guard.report
 
-    def _guard(self, policy: Policy, on_divergence: str = "warn", **options: Any) -> PrecisionGuard:
+    def _guard(self, policy: Policy, on_divergence: Reaction = "warn", **options: Any) -> PrecisionGuard:
+        """Give the Trainer a new guard in place of its last one, and return that guard."""
         guard = PrecisionGuard(policy, emulate=self.emulated, on_divergence=on_divergence, **options)
-        others = [callback for callback in self.trainer.callbacks if not isinstance(callback, PrecisionGuard)]
-        self.trainer.callbacks = [guard, *others]
+        self._callbacks[:] = [guard, *(other for other in self._callbacks if not isinstance(other, PrecisionGuard))]
         return guard
+
+    @property
+    def _callbacks(self) -> list[Callback]:
+        """The Trainer's own list of callbacks, which Lightning's types leave out."""
+        return self.trainer.callbacks  # type: ignore[attr-defined, no-any-return]
 
     def _fit(self, timer: Callback) -> None:
         job = self.job
         self._reseed()
-        self.trainer.callbacks.append(timer)
+        self._callbacks.append(timer)
         self.trainer.fit(job.module, job.train_loaders, job.val_loaders, job.datamodule)
 
     def _reseed(self) -> None:
@@ -196,15 +206,16 @@ class _StepTimer(Callback):
     def __init__(self, on_progress: Callable[[float], None]) -> None:
         self.on_progress = on_progress
         self.seconds: list[float] = []
-        self.started = self.steps = 0.0
+        self.started = 0.0
+        self.steps = 0.0
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.steps = trainer.estimated_stepping_batches
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.started = clock(pl_module.device)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self.seconds.append(clock(pl_module.device) - self.started)
         self.on_progress(min(1.0, trainer.global_step / max(1, self.steps)))
 
@@ -227,7 +238,9 @@ class _NoLogger(DummyLogger):
 
 
 def _as_list(callbacks: Any) -> list[Any]:
-    return list(callbacks) if isinstance(callbacks, list | tuple) else [] if callbacks is None else [callbacks]
+    if isinstance(callbacks, list | tuple):
+        return list(callbacks)
+    return [] if callbacks is None else [callbacks]
 
 
 def _first(devices: Any) -> Any:

@@ -4,6 +4,7 @@ import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich import box
@@ -12,6 +13,8 @@ from rich.table import Table
 from torch.utils.data import DataLoader
 
 from ... import PrecisionDivergenceWarning, PrecisionGuard, Report, precision_policy, precision_state
+from ..._options import Reaction
+from ..._policy import PolicyName
 from ..quiet import bare_trainer, quietly, without_trace
 from .demo_model import Locator, sensor_pose, sightings, to_map
 
@@ -30,9 +33,9 @@ class DemoSetup:
     name: str
     code: str
     """What the user would write, for display."""
-    policy: str = "auto"
+    policy: PolicyName = "auto"
     marked: bool = False
-    on_divergence: str = "auto"
+    on_divergence: Reaction = "auto"
 
 
 SETUPS = (
@@ -58,6 +61,7 @@ class DemoOutcome:
 
 
 def run_demo(plot: Path | None = None) -> int:
+    """Train the model in each setup, print what the guard did, and return the exit code."""
     if plot is not None:
         if plot.suffix.lower() != ".png":
             raise ValueError(f"--plot {plot}: the name has to end in '.png'.")
@@ -144,7 +148,8 @@ def train(setup: DemoSetup, device: torch.device, steps: int, *, emulate: bool, 
     """Train the demo's model from a fixed seed, and measure it on new data."""
     torch.manual_seed(0)
     model = Locator(setup.marked, padding)
-    batches: DataLoader = DataLoader([sightings(_BATCH_SIZE) for _ in range(steps)], batch_size=None)  # type: ignore[arg-type]
+    samples: Any = [sightings(_BATCH_SIZE) for _ in range(steps)]  # A list works as a data set, but is typed as none.
+    batches = DataLoader(samples, batch_size=None)
     guard = PrecisionGuard(
         setup.policy, check_every_n_steps=_CHECK_EVERY, on_divergence=setup.on_divergence, emulate=emulate
     )

@@ -18,7 +18,9 @@ from ... import strict_fp32
 _BEACONS = 6
 _RADIUS = 10.0
 _SURVEY_NOISE = 0.08
-_HEADING, _EAST, _NORTH = 0.6, 3120.7, 1845.4
+_HEADING = 0.6
+_EAST = 3120.7
+_NORTH = 1845.4
 
 
 def to_map(points: Tensor, pose: Tensor) -> Tensor:
@@ -39,7 +41,7 @@ def sensor_pose(padding: int = 0) -> Tensor:
 
 @strict_fp32
 def sightings(count: int) -> tuple[Tensor, Tensor]:
-    """Scaled ranges to the beacons, and surveyed positions in metres."""
+    """Draw random vehicles, and return their scaled ranges to the beacons and their surveyed positions in metres."""
     points = _RADIUS * (2 * torch.rand(count, 2) - 1)
     angles = torch.arange(_BEACONS) * (2 * math.pi / _BEACONS)
     beacons = 3 * _RADIUS * torch.stack([angles.cos(), angles.sin()], dim=1)

@@ -44,6 +44,7 @@ class Checkup:
 
 
 def run_doctor(modules: Sequence[str], *, as_json: bool, check: bool) -> int:
+    """Print what the doctor finds, and return the exit code. Raises ValueError if a module cannot be imported."""
     checkup = diagnose(modules)
     if as_json:
         print(json.dumps({"version": 1, **asdict(checkup)}, indent=2))
@@ -106,7 +107,8 @@ def verdict(states: Sequence[PrecisionState]) -> str:
     for state in relevant:
         groups.setdefault(_finding(state), []).append(state.device)
     sentences = [finding.format(listed(names)) for finding, names in groups.items()]
-    if states and not any(state.has_tf32 or state.tf32_active for state in states) and _allowed(states[0]):
+    has_any_tf32 = any(state.has_tf32 or state.tf32_active for state in states)
+    if states and not has_any_tf32 and _allowed(states[0]):
         sentences.append(f"On a GPU that has TF32, these flags would allow it for {_named(_allowed(states[0]))}.")
     return " ".join(sentences)
 
@@ -125,7 +127,9 @@ def surprises(state: PrecisionState) -> list[str]:
 
 def _finding(state: PrecisionState) -> str:
     """Describe what the probe found on a device, with ``{}`` in place of the device's name."""
-    rounds, exact, unknown = (_measured(state, outcome) for outcome in (True, False, None))
+    rounds = _measured(state, True)
+    exact = _measured(state, False)
+    unknown = _measured(state, None)
     if not rounds and not exact:
         return "Whether TF32 is on for {} is unknown: the probe could not run."
     rest = f" It is unknown for {_named(unknown)}." if unknown else ""
@@ -143,7 +147,8 @@ def _finding(state: PrecisionState) -> str:
         rest += f" The flags allow it for {_named(unused)}, but {reason}."
     if not rounds:
         return f"TF32 is off on {{}}, though the hardware has it.{rest}"
-    return f"TF32 is on for {_named(rounds)} on {{}}" + (f", and off for {_named(exact)}." if exact else ".") + rest
+    off = f", and off for {_named(exact)}" if exact else ""
+    return f"TF32 is on for {_named(rounds)} on {{}}{off}.{rest}"
 
 
 def _measured(state: PrecisionState, outcome: bool | None) -> list[str]:

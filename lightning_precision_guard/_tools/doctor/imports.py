@@ -38,6 +38,7 @@ class Import:
 
 
 def watch_import(module: str) -> Import:
+    """Import a module, and return what that did to the flags and to the environment."""
     flags = _flags.read()
     variables = environment.variables()
     watch = FlagWatch()
@@ -62,7 +63,7 @@ def watch_import(module: str) -> Import:
 
 def _differences(before: dict[str, str], after: dict[str, str]) -> Differences:
     pairs = {name: (before.get(name), after.get(name)) for name in before | after}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+    return {name: (old, new) for name, (old, new) in pairs.items() if old != new}
 
 
 def _describe(failure: BaseException) -> str:

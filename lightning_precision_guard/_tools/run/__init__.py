@@ -42,7 +42,8 @@ def run_program(
         code = program.wait_for(command, {**os.environ, VARIABLE: text, **launch.environment})
         records = launch.records()
         was_stopped = launch.stop_file.exists()
-    code = 0 if was_stopped and code == program.TERMINATED else code
+    if was_stopped and code == program.TERMINATED:
+        code = 0
     report = merge(records)
     notes = []
     if code:
@@ -76,7 +77,8 @@ def _unused(flags: Mapping[str, str], records: list[RunRecord]) -> str:
 def _variable_for(flags: Mapping[str, str]) -> str:
     """Return the program's value of the variable: the present one with ``flags`` applied, after validating both."""
     Options.parse(flags)
-    variable.options_in(text := os.environ.get(VARIABLE, ""))
+    text = os.environ.get(VARIABLE, "")
+    variable.options_in(text)
     given = variable.split(text) | {"enabled": "true"} | dict(flags)
     if os.path.exists(given.get("pins", "")):  # The program may change its working folder.
         given["pins"] = os.path.abspath(given["pins"])

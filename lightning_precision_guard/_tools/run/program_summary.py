@@ -24,8 +24,11 @@ def merge(records: list[RunRecord]) -> Report:
     """Merge the reports of all runs into one. Where several kinds of model ran, each pin names the one it is for."""
     counted = _counted(records)
     reports = [record.report for record in counted]
-    faulty = [r.report for r in records if r.report.diverged]
+    faulty = [record.report for record in records if record.report.diverged]
     is_one_model = len({record.model for record in records} - {None}) <= 1
+    pins = [
+        pin if is_one_model else replace(pin, model=record.model) for record in records for pin in record.report.pins
+    ]
     shares = [report.fast_share for report in faulty if report.fast_share is not None]
     return Report(
         diverged=bool(faulty),
@@ -39,7 +42,7 @@ def merge(records: list[RunRecord]) -> Report:
         unchecked=_each_once(report.unchecked for report in reports),
         sites=list({(site.file, site.line): site for report in faulty for site in report.sites}.values()),
         fast_share=min(shares, default=None),
-        pins=portable(pin if is_one_model else replace(pin, model=r.model) for r in records for pin in r.report.pins),
+        pins=portable(pins),
     )
 
 
@@ -50,7 +53,9 @@ def _counted(records: list[RunRecord]) -> list[RunRecord]:
     """
     first = min((record.rank for record in records), default=0)
     own = [record for record in records if record.rank == first]
-    return own if any(record.report.diverged for record in own) else own + [r for r in records if r.report.diverged]
+    if any(record.report.diverged for record in own):
+        return own
+    return own + [record for record in records if record.report.diverged]
 
 
 def _each_once(lists: Iterable[list[_T]]) -> list[_T]:
@@ -128,7 +133,9 @@ def _untried(report: Report, options: Options) -> str:
     That is torch's default, so a clean result may say little about turning TF32 on.
     """
     state = report.state
-    if options.policy.matmul == "inherit" and state and (state.has_tf32 or report.emulated) and not state.tf32_matmul:
+    could_use_tf32 = state is not None and (state.has_tf32 or report.emulated)
+    leaves_it_off = state is not None and not state.tf32_matmul
+    if options.policy.matmul == "inherit" and could_use_tf32 and leaves_it_off:
         return "TF32 in matmuls, which the program leaves off. --policy tf32 tries it"
     return ""
 
@@ -142,10 +149,12 @@ def _fix(records: list[RunRecord], report: Report, options: Options, pins_file: 
     """Describe the fix: marks for everything that pins cure, and each warning's own advice for the rest."""
     faulty = [record.report for record in records if record.report.diverged]
     beyond_pins = [one for one in faulty if not one.pins or WHOLE_MODEL in one.pins]
-    parts = [*dict.fromkeys(fix for one in beyond_pins for fix in re.findall(r"^  fix: (.*)", one.message, re.M))]
+    advice = [fix for one in beyond_pins for fix in re.findall(r"^  fix: (.*)", one.message, re.M)]
+    parts = list(dict.fromkeys(advice))
     if len(beyond_pins) < len(faulty):
         by_pins = [f"set {VARIABLE}=pins={pins_file}"] if pins_file else []
-        parts.insert(0, "\n  or: ".join([*_marks(report, options), *by_pins] or ["pass --on-divergence pin"]))
+        alternatives = [*_marks(report, options), *by_pins] or ["pass --on-divergence pin"]
+        parts.insert(0, "\n  or: ".join(alternatives))
     return "\n  and: ".join(parts)
 
 

@@ -48,4 +48,8 @@ def join(given: dict[str, str]) -> str:
 
 
 def _value(text: str) -> Any:
-    return yaml.safe_load(text) if text.startswith(("{", "[")) and not re.match(r"\[[^\"']*\*", text) else text
+    """Read a list or a mapping as YAML. Other text stays as it is, as does a list of bare globs, which is no YAML."""
+    has_bare_glob = re.match(r"\[[^\"']*\*", text)
+    if text.startswith(("{", "[")) and not has_bare_glob:
+        return yaml.safe_load(text)
+    return text

@@ -15,9 +15,8 @@ def found_and_cured(target: Target) -> Result:
     outcomes = [
         demo.train(setup, target.device, _STEPS, emulate=target.emulated, padding=padding) for setup in demo.SETUPS
     ]
-    misses = dict(
-        zip(("FP32", "TF32", "default", "marked", "pinned"), (100 * outcome.miss for outcome in outcomes), strict=True)
-    )
+    names = ("FP32", "TF32", "default", "marked", "pinned")
+    misses = {name: 100 * outcome.miss for name, outcome in zip(names, outcomes, strict=True)}
     detail = "the model misses by: " + ", ".join(f"{name} {miss:.0f} cm" for name, miss in misses.items())
     if padding:
         detail += f"; matrix padded to {padding} x {padding}"

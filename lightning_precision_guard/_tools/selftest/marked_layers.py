@@ -49,7 +49,8 @@ def _errors(build: Callable[[], nn.Module], direction: str, precision: str, targ
     inputs = sequences().to(target.device).requires_grad_()
 
     def forward(x: Tensor) -> Tensor:
-        return layer(x)
+        output: Tensor = layer(x)
+        return output
 
     def run(function: Callable[[Tensor], Tensor], dtype: torch.dtype | None) -> list[Tensor]:
         with torch.autocast(target.device.type, dtype, enabled=dtype is not None):
@@ -63,7 +64,8 @@ def _errors(build: Callable[[], nn.Module], direction: str, precision: str, targ
     with precision_policy("fp32"):
         reference = run(forward, None)
     with target.policy("tf32"):
-        marked, unmarked = (run(function, AUTOCAST_DTYPES[precision]) for function in (strict_fp32(forward), forward))
+        marked = run(strict_fp32(forward), AUTOCAST_DTYPES[precision])
+        unmarked = run(forward, AUTOCAST_DTYPES[precision])
     return _worst_error(marked, reference), _worst_error(unmarked, reference)
 
 

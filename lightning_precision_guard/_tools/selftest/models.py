@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-BATCH, LENGTH, WIDTH = 8, 16, 64
+BATCH = 8
+LENGTH = 16
+WIDTH = 64
 
 
 def sequences() -> Tensor:
@@ -25,7 +27,9 @@ class Convolution(nn.Module):
         self.layers = nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 3, padding=1, bias=False), *more)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(x.mT.contiguous().unflatten(2, (4, -1))).flatten(2).mT
+        image = x.mT.contiguous().unflatten(2, (4, -1))
+        features: Tensor = self.layers(image)
+        return features.flatten(2).mT
 
 
 class Recurrent(nn.Module):
@@ -36,7 +40,8 @@ class Recurrent(nn.Module):
         self.gru = nn.GRU(WIDTH, WIDTH, num_layers=2, dropout=dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.gru(x)[0]
+        outputs: Tensor = self.gru(x)[0]
+        return outputs
 
 
 class Regression(LightningModule):
@@ -64,7 +69,8 @@ class Perceptron(LightningModule):
         self.network = nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(width, width), nn.GELU())))
 
     def training_step(self, batch: Tensor) -> Tensor:
-        return (self.network(batch) - batch).square().mean()
+        error: Tensor = self.network(batch) - batch
+        return error.square().mean()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=1e-3)

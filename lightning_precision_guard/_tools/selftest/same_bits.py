@@ -33,7 +33,9 @@ def with_shadow(network: str, precision: str, target: Target) -> Result:
         state, report = _train(network, precision, target, shadow=True)
         changed = _differing([before[-1], state])
         # The later runs are compared among themselves, or a lasting change by the guard would pass for noise.
-        noisy = _differing(before) | _differing(without_shadow(_MORE_RUNS)) if changed else set()
+        noisy: set[str] = set()
+        if changed:
+            noisy = _differing(before) | _differing(without_shadow(_MORE_RUNS))
 
     if changed - noisy:
         return Result("fail", f"the shadow changed: {', '.join(sorted(changed - noisy))}")

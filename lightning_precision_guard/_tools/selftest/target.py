@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ... import emulate_tf32, precision_policy, precision_state
+from ..._policy import PolicyName
 from ..quiet import without_trace
 
 AUTOCAST_DTYPES = {"TF32": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -29,7 +30,7 @@ class Target:
     def emulated(self) -> bool:
         return self.why_emulated is not None
 
-    def policy(self, policy: str) -> AbstractContextManager[None]:
+    def policy(self, policy: PolicyName) -> AbstractContextManager[None]:
         """Apply a policy, under the emulator if the device needs it."""
         return emulate_tf32(policy) if self.emulated else precision_policy(policy)
 
@@ -52,14 +53,19 @@ def find_target(name: str | None) -> Target:
     except RuntimeError as error:
         raise ValueError(f"{device} cannot be used: {error}") from error
     forbidden = state.has_tf32 and not torch.version.hip and os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
-    why = None if state.has_tf32 else "this device has no TF32"
-    return Target(device, state.device_name, precisions, _FORBIDDEN if forbidden else why, forbidden)
+    why_emulated = None
+    if forbidden:
+        why_emulated = _FORBIDDEN
+    elif not state.has_tf32:
+        why_emulated = "this device has no TF32"
+    return Target(device, state.device_name, precisions, why_emulated, forbidden)
 
 
 def _parse(name: str | None) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     choices = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
-    word = ("cuda" if gpus else "cpu") if name is None else name.strip().lower()
+    default = "cuda" if gpus else "cpu"
+    word = default if name is None else name.strip().lower()
     if word not in choices:
         reason = ""
         if word.startswith("cuda") and not gpus:
