@@ -14,7 +14,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Callback, Trainer
 
 from .. import precision_policy
-from .._monitor.launch import LAUNCH_VARIABLE
+from .._adapters.launch import LAUNCH_VARIABLE
 from .._replay.rng import RandomState
 from .entry_points import VARIABLE
 
