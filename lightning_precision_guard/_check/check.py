@@ -11,14 +11,14 @@ from .._flags.override import overriding
 from .._locate.scopes import WorkCount
 from .._options import Options
 from .._policy import Policy
-from .._records import Check
-from .._replay.replayer import Adjustments, Hooks, Replayer
+from .._replay.replayer import Adjustments, Replayer, ReplayHooks
 from .._replay.step import UPDATING_STAGES, Step
 from .._replay.variants import AS_TRAINED, Variant
+from .._report.records import Check
 from .._utils.distributed import Aborted, RankGroup
 from .divergence import Divergence, locate
 from .measurement import Measurement
-from .noise import MANTISSA_BITS, NoiseTests
+from .noise_tests import MANTISSA_BITS, NoiseTests
 from .verdict import ErrorHistory, is_cured
 
 
@@ -139,7 +139,7 @@ def count_work(step: Step, ranks: RankGroup, work: WorkCount) -> bool:
     """Replay the step as trained, with ``work`` counting its operators. Return whether it uses 16 bits."""
     replayer = Replayer(step, ranks)
     with ranks.sync_errors():
-        replayer.run(AS_TRAINED, hooks=Hooks(work))
+        replayer.run(AS_TRAINED, hooks=ReplayHooks(work))
     return bool(replayer.half)
 
 

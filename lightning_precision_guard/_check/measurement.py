@@ -10,11 +10,11 @@ from types import FunctionType
 import torch
 
 from .._options import Options
-from .._records import Check
 from .._replay.recording import GRADIENT, LOSS, UPDATE
-from .._replay.replayer import NO_HOOKS, Adjustments, Hooks, Outcome, Replayer
+from .._replay.replayer import NO_HOOKS, Adjustments, Outcome, Replayer, ReplayHooks
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant
+from .._report.records import Check
 from .._strict.modules import plain_name
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import (
@@ -109,7 +109,7 @@ class Measurement:
         """
         if not self.ranks.any("half", self.replayer.half):
             with suppress(Aborted), self.ranks.sync_errors():
-                self.replayer.run(AS_TRAINED, hooks=Hooks(forward_only=True))
+                self.replayer.run(AS_TRAINED, hooks=ReplayHooks(forward_only=True))
             self.replayer.abort_after_cuda_error()
         return self._agree_on_half()
 
@@ -171,7 +171,9 @@ class Measurement:
             self.failure = self.failure or self._raised
             self._foresees_failure = True
             return True
-        if not (self.ranks.any("refusers", self.replayer.refusers is not None) and self.lowers_precision()):
+        if not (
+            self.ranks.any("suspect_kernels", self.replayer.suspect_kernels is not None) and self.lowers_precision()
+        ):
             return False
         if self._keep_a_kernel_half():
             return True
@@ -186,7 +188,7 @@ class Measurement:
     @property
     def _is_new_failure(self) -> bool:
         # Once the real step has asserted on the device, it is too late to explain it.
-        if not (self._options.cures or is_prevented_assert(self._raised)):
+        if not (self._options.may_cure or is_prevented_assert(self._raised)):
             return False
         return not (self.failure or isinstance(self._raised, Aborted)) and may_be_numerical(self._raised)
 
@@ -196,12 +198,12 @@ class Measurement:
         The reference may have raised in a kernel that has no float32. The first time, it is only tried again.
         """
         adjustments = self.replayer.adjustments
-        refusers = self.replayer.refusers or []
-        self.replayer.refusers = None
+        suspect_kernels = self.replayer.suspect_kernels or []
+        self.replayer.suspect_kernels = None
         self._refusals += 1
         kept = [kernel.target for kernel in adjustments.half_kernels]
-        new = [kernel for kernel in refusers if kernel.target not in kept][:1]
-        if not self.ranks.any("refusers", new) or self._refusals > _MOST_REFUSALS:
+        new = [kernel for kernel in suspect_kernels if kernel.target not in kept][:1]
+        if not self.ranks.any("suspect_kernels", new) or self._refusals > _MOST_REFUSALS:
             return False
         if self._refusals == 1:  # An error that does not come again must not leave a kernel unchecked.
             return True
@@ -265,7 +267,9 @@ class Measurement:
             self._reference = self.replayer.run(STRICT)
         return self._reference
 
-    def _differences(self, variant: Variant, hooks: Hooks = NO_HOOKS, is_first: bool = False) -> dict[str, Difference]:
+    def _differences(
+        self, variant: Variant, hooks: ReplayHooks = NO_HOOKS, is_first: bool = False
+    ) -> dict[str, Difference]:
         """Replay one variant, and return its differences from the reference.
 
         If a replay as trained raises the same type of error as ``failure``, every distance is infinite.
@@ -297,7 +301,7 @@ class Measurement:
     def _errors(self, differences: dict[str, Difference]) -> dict[str, float]:
         return {n: relative(found.distance, self.scales[n]) for n, found in differences.items() if n in self.scales}
 
-    def errors_of(self, variant: Variant, hooks: Hooks = NO_HOOKS) -> dict[str, float]:
+    def errors_of(self, variant: Variant, hooks: ReplayHooks = NO_HOOKS) -> dict[str, float]:
         return self._errors(self._differences(variant, hooks))
 
     @property

@@ -11,10 +11,10 @@ from .._check.message import describe_gap
 from .._check.verdict import ErrorHistory
 from .._locate.scopes import WorkCount
 from .._policy import Policy
-from .._records import Check
 from .._replay.replayer import Adjustments
 from .._replay.signals import signals_deferred
 from .._replay.step import Position, Step
+from .._report.records import Check
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import PrecisionDivergenceError, describe_error, is_cuda_error, log
 from .cadence import Cadence

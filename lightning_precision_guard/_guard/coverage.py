@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from .._records import Check, Report
 from .._replay.step import Step
+from .._report.records import Check
+from .._report.report import Report
 from .._report.summary import UNCHECKED_LATE_LOSS, UNCHECKED_LOSS, UNEXPLAINED_LOSS, UNWATCHED_LOSS
 from .report_writer import ReportWriter
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from .._options import Reaction
-from .._records import Pin
 from .._replay.step import UPDATING_STAGES
+from .._report.records import Pin
 from .._utils.wording import listed
 from .state import new_pins
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._options import Options
-from .._records import Report
+from .._report.report import Report
 from .._strict.region import call_strictly
 from .context import RunContext
 from .framework import Framework, RunSettings

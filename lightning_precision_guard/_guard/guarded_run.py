@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._flags.autocast import autocast_dtype
-from .._replay.current import thread
 from .._replay.step import Call, Position
+from .._replay.thread_state import thread
 from . import watched_loss
 from .cadence import Cadence
 from .checker import Checker

@@ -5,9 +5,9 @@ from contextlib import ExitStack, nullcontext, suppress
 
 from torch import nn
 
-from .._locate.pins import Pinner, describe_lost
+from .._locate.pinner import Pinner, describe_lost
 from .._options import Options
-from .._records import Pin, portable
+from .._report.records import Pin, portable
 from .._strict.functions import mark_function
 from .._strict.modules import check_patterns, named_modules
 from .context import RunContext

@@ -14,9 +14,9 @@ from .._flags.override import FlagOverride, overriding
 from .._flags.probe import precision_state
 from .._options import Stage
 from .._policy import FP32, Policy, switches_set_to, without_tf32
-from .._records import Event, PrecisionState
-from .._replay.current import in_shadow, thread
-from .._report.summary import describe_measurement
+from .._replay.thread_state import in_shadow, thread
+from .._report.precision_state import PrecisionState, describe_measurement
+from .._report.records import Event
 from .._strict import strict_state
 from .._strict.region import HALF_WEIGHTS, is_marked
 from .._utils.force_eager import outside_dynamo
@@ -256,7 +256,7 @@ class RunPrecision:
 
     def _update_summaries(self) -> None:
         """Recompute ``has_shadow``, ``can_cure`` and ``rounds_training``, which are read often and seldom change."""
-        can_withdraw = self._options.cures and self.flags_after_withdrawal is not None
+        can_withdraw = self._options.may_cure and self.flags_after_withdrawal is not None
         self.has_shadow = self._why_no_shadow() is None
         self.can_cure = self._options.pins_or_falls_back or can_withdraw
         self.rounds_training = self.is_reduced and self.is_fast("train") and self._framework.dtype != torch.float64

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from .._check.divergence import Divergence
 from .._check.message import describe
 from .._policy import FP32, Policy
-from .._records import WHOLE_MODEL, Check, Event, Pin
 from .._replay.step import UPDATING_STAGES, Position, Step
+from .._report.records import WHOLE_MODEL, Check, Event, Pin
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import PrecisionDivergenceError
 from .cadence import Cadence

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from .._locate.culprits import SearchResult
-from .._records import Check, Event, Pin, PrecisionState, Report, portable
+from .._report.precision_state import PrecisionState
+from .._report.records import Check, Event, Pin, portable
+from .._report.report import Report
 from .state import GuardState
 
 _MOST_CHECKS = 512

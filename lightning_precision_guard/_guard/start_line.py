@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from .. import _flags
 from .._policy import Policy, switches_set_to
-from .._records import PrecisionState
-from .._report.summary import describe_measurement
+from .._report.precision_state import PrecisionState, describe_measurement
 from .._utils.wording import listed
 from .context import RunContext
 from .run_flags import RunFlags

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from .._check.verdict import ErrorHistory, upgrade_history
-from .._records import Culprit, Pin, Report, portable
-from .._report.plain import from_plain, parse, to_plain
+from .._report.plain import parse, to_plain
+from .._report.records import Culprit, Pin, portable
+from .._report.report import Report, from_plain
 
 VERSION = 2
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
-from .._records import WHOLE_MODEL, Check
 from .._replay.step import Position, Step
+from .._report.records import WHOLE_MODEL, Check
 from .._report.run_result import RunResult
 from .._report.summary import closing_line
 from .context import RunContext

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._records import Report
-from .plain import from_plain, to_plain
+from .plain import to_plain
+from .report import Report, from_plain
 
 
 @dataclass

@@ -24,10 +24,10 @@ from .._guard.report_writer import ReportWriter
 from .._guard.state import GuardState
 from .._options import Options
 from .._policy import TF32, Policy, as_policy
-from .._records import Report
 from .._replay.rng import RandomState
 from .._replay.signals import signals_deferred
 from .._replay.step import Call, Position, ReplayOptions, Step, StepPrecision
+from .._report.report import Report
 from .._utils.containers import is_tensor, leaves, replace_leaves
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import is_cuda_error

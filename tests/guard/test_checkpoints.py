@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuard
-from lightning_precision_guard._report.records import Check
 from lightning_precision_guard._guard.state import GuardState
+from lightning_precision_guard._report.records import Check
 from tests.helpers import FragileFunction, FragileModule, Healthy, fit, guard_warnings, loader, make_trainer, tf32_guard
 
 

@@ -16,7 +16,7 @@ from ..._guard import Guard
 from ..._legacy import Released, plain_guard
 from ..._options import Options
 from ..._policy import Policy
-from ..._records import Report
+from ..._report.report import Report
 from ..._utils.choices import choose
 from .. import lightning_private
 from ..lightning_imports import standalone_class

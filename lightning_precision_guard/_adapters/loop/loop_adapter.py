@@ -233,7 +233,7 @@ class LoopAdapter:
     @torch.compiler.disable
     def after_backward(self) -> None:
         # The guard may not be shown the optimizer's step, and clipping may raise for a gradient that is NaN.
-        cannot_wait = self.guard.options.cures or not self.counter.follows_optimizer
+        cannot_wait = self.guard.options.may_cure or not self.counter.follows_optimizer
         if self.guard.run and cannot_wait and not in_shadow():
             self.guard.run.check_pending_loss()
 

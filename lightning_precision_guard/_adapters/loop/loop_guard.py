@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from ..._guard import Guard
 from ..._options import Options
 from ..._policy import Policy
-from ..._records import Report
+from ..._report.report import Report
 from .torch_adapter import TorchAdapter
 
 _F = TypeVar("_F", bound=Callable[..., Any])

@@ -13,7 +13,7 @@ from ..._guard import Guard
 from ..._legacy import plain_guard
 from ..._options import Options
 from ..._policy import Policy
-from ..._records import Report
+from ..._report.report import Report
 from ..._utils.errors import warn
 from ..lightning_imports import standalone_class
 from ..settings import settings_for

@@ -34,7 +34,7 @@ class Retries:
         self._diagnosis = diagnosis
         self._reactor = reactor
         self._tally = tally
-        follows_ddp = context.options.cures and context.framework.ranks.is_distributed
+        follows_ddp = context.options.may_cure and context.framework.ranks.is_distributed
         self._ddp = DdpCollectives(undo) if follows_ddp else None
         self._parts = ModelParts(())
         self._check_when_listed = tally.latest_check

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._locate.scopes import WorkCount
-from ..._replay.current import in_shadow
 from ..._replay.step import Call, Position, Step
+from ..._replay.thread_state import in_shadow
 from ..._utils.containers import is_tensor, leaves
 from ..._utils.errors import PrecisionDivergenceError, log
 from ..._utils.torch_private import unhooked_step
