@@ -5,7 +5,7 @@ import pickle
 import posixpath
 import zipfile
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from reprlib import repr as brief
 from typing import IO, Any
 
@@ -60,7 +60,7 @@ def _report_in(checkpoint: object, name: str) -> Report:
     try:
         report = from_plain(state["report"])
         if "pins" not in state["report"]:
-            report.pins = _pins_in_force(state) or report.pins
+            report = replace(report, pins=_pins_in_force(state) or report.pins)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
     return report

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from functools import cache
 from reprlib import repr as brief
 from types import UnionType
@@ -44,7 +44,7 @@ def parse_report(data: object) -> ReportData:
     except ValueError as error:
         raise ValueError(f"the report is damaged: {error}") from None
     if "pins" not in data:  # In a report from before pins, the fix was to mark the culprits whole.
-        report.pins = portable(map(Pin, report.culprits))
+        report = replace(report, pins=portable(map(Pin, report.culprits)))
     if report.state is not None:
         for name in ("matmul", "conv", "rnn"):
             if name not in report.state.flags:

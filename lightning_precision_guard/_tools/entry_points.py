@@ -6,7 +6,7 @@ Unless ``PRECISION_GUARD`` is set, they import nothing.
 import os
 from typing import Any
 
-VARIABLE = "PRECISION_GUARD"
+from . import VARIABLE
 
 
 def for_trainer() -> list[Any]:

@@ -16,7 +16,7 @@ from lightning.pytorch import Callback, Trainer
 from .. import precision_policy
 from .._adapters.launch import LAUNCH_VARIABLE
 from .._replay.rng import RandomState
-from .entry_points import VARIABLE
+from . import VARIABLE
 
 _LIGHTNING_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
 _CHATTER = ("does not have many workers", "smaller than the logging interval", "LeafSpec.* is deprecated")

@@ -22,7 +22,6 @@ LAYERS = [
     {"_strict", "_emulator"},
     {"_flags"},
     {"_options", "_report"},
-    {"_records"},
     {"_policy"},
     {"_utils"},
 ]

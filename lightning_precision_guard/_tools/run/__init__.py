@@ -11,7 +11,7 @@ from ..._report.files import REPORT_FILE, renderer_for
 from ..._report.run_result import RunResult
 from ..._report.summary import passes
 from ..._utils.wording import listed
-from ..entry_points import VARIABLE
+from .. import VARIABLE
 from . import program, variable
 from .program_summary import describe, merge
 

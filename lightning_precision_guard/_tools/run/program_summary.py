@@ -14,7 +14,7 @@ from ..._report.report import Report
 from ..._report.run_result import RunResult
 from ..._utils.user_code import is_installed, short_path
 from ..._utils.wording import listed
-from ..entry_points import VARIABLE
+from .. import VARIABLE
 
 _T = TypeVar("_T")
 _RUNS = {"train": "fit", "validate": "validation", "test": "test", "predict": "prediction", "loop": "Fabric loop"}

@@ -8,7 +8,7 @@ import yaml
 
 from ..._options import Options
 from ..._utils.choices import choose
-from ..entry_points import VARIABLE
+from .. import VARIABLE
 
 _SWITCHES = {**dict.fromkeys(("1", "true", "on", "yes"), True), **dict.fromkeys(("", "0", "false", "off", "no"), False)}
 _NAMES = [field.name for field in fields(Options)]
