@@ -64,7 +64,7 @@ class LoopAdapter:
         """Return whether the description has every module, so that a name which matches none is a mistake."""
         return True
 
-    def can_check(self, stream: str) -> bool:
+    def can_check(self, call: Call, stream: str) -> bool:
         """Return whether enough is known of the model to check a call of this stream."""
         return True
 
@@ -91,6 +91,7 @@ class LoopAdapter:
     def note_new_module(self) -> None:
         """Apply the marks to a module that has joined the run."""
         self._has_marked_modules = False
+        self._unmatched_name = None
         if self.guard.run:
             self.guard.run.mark(has_all_modules=False)
 
@@ -215,7 +216,7 @@ class LoopAdapter:
         if stage == "train" and position.starts:
             self._stop.stop_if_reached(self.counter.step)
             run.note_training()
-        return run.call(real_step, call, position, is_watched=is_watched and self.can_check(position.stream))
+        return run.call(real_step, call, position, is_watched=is_watched and self.can_check(call, position.stream))
 
     # Backward passes and updates
 
