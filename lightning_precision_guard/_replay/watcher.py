@@ -17,12 +17,12 @@ from torch import Tensor
 from .._utils.errors import UnsafeToReplay
 from .._utils.torch_private import plain_torch
 from .._utils.user_code import origin_of_globals
-from . import operators, outside, triton_launches
-from .current import refuse, stop, thread
+from . import operators, side_effects, triton_launches
+from .bytecode import usage_of
 from .hand_offs import BLOCKING_CALLS
 from .journal import Journal
 from .layouts import is_triton_module
-from .usage import usage_of
+from .thread_state import refuse, stop, thread
 
 # Imports, compilers and FSDP2 are not watched, since what they do has to last and is tied to state in C. FSDP2 is reset
 # by its own means.
@@ -34,7 +34,7 @@ _IMPORT = "_find_and_load"
 _RAW_ACCESS = ("numpy", "data_ptr", "_to_dlpack")
 _RESIZE_LISTS = ("heappush", "heappop", "delitem", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
 _READS = ("get", "__getitem__", "__len__", "__contains__", "index", "count", "copy", "keys", "values", "items")
-_WATCHED_CALLS = frozenset((*outside.WATCHED_CALLS, *_RAW_ACCESS, *_RESIZE_LISTS, "at", "_set_default_dtype"))
+_WATCHED_CALLS = frozenset((*side_effects.WATCHED_CALLS, *_RAW_ACCESS, *_RESIZE_LISTS, "at", "_set_default_dtype"))
 _GENERATORS = (torch.Generator, random.Random)
 
 _OnCall = Callable[["Watcher", FrameType], None]
@@ -51,7 +51,9 @@ def _pausing_for_collections() -> Callable[[str, object], None]:
     def on_collection(phase: str, info: object) -> None:
         nonlocal was_isolating
         if threading.get_ident() == owner:
-            was_isolating, thread.isolating = thread.isolating, was_isolating and phase == "stop"
+            resumes = was_isolating and phase == "stop"
+            was_isolating = thread.isolating
+            thread.isolating = resumes
 
     return on_collection
 
@@ -81,7 +83,8 @@ class Watcher:
         previous = sys.getprofile()
         if not (previous is None or callable(previous) or isinstance(previous, cProfile.Profile)):
             raise UnsafeToReplay("a profiler holds Python's profile hook, which a replay needs. Profile fewer steps")
-        gc.callbacks.append(on_collection := _pausing_for_collections())
+        on_collection = _pausing_for_collections()
+        gc.callbacks.append(on_collection)
         try:
             thread.isolating = True
             sys.setprofile(self._hook())
@@ -214,7 +217,7 @@ class Watcher:
             if self._journal.has_read_only_arrays:  # `ufunc.at` writes even to a read-only array.
                 refuse(f"calls {owner.__name__}.at beside an array too large to save", "Keep that array in a tensor")
         else:
-            outside.screen_call(function, frame)
+            side_effects.screen_call(function, frame)
 
     def _pause(self, frame: FrameType) -> None:
         self._paused_in = frame
@@ -223,7 +226,7 @@ class Watcher:
             thread.kept_writes.begin()
 
     def _pause_for_triton(self, frame: FrameType) -> None:
-        tensors = triton_launches.tensors_in(frame)
+        tensors = triton_launches.tensor_arguments(frame)
         for tensor in tensors:
             self._before_raw_write(tensor)
         if tensors and (kernel := triton_launches.tf32_kernel_in(frame)):

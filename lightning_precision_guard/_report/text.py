@@ -1,13 +1,16 @@
 """A report for a terminal or an AssertionError."""
 
-from .._records import Report, Site
 from . import summary
+from .records import ReportData, Site
 
 _ROWS = 8
 
 
-def as_text(report: Report) -> str:
-    head = [summary.verdict(report), *([summary.EMULATED] if report.emulated else [])]
+def as_text(report: ReportData) -> str:
+    """Render a report as plain text, without the sections that would be empty."""
+    head = [summary.verdict(report)]
+    if report.emulated:
+        head.append(summary.EMULATED)
     changes = [event for event in report.events if event.kind != "start"]
     sections = [
         "\n".join(head),
@@ -23,7 +26,7 @@ def as_text(report: Report) -> str:
     return "\n\n".join(filter(None, sections))
 
 
-def _checks(report: Report) -> str:
+def _checks(report: ReportData) -> str:
     heading, rows = summary.table(report, summary.notable(report.checks, _ROWS))
     if not rows:
         return ""
@@ -33,8 +36,11 @@ def _checks(report: Report) -> str:
 
 
 def _site(site: Site) -> list[str]:
-    quote = [f"    {line}" for line in site.source.splitlines()]
-    return [summary.describe_site(site, site.file), *quote, *([f"  {site.reason}"] if site.reason else [])]
+    lines = [summary.describe_site(site, site.file)]
+    lines += [f"    {line}" for line in site.source.splitlines()]
+    if site.reason:
+        lines.append(f"  {site.reason}")
+    return lines
 
 
 def _section(title: str, lines: list[str]) -> str:

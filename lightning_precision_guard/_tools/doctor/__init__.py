@@ -13,8 +13,7 @@ from ... import _flags
 from ..._flags import environment
 from ..._flags.probe import precision_state
 from ..._policy import INHERIT
-from ..._records import PrecisionState
-from ..._report.summary import OPERATIONS, probe_results
+from ..._report.precision_state import OPERATIONS, PrecisionState, probe_results
 from ..._utils.wording import listed
 from .imports import Differences, Import, watch_import
 
@@ -30,7 +29,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Checkup:
     """All that the doctor found. The fields are those of its JSON."""
 
     torch_version: str
@@ -45,18 +44,19 @@ class Diagnosis:
 
 
 def run_doctor(modules: Sequence[str], *, as_json: bool, check: bool) -> int:
-    diagnosis = diagnose(modules)
+    """Print what the doctor finds, and return the exit code. Raises ValueError if a module cannot be imported."""
+    checkup = diagnose(modules)
     if as_json:
-        print(json.dumps({"version": 1, **asdict(diagnosis)}, indent=2))
+        print(json.dumps({"version": 1, **asdict(checkup)}, indent=2))
     else:
-        show(diagnosis)
-    failures = [f"could not import {entry.module}: {entry.error}" for entry in diagnosis.imports if entry.error]
+        show(checkup)
+    failures = [f"could not import {entry.module}: {entry.error}" for entry in checkup.imports if entry.error]
     if failures:
         raise ValueError("; ".join(failures))
-    return int(check and bool(diagnosis.warnings))
+    return int(check and bool(checkup.warnings))
 
 
-def diagnose(modules: Sequence[str] = ()) -> Diagnosis:
+def diagnose(modules: Sequence[str] = ()) -> Checkup:
     """Import the modules, then read the flags and probe every device."""
     started_on = _flags.allows_tf32("matmul")
     imports = [watch_import(module) for module in modules]
@@ -75,7 +75,7 @@ def diagnose(modules: Sequence[str] = ()) -> Diagnosis:
         except RuntimeError as error:
             warnings.append(f"{device} could not be read, and the verdict leaves it out: {error}")
     warnings += [warning for state in states for warning in surprises(state)]
-    return Diagnosis(
+    return Checkup(
         torch_version=f"{torch.__version__}",
         policy=str(flags.policy),
         flags=flags._asdict(),
@@ -107,7 +107,8 @@ def verdict(states: Sequence[PrecisionState]) -> str:
     for state in relevant:
         groups.setdefault(_finding(state), []).append(state.device)
     sentences = [finding.format(listed(names)) for finding, names in groups.items()]
-    if states and not any(state.has_tf32 or state.tf32_active for state in states) and _allowed(states[0]):
+    has_any_tf32 = any(state.has_tf32 or state.tf32_active for state in states)
+    if states and not has_any_tf32 and _allowed(states[0]):
         sentences.append(f"On a GPU that has TF32, these flags would allow it for {_named(_allowed(states[0]))}.")
     return " ".join(sentences)
 
@@ -126,7 +127,9 @@ def surprises(state: PrecisionState) -> list[str]:
 
 def _finding(state: PrecisionState) -> str:
     """Describe what the probe found on a device, with ``{}`` in place of the device's name."""
-    rounds, exact, unknown = (_measured(state, outcome) for outcome in (True, False, None))
+    rounds = _measured(state, True)
+    exact = _measured(state, False)
+    unknown = _measured(state, None)
     if not rounds and not exact:
         return "Whether TF32 is on for {} is unknown: the probe could not run."
     rest = f" It is unknown for {_named(unknown)}." if unknown else ""
@@ -144,7 +147,8 @@ def _finding(state: PrecisionState) -> str:
         rest += f" The flags allow it for {_named(unused)}, but {reason}."
     if not rounds:
         return f"TF32 is off on {{}}, though the hardware has it.{rest}"
-    return f"TF32 is on for {_named(rounds)} on {{}}" + (f", and off for {_named(exact)}." if exact else ".") + rest
+    off = f", and off for {_named(exact)}" if exact else ""
+    return f"TF32 is on for {_named(rounds)} on {{}}{off}.{rest}"
 
 
 def _measured(state: PrecisionState, outcome: bool | None) -> list[str]:
@@ -177,7 +181,7 @@ def _effect(name: str, value: str, started_on: bool) -> str:
     return ". ".join(filter(None, [environment.MEANINGS[name], here])) + "."
 
 
-def show(diagnosis: Diagnosis) -> None:
+def show(checkup: Checkup) -> None:
     # Soft wrapping keeps a path or a sentence on one line, for grep and for an editor's links.
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -193,10 +197,10 @@ def show(diagnosis: Diagnosis) -> None:
             console.print(f"\n{title}", style="bold")
             console.print("\n".join(f" {line}" for line in lines))
 
-    flags = diagnosis.flags
-    console.print(f"torch {diagnosis.torch_version}")
+    flags = checkup.flags
+    console.print(f"torch {checkup.torch_version}")
     table(
-        f"Flags (nearest policy: {diagnosis.policy})",
+        f"Flags (nearest policy: {checkup.policy})",
         ["backend", *OPERATIONS.values()],
         [[name, *(flags[prefix + op] for op in OPERATIONS)] for name, prefix in (("CUDA", ""), ("CPU", "cpu_"))],
     )
@@ -205,14 +209,14 @@ def show(diagnosis: Diagnosis) -> None:
         ["device", "name", "has TF32", *OPERATIONS.values()],
         [
             [state.device, state.device_name, "yes" if state.has_tf32 else "no", *probe_results(state).values()]
-            for state in diagnosis.devices
+            for state in checkup.devices
         ],
     )
-    variables = [f"{name}={entry.value}\n   {entry.effect}" for name, entry in diagnosis.environment.items()]
+    variables = [f"{name}={entry.value}\n   {entry.effect}" for name, entry in checkup.environment.items()]
     section("Environment", variables or ["No variable that bears on precision is set."])
-    section("Imports", [line for entry in diagnosis.imports for line in _import_lines(entry)])
-    section("Warnings", diagnosis.warnings)
-    console.print(f"\nVerdict: {diagnosis.verdict}", style="bold")
+    section("Imports", [line for entry in checkup.imports for line in _import_lines(entry)])
+    section("Warnings", checkup.warnings)
+    console.print(f"\nVerdict: {checkup.verdict}", style="bold")
 
 
 def _import_lines(entry: Import) -> list[str]:
