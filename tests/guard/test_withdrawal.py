@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from tests.guard.failures.test_retry import Raises
 
 from lightning_precision_guard import (
     Policy,
@@ -16,6 +15,7 @@ from lightning_precision_guard import (
     emulate_tf32,
 )
 from tests.adapters.fabric import loops
+from tests.guard.failures.test_retry import Raises
 from tests.helpers import (
     FragileFunction,
     Healthy,
