@@ -62,6 +62,7 @@ _HOMES = {
     "._flags.probe": ["precision_state"],
     "._records": ["Check", "Culprit", "Limit", "Pin", "PrecisionState", "Report", "Site"],
     "._replay.current": ["in_shadow", "keep_writes"],
+    "._strict.modules": ["StrictMethod"],  # Only pickles use this name, so it is not in __all__.
     "._strict.region": ["strict_fp32"],
     "._tools.apply_pins": ["apply_pins"],
     "._tools.audit": ["assert_precision_safe", "audit", "replay_failure"],

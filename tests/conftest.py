@@ -7,7 +7,7 @@ import torch
 
 from lightning_precision_guard import _flags
 from lightning_precision_guard._flags import override, switches
-from lightning_precision_guard._flags.probe import has_tf32
+from lightning_precision_guard._flags.device_state import has_tf32
 from tests import cuda_stand_in
 
 ROOT = Path(__file__).parents[1]

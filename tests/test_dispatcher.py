@@ -46,7 +46,7 @@ def test_the_name_exists(name):
 
 def test_the_tables_name_real_operators():
     from lightning_precision_guard._emulator.op_flags import COMPOSITES
-    from lightning_precision_guard._emulator.operations import RULES, SHIELDED
+    from lightning_precision_guard._emulator.rules import RULES, SHIELDED
     from lightning_precision_guard._utils.dispatcher import CONTAINERS
 
     names = {*RULES, *CONTAINERS, *CONTAINERS.values(), *COMPOSITES, *SHIELDED}

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Literal
 
-from .._flags.override import overriding
+from .._flags.override import BlockPolicyName, overriding
 from .._policy import Policy, as_block_policy
 from .._utils.choices import choose
 from .._utils.force_eager import force_eager
@@ -12,7 +13,9 @@ from .op_flags import tracking_origins
 from .rounding import ROUNDINGS, CachingRounding
 
 
-def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> AbstractContextManager[None]:
+def emulate_tf32(
+    policy: BlockPolicyName | Policy = "tf32", rounding: Literal["nearest", "truncate"] = "nearest"
+) -> AbstractContextManager[None]:
     """Inside a ``with`` block, round the operands of every operation that a GPU may run in TF32.
 
     Each operation reads torch's CUDA flags when it runs, as on a GPU, so strict regions work inside the block.
@@ -25,6 +28,19 @@ def emulate_tf32(policy: str | Policy = "tf32", rounding: str = "nearest") -> Ab
 
     Returns:
         A context manager that emulates TF32 while it is entered.
+
+    Raises:
+        ValueError: If the policy or the rounding is unknown, or the policy needs a guard.
+
+    Example:
+        >>> import torch
+        >>> from lightning_precision_guard import emulate_tf32
+        >>> ids = torch.full((2, 2), 2049.0)
+        >>> (ids @ torch.eye(2))[0, 0].item()
+        2049.0
+        >>> with emulate_tf32():
+        ...     print((ids @ torch.eye(2))[0, 0].item())
+        2050.0
     """
     return _emulating(as_block_policy(policy), choose("rounding", rounding, ROUNDINGS))
 

@@ -40,8 +40,12 @@ def backward(
     *settings, (for_inputs, for_weight, for_bias) = rest
     inputs_gradient = weight_gradient = bias_gradient = None
     if for_inputs or for_weight:
-        operands = tf32(gradient), tf32(inputs) if for_weight else inputs, tf32(weight) if for_inputs else weight
-        inputs_gradient, weight_gradient, _ = kernel(*operands, *settings, [for_inputs, for_weight, False])
+        rounded_gradient = tf32(gradient)
+        # The inputs are an operand only of the weight's gradient, and the weight only of theirs.
+        inputs = tf32(inputs) if for_weight else inputs
+        weight = tf32(weight) if for_inputs else weight
+        wanted = [for_inputs, for_weight, False]
+        inputs_gradient, weight_gradient, _ = kernel(rounded_gradient, inputs, weight, *settings, wanted)
     if for_bias:
         # The bias gradient is a plain sum, so its operand is not rounded.
         bias_gradient = torch.sum(gradient, (0, *range(2, gradient.dim())))

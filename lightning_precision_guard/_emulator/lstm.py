@@ -9,7 +9,7 @@ from torch import Tensor
 from .rounding import Rounding
 
 
-class _Step(NamedTuple):
+class _TimeStep(NamedTuple):
     """What backward needs of one time step."""
 
     time: int
@@ -22,26 +22,28 @@ class _Step(NamedTuple):
 
 def forward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Compute the results of ``mkldnn_rnn_layer`` with TF32 operands in each matmul."""
-    inputs, input_weight, hidden_weight, input_bias, hidden_bias, hidden, cell, reverse = args[:8]
-    bias = input_bias + hidden_bias if args[12] else None
+    inputs, input_weight, hidden_weight, input_bias, hidden_bias, hidden, cell, *settings = args
+    reverse, _batch_sizes, _mode, _hidden_size, _layers, has_biases, *_ = settings
+    bias = input_bias + hidden_bias if has_biases else None
     # The kernel runs too, for the workspace that it will need if the backward pass is in FP32.
     output, last_hidden, last_cell, workspace = kernel(*args)
     for step in _steps(tf32, tf32(inputs), tf32(input_weight), tf32(hidden_weight), bias, hidden, cell, reverse):
-        output[step.time] = hidden = step.hidden
+        output[step.time] = step.hidden
+        hidden = step.hidden
         cell = step.cell
     return output, last_hidden.copy_(hidden), last_cell.copy_(cell), workspace
 
 
 def backward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Tensor, ...]:
     """Compute the results of ``mkldnn_rnn_layer_backward`` with TF32 operands, after repeating the forward steps."""
-    inputs, input_weight, hidden_weight = map(tf32, args[:3])
-    input_bias, hidden_bias, hidden, cell = args[3:7]
-    for_output, for_hidden, for_cell = (
-        torch.zeros_like(result) if gradient is None else gradient
-        for result, gradient in zip(args[7:10], args[10:13], strict=True)
-    )
-    reverse = args[13]
-    bias = input_bias + hidden_bias if args[17] else None
+    inputs, input_weight, hidden_weight, input_bias, hidden_bias, hidden, cell, *rest = args
+    output, last_hidden, last_cell, for_output, for_hidden, for_cell, *settings = rest
+    reverse, _mode, _hidden_size, _layers, has_biases, *_ = settings
+    inputs, input_weight, hidden_weight = map(tf32, (inputs, input_weight, hidden_weight))
+    for_output = _or_zeros(for_output, like=output)
+    for_hidden = _or_zeros(for_hidden, like=last_hidden)
+    for_cell = _or_zeros(for_cell, like=last_cell)
+    bias = input_bias + hidden_bias if has_biases else None
     steps = list(_steps(tf32, inputs, input_weight, hidden_weight, bias, hidden, cell, reverse))
 
     for_gates = inputs.new_empty(*inputs.shape[:2], len(input_weight))
@@ -57,7 +59,8 @@ def backward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Te
             for_cell * enter * (1 - candidate * candidate),
             for_hidden * squashed * emit * (1 - emit),
         )
-        for_gates[step.time], hiddens[step.time] = torch.cat(parts, -1), step.rounded_hidden_before
+        for_gates[step.time] = torch.cat(parts, -1)
+        hiddens[step.time] = step.rounded_hidden_before
         for_hidden = tf32(for_gates[step.time]) @ hidden_weight
         for_cell = for_cell * forget
 
@@ -65,6 +68,10 @@ def backward(kernel: Callable[..., Any], tf32: Rounding, *args: Any) -> tuple[Te
     for_bias = for_gates.sum((0, 1))
     for_weights = (rounded.flatten(0, 1).T @ operand.flatten(0, 1) for operand in (inputs, hiddens))
     return rounded @ input_weight, *for_weights, for_bias, for_bias.clone(), for_hidden, for_cell
+
+
+def _or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:
+    return torch.zeros_like(like) if gradient is None else gradient
 
 
 def _steps(
@@ -76,13 +83,18 @@ def _steps(
     hidden: Tensor,
     cell: Tensor,
     reverse: bool,
-) -> Iterator[_Step]:
+) -> Iterator[_TimeStep]:
+    """Run the layer over time, from inputs and weights that are rounded already."""
     from_inputs = torch.nn.functional.linear(inputs, input_weight, bias)
-    for time in range(len(inputs))[:: -1 if reverse else 1]:
+    times = range(len(inputs))
+    for time in reversed(times) if reverse else times:
         rounded = tf32(hidden)
         before = cell
         enter, forget, candidate, emit = torch.addmm(from_inputs[time], rounded, hidden_weight.T).chunk(4, -1)
-        gates = enter, forget, candidate, emit = enter.sigmoid(), forget.sigmoid(), candidate.tanh(), emit.sigmoid()
+        enter = enter.sigmoid()
+        forget = forget.sigmoid()
+        candidate = candidate.tanh()
+        emit = emit.sigmoid()
         cell = forget * before + enter * candidate
         hidden = emit * cell.tanh()
-        yield _Step(time, rounded, before, gates, hidden, cell)
+        yield _TimeStep(time, rounded, before, (enter, forget, candidate, emit), hidden, cell)

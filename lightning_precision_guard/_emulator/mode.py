@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,24 @@ from .._flags import allows_tf32
 from .._utils import dispatcher
 from .._utils.dispatcher import CONTAINERS, Arguments, Keywords, Operator, no_function_modes
 from . import op_flags
-from .operations import CONTROL_FLOW, RULES, SHIELDED, Rule
 from .rounding import DTYPES, Rounding
+from .rules import CONTROL_FLOW, RULES, SHIELDED, Rule
 
 _Handler = Callable[["Emulator", Arguments, Keywords], Any]
 
-# The key is the operator's id, since hashing an operator runs Python code. Each entry keeps its operator alive.
-_routes: dict[int, tuple[Callable[..., Any] | None, _Handler | None, Operator]] = {}
+
+class _Route(NamedTuple):
+    """How the emulator runs one operator."""
+
+    builtin: Callable[..., Any] | None
+    handler: _Handler | None
+    """None if the operator runs as it is."""
+    operator: Operator
+    """It is kept alive, so that its id is not reused."""
+
+
+# The key is the operator's id, since hashing an operator runs Python code.
+_routes: dict[int, _Route] = {}
 
 
 class Emulator(dispatcher.Mode):
@@ -43,7 +54,7 @@ class Emulator(dispatcher.Mode):
             return handler(self, args, kwargs) if handler else builtin(*args, **kwargs)
 
 
-def _route(operator: Operator) -> tuple[Callable[..., Any] | None, _Handler | None, Operator]:
+def _route(operator: Operator) -> _Route:
     """Choose the handler for an operator, and cache it in ``_routes``."""
     name = dispatcher.name_of(operator)
     builtin = dispatcher.builtin_call(operator)
@@ -59,13 +70,14 @@ def _route(operator: Operator) -> tuple[Callable[..., Any] | None, _Handler | No
         handler = partial(_look_inside, operator, CONTAINERS.get(name, operator.name()))
     elif name in CONTROL_FLOW:
         handler = partial(_follow_branches, operator)
-    _routes[id(operator)] = route = builtin, handler, operator
+    route = _Route(builtin, handler, operator)
+    _routes[id(operator)] = route
     return route
 
 
 def _by_rule(operator: Operator, kernel: Any, rule: Rule, mode: Emulator, args: Arguments, kwargs: Keywords) -> Any:
     """Compute an operation by its rule if TF32 applies to it, and otherwise by its kernel."""
-    for argument in args[:3]:
+    for argument in args[:3]:  # The operands of every rule are among the first three arguments.
         if isinstance(argument, Tensor):
             if argument.is_nested:
                 return _look_inside(operator, operator.name(), mode, args, kwargs)

@@ -4,7 +4,6 @@ Not every matmul follows the matmul flag. On a GPU, those of an RNN run inside c
 of some linear algebra. On a CPU they all look alike, so their origin is tracked here, forward and backward.
 """
 
-import inspect
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from torch.autograd.graph import Node
 
 from .._flags import allows_tf32
 from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, name_of, wrap_composites
+from .._utils.frames import module_of, nearest_frame
 from .._utils.patching import SharedContext
 from .._utils.torch_private import current_node, tree_leaves
 
@@ -44,24 +44,25 @@ _RNN_PRODUCTS = frozenset(f"{name}Backward0" for name in ("Mm", "Addmm", "Bmm", 
 _IN_RNN = "lightning_precision_guard.in_rnn"
 
 
-class _Origin(threading.local):
+class _GoverningFlag(threading.local):
     """The flag that governs the matmuls of the operation that this thread is in."""
 
     flag: str | None = "matmul"
 
 
-_origin = _Origin()
+_governing = _GoverningFlag()
 
 
 def matmul_allowed() -> bool:
     """Return whether a GPU would allow TF32 in the matmul that is running now."""
-    flag = _origin.flag
+    flag = _governing.flag
     if flag == "matmul" and (node := current_node()) is not None:
         flag = _flag_of(node)
     return flag is not None and allowed(flag)
 
 
 def allowed(flag: str) -> bool:
+    """Return whether a GPU would allow TF32 in a "matmul", "conv" or "rnn" kernel now."""
     # Without cuDNN, convolutions and RNNs are made of matmuls.
     return allows_tf32(flag if flag == "matmul" or torch.backends.cudnn.enabled else "matmul")
 
@@ -69,12 +70,12 @@ def allowed(flag: str) -> bool:
 @contextmanager
 def following(flag: str | None) -> Iterator[None]:
     """Make this thread's matmuls follow ``flag`` inside the block, or never use TF32 if it is None."""
-    outer = _origin.flag
-    _origin.flag = flag
+    outer = _governing.flag
+    _governing.flag = flag
     try:
         yield
     finally:
-        _origin.flag = outer
+        _governing.flag = outer
 
 
 # The COMPOSITES are wrapped, as autograd decomposes them before any dispatch mode sees them.
@@ -82,6 +83,7 @@ tracking_origins = SharedContext(lambda: wrap_composites(dict.fromkeys(COMPOSITE
 
 
 def _run_composite(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a composite operator under its flag, and tag the autograd nodes of an RNN."""
     flag = COMPOSITES[name_of(operator)]
     with following(flag):
         result = call_composite(operator, args, kwargs)
@@ -105,6 +107,7 @@ def _mark_rnn(start: set[Node], stop: set[Node]) -> None:
 
 
 def _mark_double_backward(results: Iterable[Tensor | None], gradients: Iterable[Tensor | None]) -> None:
+    """Tag the nodes that the backward of an RNN's matmul has made. This is a hook on that matmul's node."""
     if torch.is_grad_enabled():
         node = current_node()
         _mark_rnn(_nodes(results), stop=_nodes(gradients) | _earlier(node) | {node})
@@ -130,10 +133,5 @@ def _flag_of(node: Any) -> str | None:
 
 def _recomputing() -> bool:
     """Return whether a checkpoint is repeating forward code, which it does in whichever node first needs a tensor."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        module = frame.f_globals.get("__name__")
-        if module in ("torch.utils.checkpoint", "torch.autograd.graph"):
-            return module == "torch.utils.checkpoint"
-        frame = frame.f_back
-    return False
+    frame = nearest_frame(lambda frame: module_of(frame) in ("torch.utils.checkpoint", "torch.autograd.graph"))
+    return frame is not None and module_of(frame) == "torch.utils.checkpoint"

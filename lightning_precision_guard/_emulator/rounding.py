@@ -1,4 +1,4 @@
-"""Rounding float32 operands to the ten mantissa bits of TF32."""
+"""Rounds float32 operands to the ten mantissa bits of TF32."""
 
 import math
 from typing import NamedTuple
@@ -16,7 +16,8 @@ _WORTH_KEEPING = 2**14
 
 # These are tensors, because torch takes longer to wrap a number than to round a small operand.
 with no_dispatch_modes():
-    _HALF_UNIT, _KEPT_BITS = (torch.tensor(bits, dtype=torch.int32, device="cpu") for bits in (2**12, -(2**13)))
+    _HALF_UNIT = torch.tensor(2**12, dtype=torch.int32, device="cpu")
+    _KEPT_BITS = torch.tensor(-(2**13), dtype=torch.int32, device="cpu")
 
 
 class Rounding:
@@ -40,6 +41,7 @@ class Rounding:
         return result
 
     def in_place(self, tensor: Tensor) -> Tensor:
+        """Round a real tensor in its own memory, and return it."""
         self._write(tensor, tensor)
         return tensor
 
@@ -55,6 +57,7 @@ class _Kept(NamedTuple):
     """A recently rounded operand, with its result."""
 
     occasion: tuple[int, int]
+    """The id of the backward pass, and the number of the node."""
     version: int
     source: Tensor
     rounded: Tensor
@@ -69,7 +72,7 @@ class CachingRounding(Rounding):
         if tensor.numel() < _WORTH_KEEPING:
             return super().__call__(tensor)
         node = current_node()
-        if node is None or node.name() not in _NODES or not _is_plain(tensor):
+        if node is None or node.name() not in _NODES or not _can_be_cached(tensor):
             self._kept = ()
             return super().__call__(tensor)
         occasion = current_backward_id(), sequence_number(node)
@@ -86,6 +89,6 @@ class CachingRounding(Rounding):
         return rounded
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _can_be_cached(tensor: Tensor) -> bool:
     # With gradients on, this may be a checkpoint's forward code, whose writes are not all counted in a version.
     return tensor.is_cpu and tensor.dim() > 1 and not tensor.is_complex() and not torch.is_grad_enabled()

@@ -1,7 +1,7 @@
-"""Reading and suspending autocast, which is per thread and per device type."""
+"""Reads and suspends autocast, which is per thread and per device type."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -12,6 +12,7 @@ _DEVICE_TYPES = ("cpu", "cuda", "xpu", "mps")
 
 
 def autocast_devices() -> list[str]:
+    """Return the device types for which autocast is on."""
     # torch's quick test leaves out MPS.
     if any_autocast_enabled() or torch.is_autocast_enabled("mps"):
         return [device for device in _DEVICE_TYPES if torch.is_autocast_enabled(device)]
@@ -19,7 +20,9 @@ def autocast_devices() -> list[str]:
 
 
 def autocast_dtype() -> torch.dtype | None:
-    return next(map(torch.get_autocast_dtype, autocast_devices()), None)
+    """Return the dtype of the first device type for which autocast is on, or None."""
+    devices = autocast_devices()
+    return torch.get_autocast_dtype(devices[0]) if devices else None
 
 
 def switch_autocast(devices: list[str], enabled: bool) -> None:
@@ -29,9 +32,21 @@ def switch_autocast(devices: list[str], enabled: bool) -> None:
 
 @contextmanager
 def no_autocast() -> Iterator[None]:
+    """Turn autocast off for all device types inside the block."""
     devices = autocast_devices()
     switch_autocast(devices, False)
     try:
         yield
     finally:
         switch_autocast(devices, True)
+
+
+def recorded_without_autocast(devices: list[str]) -> ExitStack:
+    """Turn autocast off in a way that an export records, and return the stack whose closing turns it back on.
+
+    An exported graph records ``torch.autocast``, and not the switch behind it.
+    """
+    stack = ExitStack()
+    for device in devices:
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack

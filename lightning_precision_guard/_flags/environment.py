@@ -2,7 +2,7 @@
 
 import os
 
-from .._policy import Policy
+from .._policy import Policy, switches_set_to
 
 MEANINGS = {
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1 starts torch with TF32 matmuls on; a later setting in code still wins",
@@ -17,6 +17,7 @@ MEANINGS = {
 
 
 def variables() -> dict[str, str]:
+    """Return those of the variables in :data:`MEANINGS` that are set, with their values."""
     return {name: os.environ[name] for name in MEANINGS if name in os.environ}
 
 
@@ -24,7 +25,7 @@ def conflicts(environment: dict[str, str], asked: Policy, tf32_matmul: bool) -> 
     """Return a message for each variable that defeats the policy or strict mode, or that turned TF32 on unasked."""
     found = []
     override = environment.get("NVIDIA_TF32_OVERRIDE", "").strip()
-    if override == "0" and {asked.matmul, asked.conv} & {"tf32", "medium", "auto"}:
+    if override == "0" and switches_set_to(asked, "tf32", "medium", "auto"):
         found.append(
             f"NVIDIA_TF32_OVERRIDE=0 turns TF32 off in NVIDIA's libraries, so policy '{asked}' gains no speed. "
             "Unset it to use TF32."

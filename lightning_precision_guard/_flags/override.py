@@ -1,22 +1,22 @@
 """Overrides of the process-wide flags, which may nest and may overlap between threads."""
 
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from itertools import takewhile
-from operator import attrgetter
 from typing import Literal
 
 import torch
 
 from .._policy import SWITCHES, Policy, as_block_policy, switches_set_to
+from .._utils.frames import calling_frame
 from .._utils.torch_private import has_compiled_code
 from . import switches
 
+BlockPolicyName = Literal["tf32", "fp32", "medium", "inherit", "high", "highest", "ieee"]
+"""The policies that a ``with`` block can apply. The last three are torch's words for "tf32" and "fp32"."""
+
 overrides_lock = threading.RLock()
 _overrides: list["FlagOverride"] = []
-_SPAN = attrgetter("span")
 
 
 class FlagOverride:
@@ -34,8 +34,8 @@ class FlagOverride:
     def __init__(self, policy: Policy, span: Literal["block", "run", "part"] = "block") -> None:
         with overrides_lock:
             self.found = switches.snapshot()
-            if span == "part" and "block" in takewhile("run".__ne__, map(_SPAN, reversed(_overrides))):
-                policy = _limited_by_open_blocks(policy)
+            if span == "part" and (blocks := _blocks_inside_run()):
+                policy = _limited_by(blocks, policy)
             self.policy = policy
             self.span = span
             self.applied = switches.under(self.found, policy.matmul, policy.conv)
@@ -45,7 +45,7 @@ class FlagOverride:
 
     @property
     def is_innermost(self) -> bool:
-        return _overrides[-1:] == [self]
+        return bool(_overrides) and _overrides[-1] is self
 
     def release(self, untouched: bool = False) -> None:
         """Restore the flags as they were found. A second call does nothing.
@@ -61,14 +61,24 @@ class FlagOverride:
                     setter(*arguments)
             else:
                 # A later override is still in force, so that one will restore what this one found.
-                _overrides[_overrides.index(self) + 1].found = self.found
+                later = _overrides[_overrides.index(self) + 1]
+                later.found = self.found
             _overrides.remove(self)
 
 
-def _limited_by_open_blocks(policy: Policy) -> Policy:
-    """Turn off each switch that is kept off by a block which was entered during the guard's run."""
-    inside_run = takewhile(lambda hold: hold.span != "run", reversed(_overrides))
-    blocks = [hold for hold in inside_run if hold.span == "block"]
+def _blocks_inside_run() -> list[FlagOverride]:
+    """Return the open blocks that were entered after the start of the guard's run."""
+    blocks = []
+    for override in reversed(_overrides):
+        if override.span == "run":
+            break
+        if override.span == "block":
+            blocks.append(override)
+    return blocks
+
+
+def _limited_by(blocks: list[FlagOverride], policy: Policy) -> Policy:
+    """Turn off each of a policy's switches that one of the blocks keeps off."""
     kept_off = {switch for block in blocks for switch in switches_set_to(block.policy, "fp32")}
     matmul, conv = ("fp32" if switch in kept_off else getattr(policy, switch) for switch in SWITCHES)
     return Policy(matmul, conv)
@@ -76,14 +86,15 @@ def _limited_by_open_blocks(policy: Policy) -> Policy:
 
 @contextmanager
 def overriding(policy: Policy, span: Literal["block", "part"] = "block") -> Iterator[None]:
-    hold = FlagOverride(policy, span)
+    """Apply a policy to the flags inside the block. :class:`FlagOverride` explains ``span``."""
+    override = FlagOverride(policy, span)
     try:
         yield
     finally:
-        hold.release()
+        override.release()
 
 
-def precision_policy(policy: str | Policy) -> AbstractContextManager[None]:
+def precision_policy(policy: BlockPolicyName | Policy) -> AbstractContextManager[None]:
     """Apply a precision policy inside a ``with`` block, and restore torch's flags on every way out.
 
     Backward reads the flags when it runs, so call it inside the block. Enter the block outside compiled code.
@@ -93,8 +104,21 @@ def precision_policy(policy: str | Policy) -> AbstractContextManager[None]:
 
     Returns:
         A context manager that applies the policy while it is entered.
+
+    Raises:
+        ValueError: If the policy is unknown, or needs a guard, as "auto" and "tf32-train" do.
+
+    Example:
+        >>> import torch
+        >>> from lightning_precision_guard import precision_policy
+        >>> with precision_policy("tf32"):
+        ...     print(torch.get_float32_matmul_precision())
+        ...     with precision_policy("fp32"):
+        ...         print(torch.get_float32_matmul_precision())
+        high
+        highest
     """
-    caller = sys._getframe(1)
+    caller = calling_frame()
     return _applying(as_block_policy(policy), (caller.f_code.co_filename, caller.f_lineno))
 
 
@@ -103,6 +127,7 @@ _places_that_recompiled: set[tuple[str, int]] = set()
 
 @contextmanager
 def _applying(policy: Policy, place: tuple[str, int]) -> Iterator[None]:
+    """Apply a policy for the block at ``place``, and drop the compiled graphs that would ignore it."""
     before = switches.read().policy
     with overriding(policy):
         # Graphs are dropped only once for each place, as a block in a loop reuses its own graphs from then on.
@@ -117,7 +142,8 @@ def drop_stale_graphs(before: Policy, now: Policy) -> bool:
     Dynamo guards on the matmul flag only, so CUDA graphs and Triton templates would keep their TF32 convolutions.
     """
     keeps_matmul = (before.matmul == "fp32") == (now.matmul == "fp32")
-    is_stale = keeps_matmul and (before.conv, now.conv) == ("tf32", "fp32")
-    if is_stale := is_stale and has_compiled_code():
+    turns_conv_off = before.conv == "tf32" and now.conv == "fp32"
+    is_stale = keeps_matmul and turns_conv_off and has_compiled_code()
+    if is_stale:
         torch.compiler.reset()
     return is_stale

@@ -1,6 +1,5 @@
 """Finds out which line changed a precision flag. It costs nothing until one of torch's setters is called."""
 
-import sys
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
@@ -8,9 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from torch.compiler import is_compiling
 
+from .._utils.frames import calling_frame, live_frames, module_of, nearest_frame
 from .._utils.patching import SharedContext, replace_all
 from . import switches
-from .choices import SetterCall
+from .program_choices import SetterCall
 
 _HISTORY = 100
 _BYSTANDERS = ("torch", "contextlib", __name__.partition(".")[0])
@@ -45,7 +45,10 @@ class FlagWatch:
     @property
     def last(self) -> str | None:
         """The latest write as "file:line"."""
-        return f"{self.writes[-1].file}:{self.writes[-1].line}" if self.writes else None
+        if not self.writes:
+            return None
+        write = self.writes[-1]
+        return f"{write.file}:{write.line}"
 
     def start(self) -> None:
         if self not in _watches:
@@ -73,44 +76,49 @@ def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
         after = switches.fingerprint()
         for watch in list(_watches):
             watch.calls += 1
-        if frame := _author(sys._getframe(1)):
+        caller = calling_frame()
+        if author := _author(caller):
             call = SetterCall(
-                switches.meaning_of_write(setter.__name__, args),
-                _block_part(sys._getframe(1), frame),
-                (setter.__name__, frame.f_code, id(frame)),
-                frame.f_lasti,
+                turns_off=switches.meaning_of_write(setter.__name__, args),
+                block_part=_block_part(caller, author),
+                function=(setter.__name__, author.f_code, id(author)),
+                position=author.f_lasti,
             )
             for watch in list(_watches):
                 if after != before:
-                    watch.writes.append(Write(frame.f_code.co_filename, frame.f_lineno, before, after))
+                    watch.writes.append(Write(author.f_code.co_filename, author.f_lineno, before, after))
                 watch.on_call(call)
         return result
 
     # Dynamo lists torch's functions once, at its first use. Without this it would list the wrapper for good.
-    wrapper._torchdynamo_inline = setter  # type: ignore[attr-defined]
+    vars(wrapper)["_torchdynamo_inline"] = setter
     return wrapper
 
 
-def _block_part(frame: FrameType | None, author: FrameType) -> Literal["__enter__", "__exit__"] | None:
+def _block_part(caller: FrameType, author: FrameType) -> Literal["__enter__", "__exit__"] | None:
     """Return the method of a context manager in which a write is made, if any."""
     outermost = author.f_back or author  # For a manager that is written as a generator, this is contextlib's frame.
-    while frame is not None and frame is not outermost.f_back:
+    for frame in live_frames(caller):
         if frame.f_code.co_name == "__enter__":
             return "__enter__"
         if frame.f_code.co_name == "__exit__":
             return "__exit__"
-        frame = frame.f_back
+        if frame is outermost:
+            break
     return None
 
 
-def _author(frame: FrameType | None) -> FrameType | None:
+def _author(caller: FrameType) -> FrameType | None:
     """Return the program's frame that is behind a write, or None if there is none or torch will undo the write."""
-    while frame is not None:
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_SELF_RESTORING):
-            return None
-        generated = frame.f_code.co_filename.startswith("<eval_with_key>")
-        if not generated and module.partition(".")[0] not in _BYSTANDERS:
-            return frame
-        frame = frame.f_back
-    return None
+    frame = nearest_frame(lambda frame: _undoes_its_writes(frame) or _is_program(frame), caller)
+    return None if frame is None or _undoes_its_writes(frame) else frame
+
+
+def _undoes_its_writes(frame: FrameType) -> bool:
+    return module_of(frame).startswith(_SELF_RESTORING)
+
+
+def _is_program(frame: FrameType) -> bool:
+    is_generated_by_fx = frame.f_code.co_filename.startswith("<eval_with_key>")
+    package = module_of(frame).partition(".")[0]
+    return not is_generated_by_fx and package not in _BYSTANDERS

@@ -13,10 +13,12 @@ import torch
 from torch import nn
 
 from .._records import Culprit, Pin
-from .._strict import functions, lines
+from .._strict import code_swaps, functions, lines
 from .._strict.casts import Strength
-from .._strict.modules import mark_module, matching, named_modules
-from .._strict.rewrite import Statement, codes_in, spellings
+from .._strict.code_swaps import codes_in
+from .._strict.module_names import matching, named_modules
+from .._strict.modules import mark_module
+from .._strict.rewrite import Statement, spellings
 from .._utils.torch_private import has_compiled_code
 from .._utils.user_code import find_functions
 
@@ -81,7 +83,7 @@ class Pinner:
 
     def know(self, culprit: Culprit, function: Callable[..., Any]) -> None:
         """Record the live function behind a culprit, so that its pins need not search for it."""
-        function = functions.owner_of(function)
+        function = code_swaps.owner_of(function)
         self._functions[culprit] = [function] if culprit.target else list({function, *self._find(culprit)})
 
     def mark_modules(self, pattern: str, undo: ExitStack, strength: Strength = Strength.STRICT) -> bool:
@@ -132,16 +134,16 @@ class Pinner:
             return isinstance(file, str) and file.endswith(name) and ntpath.basename(file) == name
 
         def holds_it(function: FunctionType) -> bool:
-            return is_home(lines.original_code(function).co_filename) and bool(_definitions(function, scope))
+            return is_home(code_swaps.original_code(function).co_filename) and bool(_definitions(function, scope))
 
         by_path = _loaded_function(scope)
-        if by_path and is_home(lines.original_code(inspect.unwrap(by_path)).co_filename):
+        if by_path and is_home(code_swaps.original_code(inspect.unwrap(by_path)).co_filename):
             return [by_path]
         namespaces = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
         homes = [namespace for namespace in namespaces if is_home(namespace.get("__file__"))]
-        found = list(dict.fromkeys(map(functions.owner_of, find_functions([*self._near, *homes], holds_it))))
+        found = list(dict.fromkeys(map(code_swaps.owner_of, find_functions([*self._near, *homes], holds_it))))
         # Names need not be unique, so those that are still in the recorded place come first.
-        found = [f for f in found if lines.original_code(f).co_filename.endswith(scope.file)] or found
+        found = [f for f in found if code_swaps.original_code(f).co_filename.endswith(scope.file)] or found
         found = [f for f in found if any(code.co_firstlineno == scope.line for code in _definitions(f, scope))] or found
         return found or ([by_path] if by_path else [])
 
@@ -163,7 +165,7 @@ def _codes(found: Iterable[Any]) -> list[Any]:
 
 def _definitions(function: FunctionType, scope: Culprit) -> list[CodeType]:
     """Return the function's code if it has the scope's name, or else the code of its local functions of that name."""
-    own, *inner = codes_in(lines.original_code(function))
+    own, *inner = codes_in(code_swaps.original_code(function))
     if display_name(function) == scope.name:
         return [own] if own.co_name != "<lambda>" or own.co_firstlineno == scope.line else []
     found = [code for code in inner if code.co_name == scope.name.rpartition(".")[2] and not scope.target]

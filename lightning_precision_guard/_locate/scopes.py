@@ -17,8 +17,8 @@ from torch.utils.flop_counter import flop_registry
 from .._records import Culprit
 from .._replay.widening import half_among
 from .._strict import functions, strict_state
-from .._strict.region import runs_later
-from .._strict.rewrite import codes_in
+from .._strict.code_swaps import codes_in
+from .._strict.marks import runs_later
 from .._utils.torch_private import current_backward_id
 from .._utils.user_code import Function, find_functions, is_installed
 from .pins import display_name
@@ -69,7 +69,7 @@ class WorkCount:
 
     def __call__(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         work = _work(operator, args, kwargs, result) if _is_forward() else 0
-        if strict_state.thread.regions:
+        if strict_state.thread.open_regions:
             self.strict += work
         else:
             self.fast += work
@@ -98,7 +98,7 @@ class Profile:
 
     def observe(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         stack = self.stacks.current()
-        if strict_state.thread.regions or not stack or not self.stacks.runs_python:
+        if strict_state.thread.open_regions or not stack or not self.stacks.runs_python:
             return
         work = _work(operator, args, kwargs, result)
         is_half = half_among([result]) and not operator.is_view

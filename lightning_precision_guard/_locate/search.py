@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Generic, TypeVar
 
-from .._strict.modules import matching
+from .._strict.module_names import matching
 from .scopes import Profile, Scope, function_culprit, keys_of
 
 MOST_REPLAYS = 60

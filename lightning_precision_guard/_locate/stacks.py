@@ -12,7 +12,7 @@ from torch import nn
 
 from .._replay.gradients import Backward
 from .._replay.replayer import Replayer
-from .._strict.modules import plain_name
+from .._strict.module_names import plain_name
 from .._utils.torch_private import current_node, demands_full_graph, next_sequence_number, sequence_number
 from .._utils.user_code import Function, is_plumbing
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._flags.autocast import HALF_DTYPES, autocast_devices
 from .._strict import strict_state
-from .._strict.functions import intercept
+from .._strict.code_swaps import intercept
 from .._strict.operations import StrictOperations
 from .._utils.containers import is_tensor, leaves, replace_leaves
 from .._utils.patching import assign

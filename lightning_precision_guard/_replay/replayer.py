@@ -17,7 +17,8 @@ from .._flags.autocast import HALF_DTYPES, no_autocast
 from .._flags.override import overriding
 from .._policy import FP32, INHERIT
 from .._strict import strict_state
-from .._strict.modules import is_metric, named_modules
+from .._strict.module_names import named_modules
+from .._strict.modules import is_metric
 from .._strict.operations import StrictOperations
 from .._utils.distributed import RankGroup
 from .._utils.errors import UnsafeToReplay, is_cuda_error, is_out_of_memory

@@ -26,6 +26,10 @@ from .._utils.torch_private import (
 )
 
 MakeMode = Callable[[], AbstractContextManager[Any]]
+_PassKey = tuple[int, int]
+"""The id of a backward pass, and that of a thread which runs nodes of it."""
+
+_NO_BACKWARD = -1
 
 # No derivative of these, of any order, has a matmul. Leaving them unhooked only saves time.
 _ELEMENTWISE = frozenset(
@@ -38,7 +42,7 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def mark(
+def hook_nodes(
     roots: Iterable[Node | None],
     first: int,
     *,
@@ -60,10 +64,12 @@ def mark(
     end = next_sequence_number()
     caller = caller or threading.get_ident()
     pending = list(roots)
-    seen = {None, *older}
+    seen = set(older)
     while pending:
         node = pending.pop()
-        if node in seen or node is None or not first <= sequence_number(node) < end:
+        if node is None or node in seen:
+            continue
+        if not first <= sequence_number(node) < end:
             continue
         seen.add(node)
         if recomputes or type(node).__name__ not in _ELEMENTWISE:
@@ -90,7 +96,7 @@ def nodes_of(tensors: Iterable[Tensor | None]) -> Iterator[Node | None]:
 class _RunningNode:
     """The FP32 override, and the mode if one is needed, that last while one strict node runs in backward."""
 
-    __slots__ = ("first", "hold", "make_mode", "mode", "runs_python")
+    __slots__ = ("first", "flag_override", "make_mode", "mode", "runs_python")
 
     def __init__(self, make_mode: MakeMode | None, runs_python: bool) -> None:
         self.first = next_sequence_number()
@@ -99,7 +105,7 @@ class _RunningNode:
         self.open()
 
     def open(self) -> None:
-        self.hold = FlagOverride(FP32)
+        self.flag_override = FlagOverride(FP32)
         self.mode = self.make_mode() if self.make_mode and self.runs_python else None
         if self.mode:
             self.mode.__enter__()
@@ -107,10 +113,10 @@ class _RunningNode:
     def close(self) -> None:
         if self.mode:
             self.mode.__exit__(None, None, None)
-        self.hold.release(untouched=not self.runs_python)
+        self.flag_override.release(untouched=not self.runs_python)
 
 
-class _BackwardPass:
+class _EndOfPassCallback:
     """A callback that restores the flags when a backward pass ends or fails.
 
     The autograd engine owns it, and drops it when the pass ends. No hook runs after a node that raises, so being
@@ -118,7 +124,7 @@ class _BackwardPass:
     autocast and modes, after each node by itself.
     """
 
-    def __init__(self, key: tuple[int, int], caller: int | None) -> None:
+    def __init__(self, key: _PassKey, caller: int | None) -> None:
         self.key = key
         _running[key] = []
         if caller not in (None, threading.get_ident()):
@@ -127,25 +133,27 @@ class _BackwardPass:
     def __call__(self) -> None:
         _end_pass(self.key)
 
-    __del__ = __call__
+    def __del__(self) -> None:
+        _end_pass(self.key)
 
 
-_running: dict[tuple[int, int], list[_RunningNode]] = {}
+_running: dict[_PassKey, list[_RunningNode]] = {}
 
 
-def _end_pass(key: tuple[int, int]) -> None:
+def _end_pass(key: _PassKey) -> None:
+    """Release the override of each strict node of a pass that has not been left, as after an error."""
     with overrides_lock:  # If two threads end the same pass, the second waits until the flags are restored.
         for node in reversed(_running.pop(key, [])):
-            node.hold.release()
+            node.flag_override.release()
         _flags.overdue.pop(key, None)
 
 
-def _end_pass_if_over(key: tuple[int, int], caller: int | None) -> None:
+def _end_pass_if_over(key: _PassKey, caller: int | None) -> None:
     """End a pass if this is the thread that called it, and that thread is no longer in backward.
 
     CUDA's autograd thread drops a failed pass only some time after ``backward()`` has raised in its caller.
     """
-    if threading.get_ident() == caller and current_backward_id() == -1:
+    if threading.get_ident() == caller and current_backward_id() == _NO_BACKWARD:
         _end_pass(key)
 
 
@@ -153,25 +161,28 @@ def _running_nodes(caller: int | None = None) -> list[_RunningNode]:
     """Return the stack of strict nodes that this thread is running in the current pass, creating it on first use."""
     key = current_backward_id(), threading.get_ident()
     if key not in _running:
-        after_backward(_BackwardPass(key, caller))
+        after_backward(_EndOfPassCallback(key, caller))
     return _running.setdefault(key, [])
 
 
-def _enter_node(make_mode: MakeMode | None, runs_python: bool, caller: int, _gradients: Any) -> None:
+def _enter_node(make_mode: MakeMode | None, runs_python: bool, caller: int, _gradients: object) -> None:
+    """Turn autocast and TF32 off for the node that is about to run. This is the node's pre-hook."""
     if devices := autocast_devices():
         switch_autocast(devices, False)
     _running_nodes(caller).append(_RunningNode(make_mode, runs_python))
 
 
 def _leave_node(caller: int, produced: tuple[Tensor | None, ...], received: tuple[Tensor | None, ...]) -> None:
-    if not (nodes := _running_nodes()):
+    """Restore the flags after a node has run, and hook the nodes that it has made. This is the node's hook."""
+    nodes = _running_nodes()
+    if not nodes:
         return
     running = nodes.pop()
     running.close()
     if next_sequence_number() > running.first:  # The node built a graph for double backward, which is strict too.
         node = current_node()
         older = [node, *(child for child, _ in node.next_functions), *nodes_of(received)]
-        mark(nodes_of(produced), running.first, older=older, make_mode=running.make_mode, caller=caller)
+        hook_nodes(nodes_of(produced), running.first, older=older, make_mode=running.make_mode, caller=caller)
 
 
 def shield_outer_checkpoint(outermost: bool, own_mode: MakeMode | None) -> saved_tensors_hooks | None:
@@ -191,9 +202,10 @@ def shield_outer_checkpoint(outermost: bool, own_mode: MakeMode | None) -> saved
 
 def _unpack_unstrictly(only: MakeMode | None, unpack: Callable[[Any], Tensor], packed: Any) -> Tensor:
     """Unpack a saved tensor with the running strict nodes suspended: those whose mode is ``only``, or all if None."""
-    running = _running_nodes() if current_backward_id() != -1 else []
+    running = _running_nodes() if current_backward_id() != _NO_BACKWARD else []
     before = list(running)
-    _run_only(running, [node for node in before if only and node.make_mode is not only])
+    kept = [node for node in before if node.make_mode is not only] if only else []
+    _run_only(running, kept)
     try:
         return unpack(packed)
     finally:

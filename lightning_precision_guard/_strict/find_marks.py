@@ -11,10 +11,9 @@ from torch import nn
 
 from .._utils.torch_private import is_script_entry
 from .._utils.user_code import is_plumbing
-from . import functions, lines
-from .modules import is_marked_module, plain_name
-from .region import is_marked, strict_fp32
-from .rewrite import codes_in
+from . import marks
+from .code_swaps import codes_in, original_code
+from .module_names import plain_name
 
 _COMPUTES_IN_TORCH = ("torch.nn.modules.", "torch.nn.functional", "torch.functional")
 
@@ -25,7 +24,8 @@ def marks_in(root: object) -> list[str]:
     pending: list[tuple[Any, Any]] = [(root, None)]
     seen: dict[tuple[int, type], object] = {}
     for value, owner in pending:
-        if (key := (id(value), type(owner))) in seen:
+        key = (id(value), type(owner))
+        if key in seen:
             continue
         seen[key] = value
         if issubclass(type(value), nn.Module):
@@ -38,10 +38,13 @@ def marks_in(root: object) -> list[str]:
             pending += [(getattr(value, name, None), owner) for name in ("__func__", "func", "fget")]
         elif type(value) is FunctionType:
             used = list(_used_by(value, owner))
-            found += _marks_on(value, any(item is strict_fp32 for item, _ in used))
+            names_it = _may_compute(value) and "strict_fp32" in _names_in(value)  # It may be imported in the function.
+            has_block = names_it or any(_is_strict_fp32(item) for item, _ in used)
+            found += _marks_on(value, has_block)
             pending += [(vars(value).get("__wrapped__"), owner), *used]
         elif type(value) in (list, tuple, dict):
-            pending += [(item, None) for item in (value.values() if type(value) is dict else value) if callable(item)]
+            items = value.values() if type(value) is dict else value
+            pending += [(item, None) for item in items if callable(item)]
         elif issubclass(type(value), type):  # A custom autograd function, or a module that is made on the spot.
             pending.append((inspect.getattr_static(value, "forward", None), value))
         elif callable(value):
@@ -53,9 +56,20 @@ def _marked_modules(root: nn.Module) -> Iterator[str]:
     """Yield the names of the outermost marked modules."""
     marked_prefixes: tuple[str, ...] = ()
     for path, module in root.named_modules():
-        if is_marked_module(module) and not path.startswith(marked_prefixes):
+        if _is_marked_module(module) and not path.startswith(marked_prefixes):
             marked_prefixes += (f"{path}." if path else "",)
             yield plain_name(path) or type(module).__name__
+
+
+def _is_marked_module(module: nn.Module) -> bool:
+    forward: Any = vars(module).get("forward")
+    # `isinstance` would ask the wrapper for its `__class__`, which is false during an export.
+    return issubclass(type(forward), marks.MarkCounts) and forward.strength is not None
+
+
+def _is_strict_fp32(value: object) -> bool:
+    """Return whether a value is ``strict_fp32``, which the user may have imported under another name."""
+    return type(value) is FunctionType and value.__qualname__ == "strict_fp32"
 
 
 def _entries(module: nn.Module) -> list[object]:
@@ -67,22 +81,32 @@ def _entries(module: nn.Module) -> list[object]:
 def _marks_on(function: FunctionType, has_block: bool) -> Iterator[str]:
     """Yield a name for each mark on a function: on the whole of it, on a block in it, and on each pinned line."""
     name = function.__qualname__.rpartition("<locals>.")[2].replace("_VariableFunctionsClass", "torch")
-    if is_marked(function) or functions.is_pinned(function):
+    counts = marks.on_function(function)
+    if marks.is_marked(function) or counts.strength is not None:
         yield name
     if has_block:
         yield f"a block in {name}"
-    yield from (f"line {line} of {name}" for line in lines.pinned_lines(function))
+    for line in sorted({line for line, _ in counts.statements}):
+        yield f"line {line} of {name}"
+
+
+def _names_in(function: FunctionType) -> list[str]:
+    """Return the global and attribute names in a function's code."""
+    return list(dict.fromkeys(name for code in codes_in(original_code(function)) for name in code.co_names))
+
+
+def _may_compute(function: FunctionType) -> bool:
+    """Return whether a function may be part of a model, and is not merely code that runs one."""
+    file = original_code(function).co_filename
+    return not is_plumbing(file) or str(function.__module__).startswith(_COMPUTES_IN_TORCH)
 
 
 def _used_by(function: FunctionType, owner: object) -> Iterator[tuple[object, object]]:
     """Yield each value that a name in the function may refer to, with the object that has it as an attribute."""
-    code = lines.original_code(function)
-    if is_plumbing(code.co_filename) and not str(function.__module__).startswith(_COMPUTES_IN_TORCH):
+    if not _may_compute(function):
         return
-    names = dict.fromkeys(name for inner in codes_in(code) for name in inner.co_names)
+    names = _names_in(function)
     values = [function.__globals__[name] for name in names if name in function.__globals__]
-    if "strict_fp32" in names:  # It may be imported in the function.
-        values.append(strict_fp32)
     for cell in function.__closure__ or ():
         with suppress(ValueError):
             values.append(cell.cell_contents)

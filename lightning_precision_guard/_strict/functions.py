@@ -1,50 +1,27 @@
 """Marks functions as strict from the outside, wherever they were imported."""
 
 import inspect
-import itertools
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from difflib import get_close_matches
 from functools import partial
 from importlib import import_module
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar, cast
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
 
 from .._utils.choices import quoted
-from . import scripting, strict_state
-from .casts import Strength, call_at
+from .._utils.patching import SharedContext
+from . import marks, scripting, strict_state
+from .casts import Strength
+from .code_swaps import intercept, owner_of
+from .execution import call_strictly, wrap_strictly
+from .marks import Mark, check_markable
 from .modules import is_metric_class, mark_module
 from .operations import StrictOperations
-from .region import check_markable, wrap_strictly
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-originals: dict[int, Callable[..., Any]] = {}
-"""The real body of each function whose code is swapped out now."""
-_wrappers: dict[int, Callable[..., Any]] = {}
-_keys = itertools.count()
-_bodies: dict[FunctionType, list[FunctionType]] = {}
-"""For each intercepted function, the body of each interception, the earliest first."""
-_marks: dict[Callable[..., Any], "_Mark"] = {}
-
-_TRAMPOLINE = """
-def outer({cells}):
-    def trampoline({parameters}):
-        if False:
-            [{cells}]
-        from {module} import call_original as _call_original_
-        return _call_original_({key}, ({positional}), {{{keywords}}})
-    return trampoline
-"""
-
-
-def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Pass an intercepted call to its wrapper, with the function's real body. The trampolines call this."""
-    return _wrappers[key](originals[key], args, kwargs)
 
 
 def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
@@ -66,6 +43,11 @@ def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
             hint = f" The nearest names are {quoted(nearest)}." if nearest else ""
             raise ValueError(f"strict_functions: {path!r} does not exist, as {owner!r} has no {name!r}.{hint}")
         found = getattr(found, name)
+    return _function_behind(found, path)
+
+
+def _function_behind(found: Any, path: str) -> Callable[..., Any]:
+    """Return the function to mark for the object at a path, or raise ``ValueError`` if there is none."""
     if _is_autograd_function(found):
         return found
     if inspect.isclass(found) and issubclass(found, nn.Module):
@@ -77,27 +59,31 @@ def resolve(path: str, near: Iterable[object] = ()) -> Callable[..., Any]:
         found = found.forward
     while isinstance(found, partial):
         found = found.func
-    found = getattr(found, "__func__", found)
+    function: Callable[..., Any] = getattr(found, "__func__", found)
     try:
-        check_markable(found)
+        check_markable(function)
     except TypeError as error:
         raise ValueError(f"strict_functions: {path!r} cannot be marked. {error}") from None
-    if inspect.ismethoddescriptor(found):
+    if inspect.ismethoddescriptor(function):
         raise ValueError(f"strict_functions: {path!r} is a built-in method. Name the function that calls it.")
-    return found
+    return function
 
 
-def _is_autograd_function(found: object) -> bool:
+def _is_autograd_function(found: object) -> TypeGuard[type[torch.autograd.Function]]:
     return inspect.isclass(found) and issubclass(found, torch.autograd.Function)
 
 
 def _namespaces(near: Iterable[object]) -> dict[str, dict[str, Any]]:
     """Return, by module name, the globals of the functions in ``near`` and of the methods of its modules."""
-    functions: list[object] = []
+    candidates: list[object] = []
     for owner in {type(item) if isinstance(item, nn.Module) else item for item in near}:
-        functions += vars(owner).values() if isinstance(owner, type) else [owner]
-    functions = [inspect.unwrap(function) for function in functions if isinstance(function, FunctionType)]
-    return {f.__globals__.get("__name__", ""): f.__globals__ for f in functions if isinstance(f, FunctionType)}
+        candidates += vars(owner).values() if isinstance(owner, type) else [owner]
+    namespaces = {}
+    for candidate in candidates:
+        function = inspect.unwrap(candidate) if isinstance(candidate, FunctionType) else None
+        if isinstance(function, FunctionType):
+            namespaces[function.__globals__.get("__name__", "")] = function.__globals__
+    return namespaces
 
 
 def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str, Any]]) -> tuple[Any, list[str]]:
@@ -109,7 +95,8 @@ def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str,
         try:
             return import_module(name), parts[length:]
         except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
+            is_own_name_missing = f"{name}.".startswith(f"{error.name}.")
+            if not is_own_name_missing:
                 raise ValueError(f"strict_functions: {path!r} cannot be imported: {error}.") from error
     raise ValueError(f"strict_functions: {path!r} does not exist, as there is no module {parts[0]!r}.")
 
@@ -123,128 +110,60 @@ def mark_function(function: Any, undo: ExitStack, strength: Strength = Strength.
         mark_function(function.backward, undo, strength)
     else:
         function = owner_of(function)
-        if function not in _marks:
-            _marks[function] = _Mark(function)
-        _marks[function].add(strength, undo)
-        undo.enter_context(scripting.watching)
+        marks.add_to_function(function, [Mark(strength)], undo, on_change=partial(_update_redirect, function))
+        undo.enter_context(watching_torchscript)
 
 
-def is_pinned(function: FunctionType) -> bool:
-    return function in _marks
-
-
-def lift_marks(undo: ExitStack) -> None:
-    """Give every function its own code and names back, until ``undo`` closes."""
-    for mark in list(_marks.values()):
-        mark.lift(undo)
-
-
-class _Mark:
-    """The mark on one function, which stays until everyone who added it has removed it."""
+class _Redirect:
+    """The detour that takes each call of one marked function through a strict region."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
+        self._marks = marks.on_function(function)
         self._undo = ExitStack()
-        self._asked: list[Strength] = []
-        self._strength = Strength.STRICT
-        self._apply()
+        self.install()
 
-    def _apply(self) -> None:
+    def install(self) -> None:
         if isinstance(self._function, FunctionType):
             intercept(self._function, self._call, self._undo)
         else:
             _rebind_everywhere(self._function, self._call, self._undo)
 
-    def lift(self, undo: ExitStack) -> None:
+    def remove(self) -> None:
         self._undo.close()
-        undo.callback(self._apply)
-
-    def add(self, strength: Strength, undo: ExitStack) -> None:
-        self._asked.append(strength)
-        self._strength = max(self._asked)
-        undo.callback(self._remove, strength)
-
-    def _remove(self, strength: Strength) -> None:
-        self._asked.remove(strength)
-        self._strength = max(self._asked, default=strength)
-        if not self._asked:
-            del _marks[self._function]
-            self._undo.close()
 
     def _call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # torch's own Python functions hand themselves to a region's mode, which calls them again with the mode off.
         is_torch = isinstance(function, FunctionType) and str(function.__module__).startswith("torch.")
         is_eager_torch = is_torch and not torch.compiler.is_dynamo_compiling()
-        if is_eager_torch and strict_state.thread.regions and not StrictOperations.active():
+        if is_eager_torch and strict_state.thread.open_regions and not StrictOperations.active():
             return function(*args, **kwargs)
-        return call_at(self._strength, function, args, kwargs)
+        # Somebody may have kept a built-in's wrapper, and call it after the last mark has ended.
+        strength = Strength.STRICT if self._marks.strength is None else self._marks.strength
+        return call_strictly(function, args, kwargs, strength)
 
 
-def intercept(function: FunctionType, wrapper: Callable[..., Any], undo: ExitStack) -> None:
-    """Route a function's calls through ``wrapper(function, args, kwargs)``, until ``undo`` closes.
-
-    The function's code is swapped, so calls are caught under every name that it has.
-    """
-    code = function.__code__
-    key = next(_keys)
-    body = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
-    body.__kwdefaults__ = function.__kwdefaults__
-    originals[key] = body
-    _wrappers[key] = wrapper
-    _bodies.setdefault(function, []).append(body)
-    undo.callback(_wrappers.pop, key)
-    undo.callback(originals.pop, key)
-    undo.callback(_take_out, function, body)
-    function.__code__ = _trampoline(code, key)
+_redirects: dict[Callable[..., Any], _Redirect] = {}
 
 
-def _take_out(function: FunctionType, body: FunctionType) -> None:
-    """End one interception, and hand its body's code to the next interception, or else back to the function.
-
-    Since the interception began, its body may have got line pins, and a later one may have taken the function's code.
-    """
-    bodies = _bodies[function]
-    [*bodies, function][bodies.index(body) + 1].__code__ = body.__code__
-    bodies.remove(body)
-    if not bodies:
-        del _bodies[function]
+def _update_redirect(function: Callable[..., Any]) -> None:
+    """Redirect a function's calls when its first mark starts, and stop when its last one ends."""
+    is_marked = marks.on_function(function).strength is not None
+    if is_marked and function not in _redirects:
+        _redirects[function] = _Redirect(function)
+    elif not is_marked and function in _redirects:
+        _redirects.pop(function).remove()
 
 
-def body_of(function: FunctionType) -> FunctionType:
-    """Return the function object that holds the real code, which is ``function`` unless that is intercepted."""
-    return _bodies.get(function, [function])[0]
+def _lift_marks(undo: ExitStack) -> None:
+    """Give every marked function its own code and names back, until ``undo`` closes."""
+    for redirect in list(_redirects.values()):
+        redirect.remove()
+        undo.callback(redirect.install)
 
 
-def owner_of(body: _F) -> _F:
-    """Return the intercepted function that ``body`` belongs to, or ``body`` itself if there is none."""
-    return next((cast(_F, function) for function, bodies in _bodies.items() if body in bodies), body)
-
-
-def _trampoline(code: CodeType, key: int) -> CodeType:
-    """Build the code that replaces an intercepted function's code and calls :func:`call_original`.
-
-    It keeps the free variables, as Python requires the same number, and the parameters, as dynamo remembers them.
-    """
-    names = iter(code.co_varnames)
-    positional = list(itertools.islice(names, code.co_argcount))
-    keyword_only = list(itertools.islice(names, code.co_kwonlyargcount))
-    rest = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
-    more = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
-    separator = ["*"] if keyword_only else []
-    parameters = [*positional, *(rest or separator), *keyword_only, *more]
-    if code.co_posonlyargcount:
-        parameters.insert(code.co_posonlyargcount, "/")
-    source = _TRAMPOLINE.format(
-        cells=", ".join(code.co_freevars),
-        parameters=", ".join(parameters),
-        module=__name__,
-        key=key,
-        positional="".join(f"{name}, " for name in (*positional, *rest)),
-        keywords=", ".join([*(f"{name!r}: {name}" for name in keyword_only), *more]),
-    )
-    namespace: dict[str, Any] = {}
-    exec(compile(source, __file__, "exec"), namespace)
-    return namespace["outer"](*code.co_freevars).__code__.replace(co_name=code.co_name)
+watching_torchscript = SharedContext(partial(scripting.watch_entry_points, _lift_marks))
+"""A context that each mark with swapped code stays in, so that TorchScript sees the code behind it."""
 
 
 def _rebind_everywhere(function: Callable[..., Any], call: Callable[..., Any], undo: ExitStack) -> None:
@@ -255,6 +174,7 @@ def _rebind_everywhere(function: Callable[..., Any], call: Callable[..., Any], u
 
 
 def _rebind(old: object, new: object) -> None:
+    """Make each global name of ``old``, in every imported module, refer to ``new``."""
     for module_name, module in list(sys.modules.items()):
         # torch looks an operation up in `torch._C` to hand it to a mode, which would then call the region again.
         if issubclass(type(module), ModuleType) and not module_name.startswith("torch._C"):

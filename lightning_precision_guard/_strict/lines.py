@@ -1,91 +1,101 @@
 """Makes single statements of a live function strict, by swapping its code for a recompiled one."""
 
 import gc
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from types import CodeType, FunctionType
-from typing import NamedTuple
 
-from . import scripting
+from . import marks
 from .casts import Strength
-from .functions import body_of, owner_of
-from .rewrite import Place, Source, codes_in, counterpart
+from .code_swaps import (
+    body_of,
+    codes_in,
+    counterpart,
+    inner_codes,
+    is_recompiled,
+    original_code,
+    owner_of,
+    remember_recompiled,
+)
+from .functions import watching_torchscript
+from .marks import Mark, Place
+from .rewrite import Source
 
 Edit = tuple[Place, Strength]
+"""A statement to make strict, and how strict."""
 
-
-class _Version(NamedTuple):
-    """A code object that was compiled from the source of the user's code, ``original``, with ``edits`` applied."""
-
-    code: CodeType
-    original: CodeType
-    edits: frozenset[Edit]
-
-
-_versions: dict[int, _Version] = {}
-"""Every version, by the id of its code. They are reused, so that a compiler recognises pins that it has seen."""
-_marked: dict[FunctionType, tuple[Source, Counter[Edit]]] = {}
-
-
-def original_code(function: FunctionType) -> CodeType:
-    """Return the code that the user wrote, whatever marks and pins the function has now."""
-    code = body_of(function).__code__
-    return _versions[id(code)].original if id(code) in _versions else code
+_sources: dict[FunctionType, Source] = {}
+"""The source of each function that has marked statements. It is kept, as the file may change during a run."""
+_versions: dict[tuple[int, frozenset[Edit]], CodeType] = {}
+"""Recompiled code, by the id of its original and its edits. With reuse, a compiler recognises pins that it has seen."""
 
 
 def source_of(function: FunctionType) -> Source | None:
+    """Return the source of the code that the user wrote for a function, or None if it cannot be found."""
     function = owner_of(function)
-    return _marked[function][0] if function in _marked else Source.of(original_code(function))
-
-
-def pinned_lines(function: FunctionType) -> list[int]:
-    return sorted({line for (line, _), _ in +_marked[function][1]}) if function in _marked else []
+    return _sources.get(function) or Source.of(original_code(function))
 
 
 def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit], undo: ExitStack) -> None:
     """Make statements strict until ``undo`` closes. They may be those of a function that this one defines."""
     function = owner_of(function)
-    added = Counter(edits)
-    _, counts = _marked.setdefault(function, (source, Counter()))
 
-    def take_back() -> None:
-        counts.subtract(added)
-        if not +counts:
-            _marked.pop(function, None)
-        _install(function, source, frozenset(+counts))
+    def update() -> None:
+        if _edits_of(function):
+            _sources.setdefault(function, source)
+        else:
+            _sources.pop(function, None)
+        _install(function, source)
 
-    counts.update(added)
-    undo.callback(take_back)
-    undo.enter_context(scripting.watching)
-    _install(function, source, frozenset(+counts))
+    marks.add_to_function(function, [Mark(strength, place) for place, strength in edits], undo, on_change=update)
+    undo.enter_context(watching_torchscript)
 
 
-def _install(function: FunctionType, source: Source, edits: frozenset[Edit]) -> None:
-    """Give a function the code that has exactly these edits, and update the closures that its old code made."""
-    body = body_of(function)
+def _edits_of(function: FunctionType) -> frozenset[Edit]:
+    return frozenset(marks.on_function(function).statements.items())
+
+
+def _install(function: FunctionType, source: Source) -> None:
+    """Give a function the code that has exactly its marks, and update the closures that its old code made."""
     original = original_code(function)
+    edits = _edits_of(function)
+    # A closure also has the marks of the function that made it.
+    makers = [outer for outer in _sources if outer is not function and _defines(outer, original)]
+    if edits:
+        new = _version(original, source, edits.union(*map(_edits_of, makers)))
+    elif makers:
+        new = counterpart(original, body_of(makers[-1]).__code__) or original
+    else:
+        new = original
+    body = body_of(function)
     old = body.__code__
-    unedited = original
-    for outer, (_, counts) in _marked.items():  # A closure also has the pins of the function that made it.
-        if outer is not function and any(code is original for code in list(codes_in(original_code(outer)))[1:]):
-            unedited = counterpart(original, body_of(outer).__code__) or original
-            edits = edits and edits.union(+counts)
-    body.__code__ = new = _version(original, source, edits) if edits else unedited
-    # A closure that the function made while it was pinned would keep those pins for ever.
-    stale = [code for code in list(codes_in(old))[1:] if id(code) in _versions and new is not old]
-    for closure in gc.get_referrers(*stale) if stale else ():
-        if type(closure) is FunctionType and owner_of(closure) not in _marked:
+    body.__code__ = new
+    if new is not old:
+        _update_closures(old, new)
+
+
+def _defines(outer: FunctionType, code: CodeType) -> bool:
+    return any(inner is code for inner in inner_codes(original_code(outer)))
+
+
+def _update_closures(old: CodeType, new: CodeType) -> None:
+    """Give the closures that ``old`` has made their code from ``new``, or they would keep the old marks for ever."""
+    stale = [code for code in inner_codes(old) if is_recompiled(code)]
+    if not stale:
+        return
+    for closure in gc.get_referrers(*stale):
+        if type(closure) is FunctionType and owner_of(closure) not in _sources:
             closure.__code__ = counterpart(closure.__code__, new) or closure.__code__
 
 
 def _version(original: CodeType, source: Source, edits: frozenset[Edit]) -> CodeType:
     """Return the code for ``original`` with these edits, compiling it on first use."""
-    for version in _versions.values():
-        if version.original is original and version.edits == edits:
-            return version.code
+    if known := _versions.get((id(original), edits)):
+        return known
     compiled = source.compile(dict(sorted(edits)))  # Of two strengths at one place, the greater comes last.
     for code in codes_in(compiled):
-        if not code.co_name.startswith("<") and (own := counterpart(code, original)):
-            _versions[id(code)] = _Version(code, own, edits)
+        is_named = not code.co_name.startswith("<")  # One line can hold several lambdas or comprehensions.
+        if is_named and (own := counterpart(code, original)):
+            remember_recompiled(code, own)  # This keeps `own` alive, so its id is not reused.
+            _versions.setdefault((id(own), edits), code)
     return compiled

@@ -1,76 +1,88 @@
-"""Marks submodules as strict, by name or glob."""
+"""Marks module instances as strict, in a way that survives a pickle or a deep copy."""
 
 import inspect
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
-from .._utils.choices import quoted
 from .._utils.torch_private import has_script_stub, is_asked_for_file, script_name
 from .._utils.user_code import FRAMEWORKS
 from . import export, scripting
-from .casts import Strength, call_at
-from .region import runs_later
+from .casts import Strength
+from .execution import call_strictly
+from .marks import Mark, MarkCounts, runs_later
 
-_FRAMEWORKS = ("torch", "torchmetrics", "builtins", *FRAMEWORKS)
-_WRAPPER_PARTS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_PACKAGES_WITH_BASE_CLASSES = ("torch", "torchmetrics", "builtins", *FRAMEWORKS)
 _FUSED_BY_PARENT = (nn.Linear, nn.LayerNorm, nn.MultiheadAttention)
+_METRIC_METHODS = ("update", "compute")
 
 
-class _StrictMethod:
-    """A strict wrapper for one method of one module. Unlike a closure, it survives a pickle or a deep copy."""
+class StrictMethod(MarkCounts):
+    """The wrapper that makes one method of one module strict. ``strict_fp32(module)`` puts it on the instance.
 
-    strength: Strength | None = Strength.STRICT
-    """The strongest mark, or None once all have ended, as somebody else's wrapper may still call this one."""
-    asked: Counter[Strength] | None = None
+    The package exports it only so that the pickle of a marked module has a stable name to refer to. That name, those
+    given by :func:`_pickled_as` and the keys of :meth:`__getstate__` are a stored format, and must not change.
+    """
 
-    def __init__(self, module: nn.Module, name: str, strength: Strength | None = None) -> None:
+    __module__ = "lightning_precision_guard"
+
+    def __init__(self, module: nn.Module, name: str, lasting: Strength | None = None) -> None:
+        super().__init__(lasting)
         self.module = module
         self.name = name
-        self.strength = strength
-        self.own = vars(module).get(name)
+        self.own: Callable[..., Any] | None = vars(module).get(name)
+        """What the instance had under this name before, if it did not use the method of its class."""
 
-    def add(self, strength: Strength, undo: ExitStack) -> None:
-        """Add a mark until ``undo`` closes.
+    def mark(self, strength: Strength, undo: ExitStack) -> None:
+        """Add a mark until ``undo`` closes."""
+        self.add([Mark(strength)], undo, on_change=self._leave_if_unmarked)
 
-        Of several marks, the strongest counts. One that came with a copy of the module never ends.
-        """
-        self.asked = (self.asked or Counter(filter(None, [self.strength]))) + Counter([strength])
-        self.strength = max(self.asked)
-        undo.callback(self._remove, strength)
-
-    def _remove(self, strength: Strength) -> None:
-        self.asked = Counter(self.asked) - Counter([strength])
-        self.strength = max(self.asked, default=None)
-        if self.asked:
+    def _leave_if_unmarked(self) -> None:
+        """Give the module its own method back once the last mark has ended."""
+        if self.strength is not None:
             return
         if self.name == "forward":
             _remove_helpers(self.module)
-        if (attributes := vars(self.module)).get(self.name) is self:
-            if self.own is None:
-                del attributes[self.name]
-            else:
-                attributes[self.name] = self.own
+        attributes = vars(self.module)
+        if attributes.get(self.name) is not self:  # Somebody has wrapped this wrapper, and will go on calling it.
+            return
+        if self.own is None:
+            del attributes[self.name]
+        else:
+            attributes[self.name] = self.own
+
+    def __getstate__(self) -> dict[str, Any]:
+        strength = None if self.strength is None else int(self.strength)
+        return {"module": self.module, "name": self.name, "own": self.own, "strength": strength}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a copy. Its mark never ends, as whoever added the mark knows only the original."""
+        strength = state.get("strength", Strength.STRICT)  # The oldest pickles have no strength.
+        super().__init__(None if strength is None else Strength(strength))
+        self.module = state["module"]
+        self.name = state["name"]
+        self.own = state["own"]
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         if self.own is not None:
             return self.own
-        return inspect.getattr_static(type(self.module), self.name).__get__(self.module, type(self.module))
+        cls = type(self.module)
+        method: Callable[..., Any] = inspect.getattr_static(cls, self.name).__get__(self.module, cls)
+        return method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.strength is None:
             return self.__wrapped__(*args, **kwargs)
         if self.own is not None:
-            return call_at(self.strength, self.own, args, kwargs)
-        return call_at(self.strength, getattr(type(self.module), self.name), (self.module, *args), kwargs)
+            return call_strictly(self.own, args, kwargs, self.strength)
+        return call_strictly(getattr(type(self.module), self.name), (self.module, *args), kwargs, self.strength)
 
     def __getattr__(self, name: str) -> Any:
         """Give the wrapped method's attributes to code that inspects ``forward``, such as TorchScript and dynamo."""
@@ -79,8 +91,10 @@ class _StrictMethod:
         if not scripting.is_asking() or has_script_stub(self):
             raise AttributeError(name)
         if name == "__globals__":
-            scripting.tell()
-        return script_name(self.__wrapped__) if name == "_jit_override_qualname" else getattr(self.__wrapped__, name)
+            scripting.warn_and_skip_caches()
+        if name == "_jit_override_qualname":
+            return script_name(self.__wrapped__)
+        return getattr(self.__wrapped__, name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -88,10 +102,27 @@ class _StrictMethod:
 
         TorchScript compiles only real methods. Other code that took the wrapper for one would call past the mark.
         """
-        is_exporting = is_asked_for_file() and any(export.exporter_frames())
+        is_exporting = is_asked_for_file() and bool(export.exporter_frames())
         return type(self.__wrapped__) if is_exporting or scripting.is_asking() else type(self)
 
 
+_StrictMethod = StrictMethod
+"""The name in pickles of release 0.1, which also have those of the three helpers below."""
+
+
+def _pickled_as(name: str) -> Callable[[_F], _F]:
+    """Return a decorator that makes a helper pickle as ``StrictMethod.<name>``, and not by its private module."""
+
+    def rename(helper: _F) -> _F:
+        helper.__module__ = StrictMethod.__module__
+        helper.__qualname__ = f"{StrictMethod.__qualname__}.{name}"
+        setattr(StrictMethod, name, staticmethod(helper))
+        return helper
+
+    return rename
+
+
+@_pickled_as("MetricState")
 class _MetricState:
     """A replacement for a metric's ``__getstate__``, which would drop the marks on ``update`` and ``compute``."""
 
@@ -99,50 +130,30 @@ class _MetricState:
         self.metric = metric
 
     def __call__(self) -> dict[str, Any]:
-        state = type(self.metric).__getstate__(self.metric)
-        for name in ("update", "compute"):
+        state: dict[str, Any] = type(self.metric).__getstate__(self.metric)
+        for name in _METRIC_METHODS:
             strength = getattr(vars(self.metric).get(name), "strength", Strength.STRICT)
-            state[name] = method = _StrictMethod(self.metric, name, strength)
+            method = StrictMethod(self.metric, name, strength)
             method.own = None  # The copy makes its own wrapper.
+            state[name] = method
         return state
 
 
-def plain_name(name: str) -> str:
-    """Return a submodule's name without the parts that compile, FSDP and checkpoint wrappers add."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+@_pickled_as("keep_unfused")
+def _keep_unfused(module: nn.Module, args: object) -> None:
+    """Do nothing, as a forward pre-hook whose presence keeps a marked module from being fused.
 
-
-def named_modules(root: nn.Module) -> dict[str, nn.Module]:
-    """Return the submodules under the names that the user gave them, without the parts that wrappers add."""
-    modules: dict[str, nn.Module] = {}
-    for name, module in root.named_modules(remove_duplicate=False):
-        modules.setdefault(plain_name(name), module)
-    modules.pop("", None)
-    return modules
-
-
-def matching(pattern: str, modules: Mapping[str, nn.Module]) -> list[str]:
-    """Return the names of the submodules to mark for a name or a glob."""
-    glob = plain_name(pattern)
-    names = [pattern] if pattern in modules else [name for name in modules if fnmatchcase(name, glob)]
-    return list(dict.fromkeys(_caller_of(name, modules) for name in names))
-
-
-def _caller_of(name: str, modules: Mapping[str, nn.Module]) -> str:
-    """Return the name of the module that computes with this one's weights, which is usually the module itself.
-
-    ``MultiheadAttention`` uses the weights of its ``out_proj`` and never calls it.
+    ``TransformerEncoderLayer`` runs one fused kernel in place of its submodules, unless one of them has a hook.
     """
-    parent = name.rpartition(".")[0]
-    return parent if name.endswith(".out_proj") and isinstance(modules.get(parent), nn.MultiheadAttention) else name
 
 
-def check_patterns(patterns: Iterable[str], modules: Mapping[str, nn.Module]) -> None:
-    for pattern in patterns:
-        if not matching(pattern, modules):
-            nearest = get_close_matches(pattern, modules, n=3, cutoff=0)
-            hint = f"The nearest names are {quoted(nearest)}." if nearest else "The model has no submodules."
-            raise ValueError(f"strict_modules: {pattern!r} matches no submodule. {hint}")
+@_pickled_as("hooks_in")
+def _hooks_in(hooks: dict[int, Any]) -> list[Any]:
+    """Return the hooks as ``hooks.values()`` would, but hide :func:`_keep_unfused` from TorchScript.
+
+    TorchScript would compile that hook, and wants each hook typed like the module's ``forward``.
+    """
+    return [hook for _, hook in hooks.items() if hook is not _keep_unfused or not scripting.is_asking()]
 
 
 def mark_module(module: nn.Module, undo: ExitStack, strength: Strength = Strength.STRICT) -> None:
@@ -152,10 +163,10 @@ def mark_module(module: nn.Module, undo: ExitStack, strength: Strength = Strengt
     """
     for member in module.modules():
         for name in _entry_points(member, all_methods=member is module):
-            if not isinstance(vars(member).get(name), _StrictMethod):
+            if not isinstance(vars(member).get(name), StrictMethod):
                 getattr(member, name)  # A ScriptModule puts its method on the instance at the first access.
-                vars(member)[name] = _StrictMethod(member, name)
-            vars(member)[name].add(strength, undo)
+                vars(member)[name] = StrictMethod(member, name)
+            vars(member)[name].mark(strength, undo)
         if is_metric(member):
             vars(member).setdefault("__getstate__", _MetricState(member))
     if isinstance(module, _FUSED_BY_PARENT) and _keep_unfused not in module._forward_pre_hooks.values():
@@ -173,39 +184,27 @@ def _remove_helpers(module: nn.Module) -> None:
         vars(hooks).pop("values", None)
 
 
-def is_marked_module(module: nn.Module) -> bool:
-    return type(method := vars(module).get("forward")) is _StrictMethod and method.strength is not None
-
-
-def _keep_unfused(module: nn.Module, args: Any) -> None:
-    """Do nothing, as a forward pre-hook whose presence keeps a marked module from being fused.
-
-    ``TransformerEncoderLayer`` runs one fused kernel in place of its submodules, unless one of them has a hook.
-    """
-
-
-def _hooks_in(hooks: dict[int, Any]) -> list[Any]:
-    """Return the hooks as ``hooks.values()`` would, but hide :func:`_keep_unfused` from TorchScript.
-
-    TorchScript would compile that hook, and wants each hook typed like the module's ``forward``.
-    """
-    return [hook for _, hook in hooks.items() if hook is not _keep_unfused or not scripting.is_asking()]
-
-
 def _entry_points(module: nn.Module, all_methods: bool) -> Iterator[str]:
     """Yield the names of the methods to mark. With ``all_methods``, the user's public methods are among them."""
     yield "forward"
     if _has_own_hooks(module):
         yield "_call_impl"
     if is_metric(module):
-        yield from ("update", "compute")
-    for cls in type(module).__mro__ if all_methods else ():
-        if cls.__module__.partition(".")[0] not in _FRAMEWORKS:
-            for name in vars(cls):
-                method = inspect.getattr_static(type(module), name)
-                public = not name.startswith("_") and not hasattr(nn.Module, name)
-                if public and isinstance(method, FunctionType) and not runs_later(method):
-                    yield name
+        yield from _METRIC_METHODS
+    if all_methods:
+        yield from _public_methods(type(module))
+
+
+def _public_methods(cls: type) -> Iterator[str]:
+    """Yield the names of the public methods that a module's class has from outside torch and the frameworks."""
+    for base in cls.__mro__:
+        if base.__module__.partition(".")[0] in _PACKAGES_WITH_BASE_CLASSES:
+            continue
+        for name in vars(base):
+            method = inspect.getattr_static(cls, name)
+            is_public = not name.startswith("_") and not hasattr(nn.Module, name)
+            if is_public and isinstance(method, FunctionType) and not runs_later(method):
+                yield name
 
 
 def _has_own_hooks(module: nn.Module) -> bool:
@@ -214,7 +213,8 @@ def _has_own_hooks(module: nn.Module) -> bool:
     The hooks of an FSDP module do not count: they only gather weights, and have to keep their types.
     """
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return any(hook is not _keep_unfused for hook in hooks) and not hasattr(type(module), "reshard")
+    is_sharded = hasattr(type(module), "reshard")
+    return not is_sharded and any(hook is not _keep_unfused for hook in hooks)
 
 
 def is_metric(module: object) -> bool:

@@ -12,11 +12,10 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from . import casts, region
+from . import execution
 from .casts import Strength
-
-Place = tuple[int, int]
-"""The line and column at which a statement starts."""
+from .code_swaps import codes_in, counterpart
+from .marks import Place
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _HEADERS = {ast.If: "test", ast.While: "test", ast.For: "iter", ast.Match: "subject"}
@@ -58,7 +57,8 @@ class Source:
             if is_retry:
                 linecache.checkcache(file)
             with suppress(SyntaxError, ValueError):
-                if (source := Source(code, "".join(linecache.getlines(file))))._matches():
+                source = Source(code, "".join(linecache.getlines(file)))
+                if source._matches():
                     return source
         raise LookupError(file)
 
@@ -71,15 +71,19 @@ class Source:
             return None
 
     def _parse(self, whole: bool = False) -> ast.Module:
+        """Parse the whole text, or only the top-level statement that holds the function."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python already showed these warnings at the import.
             tree = ast.parse(self._text)
         if not whole:
-            tree.body = [node for node in tree.body if _first_line(node) <= self.code.co_firstlineno][-1:]
+            not_after_code = [node for node in tree.body if _first_line(node) <= self.code.co_firstlineno]
+            tree.body = not_after_code[-1:]
         return tree
 
     def _compile(self, tree: ast.Module) -> CodeType | None:
-        flags = self.code.co_flags & __future__.annotations.compiler_flag | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        """Compile a tree, and return the function's code in it, or None if it has none."""
+        postponed_annotations = self.code.co_flags & __future__.annotations.compiler_flag
+        flags = postponed_annotations | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             module = compile(tree, self.code.co_filename, "exec", flags, dont_inherit=True)
@@ -90,10 +94,11 @@ class Source:
 
         A file is compiled whole and a notebook's cell statement by statement, and the bytecode can differ.
         """
-        trees = (self._parse(whole) for whole in (True, False))
-        return any(
-            code == self.code and _lines(code) == _lines(self.code) for code in map(self._compile, trees) if code
-        )
+        for whole in (True, False):
+            code = self._compile(self._parse(whole))
+            if code is not None and code == self.code and _lines(code) == _lines(self.code):
+                return True
+        return False
 
     def statements(self, code: CodeType) -> list[Statement]:
         """Return, in source order, the statements that can be made strict in ``code``.
@@ -124,20 +129,6 @@ def spellings(text: str) -> list[str]:
         return []
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """Yield a code object, and then all those that are defined in it at any depth."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
-def counterpart(code: CodeType, outer: CodeType) -> CodeType | None:
-    """Return the code in ``outer`` that has the same name and first line as ``code``, or None."""
-    key = code.co_name, code.co_firstlineno
-    return next((other for other in codes_in(outer) if (other.co_name, other.co_firstlineno) == key), None)
-
-
 def _lines(code: CodeType) -> list[Any]:
     """Return the line tables of the code and of all code in it. Python 3.10 ignores them when it compares code."""
     return [list(inner.co_lines()) for inner in codes_in(code)]
@@ -152,6 +143,7 @@ def _first_line(node: ast.stmt) -> int:
 
 
 def _last_line(node: ast.stmt) -> int:
+    """Return the last line of a simple statement, or of a compound statement's header."""
     if not hasattr(node, "body") and not isinstance(node, ast.Match):
         return node.end_lineno or node.lineno
     return max(getattr(part, "end_lineno", 0) for part in _own_parts(node))
@@ -164,15 +156,19 @@ def _own_parts(node: ast.stmt) -> Iterator[ast.AST]:
             yield from ast.walk(child)
 
 
-def _statements_in(node: Any) -> Iterator[ast.stmt]:
-    for child in (child for block in _BLOCKS for child in getattr(node, block, ())):
-        if not isinstance(child, (*_DEFINITIONS, ast.ClassDef)):
+def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:
+    """Yield the statements in a node's blocks at any depth, without the functions and classes that it defines."""
+    for block in _BLOCKS:
+        for child in getattr(node, block, ()):
+            if isinstance(child, (*_DEFINITIONS, ast.ClassDef)):
+                continue
             if isinstance(child, ast.stmt):
                 yield child
             yield from _statements_in(child)
 
 
 def _can_be_strict(node: ast.stmt) -> bool:
+    """Return whether a statement, or its header, can go in a ``with`` block and still mean the same."""
     if hasattr(node, "body") and not isinstance(node, (*_HEADERS, ast.With)):
         return False
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # A docstring has to stay first.
@@ -204,6 +200,17 @@ def _spelling(node: Any) -> str:
     return ast.unparse(header)
 
 
+def _needs_own_frame(value: ast.expr) -> bool:
+    """Return whether an expression would mean something else in a lambda, as it binds a name or reads its frame."""
+    parts = ast.walk(value)
+    return any(isinstance(part, ast.NamedExpr) or getattr(part, "id", "") in _READ_THE_FRAME for part in parts)
+
+
+def _import_helper(name: str) -> str:
+    """Return the statement with which rewritten code imports a function of ``execution``."""
+    return f"from {execution.__name__} import {name} as {_HELPER}"
+
+
 class _Rewriter(ast.NodeTransformer):
     """A transformer that puts chosen statements in strict blocks. Added nodes get the statement's line number."""
 
@@ -217,37 +224,53 @@ class _Rewriter(ast.NodeTransformer):
         self._place = _place(node)
         self._strength = self._strengths[self._place]
         if isinstance(node, ast.While):
-            (loop,) = self._parse("while True:\n if _: pass\n else: break")
-            (test,) = loop.body
-            test.test, test.body, test.orelse = node.test, node.body, node.orelse + test.orelse
-            loop.body = self._header(test, test, "test")
-            return loop
+            return self._while_loop(node)
         if isinstance(node, ast.With):
-            body = node.body
-            for item in reversed(node.items):  # Each is entered before the next is evaluated.
-                single = ast.copy_location(ast.With([item], body), node)
-                body = self._header(single, item, "context_expr")
-            return body
+            return self._with_statement(node)
         if type(node) in _HEADERS:
             return self._header(node, node, _HEADERS[type(node)])
-        if not (isinstance(node, _HAVE_VALUES) and node.value):
-            return self._block([node])
+        if isinstance(node, _HAVE_VALUES) and node.value:
+            return self._statement_with_value(node)
+        return self._block([node])
+
+    def _while_loop(self, node: ast.While) -> ast.stmt:
+        """Move a loop's test into its body, where it can be in a strict block on each turn."""
+        loop: ast.While = self._parse("while True:\n if _: pass\n else: break")[0]
+        branch = loop.body[0]
+        assert isinstance(branch, ast.If)
+        branch.test = node.test
+        branch.body = node.body
+        branch.orelse = node.orelse + branch.orelse
+        loop.body = self._header(branch, branch, "test")
+        return loop
+
+    def _with_statement(self, node: ast.With) -> list[ast.stmt]:
+        """Split a ``with`` into one for each item, as each is entered before the next is evaluated."""
+        body = node.body
+        for item in reversed(node.items):
+            single = ast.copy_location(ast.With([item], body), node)
+            body = self._header(single, item, "context_expr")
+        return body
+
+    def _statement_with_value(self, node: Any) -> list[ast.stmt]:
+        """Rewrite an assignment, a ``return`` or a bare expression."""
         narrows = self._strength == Strength.NARROWS and not isinstance(node, ast.Expr)
-        rest = copy.deepcopy(node)
         value = copy.deepcopy(node.value)
-        rest.value = self._parse(_VALUE)[0].value
         if isinstance(node, ast.Assign) and all(isinstance(target, (ast.Tuple, ast.List)) for target in node.targets):
-            value = self._parse("[*_]", value)[0].value  # It may be a generator, which has to run in the block.
-        finish = [rest, *self._parse(_DROP_VALUE)]
-        block = self._block(self._evaluate(value, narrows) + finish if narrows else [node])
+            value = self._expression("[*_]", value)  # It may be a generator, which has to run in the block.
+        uses_value = copy.deepcopy(node)
+        uses_value.value = self._expression(_VALUE)
+        finish = [uses_value, *self._parse(_DROP_VALUE)]
+        block = self._block([*self._evaluate(value, narrows), *finish] if narrows else [node])
         return self._unless_compiling(block, value, narrows, finish) if _only_binds(node) else block
 
     def _header(self, node: Any, owner: Any, field: str) -> list[ast.stmt]:
         """Rewrite a compound statement so that only its header's expression, ``owner.field``, is in a strict block."""
         value = getattr(owner, field)
         narrows = self._strength == Strength.NARROWS and isinstance(node, ast.For)
-        setattr(owner, field, self._parse(_VALUE)[0].value)
-        for body in [case.body for case in node.cases] if isinstance(node, ast.Match) else [node.body]:
+        setattr(owner, field, self._expression(_VALUE))
+        bodies = [case.body for case in node.cases] if isinstance(node, ast.Match) else [node.body]
+        for body in bodies:
             body[:0] = self._parse(_DROP_VALUE)
         if getattr(node, "orelse", None):
             node.orelse[:0] = self._parse(_DROP_VALUE)
@@ -255,23 +278,25 @@ class _Rewriter(ast.NodeTransformer):
         return [*self._unless_compiling(block, value, narrows, []), node, *self._parse(_DROP_VALUE)]
 
     def _evaluate(self, value: ast.expr, narrows: bool) -> list[ast.stmt]:
-        narrow = f"; from {casts.__name__} import narrowed as {_HELPER}; {_VALUE} = {_HELPER}({_VALUE}); del {_HELPER}"
-        return self._parse(f"{_VALUE} = _" + narrow * narrows, value)
+        """Return statements that compute ``value`` into a variable, and cast it back to 16 bits if ``narrows``."""
+        text = f"{_VALUE} = _"
+        if narrows:
+            text += f"; {_import_helper('narrowed')}; {_VALUE} = {_HELPER}({_VALUE}); del {_HELPER}"
+        return self._parse(text, value)
 
     def _unless_compiling(self, block: list[Any], value: ast.expr, narrows: bool, finish: list[Any]) -> list[ast.stmt]:
-        """Return statements that run ``block`` in eager code, and call ``casts.evaluate`` in compiled code.
+        """Return statements that run ``block`` in eager code, and call ``execution.evaluate`` in compiled code.
 
         Dynamo leaves the rest of a function uncompiled after a strict ``with``, but it resumes after a call.
         """
-        if any(
-            isinstance(part, ast.NamedExpr) or getattr(part, "id", "") in _READ_THE_FRAME for part in ast.walk(value)
-        ):
+        if _needs_own_frame(value):
             return block
+        overrides_casts = self._strength >= Strength.OVERRIDES_CASTS
         nodes = self._parse(
             f"from torch.compiler import is_compiling as {_HELPER}\n"
             f"if {_HELPER}():\n"
-            f" from {casts.__name__} import evaluate as {_HELPER}\n"
-            f" {_VALUE} = {_HELPER}(lambda: _, {self._strength > Strength.STRICT}, {narrows}); del {_HELPER}",
+            f" {_import_helper('evaluate')}\n"
+            f" {_VALUE} = {_HELPER}(lambda: _, {overrides_casts}, {narrows}); del {_HELPER}",
             value,
         )
         nodes[-1].body += copy.deepcopy(finish)
@@ -279,14 +304,21 @@ class _Rewriter(ast.NodeTransformer):
         return nodes
 
     def _block(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        module, name = (region, "strict_fp32") if self._strength == Strength.STRICT else (casts, "overriding_casts")
-        nodes = self._parse(f"from {module.__name__} import {name} as {_HELPER}\nwith {_HELPER}(): del {_HELPER}")
+        """Return statements that run ``body`` in a strict block."""
+        opener = "strict_block" if self._strength == Strength.STRICT else "overriding_casts"
+        nodes = self._parse(f"{_import_helper(opener)}\nwith {_HELPER}(): del {_HELPER}")
         nodes[-1].body += body
         return nodes
 
+    def _expression(self, text: str, value: ast.expr | None = None) -> ast.expr:
+        """Parse one expression, as :meth:`_parse` does statements."""
+        statement: ast.Expr = self._parse(text, value)[0]
+        return statement.value
+
     def _parse(self, text: str, value: ast.expr | None = None) -> list[Any]:
         """Parse ``text`` into statements at the current place, with a copy of ``value`` in place of each ``_``."""
-        nodes = list(ast.walk(tree := ast.parse(text)))
+        tree = ast.parse(text)
+        nodes = list(ast.walk(tree))
         line, column = self._place
         for node in nodes:
             if hasattr(node, "lineno"):

@@ -10,9 +10,11 @@ def choose(option: str, value: object, choices: Iterable[str]) -> str:
     word = value.strip().lower() if isinstance(value, str) else ""
     if word in choices:
         return word
-    hint = "".join(f" Did you mean {near!r}?" for near in get_close_matches(word, choices, n=1))
+    nearest = get_close_matches(word, choices, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise ValueError(f"{option}={value!r} is not valid. Choose from {quoted(choices)}.{hint}")
 
 
 def quoted(words: Iterable[str]) -> str:
+    """Join words in quotes, with commas between them."""
     return ", ".join(map(repr, words))

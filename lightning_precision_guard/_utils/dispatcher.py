@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
 from operator import or_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -59,6 +59,11 @@ class Mode(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
+    if TYPE_CHECKING:  # torch leaves these without types.
+
+        def __init__(self) -> None: ...
+        def __torch_dispatch__(self, func: Operator, types: Any, args: Arguments = (), kwargs: Any = None) -> Any: ...
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # torch would wrap each call to keep the compiler out, but the compiler is off already.
@@ -97,7 +102,8 @@ def _patch_subclass_constructors() -> Callable[[], None]:
         return call
 
     undo = ExitStack()
-    for name in ("__new__", "as_subclass") if torch.__version__ < "2.9" else ("__new__",):
+    constructors = ("__new__", "as_subclass") if torch.__version__ < "2.9" else ("__new__",)
+    for name in constructors:
         patched = past_our_modes(getattr(Tensor, name))
         setattr(Tensor, name, staticmethod(patched) if name == "__new__" else patched)
         undo.callback(delattr, Tensor, name)
@@ -146,7 +152,7 @@ def may_hide_matmuls(operator: Operator) -> bool:
 
 
 def _has_kernel(name: str, key: Any) -> bool:
-    return _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key)
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, key))
 
 
 def builtin_call(operator: Operator) -> Callable[..., Any] | None:
@@ -175,6 +181,7 @@ def call_kernel(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def call_composite(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
+    """Run a composite operator's decomposition, past the wrapper of :func:`wrap_composites`."""
     with no_function_modes():
         return operator._op_dk(_COMPOSITE, *args, **kwargs)
 
@@ -230,11 +237,13 @@ def default_arguments(operator: Operator) -> Keywords:
 
 
 def returns_alias(operator: Operator) -> bool:
+    """Return whether an operator's schema says that a result shares memory with an argument."""
     return any(result.alias_info for result in operator._schema.returns)
 
 
 @cache
 def _keys_needed_inside(entry: str) -> Any:
+    """Return the dispatch keys that :func:`callers_keys` turns back on for an operator."""
     autocast = (_C._parse_dispatch_key(f"Autocast{device}") for device in _DEVICES)
     keys = [*map(_C._parse_dispatch_key, _NEEDED_INSIDE), *(key for key in autocast if not _has_kernel(entry, key))]
     return reduce(or_, map(_Keys, keys))
@@ -247,7 +256,9 @@ def wrap_composites(wrappers: Mapping[str, Callable[..., Any]]) -> Callable[[], 
         packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
         for overload in packet.overloads():
             operator = getattr(packet, overload)
-            for device in _DEVICES if is_composite(operator) else ():
+            if not is_composite(operator):
+                continue
+            for device in _DEVICES:
                 library.impl(operator, partial(_as_kernel, wrapper, operator), f"Autograd{device}")
     return library._destroy
 

@@ -19,6 +19,7 @@ _FAILED = "failed"
 _PATIENT_SECONDS = 10.0
 _HOPEFUL_SECONDS = 3.0
 _BRIEF_SECONDS = 0.05
+_MISSES_BEFORE_BRIEF = 2
 
 
 class Aborted(Exception):
@@ -50,6 +51,29 @@ class _Failure(NamedTuple):
         return _Failure(explain_failure(error), is_out_of_memory(error), is_harmless)
 
 
+class _Message(NamedTuple):
+    """What one rank sends in an exchange."""
+
+    tag: object
+    payload: Any
+
+
+def _reason_to_abort(messages: list[_Message], tag: object) -> Aborted | None:
+    """Return the error for an exchange in which a rank has failed or is not at ``tag``, or else None."""
+    failures: dict[int, _Failure] = {
+        rank: message.payload for rank, message in enumerate(messages) if message.tag == _FAILED
+    }
+    if failures:
+        harmful_ranks = [rank for rank, failure in failures.items() if not failure.is_harmless]
+        rank = min(harmful_ranks or failures)
+        failure = failures[rank]
+        where = "" if len(failures) == len(messages) else f"on rank {rank}, "
+        return Aborted(where + failure.reason, failure.out_of_memory, failure.is_harmless)
+    if any(message.tag != tag for message in messages):
+        return Aborted("the ranks' replays did not communicate in the same way")
+    return None
+
+
 class RankGroup:
     """The ranks that take part in a check.
 
@@ -70,6 +94,7 @@ class RankGroup:
         self._aborted: Aborted | None = None
         self._syncs_errors = False
         self._missed_barriers = {True: 0, False: 0}
+        """How many barriers in a row some rank has missed, for the patient ones and for the others."""
 
     def local(self) -> "RankGroup":
         """Return a group of this rank alone."""
@@ -80,20 +105,20 @@ class RankGroup:
         if not self.is_distributed:
             return [payload]
         if self._aborted is None or not self._syncs_errors:
-            RankGroup._exchanges += 1
-            messages: list[Any] = [None] * self.world_size
-            with torch.inference_mode(False):
-                dist.all_gather_object(messages, (tag, payload))
-            failures = [(rank, failure) for rank, (at, failure) in enumerate(messages) if at == _FAILED]
-            if failures:
-                rank, failure = min(failures, key=lambda pair: pair[1].is_harmless)  # The first harmful one, if any.
-                where = "" if len(failures) == self.world_size else f"on rank {rank}, "
-                self._aborted = Aborted(where + failure.reason, failure.out_of_memory, failure.is_harmless)
-            elif any(at != tag for at, _ in messages):
-                self._aborted = Aborted("the ranks' replays did not communicate in the same way")
-            else:
-                return [payload for _, payload in messages]
+            messages = self._exchange(_Message(tag, payload))
+            aborted = _reason_to_abort(messages, tag)
+            if aborted is None:
+                return [message.payload for message in messages]
+            self._aborted = aborted
         raise self._aborted
+
+    def _exchange(self, message: _Message) -> list[_Message]:
+        """Send a message to all ranks, and return the message of each."""
+        RankGroup._exchanges += 1
+        received: list[Any] = [None] * self.world_size
+        with torch.inference_mode(False):
+            dist.all_gather_object(received, message)
+        return received
 
     def any(self, question: str, answer: object) -> bool:
         """Return whether ``answer`` is true on any rank. ``question`` is the tag of the exchange."""
@@ -131,14 +156,15 @@ class RankGroup:
         store = default_store()
         key = _key(name)
         if store.add(f"{key}/arrived", 1) == self.world_size:
-            return store.compare_set(key, "", "all") == b"all"
+            return _settle(key, "all") == "all"
         missed = self._missed_barriers[patient]
-        seconds = _BRIEF_SECONDS if missed >= 2 else _PATIENT_SECONDS if patient else _HOPEFUL_SECONDS
+        seconds = _PATIENT_SECONDS if patient else _HOPEFUL_SECONDS
+        if missed >= _MISSES_BEFORE_BRIEF:
+            seconds = _BRIEF_SECONDS
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not store.check([key]):
             time.sleep(0.002)
-        # The first write wins, so a rank that gives up and one that arrives late reach the same answer.
-        met = store.compare_set(key, "", "some") == b"all"
+        met = _settle(key, "some") == "all"
         self._missed_barriers[patient] = 0 if met else missed + 1
         return met
 
@@ -147,7 +173,19 @@ class RankGroup:
 
         A group of one rank always gets True.
         """
-        return not self.is_distributed or default_store().add(_key(name), 1) == 1
+        if not self.is_distributed:
+            return True
+        claims: int = default_store().add(_key(name), 1)
+        return claims == 1
+
+
+def _settle(key: str, answer: str) -> str:
+    """Propose an answer for a barrier, and return the one that counts.
+
+    The first write wins, so a rank that gives up and one that arrives late reach the same answer.
+    """
+    first_answer: bytes = default_store().compare_set(key, "", answer)
+    return first_answer.decode()
 
 
 def _key(name: str) -> str:

@@ -4,29 +4,68 @@ import logging
 import re
 import warnings
 from traceback import walk_tb
+from types import FrameType
 from typing import Any
 
-from .user_code import place_among
+from .frames import module_of, nearest_frame
+from .user_code import is_plumbing, place_among
 
 log = logging.getLogger("lightning_precision_guard")
 MORE_MEMORY = "Leave more memory free, or pass shadow=False"
 GUARD_IT = "Put it under `if not in_shadow():`, or move it to a hook"
 _CUDA_ERROR = re.compile(r"(CUDA|HIP)( driver)? error|Triton Error \[|device-side assert|illegal memory access")
+# An address, or a replay's scratch folder, would make the same error look new each time.
+_VARYING_PARTS = re.compile(r" at 0x\w+|[^\s']*precision-guard-\w{8}\b")
+_MOST_CHARACTERS = 200
 _MOST_CAUSES = 8
 _WARNING_SOURCE = "lightning_precision_guard"
 _warnings_shown: dict[Any, Any] = {}
 
 
 class PrecisionGuardWarning(UserWarning):
-    """A warning of something about precision that the user should know. Each is given once."""
+    """A warning of something about precision that the user should know. Each is given once.
+
+    Example:
+        >>> import warnings
+        >>> from lightning_precision_guard import PrecisionGuardWarning
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("ignore", PrecisionGuardWarning)  # This hides all of the package's warnings.
+        ...     warnings.warn("The weights are 16-bit.", PrecisionGuardWarning)
+    """
 
 
 class PrecisionDivergenceWarning(PrecisionGuardWarning):
-    """A warning that the run differs from its FP32 recomputation by more than the tolerance."""
+    """A warning that the run differs from its FP32 recomputation by more than the tolerance.
+
+    Example:
+        >>> import warnings
+        >>> from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuardWarning
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("ignore", PrecisionGuardWarning)
+        ...     warnings.simplefilter("always", PrecisionDivergenceWarning)  # Only divergences are shown.
+        ...     warnings.warn("The weights are 16-bit.", PrecisionGuardWarning)
+        ...     warnings.warn("The loss differs from FP32.", PrecisionDivergenceWarning)
+        >>> [str(warning.message) for warning in caught]
+        ['The loss differs from FP32.']
+    """
 
 
 class PrecisionDivergenceError(RuntimeError):
-    """The error that is raised in place of :class:`PrecisionDivergenceWarning` under ``on_divergence="raise"``."""
+    """The error that is raised in place of :class:`PrecisionDivergenceWarning` under ``on_divergence="raise"``.
+
+    Example:
+        >>> import torch
+        >>> from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuardPlugin
+        >>> points = (100 + torch.linspace(0, 1, 96).view(32, 3)).requires_grad_()
+        >>> def spread(points):
+        ...     return torch.cdist(points, points).mean()
+        >>> try:
+        ...     with PrecisionGuardPlugin("tf32", emulate=True, on_divergence="raise") as guard:
+        ...         loss = guard.watch(spread)(points)
+        ... except PrecisionDivergenceError:
+        ...     print("TF32 changes this loss.")
+        TF32 changes this loss.
+    """
 
 
 class UnsafeToReplay(Exception):
@@ -49,7 +88,25 @@ def warn(message: str, category: type[PrecisionGuardWarning] = PrecisionGuardWar
     warnings.warn_explicit(message, category, _WARNING_SOURCE, 0, _WARNING_SOURCE, _warnings_shown)
 
 
+def warn_from_user_line(message: str, start: FrameType | None = None) -> None:
+    """Issue a warning from the user's nearest line on the stack, or under the package's name if there is none.
+
+    Python does not hide a repeat from the same line, so the caller decides how often to warn.
+
+    Args:
+        message: The warning's text.
+        start: The frame from which to search outwards. The default is the innermost.
+    """
+    frame = nearest_frame(lambda frame: not is_plumbing(frame.f_code.co_filename), start)
+    if frame is None:
+        warnings.warn_explicit(message, PrecisionGuardWarning, _WARNING_SOURCE, 0, _WARNING_SOURCE)
+    else:
+        file = frame.f_code.co_filename
+        warnings.warn_explicit(message, PrecisionGuardWarning, file, frame.f_lineno, module_of(frame))
+
+
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an error says that the device or the host ran out of memory."""
     if isinstance(error, UnsafeToReplay):  # Its message may quote an earlier out-of-memory error.
         return False
     # cuDNN swallows a failed allocation of its workspace, and ends by saying that it has no engine or algorithm.
@@ -81,8 +138,8 @@ def is_prevented_assert(error: BaseException | None) -> bool:
 
 def describe_error(error: BaseException) -> str:
     """Return an error's type and the first line of its message, without the parts that differ from run to run."""
-    # An address, or a replay's scratch folder, would make the same error look new each time.
-    first_line = re.sub(r" at 0x\w+|[^\s']*precision-guard-\w{8}\b", "", str(error).strip().partition("\n")[0])[:200]
+    first_line = str(error).strip().partition("\n")[0]
+    first_line = _VARYING_PARTS.sub("", first_line)[:_MOST_CHARACTERS]
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
 
 
@@ -99,7 +156,8 @@ def explain_failure(error: BaseException) -> str:
         remedy = f"If the loss does not need that line, {GUARD_IT[0].lower()}{GUARD_IT[1:]}"
     else:
         remedy = "The logger 'lightning_precision_guard' shows the traceback at level DEBUG"
-    return f"a replay raised {describe_error(error)}{f' at {place}' if place else ''}. {remedy}"
+    where = f" at {place}" if place else ""
+    return f"a replay raised {describe_error(error)}{where}. {remedy}"
 
 
 def may_be_numerical(error: BaseException | None) -> bool:

@@ -1,5 +1,6 @@
 """Temporary changes to other people's objects."""
 
+import operator
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -36,7 +37,11 @@ def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any])
 
 def replace_all(slots: Iterable[tuple[Any, str, Callable[[Any], Any]]]) -> Callable[[], None]:
     """Set each ``owner.name`` to ``make(original)``, and return the undo, which keeps anybody's later patch."""
-    done = [(owner, name, (original := getattr(owner, name)), make(original)) for owner, name, make in slots]
+    done = []
+    for owner, name, make in slots:
+        original = getattr(owner, name)
+        done.append((owner, name, original, make(original)))
+    # All replacements are made before any is set, so that an error leaves nothing patched.
     for owner, name, _, replacement in done:
         setattr(owner, name, replacement)
 
@@ -85,8 +90,10 @@ class _Wrapped:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Reduce to the plain method, so that a copy or a pickle of the owner has no wrapper."""
-        return _same, (self.__wrapped__,)
+        # Indexing a list returns the method, and puts no name of this package into the pickle.
+        return operator.getitem, ([self.__wrapped__], 0)
 
 
 def _same(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the method. Pickles of release 0.1 call this function by its name in this module."""
     return method

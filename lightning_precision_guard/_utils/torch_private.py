@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from operator import attrgetter
-from traceback import walk_stack
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -18,11 +17,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only
+
+from .frames import calling_frame, module_of, nearest_frame, nearest_frame_outside
 
 __all__ = ["tree_leaves", "tree_map_only"]
 
 _C: Any = torch._C
+_SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
@@ -42,8 +44,19 @@ SCRIPT_READERS = ("torch.jit.", "torch._jit_internal", "torch._sources")
 """The modules in which TorchScript looks at Python objects."""
 
 
+def pytree_children(value: object) -> list[Any]:
+    """Return the items directly inside a value whose class is registered with torch's pytrees, or else none."""
+    node = SUPPORTED_NODES.get(type(value))
+    if node is None:
+        return []
+    children, _ = node.flatten_fn(value)
+    return list(children)
+
+
 def sequence_number(node: Any) -> int:
-    return node._sequence_nr()
+    """Return the number that its thread gave an autograd node. Later nodes have higher ones."""
+    number: int = node._sequence_nr()
+    return number
 
 
 def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
@@ -67,6 +80,7 @@ version_of_normal_tensor: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
+    """Return the tensor of which this one is a view, or None."""
     return tensor._base
 
 
@@ -75,14 +89,15 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+def saved_tensor_hooks() -> _SavedTensorHooks | None:
     """Return the innermost pack and unpack hooks, as non-reentrant checkpointing sets them, or None.
 
     torch before 2.8 tells only whether there are any. Hooks that simply keep the tensor then stand in for them.
     """
     autograd = _C._autograd
     if hasattr(autograd, "_top_saved_tensors_default_hooks"):
-        return autograd._top_saved_tensors_default_hooks(True)
+        hooks: _SavedTensorHooks | None = autograd._top_saved_tensors_default_hooks(True)
+        return hooks
     if not autograd._saved_tensors_hooks_is_enabled():
         return None
     try:
@@ -102,6 +117,7 @@ def demands_full_graph(compiler: Any) -> bool:
 
 
 def default_store() -> Any:
+    """Return the key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -109,7 +125,7 @@ def collectives_started() -> int:
     """Return how many collectives the default group has started, or 0 for a backend that does not count them."""
     try:
         group: Any = torch.distributed.distributed_c10d._get_default_group()
-        return group._get_sequence_number_for_group()
+        return int(group._get_sequence_number_for_group())
     except (RuntimeError, ValueError):
         return 0
 
@@ -119,11 +135,16 @@ BEFORE_DDP_FORWARD = torch.nn.parallel.DistributedDataParallel, "_pre_forward"
 
 
 def local_shard(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a ``DTensor``, or any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def _parameter_groups(state: Any) -> list[Any]:
-    return getattr(state, "_fsdp_param_groups", None) or [group for group in [state._fsdp_param_group] if group]
+    """Return the parameter groups of an FSDP2 state. Older releases have one at most."""
+    groups: list[Any] | None = getattr(state, "_fsdp_param_groups", None)
+    if groups:
+        return groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def settle_sharded_module(module: Any) -> None:
@@ -159,12 +180,14 @@ def gathered_dtype(module: Any) -> torch.dtype | None:
 def storage_key(tensor: Tensor) -> int:
     """Return a number that is the same for all views of one storage. A tensor without a storage gets its own."""
     try:
-        return _C._storage_id(tensor)
+        key: int = _C._storage_id(tensor)
+        return key
     except RuntimeError:
         return tensor._cdata
 
 
 def set_version(tensor: Tensor, count: int) -> None:
+    """Set a tensor's count of in-place writes."""
     arguments = (tensor, count) if torch.__version__ < "2.7" else ((tensor,), (count,))
     _C._autograd._unsafe_set_version_counter(*arguments)
 
@@ -237,7 +260,8 @@ def wrap_operator(operator: Any, wrapper: Callable[..., Any], undo: ExitStack) -
 def autograd_function_of(owner: object) -> type | None:
     """Return the custom autograd function that ``owner`` is, or whose backward node it is, or None."""
     if isinstance(owner, torch.autograd.function.BackwardCFunction):
-        return owner._forward_cls  # type: ignore[attr-defined]
+        function: type = owner._forward_cls  # type: ignore[attr-defined]
+        return function
     return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
 
@@ -264,11 +288,9 @@ def turns_gradients_off(function: Any) -> bool:
 
 def is_asked_for_file() -> bool:
     """Return whether dynamo is looking up a callable's file. torch 2.9 cannot export a ``forward`` that has none."""
-    for frame, _ in walk_stack(sys._getframe(2)):
-        module = str(frame.f_globals.get("__name__"))
-        if not module.startswith(("inspect", "torch.package.")):  # torch.package wraps `inspect.getfile`.
-            return (module, frame.f_code.co_name) == ("torch._dynamo.utils", "getfile")
-    return False
+    # The search starts above the attribute that is being read. torch.package wraps `inspect.getfile`.
+    caller = nearest_frame_outside(("inspect", "torch.package."), start=calling_frame(2))
+    return caller is not None and module_of(caller) == "torch._dynamo.utils" and caller.f_code.co_name == "getfile"
 
 
 def keep_weights_as_attributes() -> None:
@@ -314,8 +336,7 @@ def has_script_stub(method: object) -> bool:
 
     It can meet a method twice, as ``dir(module)`` repeats the names that are on the instance.
     """
-    frames = (frame for frame, _ in walk_stack(sys._getframe()))
-    listing = next((frame for frame in frames if frame.f_code.co_name == "make_stubs_from_exported_methods"), None)
+    listing = nearest_frame(lambda frame: frame.f_code.co_name == "make_stubs_from_exported_methods")
     return listing is not None and any(stub.original_method is method for stub in listing.f_locals["stubs"])
 
 

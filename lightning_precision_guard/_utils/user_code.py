@@ -11,6 +11,8 @@ from importlib.util import find_spec
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
+from .frames import live_frames
+
 Origin = Literal["user", "library", "torch", "python", "guard"]
 
 _GUARD = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -60,7 +62,10 @@ def _path_from_package(file: str) -> tuple[str, ...]:
     """
     for package in (*FRAMEWORKS, "torchmetrics"):
         init_file = getattr(sys.modules.get(package), "__file__", None)
-        if isinstance(init_file, str) and file.startswith(folder := os.path.dirname(init_file) + os.sep):
+        if not isinstance(init_file, str):
+            continue
+        folder = os.path.dirname(init_file) + os.sep
+        if file.startswith(folder):
             return (package, *file.removeprefix(folder).split(os.sep))
     *outside, inside = _SITE_FOLDER.split(file)
     return tuple(re.split(r"[/\\]", inside)) if outside else ()
@@ -71,15 +76,19 @@ def origin_of_globals(scope: dict[str, Any]) -> Origin:
     if isinstance(file := scope.get("__file__"), str):
         return origin_of(file)
     package = str(scope.get("__name__")).partition(".")[0]
-    return "torch" if package == "torch" else "python" if package in sys.stdlib_module_names else "user"
+    if package == "torch":
+        return "torch"
+    return "python" if package in sys.stdlib_module_names else "user"
 
 
 def origin_of_class(cls: type) -> Origin:
+    """Return whose module defines a class."""
     name = cls.__module__ if isinstance(cls.__module__, str) else "builtins"  # Cython's function type has none.
     return origin_of_globals(getattr(sys.modules.get(name), "__dict__", {"__name__": name}))
 
 
 def is_installed(file: str) -> bool:
+    """Return whether a file belongs to torch or another library, so that the user cannot edit it."""
     return origin_of(file) in ("library", "torch")
 
 
@@ -100,9 +109,17 @@ def short_path(file: str) -> str:
 
 def place_among(lines: Iterable[tuple[FrameType, int]]) -> str | None:
     """Return the first of the user's lines as "file:line", or else the first of a library's, or None."""
-    places = [(origin_of(frame.f_code.co_filename), frame.f_code.co_filename, line) for frame, line in lines]
-    found = [place for wanted in ("user", "library") for place in places if place[0] == wanted]
-    return f"{short_path(found[0][1])}:{found[0][2]}" if found else None
+    places = [(frame.f_code.co_filename, line) for frame, line in lines]
+    for wanted in ("user", "library"):
+        for file, line in places:
+            if origin_of(file) == wanted:
+                return f"{short_path(file)}:{line}"
+    return None
+
+
+def current_place() -> str | None:
+    """Return the nearest of the user's lines on the stack as "file:line", or else a library's, or None."""
+    return place_among((frame, frame.f_lineno) for frame in live_frames())
 
 
 def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], bool]) -> Iterator[FunctionType]:
@@ -122,9 +139,15 @@ def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], boo
                 parts = [value.__closure__, vars(value)]
         elif issubclass(type(value), ModuleType):
             parts = [vars(value)] if origin_of_globals(vars(value)) == "user" else []
-        elif origin_of_class(value if issubclass(type(value), type) else type(value)) == "guard":  # type: ignore[arg-type]
+        elif _is_guards_own(value):
             parts = [getattr(value, "__wrapped__", None)]
         if len(parts) <= _MOST_ITEMS and len(pending) < _MOST_OBJECTS:
             new = {id(part): part for part in parts if gc.is_tracked(part) and id(part) not in seen}
             seen.update(new)
             pending += new.values()
+
+
+def _is_guards_own(value: Any) -> bool:
+    """Return whether a value is one of this package's classes, or an instance of one."""
+    is_class = issubclass(type(value), type)
+    return origin_of_class(value if is_class else type(value)) == "guard"

@@ -4,6 +4,7 @@ import math
 
 
 def percent(share: float) -> str:
+    """Format a share as a percentage, with two significant digits if it is small or huge."""
     value = 100 * share
     if not math.isfinite(value):
         return "infinite"
@@ -12,4 +13,7 @@ def percent(share: float) -> str:
 
 def listed(words: list[str]) -> str:
     """Join words as in "a, b and c"."""
-    return " and ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+    if len(words) < 2:
+        return "".join(words)
+    *others, last = words
+    return f"{', '.join(others)} and {last}"

@@ -59,7 +59,7 @@ def test_long_sequences_are_attended_a_part_of_the_batch_at_a_time(monkeypatch):
     mask = torch.randn(2, 1, 1, 7)
     with emulate_tf32():
         whole = attend(SDPBackend.FLASH_ATTENTION, attn_mask=mask)
-        monkeypatch.setattr("lightning_precision_guard._emulator.attention._SCORES_AT_ONCE", 1)
+        monkeypatch.setattr("lightning_precision_guard._emulator.fused_attention._SCORES_AT_ONCE", 1)
         assert distance(attend(SDPBackend.FLASH_ATTENTION, attn_mask=mask), whole) < 5e-5
 
 

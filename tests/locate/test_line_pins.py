@@ -20,7 +20,7 @@ from lightning_precision_guard import PrecisionGuard, emulate_tf32, precision_po
 from lightning_precision_guard._locate.pins import Pinner, line_pin
 from lightning_precision_guard._locate.scopes import function_culprit
 from lightning_precision_guard._records import Pin
-from lightning_precision_guard._strict import functions
+from lightning_precision_guard._strict import code_swaps
 from tests.helpers import Healthy, fit
 from tests.strict.tools import derivatives, matrices, same
 
@@ -44,7 +44,7 @@ def load(tmp_path, monkeypatch):
 
 def pin_of(function, text, **strength):
     """The pin of the function's first line that has ``text``."""
-    code = functions.body_of(function).__code__
+    code = code_swaps.body_of(function).__code__
     lines = enumerate(linecache.getlines(code.co_filename), 1)
     line = next(number for number, source in lines if number >= code.co_firstlineno and text in source)
     pin = line_pin(function_culprit(function), function, line)
@@ -108,8 +108,8 @@ def test_the_body_of_a_marked_function_stands_for_it():
     code, pin, pinner = three.__code__, pin_of(three, "a ="), Pinner([])
     with ExitStack() as pins:
         with pinned(Pin(pin.scope)):
-            assert line_pin(pin.scope, functions.body_of(three), pin.line) == pin
-            pinner.know(pin.scope, functions.body_of(three))
+            assert line_pin(pin.scope, code_swaps.body_of(three), pin.line) == pin
+            pinner.know(pin.scope, code_swaps.body_of(three))
             assert pinner.pin(pin, pins)
         assert types(three) == [FULL, HALF, HALF]
     assert three.__code__ is code

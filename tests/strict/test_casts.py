@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import strict_fp32
-from lightning_precision_guard._strict.casts import OverridingCasts, Strength
+from lightning_precision_guard._strict.casts import Strength
+from lightning_precision_guard._strict.execution import overriding_casts
 from lightning_precision_guard._strict.functions import mark_function
 from tests.strict.tools import matrices, same
 
@@ -58,7 +59,7 @@ def marked(function, *strengths):
 def test_a_cast_gives_a_float32_copy(cast, around):
     x = torch.tensor([1.0001])
     assert not torch.equal(cast(x).float(), x)
-    with around(), OverridingCasts():
+    with around(), overriding_casts():
         result = cast(x)
     assert same([result], [x])
     assert result is not x
@@ -77,7 +78,7 @@ def test_a_cast_gives_a_float32_copy(cast, around):
 def test_a_16_bit_default_type_is_overridden_and_stays_set(make):
     exact = make()
     torch.manual_seed(0)
-    with half_default(), OverridingCasts():
+    with half_default(), overriding_casts():
         assert same([make()], [exact])
         assert torch.get_default_dtype() == HALF
 
@@ -85,7 +86,7 @@ def test_a_16_bit_default_type_is_overridden_and_stays_set(make):
 def test_bytes_keep_their_meaning():
     torch.save(OTHER, file := io.BytesIO())
     bits = OTHER.view(torch.int16)
-    with OverridingCasts():
+    with overriding_casts():
         results = [bits.view(HALF), torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(OTHER)]
     assert same(results, [OTHER] * 3)
 
@@ -144,7 +145,7 @@ def test_an_outer_override_undoes_narrowing():
 
     with marked(inner, Strength.NARROWS):
         assert inner(torch.ones(2)).dtype == torch.float16
-        with OverridingCasts():
+        with overriding_casts():
             assert inner(torch.ones(2)).dtype == torch.float32
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_precision_guard import strict_fp32
+from lightning_precision_guard import PrecisionGuardWarning, strict_fp32
 from tests.helpers import guard_warnings
 from tests.strict.tools import derivatives, layer, matrices, same
 
@@ -172,3 +172,34 @@ def test_16_bit_weights_are_told_once_and_the_next_layer_still_fits():
 def test_a_16_bit_rnn_keeps_working(strictly):
     rnn, (x,) = nn.GRU(16, 16).bfloat16(), halves(1)
     torch.testing.assert_close(strictly(lambda rnn, x: rnn(x)[0])(rnn, x).bfloat16(), rnn(x)[0], atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("way", ["decorator", "with"])
+def test_the_warning_of_16_bit_weights_comes_from_the_users_line(way):
+    linear, (x,) = nn.Linear(16, 16).bfloat16(), halves(1)
+
+    def call_in_block():
+        with strict_fp32():
+            linear(x)
+
+    call = call_in_block if way == "with" else strict_fp32(lambda: linear(x))
+    with pytest.warns(PrecisionGuardWarning, match="the weights are 16-bit") as caught:
+        call()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_arguments_and_results_may_be_cyclic():
+    (x,) = halves(1)
+    batch = {"x": x}
+    batch["batch"] = batch
+
+    @strict_fp32
+    def square(batch):
+        result = [batch["batch"]["x"].dtype, batch["x"] @ batch["x"]]
+        result.append(result)
+        return result
+
+    dtype, product, _ = square(batch)
+    assert dtype == torch.float32
+    assert same([product], [x.float() @ x.float()])
+    assert batch["x"] is x

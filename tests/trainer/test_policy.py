@@ -115,7 +115,7 @@ def test_shadow_costs_nothing_where_nothing_rounds(lines):
 
 def test_shadow_runs_on_tf32_hardware_even_if_the_probe_sees_none():
     guard = PrecisionGuard()
-    with mock.patch("lightning_precision_guard._flags.probe.has_tf32", return_value=True):
+    with mock.patch("lightning_precision_guard._flags.device_state.has_tf32", return_value=True):
         fit(Healthy(), guard)
     assert guard.report.checks
 

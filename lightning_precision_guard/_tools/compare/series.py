@@ -11,7 +11,7 @@ from lightning.pytorch import seed_everything
 from rich.console import Console
 from rich.progress import Progress
 
-from ..._flags.probe import has_tf32, precision_state
+from ..._flags.device_state import has_tf32, precision_state
 from ..._policy import FP32
 from ..._records import Report, portable
 from ..._utils.wording import listed, percent

@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, seed_everything
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from ..._adapters.trainer.callback import PrecisionGuard
-from ..._flags.probe import has_tf32
+from ..._flags.device_state import has_tf32
 from ..._policy import FP32, Policy
 from ..._records import WHOLE_MODEL, Report, portable
 from ..._utils.errors import PrecisionGuardWarning

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from ... import _flags
 from ..._flags import environment
-from ..._flags.probe import precision_state
+from ..._flags.device_state import precision_state
 from ..._policy import INHERIT
 from ..._records import PrecisionState
 from ..._report.summary import OPERATIONS, probe_results

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -29,7 +30,7 @@ class Target:
     def emulated(self) -> bool:
         return self.why_emulated is not None
 
-    def policy(self, policy: str) -> AbstractContextManager[None]:
+    def policy(self, policy: Literal["tf32", "fp32"]) -> AbstractContextManager[None]:
         """Apply a policy, under the emulator if the device needs it."""
         return emulate_tf32(policy) if self.emulated else precision_policy(policy)
 

@@ -24,6 +24,13 @@ def precision_state(device: torch.device | str | int | None = None) -> Precision
 
     Returns:
         The flags, the environment variables, the hardware, and whether the probe saw each kind of operation round.
+
+    Example:
+        >>> from lightning_precision_guard import precision_policy, precision_state
+        >>> with precision_policy("tf32"):
+        ...     state = precision_state("cpu")
+        >>> state.policy, state.has_tf32
+        ('tf32', False)
     """
     if device is None:
         device = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
@@ -42,10 +49,12 @@ def precision_state(device: torch.device | str | int | None = None) -> Precision
 
 
 def has_tf32(device: torch.device) -> bool:
+    """Return whether the device has hardware for TF32."""
     if device.type != "cuda":
         return False
     if torch.version.hip:
-        return torch.cuda.get_device_properties(device).gcnArchName.startswith(("gfx94", "gfx95"))
+        architecture: str = torch.cuda.get_device_properties(device).gcnArchName
+        return architecture.startswith(("gfx94", "gfx95"))
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
@@ -82,4 +91,15 @@ def _rnn(value: Tensor) -> Tensor:
     weights = buffer[: 2 * _SIZE].fill_(1 / _SIZE).chunk(2)
     inputs = value.repeat(1, _SIZE, _SIZE)
     hidden = value.new_zeros(1, _SIZE, _SIZE)
-    return torch.rnn_relu(inputs, hidden, weights, False, 1, 0.0, False, False, False)[0]
+    output, _ = torch.rnn_relu(
+        inputs,
+        hidden,
+        weights,
+        has_biases=False,
+        num_layers=1,
+        dropout=0.0,
+        train=False,
+        bidirectional=False,
+        batch_first=False,
+    )
+    return output

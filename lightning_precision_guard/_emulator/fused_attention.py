@@ -12,7 +12,7 @@ from .rounding import Rounding
 _SCORES_AT_ONCE = 2**20
 
 
-class _Part(NamedTuple):
+class _Chunk(NamedTuple):
     """Some samples of a batch, with their operands rounded and a key and a value for each query head."""
 
     samples: slice
@@ -37,13 +37,15 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Compute attention with TF32 operands, and return the output and the log-sum-exp as the fused kernel does."""
     if dropout_p:
-        return kernel(query, key, value, dropout_p)  # The kernel refuses dropout, so this raises torch's own error.
+        # The kernel refuses dropout, so this raises torch's own error.
+        result: tuple[Tensor, Tensor] = kernel(query, key, value, dropout_p)
+        return result
     output = torch.empty_like(query)
     logsumexp = _empty_result(query, query.shape[:3])
-    for part in _parts(tf32, query, key, value, is_causal, attn_mask, scale):
+    for chunk in _chunks(tf32, query, key, value, is_causal, attn_mask, scale):
         # The fused kernel needs this if backward runs in FP32. It gives 0 for a row with every key masked.
-        logsumexp[part.samples] = (part.scores.amax(-1) - part.weights.amax(-1).log()).nan_to_num(0.0)
-        output[part.samples] = tf32.in_place(part.weights) @ part.value
+        logsumexp[chunk.samples] = (chunk.scores.amax(-1) - chunk.weights.amax(-1).log()).nan_to_num(0.0)
+        output[chunk.samples] = tf32.in_place(chunk.weights) @ chunk.value
     return output, logsumexp
 
 
@@ -65,20 +67,20 @@ def backward(
     """Compute the gradients of the query, the key and the value with TF32 operands."""
     for_query, for_key, for_value = (_empty_result(tensor, tensor.shape) for tensor in (query, key, value))
     query_factor, key_factor = _factors(query, scale)
-    for part in _parts(tf32, query, key, value, is_causal, attn_mask, scale):
-        for_output = _operand(tf32, gradient[part.samples])
-        for_scores = torch.ops.aten._softmax_backward_data(for_output @ part.value.mT, part.weights, -1, query.dtype)
+    for chunk in _chunks(tf32, query, key, value, is_causal, attn_mask, scale):
+        for_output = _operand(tf32, gradient[chunk.samples])
+        for_scores = torch.ops.aten._softmax_backward_data(for_output @ chunk.value.mT, chunk.weights, -1, query.dtype)
         for_scores = tf32.in_place(for_scores)
-        weights = tf32.in_place(part.weights)
-        torch.mul(for_scores @ part.key, query_factor, out=for_query[part.samples])
-        torch.mul(_per_key_head(for_scores.mT @ part.query, key), key_factor, out=for_key[part.samples])
-        for_value[part.samples] = _per_key_head(weights.mT @ for_output, key)
+        weights = tf32.in_place(chunk.weights)
+        torch.mul(for_scores @ chunk.key, query_factor, out=for_query[chunk.samples])
+        torch.mul(_per_key_head(for_scores.mT @ chunk.query, key), key_factor, out=for_key[chunk.samples])
+        for_value[chunk.samples] = _per_key_head(weights.mT @ for_output, key)
     return for_query, for_key, for_value
 
 
-def _parts(
+def _chunks(
     tf32: Rounding, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, mask: Tensor | None, scale: float | None
-) -> Iterator[_Part]:
+) -> Iterator[_Chunk]:
     """Yield the rounded operands, the scores and the weights for a few samples at a time.
 
     The fused kernel never needs memory for all of the scores, so its emulation must not either.
@@ -99,7 +101,7 @@ def _parts(
             weights = scores.softmax(-1)
         else:
             weights = torch.ops.aten._safe_softmax(scores.add_(mask.expand(shape)[samples]), -1)
-        yield _Part(samples, queries, keys, values, scores, weights)
+        yield _Chunk(samples, queries, keys, values, scores, weights)
 
 
 def _factors(query: Tensor, scale: float | None) -> tuple[float, float]:
@@ -113,15 +115,18 @@ def _factors(query: Tensor, scale: float | None) -> tuple[float, float]:
 
 
 def _operand(tf32: Rounding, tensor: Tensor, factor: float = 1.0) -> Tensor:
+    """Return a contiguous copy of a tensor, scaled and then rounded."""
     return tf32.in_place(torch.mul(tensor, factor, out=tensor.new_empty(tensor.shape)))
 
 
 def _per_query_head(tensor: Tensor, query: Tensor) -> Tensor:
+    """Repeat the heads of a key or a value, so that grouped-query attention has one for each query head."""
     heads = query.size(1)
     return tensor if tensor.size(1) == heads else tensor.repeat_interleave(heads // tensor.size(1), 1)
 
 
 def _per_key_head(tensor: Tensor, key: Tensor) -> Tensor:
+    """Sum a gradient over the query heads that share a key head."""
     return tensor if tensor.size(1) == key.size(1) else tensor.unflatten(1, (key.size(1), -1)).sum(2)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._utils.dispatcher import Arguments
-from . import attention, convolution, lstm
+from . import convolution, fused_attention, lstm
 from .op_flags import allowed, matmul_allowed
 from .rounding import Rounding
 
@@ -25,7 +25,8 @@ def _operands(first: int, second: int) -> Callable[..., Any]:
 
     def compute(kernel: Callable[..., Any], tf32: Rounding, /, *args: Any, **kwargs: Any) -> Any:
         rounded = list(args)
-        rounded[first], rounded[second] = tf32(args[first]), tf32(args[second])
+        rounded[first] = tf32(args[first])
+        rounded[second] = tf32(args[second])
         return kernel(*rounded, **kwargs)
 
     return compute
@@ -40,11 +41,12 @@ def _rnn(args: Arguments) -> bool:
 
 
 def _conv(args: Arguments) -> bool:
-    return allowed("conv") and not convolution.is_native_depthwise(args[0], args[1], args[6], args[8])
+    inputs, weight, _bias, _stride, _padding, _dilation, transposed, _output_padding, groups, *_ = args
+    return allowed("conv") and not convolution.is_native_depthwise(inputs, weight, transposed, groups)
 
 
 def _conv_backward(args: Arguments) -> bool:
-    return _conv(args[1:])
+    return _conv(args[1:])  # After the gradient, the arguments are in the order of the forward pass.
 
 
 _PRODUCT = Rule(_matmul, _operands(0, 1))
@@ -65,8 +67,8 @@ RULES: dict[str, Rule] = {
     "aten::convolution_backward": Rule(_conv_backward, convolution.backward),
     "aten::mkldnn_rnn_layer": Rule(_rnn, lstm.forward),
     "aten::mkldnn_rnn_layer_backward": Rule(_rnn, lstm.backward),
-    "aten::_scaled_dot_product_flash_attention_for_cpu": Rule(_matmul, attention.forward),
-    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": Rule(_matmul, attention.backward),
+    "aten::_scaled_dot_product_flash_attention_for_cpu": Rule(_matmul, fused_attention.forward),
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": Rule(_matmul, fused_attention.backward),
 }
 
 # Kernels that use no TF32 and that a mode would disturb. The first two need lazy conjugation, and under a mode the

@@ -1,6 +1,6 @@
 """Works out from a program's calls of torch's setters which switches it wants off.
 
-A guard holds the flags in FP32 between its steps, so such a call may change nothing that could be read back.
+A guard keeps the flags in FP32 between its steps, so such a call may change nothing that could be read back.
 """
 
 from collections.abc import Iterable
@@ -38,6 +38,7 @@ class ProgramChoices:
                 self.turned_off.discard(switch)
 
     def _is_off_after(self, call: SetterCall, switch: str) -> bool:
+        """Return whether the program wants a switch off after a call. The end of a block restores what it found."""
         was_off = switch in self.turned_off
         turns_off = call.turns_off[switch]
         if call.block_part == "__enter__":
@@ -47,7 +48,8 @@ class ProgramChoices:
         elif last := self._last_calls.pop(switch, None):
             earlier, was_off_earlier = last
             # Code that saves a flag, turns it off and restores it writes back the guard's FP32, which is not a choice.
-            if turns_off and earlier.function == call.function and earlier.position != call.position:
+            is_second_write = earlier.function == call.function and earlier.position != call.position
+            if turns_off and is_second_write:
                 return was_off_earlier
         if turns_off and call.block_part is None:
             self._last_calls[switch] = (call, was_off)
