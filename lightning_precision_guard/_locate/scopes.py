@@ -18,7 +18,7 @@ from .._records import Culprit
 from .._replay.widening import half_among
 from .._strict import functions, strict_state
 from .._strict.code_swaps import codes_in
-from .._strict.marks import runs_later
+from .._strict.mark_registry import runs_later
 from .._utils.torch_private import current_backward_id
 from .._utils.user_code import Function, find_functions, is_installed
 from .pins import display_name

@@ -21,7 +21,7 @@ from .._utils.torch_private import saved_tensor_hooks
 from . import backward, export, scripting, strict_state, traced_export, upcast
 from .casts import CastOverride, RecordedCastOverride, Strength
 from .graph_breaks import NEEDS_GRAPH_BREAK, never_compiled
-from .marks import WRAPPER_TAG, check_markable
+from .mark_registry import WRAPPER_TAG, check_markable
 from .operations import StrictOperations, UncompiledOperations
 
 HALF_WEIGHTS = (

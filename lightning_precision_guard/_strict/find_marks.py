@@ -11,7 +11,7 @@ from torch import nn
 
 from .._utils.torch_private import is_script_entry
 from .._utils.user_code import is_plumbing
-from . import marks
+from . import mark_registry
 from .code_swaps import codes_in, original_code
 from .module_names import plain_name
 
@@ -64,7 +64,7 @@ def _marked_modules(root: nn.Module) -> Iterator[str]:
 def _is_marked_module(module: nn.Module) -> bool:
     forward: Any = vars(module).get("forward")
     # `isinstance` would ask the wrapper for its `__class__`, which is false during an export.
-    return issubclass(type(forward), marks.MarkCounts) and forward.strength is not None
+    return issubclass(type(forward), mark_registry.MarkCounts) and forward.strength is not None
 
 
 def _is_strict_fp32(value: object) -> bool:
@@ -81,8 +81,8 @@ def _entries(module: nn.Module) -> list[object]:
 def _marks_on(function: FunctionType, has_block: bool) -> Iterator[str]:
     """Yield a name for each mark on a function: on the whole of it, on a block in it, and on each pinned line."""
     name = function.__qualname__.rpartition("<locals>.")[2].replace("_VariableFunctionsClass", "torch")
-    counts = marks.on_function(function)
-    if marks.is_marked(function) or counts.strength is not None:
+    counts = mark_registry.on_function(function)
+    if mark_registry.is_marked(function) or counts.strength is not None:
         yield name
     if has_block:
         yield f"a block in {name}"

@@ -15,11 +15,11 @@ from torch import nn
 
 from .._utils.choices import quoted
 from .._utils.patching import SharedContext
-from . import marks, scripting, strict_state
+from . import mark_registry, scripting, strict_state
 from .casts import Strength
 from .code_swaps import intercept, owner_of
 from .execution import call_strictly, wrap_strictly
-from .marks import Mark, check_markable
+from .mark_registry import Mark, check_markable
 from .modules import is_metric_class, mark_module
 from .operations import StrictOperations
 
@@ -110,7 +110,7 @@ def mark_function(function: Any, undo: ExitStack, strength: Strength = Strength.
         mark_function(function.backward, undo, strength)
     else:
         function = owner_of(function)
-        marks.add_to_function(function, [Mark(strength)], undo, on_change=partial(_update_redirect, function))
+        mark_registry.add_to_function(function, [Mark(strength)], undo, on_change=partial(_update_redirect, function))
         undo.enter_context(watching_torchscript)
 
 
@@ -119,7 +119,7 @@ class _Redirect:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._marks = marks.on_function(function)
+        self._marks = mark_registry.on_function(function)
         self._undo = ExitStack()
         self.install()
 
@@ -148,7 +148,7 @@ _redirects: dict[Callable[..., Any], _Redirect] = {}
 
 def _update_redirect(function: Callable[..., Any]) -> None:
     """Redirect a function's calls when its first mark starts, and stop when its last one ends."""
-    is_marked = marks.on_function(function).strength is not None
+    is_marked = mark_registry.on_function(function).strength is not None
     if is_marked and function not in _redirects:
         _redirects[function] = _Redirect(function)
     elif not is_marked and function in _redirects:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from types import CodeType, FunctionType
 
-from . import marks
+from . import mark_registry
 from .casts import Strength
 from .code_swaps import (
     body_of,
@@ -18,7 +18,7 @@ from .code_swaps import (
     remember_recompiled,
 )
 from .functions import watching_torchscript
-from .marks import Mark, Place
+from .mark_registry import Mark, Place
 from .rewrite import Source
 
 Edit = tuple[Place, Strength]
@@ -47,12 +47,14 @@ def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit
             _sources.pop(function, None)
         _install(function, source)
 
-    marks.add_to_function(function, [Mark(strength, place) for place, strength in edits], undo, on_change=update)
+    mark_registry.add_to_function(
+        function, [Mark(strength, place) for place, strength in edits], undo, on_change=update
+    )
     undo.enter_context(watching_torchscript)
 
 
 def _edits_of(function: FunctionType) -> frozenset[Edit]:
-    return frozenset(marks.on_function(function).statements.items())
+    return frozenset(mark_registry.on_function(function).statements.items())
 
 
 def _install(function: FunctionType, source: Source) -> None:

@@ -14,7 +14,7 @@ from .._utils.user_code import FRAMEWORKS
 from . import export, scripting
 from .casts import Strength
 from .execution import call_strictly
-from .marks import Mark, MarkCounts, runs_later
+from .mark_registry import Mark, MarkCounts, runs_later
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -10,7 +10,7 @@ from torch import nn
 from . import scripting
 from .casts import Strength
 from .execution import HALF_WEIGHTS, StrictBlock, call_strictly, traceable_block, wrap_strictly
-from .marks import is_marked
+from .mark_registry import is_marked
 from .modules import mark_module
 
 __all__ = ["HALF_WEIGHTS", "call_strictly", "is_marked", "strict_fp32"]

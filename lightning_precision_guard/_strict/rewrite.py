@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from . import execution
 from .casts import Strength
 from .code_swaps import codes_in, counterpart
-from .marks import Place
+from .mark_registry import Place
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _HEADERS = {ast.If: "test", ast.While: "test", ast.For: "iter", ast.Match: "subject"}
