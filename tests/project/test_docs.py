@@ -22,6 +22,9 @@ SUPPORT = {
         fault_warns_once_and_health_never cure_is_announced_once_and_undone_at_the_end""",
     "Fabric": """the_policy_holds_from_setup_until_restore a_strict_option_gives_fp32s_bits watch_logs_both_curves
         a_fault_in_the_loss_needs_watch a_cure_is_announced_once_logged_and_undone""",
+    "A plain loop, also under `torchrun`": """the_default_policy_allows_tf32_in_the_step_and_its_backward_only
+        a_mark_by_name_ends_the_fault a_pin_cures_and_the_log_function_gets_both_curves
+        a_healthy_loop_is_checked_in_silence_and_keeps_its_bits under_torchrun_a_fault_on_one_rank_is_cured_on_all""",
     "LightningCLI": _ENTRY_POINT,
     "`pytorch_lightning`": _ENTRY_POINT,
     "`lightning_fabric`": _ENTRY_POINT,
@@ -48,13 +51,20 @@ def samples(page):
 
 @pytest.mark.parametrize("page", [*filter(samples, PAGES)], ids=lambda page: page.name)
 def test_samples_run(page, monkeypatch):
-    """The samples hold their own assertions."""
+    """The samples of a page run as one script, and each of their assertions is reached and holds."""
+    source = "\n\n".join(samples(page))
+    assertion = re.compile(r"^ *assert .*", re.MULTILINE)
+    reached = set()
+
+    def with_note(match):
+        return match[0].replace("assert ", f"note_reached({match.start()}); assert ", 1)
+
     script = Path("sample.py").resolve()
-    script.write_text("\n\n".join(samples(page)), encoding="utf-8")
+    script.write_text(assertion.sub(with_note, source), encoding="utf-8")
     monkeypatch.setattr(sys, "argv", [script.name])
     torch.manual_seed(0)
-    names = runpy.run_path(str(script), run_name="__main__")
-    assert any(not name.startswith("__") for name in names)
+    runpy.run_path(str(script), {"note_reached": reached.add}, run_name="__main__")
+    assert [match[0] for match in assertion.finditer(source) if match.start() not in reached] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -89,5 +99,5 @@ def test_each_yes_of_the_support_page_has_a_test():
     assert claims == {name: len(tests.split()) for name, tests in SUPPORT.items()}
 
     source = "".join(map(read, (ROOT / "tests").rglob("test_*.py")))
-    defined = " ".join(re.findall(r"def (test_\w+)", source))
+    defined = set(re.findall(r"^def test_(\w+)", source, re.MULTILINE))
     assert [test for tests in SUPPORT.values() for test in tests.split() if test not in defined] == []
