@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from .. import _flags
 from .._locate.culprits import CulpritSearch, SearchResult
 from .._policy import Policy
-from .._records import Check, Culprit, Pin
 from .._replay.recording import GRADIENT
+from .._report.records import Check, Culprit, Pin
 from .._utils.errors import describe_error
 from .._utils.user_code import origin_of
 from .formats import half_weight_type
 from .measurement import Measurement
-from .noise import gradient_noise_of_failure
+from .noise_tests import gradient_noise_of_failure
 from .tolerances import is_gradient
 from .verdict import Difference, Reading, relative
 
@@ -50,7 +50,9 @@ class Divergence:
     @property
     def pins(self) -> list[Pin]:
         """The pins that would cure the running job."""
-        return self.search.fix.pins if self.search.fix and not (self.search.in_full_graph or self.rebuilds) else []
+        if self.search.fix is None or self.search.in_full_graph or self.rebuilds:
+            return []
+        return self.search.fix.pins
 
     @property
     def harms_training(self) -> bool:
@@ -67,7 +69,7 @@ class Divergence:
         return relative(gradient.distance, gradient.size) > _AGREES * self.readings[GRADIENT].tolerance.value
 
 
-def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[str], None]) -> Divergence:
+def locate(measurement: Measurement, check: Check, is_leader: bool, progress: Callable[[str], None]) -> Divergence:
     """Search for the cause of a divergence. Call it on every rank, and use only the leading rank's result."""
     step = measurement.step
     readings = measurement.readings
@@ -82,7 +84,7 @@ def locate(measurement: Measurement, check: Check, leads: bool, say: Callable[[s
     # No goal is under twice FP32's own error. Any change upstream draws that error anew, and an innocent layer may then
     # seem to help by luck.
     goals = {name: max(goal, 2 * float64_errors.get(name, 0.0)) for name, goal in goals.items()}
-    search = CulpritSearch(measurement, goals, limits, say).run(leads)
+    search = CulpritSearch(measurement, goals, limits, progress).run(is_leader)
     return Divergence(
         check,
         over_limit,

@@ -1,6 +1,6 @@
 """The dispatch mode of a replay, which sees each of torch's operators.
 
-It saves tensors before they are written, holds collectives back, widens the reference, makes random draws comparable,
+It saves tensors before they are written, holds collectives back, upcasts the reference, makes random draws comparable,
 and runs the operators that the search selects in FP32.
 """
 
@@ -28,13 +28,13 @@ from .._utils.torch_private import (
     view_base,
 )
 from .._utils.user_code import Function
-from .current import Stop, refuse, stop, thread, unwatched
 from .device_asserts import testing_kernel_of
 from .journal import Journal
 from .products import product_of
 from .snapshots import TensorState, TensorValues
+from .thread_state import Stop, refuse, stop, thread, unwatched
+from .upcast_operators import Kernel, Written, call_in, call_matching, call_upcast, half_among, undoes_casts
 from .variants import Alteration
-from .widening import Kernel, Written, call_in, call_matching, call_widened, half_among, undoes_casts
 
 Observer = Callable[[Operator, Arguments, Keywords, Any], None]
 """A callback that is given each operator that has run, with its arguments and its result."""
@@ -152,7 +152,8 @@ class ReplayMode(dispatcher.Mode):
         if not self.is_old(tensor) or is_wrapper_subclass(type(tensor)):
             return
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
-        view = storage_key(tensor), is_dense and (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+        geometry = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype) if is_dense else None
+        view = storage_key(tensor), geometry
         with plain_torch():
             for owner in (view_base(tensor), tensor):
                 if owner is not None and id(owner) not in self._saved:
@@ -233,14 +234,14 @@ class ReplayMode(dispatcher.Mode):
             return kernel(*args, **kwargs)
         if self.selector and not self.selector(operator):
             return call_matching(kernel, traits.written, args, kwargs) if has_half else kernel(*args, **kwargs)
-        hold = FlagOverride(FP32) if self.selector and not traits.is_pointwise else None
+        override = FlagOverride(FP32) if self.selector and not traits.is_pointwise else None
         try:
             if has_half:
-                return call_widened(operator.__name__, kernel, traits.written, args, kwargs)
+                return call_upcast(operator.__name__, kernel, traits.written, args, kwargs)
             return kernel(*args, **kwargs)
         finally:
-            if hold:
-                hold.release(untouched=True)
+            if override:
+                override.release(untouched=True)
 
     def _safely(self, work: Callable[..., object], *args: Any) -> None:
         """Call ``work``, and end the replay if it raises.
@@ -293,7 +294,8 @@ def _results(values: Any) -> list[Tensor]:
 
 def _written(places: list[tuple[int, str]], args: Arguments, kwargs: Keywords) -> list[Tensor]:
     values = [args[place] if place < len(args) else kwargs.get(name) for place, name in places]
-    return values if all(isinstance(value, Tensor) for value in values) else _tensors(values)  # type: ignore[return-value]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    return tensors if len(tensors) == len(values) else _tensors(values)  # The second is slow, and finds lists too.
 
 
 def _drawn_type(args: Arguments, kwargs: Keywords) -> torch.dtype | None:

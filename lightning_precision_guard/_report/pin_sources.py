@@ -5,14 +5,15 @@ import pickle
 import posixpath
 import zipfile
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from reprlib import repr as brief
 from typing import IO, Any
 
-from .._records import WHOLE_MODEL, Culprit, Pin, Report, portable
 from .._utils.io import is_folder, open_binary
-from .files import REPORT_FILE, load
-from .plain import FORMAT, from_plain, parse
+from .files import REPORT_FILE
+from .plain import FORMAT, parse
+from .records import WHOLE_MODEL, Culprit, Pin, portable
+from .report import Report, from_plain
 
 _DEEPEST_STATE = 3
 
@@ -20,7 +21,9 @@ _DEEPEST_STATE = 3
 def read_pins(source: object) -> list[Pin]:
     """Return the pins of a Report, a file, a loaded checkpoint or a list. Raises ValueError for anything else."""
     if isinstance(source, (list, tuple)) and all(isinstance(pin, (Pin, dict)) for pin in source):
-        return parse([asdict(pin) if isinstance(pin, Pin) else pin for pin in source], list[Pin], "pins")
+        entries = [asdict(pin) if isinstance(pin, Pin) else pin for pin in source]
+        pins: list[Pin] = parse(entries, list[Pin], "pins")
+        return pins
     if isinstance(source, Report):
         name = "The report"
         report = source
@@ -40,7 +43,7 @@ def read_pins(source: object) -> list[Pin]:
 def _read(path: str) -> Report:
     with open_binary(path) as file:
         if not zipfile.is_zipfile(file):
-            return load(path)
+            return Report.load(path)
         try:
             contents = _unpickle(file)
         except Exception as error:
@@ -57,7 +60,7 @@ def _report_in(checkpoint: object, name: str) -> Report:
     try:
         report = from_plain(state["report"])
         if "pins" not in state["report"]:
-            report.pins = _pins_in_force(state) or report.pins
+            report = replace(report, pins=_pins_in_force(state) or report.pins)
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
     return report

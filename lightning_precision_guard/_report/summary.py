@@ -4,16 +4,14 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
-from .._records import Check, Culprit, Event, Limit, PrecisionState, Report, Site
 from .._utils import wording
 from .._utils.user_code import is_installed
+from .records import Check, Culprit, Event, Limit, ReportData, Site
 
-OPERATIONS = {"matmul": "matmul", "conv": "convolution", "rnn": "RNN"}
-_MEASURED = {True: "rounds", False: "exact", None: "could not run"}
 ERRORS = ("loss error", "gradient error", "metric error")
 EMULATED = "TF32 was emulated, so these figures approximate what a GPU computes."
 # The entries of `report.unchecked` that mean that training itself was not compared.
@@ -27,7 +25,7 @@ _NOTHING = "-"
 _HARMLESS = "harmless rounding"  # Version 1 recorded no reasons.
 
 
-class Reading(NamedTuple):
+class ErrorEntry(NamedTuple):
     """One error of a check, and what it was held to."""
 
     check: Check
@@ -52,10 +50,11 @@ class Reading(NamedTuple):
         """The reason why the error passed, or an empty string if it failed or is within its tolerance."""
         if self.is_over:
             return "" if self.check.suspicious else _HARMLESS
-        return self.limit.reason if self.tolerance is None or _size(self.error) > self.tolerance else ""
+        is_within_tolerance = self.tolerance is not None and _size(self.error) <= self.tolerance
+        return "" if is_within_tolerance else self.limit.reason
 
 
-class Line(NamedTuple):
+class ListingLine(NamedTuple):
     """A line of a listing. One that stands for lines left out has no number."""
 
     number: str
@@ -63,17 +62,17 @@ class Line(NamedTuple):
     at_fault: bool = False
 
 
-def lacks_loss_check(report: Report) -> bool:
+def lacks_loss_check(report: ReportData) -> bool:
     """Return whether some training ran in reduced precision, and its loss was never compared with FP32."""
     return not _LOSS_GAPS.isdisjoint(report.unchecked)
 
 
-def passes(report: Report) -> bool:
+def passes(report: ReportData) -> bool:
     """Return whether the report shows that the run agrees with FP32, as ``--check`` demands."""
     return bool(report.checks) and not report.diverged and not lacks_loss_check(report)
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportData) -> str:
     """Return the sentence that sums up a report."""
     total = len(report.checks)
     suspicious = sum(check.suspicious for check in report.checks)
@@ -91,7 +90,7 @@ def verdict(report: Report) -> str:
     return f"No divergence in {count(total, 'check')} of {' and '.join(formats)} against FP32."
 
 
-def closing_line(report: Report, checks: Mapping[str, int], skips: int, time_share: float) -> str:
+def closing_line(report: ReportData, checks: Mapping[str, int], skips: int, time_share: float) -> str:
     """Say what a run has covered. ``checks`` counts its own by stage, of which the report may keep only a part."""
     if report.diverged:
         found = "the run differed from FP32"
@@ -111,7 +110,7 @@ def closing_line(report: Report, checks: Mapping[str, int], skips: int, time_sha
     return f"{line} Skipped: {count(skips, 'check')}." if skips else line
 
 
-def tone(report: Report) -> str:
+def tone(report: ReportData) -> Literal["bad", "unsure", "good"]:
     """Return how a report is to be shown: as "bad", "unsure" or "good"."""
     if report.diverged:
         return "bad"
@@ -132,19 +131,19 @@ def percent(share: float) -> str:
     return wording.percent(share) if math.isfinite(100 * share) else number(100 * share)
 
 
-def errors(check: Check) -> dict[str, Reading]:
-    """Return a reading for each kind of error that the check has.
+def errors(check: Check) -> dict[str, ErrorEntry]:
+    """Return an entry for each kind of error that the check has.
 
     Among the metrics it takes the one that is furthest over its limit, or nearest to it.
     """
 
-    def read(name: str, error: float, tolerance: float | None) -> Reading:
+    def read(name: str, error: float, tolerance: float | None) -> ErrorEntry:
         limit = check.limits.get(name)
         if limit is None:
-            return Reading(check, name, error, tolerance, Limit(math.inf if tolerance is None else tolerance))
+            return ErrorEntry(check, name, error, tolerance, Limit(math.inf if tolerance is None else tolerance))
         if limit.reason:
-            return Reading(check, name, error, tolerance if name in own else None, limit)
-        return Reading(check, name, error, limit.value, limit)
+            return ErrorEntry(check, name, error, tolerance if name in own else None, limit)
+        return ErrorEntry(check, name, error, limit.value, limit)
 
     own = {"loss": (check.loss_error, check.loss_tolerance), "gradient": (check.grad_error, check.grad_tolerance)}
     found = {
@@ -156,14 +155,14 @@ def errors(check: Check) -> dict[str, Reading]:
     return found
 
 
-def excuses(report: Report) -> list[str]:
+def excuses(report: ReportData) -> list[str]:
     """Say why each error that the charts mark as excused passed, the largest first."""
-    excused = [reading for check in report.checks for reading in errors(check).values() if reading.excuse]
-    excused.sort(key=lambda reading: _size(reading.error), reverse=True)
-    return [f"step {r.check.step}, {r.name} error {percent(r.error)}: {r.excuse}" for r in excused]
+    excused = [entry for check in report.checks for entry in errors(check).values() if entry.excuse]
+    excused.sort(key=lambda entry: _size(entry.error), reverse=True)
+    return [f"step {entry.check.step}, {entry.name} error {percent(entry.error)}: {entry.excuse}" for entry in excused]
 
 
-def alarm(report: Report) -> str:
+def alarm(report: ReportData) -> str:
     """Return the label for a suspicious check."""
     return "over tolerance" if report.diverged else "over tolerance, not confirmed by further batches"
 
@@ -177,7 +176,7 @@ def notable(checks: list[Check], limit: int) -> list[Check]:
     return [checks[index] for index in sorted(chosen)]
 
 
-def table(report: Report, checks: list[Check]) -> tuple[list[str], list[list[str]]]:
+def table(report: ReportData, checks: list[Check]) -> tuple[list[str], list[list[str]]]:
     """Return the heading and one row for each check, without the columns that no check fills."""
     rows = [_row(check, alarm(report)) for check in checks]
     heading = [name for name in (rows[0] if rows else ()) if any(row[name] not in ("", _NOTHING) for row in rows)]
@@ -189,7 +188,7 @@ def table_title(shown: int, total: int) -> str:
     return f"Checks{which} (tolerances in brackets)"
 
 
-def numbered_events(report: Report) -> list[tuple[str, Event]]:
+def numbered_events(report: ReportData) -> list[tuple[str, Event]]:
     """Return each event with the number that marks it on the charts. A start event has none."""
     marks = iter(range(1, len(report.events) + 1))
     return [("" if event.kind == "start" else str(next(marks)), event) for event in report.events]
@@ -201,11 +200,13 @@ def suggested_fix(culprits: list[Culprit], existing: Mapping[str, Sequence[str]]
     for kind, option in (("module", "strict_modules"), ("function", "strict_functions")):
         if targets := [culprit.target for culprit in culprits if culprit.kind == kind and culprit.target]:
             settings[option] = [*existing.get(option, ()), *targets]
-    code = "pass " + ", ".join(f"{key}={json.dumps(names, ensure_ascii=False)}" for key, names in settings.items())
+    in_python = ", ".join(f"{key}={json.dumps(names, ensure_ascii=False)}" for key, names in settings.items())
     start = " " if len(settings) == 1 else "\n    "
-    code += "\n  in a config file:" + "".join(f"{start}{key}: {_as_yaml(names)}" for key, names in settings.items())
+    in_yaml = "".join(f"{start}{key}: {_as_yaml(names)}" for key, names in settings.items())
+    code = f"pass {in_python}\n  in a config file:{in_yaml}"
     if unreachable := [culprit.name for culprit in culprits if not culprit.target]:
-        return f"decorate {wording.listed(unreachable)} with @strict_fp32" + (f", and {code}" if settings else "")
+        decorate = f"decorate {wording.listed(unreachable)} with @strict_fp32"
+        return f"{decorate}, and {code}" if settings else decorate
     if all(culprit.kind == "function" and not is_installed(culprit.file) for culprit in culprits):
         return f"decorate {wording.listed([culprit.name for culprit in culprits])} with @strict_fp32, or {code}"
     return code
@@ -216,14 +217,14 @@ def describe_site(site: Site, file: str) -> str:
     return f"{file}:{site.line}" + (f", {operation}" if operation else "")
 
 
-def describe_share(report: Report) -> str:
+def describe_share(report: ReportData) -> str:
     if report.fast_share is None:
         return ""
     share = "over 99%" if 0.99 < report.fast_share < 1 else percent(report.fast_share)
     return f"With the fix in, {share} of the matmul and convolution work stays in reduced precision."
 
 
-def source_lines(culprit: Culprit, sites: list[Site], limit: int) -> list[Line]:
+def source_lines(culprit: Culprit, sites: list[Site], limit: int) -> list[ListingLine]:
     """List the culprit's first line, its lines at fault and those nearest to them, ``limit`` in all where they fit."""
     lines = culprit.source.rstrip().expandtabs(4).split("\n") if culprit.source.strip() else []
     texts = dict(enumerate(lines, culprit.line))
@@ -232,37 +233,9 @@ def source_lines(culprit: Culprit, sites: list[Site], limit: int) -> list[Line]:
     shown = {culprit.line, *faults, *[line for line in nearest if line != culprit.line][: limit - 1]}
     listing = []
     for is_shown, group in groupby(texts, shown.__contains__):
-        run = [Line(str(line), texts[line], line in faults) for line in group]
-        listing += run if is_shown or len(run) == 1 else [Line("", f"... {len(run)} more lines")]
+        run = [ListingLine(str(line), texts[line], line in faults) for line in group]
+        listing += run if is_shown or len(run) == 1 else [ListingLine("", f"... {len(run)} more lines")]
     return listing
-
-
-def probe_results(state: PrecisionState) -> dict[str, str]:
-    return {OPERATIONS.get(name, name): _MEASURED[seen] for name, seen in state.measured.items()}
-
-
-def state_rows(state: PrecisionState) -> dict[str, str]:
-    return {
-        "device": f"{state.device} ({state.device_name}), {'has' if state.has_tf32 else 'no'} TF32 hardware",
-        "torch": state.torch_version,
-        "policy": state.policy,
-        "flags": ", ".join(f"{name}={value}" for name, value in state.flags.items()),
-        "environment": ", ".join(f"{name}={value}" for name, value in state.environment.items()) or "nothing set",
-        "probe": ", ".join(map(" ".join, probe_results(state).items())) or "not run",
-    }
-
-
-def describe_state(state: PrecisionState) -> str:
-    rows = state_rows(state) | {"probe": describe_measurement(state)}
-    return "\n".join(map(": ".join, rows.items()))
-
-
-def describe_measurement(state: PrecisionState) -> str:
-    rounded = [name for name, measured in state.measured.items() if measured]
-    if not rounded:
-        return "TF32 not measured"
-    kind = "TF32 or bfloat16 rounding" if state.policy == "medium" and state.device == "cpu" else "TF32"
-    return f"{kind} measured in {wording.listed(rounded)}"
 
 
 def _size(error: float) -> float:
@@ -275,32 +248,38 @@ def _as_yaml(names: list[str]) -> str:
 
     JSON will not do: YAML refuses or folds some characters that JSON leaves as they are.
     """
-    style = {"default_style": '"', "default_flow_style": True, "allow_unicode": True, "width": math.inf}
-    return yaml.safe_dump(list(map(str, names)), **style).strip()
+    style: dict[str, Any] = {"default_style": '"', "default_flow_style": True, "allow_unicode": True, "width": math.inf}
+    text: str = yaml.safe_dump(list(map(str, names)), **style)
+    return text.strip()
 
 
 def _severity(check: Check) -> tuple[bool, tuple[float, float]]:
-    return check.suspicious, max((reading.severity for reading in errors(check).values()), default=(0.0, 0.0))
+    return check.suspicious, max((entry.severity for entry in errors(check).values()), default=(0.0, 0.0))
 
 
-def _cell(reading: Reading) -> str:
-    if reading.tolerance is not None:
-        return f"{percent(reading.error)} ({'off' if reading.tolerance == math.inf else percent(reading.tolerance)})"
-    return percent(reading.error) + (
-        f" (limit {percent(reading.limit.value)})" if reading.limit.value < math.inf else ""
-    )
+def _cell(entry: ErrorEntry) -> str:
+    """Return an error, with its tolerance or else its limit in brackets."""
+    error = percent(entry.error)
+    if entry.tolerance == math.inf:
+        return f"{error} (off)"
+    if entry.tolerance is not None:
+        return f"{error} ({percent(entry.tolerance)})"
+    if entry.limit.value < math.inf:
+        return f"{error} (limit {percent(entry.limit.value)})"
+    return error
 
 
 def _row(check: Check, alarm: str) -> dict[str, str]:
     row = {"step": str(check.step), "stage": check.stage, "loss": number(check.loss), "FP32": number(check.loss_fp32)}
-    readings = errors(check)
-    row |= {name: _cell(readings[name]) if name in readings else _NOTHING for name in ERRORS}
-    row["worst metric"] = readings["metric error"].name if "metric error" in readings else _NOTHING
+    entries = errors(check)
+    row |= {name: _cell(entries[name]) if name in entries else _NOTHING for name in ERRORS}
+    row["worst metric"] = entries["metric error"].name if "metric error" in entries else _NOTHING
     notes = {
         alarm: check.suspicious,
         f"rank {check.rank}": check.rank != 0,
         f"{percent(check.batch_share)} of the batch": check.batch_share < 1,
     }
-    passed = [f"{reading.name} passed: {reading.excuse}" for reading in readings.values() if reading.excuse]
-    row["note"] = "; ".join(filter(None, [", ".join(note for note, applies in notes.items() if applies), *passed]))
+    passed = [f"{entry.name} passed: {entry.excuse}" for entry in entries.values() if entry.excuse]
+    remarks = ", ".join(note for note, applies in notes.items() if applies)
+    row["note"] = "; ".join(filter(None, [remarks, *passed]))
     return row

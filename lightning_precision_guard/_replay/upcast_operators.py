@@ -1,9 +1,7 @@
 """Runs an operator of a replay in float32, whatever 16-bit type the step's code asks for."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
@@ -13,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from .._flags.autocast import HALF_DTYPES
 from .._utils.dispatcher import Arguments, Keywords
+from .._utils.frames import calling_frame, nearest_frame
 from .._utils.patching import assign
 from .._utils.torch_private import current_node, next_sequence_number, sequence_number, tree_leaves, tree_map_only
 from .._utils.user_code import Function, is_plumbing, origin_of
-from .current import thread
+from .thread_state import thread
 
 Kernel = Callable[..., Any]
 Written = Callable[[Arguments, Keywords], list[Tensor]]
@@ -36,7 +35,7 @@ def keeping_casts() -> Iterator[None]:
 
 
 def undoes_casts() -> bool:
-    """Return whether the operator that is about to run is to be widened to float32."""
+    """Return whether the operator that is about to run is to be upcast to float32."""
     node = current_node() if thread.undoes_casts and thread.half_nodes else None
     return thread.undoes_casts and (node is None or sequence_number(node) not in thread.half_nodes)
 
@@ -47,7 +46,7 @@ def _enter_autocast(original: Callable[..., Any], autocast: torch.autocast) -> A
     if undoes_casts():  # The autocast's own exit restores the earlier state.
         torch.set_autocast_enabled(autocast.device, False)
     elif torch.is_autocast_enabled(autocast.device):
-        code, line = _opener(sys._getframe(2))
+        code, line = _opener(calling_frame(2))
         thread.autocasts[None if is_plumbing(code.co_filename) else Function.of(code)] = line
     return entered
 
@@ -57,8 +56,8 @@ def _opener(caller: FrameType) -> tuple[CodeType, int]:
     decorated = caller.f_locals.get("func") if caller.f_code.co_name == "decorate_autocast" else None
     if code := getattr(decorated, "__code__", None):
         return code, code.co_firstlineno
-    places = ((frame.f_code, line) for frame, line in walk_stack(caller))
-    return next(place for place in places if origin_of(place[0].co_filename) != "torch")
+    frame = nearest_frame(lambda frame: origin_of(frame.f_code.co_filename) != "torch", caller) or caller
+    return frame.f_code, frame.f_lineno
 
 
 PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [(torch.autocast, "__enter__", _enter_autocast)]
@@ -84,12 +83,14 @@ def call_in(
     result = kernel(*operands, **options)
     for real, cast in zip(written(args, kwargs), written(operands, options), strict=True):
         if real is not cast:
-            (real if real.shape == cast.shape else real.resize_(cast.shape)).copy_(cast)
+            if real.shape != cast.shape:
+                real.resize_(cast.shape)
+            real.copy_(cast)
             result = real if result is cast else result
     return result
 
 
-def call_widened(name: str, kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
+def call_upcast(name: str, kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
     """Call an operator with float32 for each 16-bit operand, and for each 16-bit type that it is asked for."""
     args, kwargs = tree_map_only(torch.dtype, lambda d: torch.float32 if d in HALF_DTYPES else d, (args, kwargs))
     if name in ("_softmax.default", "_log_softmax.default"):  # Their `half_to_float` refuses float32.
@@ -100,7 +101,7 @@ def call_widened(name: str, kernel: Kernel, written: Written, args: Arguments, k
 def call_matching(kernel: Kernel, written: Written, args: Arguments, kwargs: Keywords) -> Any:
     """Call an operator, and if it refuses a mix of float32 and 16-bit operands, call it again with one type.
 
-    The mix arises when it is handed the result of an operator that was widened.
+    The mix arises when it is handed the result of an operator that was upcast.
     """
     try:
         return kernel(*args, **kwargs)
@@ -112,7 +113,7 @@ def call_matching(kernel: Kernel, written: Written, args: Arguments, kwargs: Key
     return call_in(dtype, (torch.float32, half), kernel, written, args, kwargs)
 
 
-class WideLiterals(TorchFunctionMode):
+class UpcastLiterals(TorchFunctionMode):
     """A function mode that makes ``torch.tensor(values, dtype=torch.float16)`` and the like return float32.
 
     Such a call has rounded its values before any dispatch mode sees it.

@@ -1,8 +1,8 @@
 """Tests that the flags follow the policy, and that the device follows the flags."""
 
 from ... import PrecisionState, precision_policy, precision_state
-from ..._report.summary import OPERATIONS, probe_results
-from .records import Result, Status
+from ..._report.precision_state import OPERATIONS, probe_results
+from .rows import Result, Status
 from .target import Target
 
 
