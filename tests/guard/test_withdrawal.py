@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from tests.guard.failures.test_retry import Raises
 
 from lightning_precision_guard import (
     Policy,
@@ -15,7 +16,6 @@ from lightning_precision_guard import (
     emulate_tf32,
 )
 from tests.adapters.fabric import loops
-from tests.guard.failures.test_retake import Raises
 from tests.helpers import (
     FragileFunction,
     Healthy,
