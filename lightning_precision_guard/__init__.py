@@ -69,6 +69,7 @@ _HOMES = {
     "._report.records": ["Check", "Culprit", "Limit", "Pin", "Site"],
     "._report.report": ["Report"],
     "._replay.thread_state": ["in_shadow", "keep_writes"],
+    "._strict.modules": ["StrictMethod"],  # Only pickles use this name, so it is not in __all__.
     "._strict.region": ["strict_fp32"],
     "._tools.apply_pins": ["apply_pins"],
     "._tools.audit": ["assert_precision_safe", "audit", "replay_failure"],

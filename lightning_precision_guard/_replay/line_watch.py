@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
+from .._utils.frames import live_frames
 from .._utils.user_code import origin_of
 from .thread_state import thread
 
@@ -47,7 +47,7 @@ class LineWatch:
             return trace_lines if is_steps_own(frame) else None
 
         self._is_on = True
-        for frame, _ in walk_stack(sys._getframe()):
+        for frame in live_frames():
             if frame.f_code is self._base_code:
                 break
             if is_steps_own(frame):

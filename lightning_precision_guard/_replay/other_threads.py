@@ -7,7 +7,6 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from traceback import walk_stack
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -22,6 +21,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from .._utils.frames import live_frames
 from .._utils.user_code import is_plumbing, origin_of, origin_of_class, origin_of_globals
 from .bytecode import usage_of
 from .layouts import attributes_of, layout_of
@@ -105,7 +105,7 @@ class ThreadReach:
             self._walk(_MOST_OBJECTS)
 
     def add_stack(self, top: FrameType) -> None:
-        for frame in _frames_from(top):
+        for frame in live_frames(top):
             self._add_frame(frame)
 
     def _add_frame(self, frame: FrameType) -> None:
@@ -241,15 +241,11 @@ def _top_frames() -> dict[threading.Thread, FrameType]:
 
 def _is_service(other: threading.Thread, top: FrameType) -> bool:
     """Return whether a thread is a library's own, as those of progress bars, loggers, loaders and Jupyter are."""
-    if any(origin_of_globals(frame.f_globals) == "user" for frame in _frames_from(top)):
+    if any(origin_of_globals(frame.f_globals) == "user" for frame in live_frames(top)):
         return False
     work = getattr(other, "_target", None) or type(other).run
     scope = getattr(getattr(work, "__func__", work), "__globals__", {})
     return origin_of_globals(scope) in ("library", "torch") or "multiprocessing" in scope.get("__name__", "")
-
-
-def _frames_from(top: FrameType) -> list[FrameType]:
-    return [frame for frame, _ in walk_stack(top)]
 
 
 def _is_of_torch(value: Any) -> bool:

@@ -1,18 +1,16 @@
 """The replay that runs on this thread, and the patches that act on that thread alone."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
-from traceback import walk_stack
 from typing import Any, NoReturn
 
 import torch
 
 from .._utils.errors import GUARD_IT, UnsafeToReplay
 from .._utils.patching import replace_all
-from .._utils.user_code import place_among
+from .._utils.user_code import current_place
 
 
 class Stop(BaseException):
@@ -135,7 +133,7 @@ def stop(error: Exception) -> NoReturn:
 
 def refuse(action: str, remedy: str = GUARD_IT) -> NoReturn:
     """End the replay before it does something that cannot be undone, so that the check is skipped."""
-    place = place_among(walk_stack(sys._getframe())) or "the step"
+    place = current_place() or "the step"
     stop(UnsafeToReplay(f"{place} {action}. {remedy}"))
 
 

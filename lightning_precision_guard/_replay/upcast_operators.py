@@ -1,9 +1,7 @@
 """Runs an operator of a replay in float32, whatever 16-bit type the step's code asks for."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._flags.autocast import HALF_DTYPES
 from .._utils.dispatcher import Arguments, Keywords
+from .._utils.frames import calling_frame, nearest_frame
 from .._utils.patching import assign
 from .._utils.torch_private import current_node, next_sequence_number, sequence_number, tree_leaves, tree_map_only
 from .._utils.user_code import Function, is_plumbing, origin_of
@@ -47,7 +46,7 @@ def _enter_autocast(original: Callable[..., Any], autocast: torch.autocast) -> A
     if undoes_casts():  # The autocast's own exit restores the earlier state.
         torch.set_autocast_enabled(autocast.device, False)
     elif torch.is_autocast_enabled(autocast.device):
-        code, line = _opener(sys._getframe(2))
+        code, line = _opener(calling_frame(2))
         thread.autocasts[None if is_plumbing(code.co_filename) else Function.of(code)] = line
     return entered
 
@@ -57,8 +56,8 @@ def _opener(caller: FrameType) -> tuple[CodeType, int]:
     decorated = caller.f_locals.get("func") if caller.f_code.co_name == "decorate_autocast" else None
     if code := getattr(decorated, "__code__", None):
         return code, code.co_firstlineno
-    places = ((frame.f_code, line) for frame, line in walk_stack(caller))
-    return next(place for place in places if origin_of(place[0].co_filename) != "torch")
+    frame = nearest_frame(lambda frame: origin_of(frame.f_code.co_filename) != "torch", caller) or caller
+    return frame.f_code, frame.f_lineno
 
 
 PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [(torch.autocast, "__enter__", _enter_autocast)]

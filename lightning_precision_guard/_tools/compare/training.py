@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer, seed_everythin
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from ..._adapters.trainer.callback import PrecisionGuard
-from ..._flags.probe import has_tf32
+from ..._flags.device_state import has_tf32
 from ..._options import Reaction
 from ..._policy import FP32, Policy
 from ..._report.records import WHOLE_MODEL, portable

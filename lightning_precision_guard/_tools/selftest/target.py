@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from ... import emulate_tf32, precision_policy, precision_state
-from ..._policy import PolicyName
 from ..quiet import without_trace
 
 AUTOCAST_DTYPES = {"TF32": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -30,7 +30,7 @@ class Target:
     def emulated(self) -> bool:
         return self.why_emulated is not None
 
-    def policy(self, policy: PolicyName) -> AbstractContextManager[None]:
+    def policy(self, policy: Literal["tf32", "fp32"]) -> AbstractContextManager[None]:
         """Apply a policy, under the emulator if the device needs it."""
         return emulate_tf32(policy) if self.emulated else precision_policy(policy)
 
