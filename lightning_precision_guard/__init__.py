@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from ._adapters.loop.loop_guard import LoopGuard
     from ._adapters.trainer.callback import PrecisionGuard
     from ._emulator import emulate_tf32
+    from ._flags.device_state import precision_state
     from ._flags.override import precision_policy
-    from ._flags.probe import precision_state
     from ._policy import Policy
     from ._replay.thread_state import in_shadow, keep_writes
     from ._report.precision_state import PrecisionState
@@ -64,7 +64,7 @@ _HOMES = {
     "._utils.errors": ["PrecisionDivergenceError", "PrecisionDivergenceWarning", "PrecisionGuardWarning"],
     "._flags.override": ["precision_policy"],
     "._policy": ["Policy"],
-    "._flags.probe": ["precision_state"],
+    "._flags.device_state": ["precision_state"],
     "._report.precision_state": ["PrecisionState"],
     "._report.records": ["Check", "Culprit", "Limit", "Pin", "Site"],
     "._report.report": ["Report"],

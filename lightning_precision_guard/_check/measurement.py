@@ -15,7 +15,7 @@ from .._replay.replayer import NO_HOOKS, Adjustments, Outcome, Replayer, ReplayH
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant
 from .._report.records import Check
-from .._strict.modules import plain_name
+from .._strict.module_names import plain_name
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import (
     NotFinite,

@@ -9,7 +9,7 @@ from .._locate.pinner import Pinner, describe_lost
 from .._options import Options
 from .._report.records import Pin, portable
 from .._strict.functions import mark_function
-from .._strict.modules import check_patterns, named_modules
+from .._strict.module_names import check_patterns, named_modules
 from .context import RunContext
 from .state import new_pins
 

@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from .. import _flags
 from .._check.formats import half_weight_type
 from .._flags import environment
+from .._flags.device_state import precision_state
 from .._flags.override import FlagOverride, overriding
-from .._flags.probe import precision_state
 from .._options import Stage
 from .._policy import FP32, Policy, switches_set_to, without_tf32
 from .._replay.thread_state import in_shadow, thread
@@ -62,7 +62,7 @@ class RunPrecision:
         self.rounds_training = False
         """Whether the policy or the framework reduces the precision of a training step."""
         assign(flags.undo, strict_state.run, "half_weights", None)
-        assign(flags.undo, strict_state.run, "tell_half_weights", self._warn_of_half_weights)
+        assign(flags.undo, strict_state.run, "warn_of_half_weights", self._warn_of_half_weights)
 
     def start(self, epoch: int, step: int) -> None:
         """Put the policy in force, and print the start line."""

@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 
 from .. import _flags
 from .._emulator import emulate_tf32
-from .._flags.choices import ProgramChoices, SetterCall
 from .._flags.override import FlagOverride, drop_stale_graphs, overrides_lock
+from .._flags.program_choices import ProgramChoices, SetterCall
 from .._flags.watch import FlagWatch
 from .._policy import FP32, INHERIT, Policy, resolve_auto, switches_set_to
 from .._strict import strict_state
@@ -63,7 +63,7 @@ class RunFlags:
             self.undo.callback(self._release, 0)
             self.undo.callback(self._keep_changes, last)
             assign(self.undo, strict_state.run, "stage_is_strict", False)
-            assign(self.undo, strict_state.run, "holds_fp32", False)
+            assign(self.undo, strict_state.run, "flags_stay_strict", False)
             _open_runs.append(self)
             self.undo.callback(_open_runs.remove, self)
             self.undo.callback(self.watch.stop)
@@ -137,7 +137,7 @@ class RunFlags:
             if not self._has_been_strict:  # Later on, the graphs compiled under FP32 are reused.
                 self._has_been_strict = True
                 drop_stale_graphs(before, FP32)
-        strict_state.run.holds_fp32 = strict or self.policy == FP32
+        strict_state.run.flags_stay_strict = strict or self.policy == FP32
         self._expected = self._own_flags()
 
     def _own_flags(self) -> tuple[str, ...] | None:

@@ -17,8 +17,8 @@ from .._check.formats import format_name, half_weight_type
 from .._check.message import describe
 from .._emulator import emulate_tf32
 from .._flags.autocast import HALF_DTYPES, autocast_dtype
+from .._flags.device_state import has_tf32, precision_state
 from .._flags.override import overriding
-from .._flags.probe import has_tf32, precision_state
 from .._guard.report_writer import ReportWriter
 from .._guard.state import GuardState
 from .._options import Options
