@@ -5,7 +5,6 @@ code makes changes of that kind, the replay was not seen to make the change, and
 arguments.
 """
 
-import gc
 import threading
 from collections import deque
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._utils.user_code import referents_of
 from .bytecode import NameUsage
 from .layouts import attributes_of, is_shared, layout_of
 from .other_threads import OtherThreads
@@ -118,7 +118,7 @@ def _parts_of(arguments: Any) -> dict[int, Any]:
             continue
         if is_shared(cls):
             continue
-        held = gc.get_referents(value)[:_MOST_ARGUMENT_PARTS]
+        held = referents_of(value, _MOST_ARGUMENT_PARTS)
         if layout_of(cls).has_dict:
             attributes = attributes_of(value)
             if any(issubclass(type(item), (nn.Module, threading.Thread)) for item in list(attributes.values())):

@@ -25,33 +25,41 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._utils.torch_private import TENSOR_HOOKS
-from .._utils.user_code import origin_of_class, origin_of_globals
-from . import long_containers, snapshots, stubs
+from .._utils.torch_private import TENSOR_HOOKS, plain_torch
+from .._utils.user_code import length_of, origin_of_class, origin_of_globals
+from . import snapshots, stubs
 from .authorship import Authorship
 from .bytecode import NameUsage
+from .known_code import has_known_state, is_cython_function, is_known_class, is_known_function, is_pure_module
 from .layouts import is_mock, is_shared, is_triton_module, layout_of
+from .off_limits import OffLimits, is_off_limits, is_stand_in, stand_in_for
 from .restore import put_back
+from .side_effects import is_standard_stream
 from .snapshots import ATOMS, Attributes, Change, Entries, Fields, Items, Members, ObjectSnapshot
-from .thread_state import Stop, in_replay_only, patched, refuse, thread
+from .thread_state import Stop, in_replay_only, patched, refuse, thread, unwatched
 
 _CONSTANTS = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, frozenset, BaseException, CodeType, FrameType)
 # These names are always followed: Python code uses them without naming them, or they are needed from the start.
 _IMPLICIT_NAMES = ("__call__", "__getitem__", "__wrapped__", "__class__", "_modules", "_parameters", "_buffers")
 _NEVER_FOLLOWED = ("__builtins__", "__spec__", "__loader__", "__dict__")
 _DEFAULTS = {name: vars(FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")}
-_MOST_ITEMS = 20_000  # The most items of long containers that are followed, in all. Each takes some microseconds.
 _LONG = 256
-_MOST_OBJECTS = 200_000
+_MOST_ITEMS = 4_000  # The most objects in long containers that are followed, in all. Each takes some microseconds.
+_ITEMS_OF_A_LAYER = 10
+_ATOMS_PER_ITEM = 25  # Numbers and strings are saved that much faster than objects.
+_MOST_OBJECTS = 100_000
+_OBJECTS_OF_A_LAYER = 50
 _MOST_DEPTH = 150  # The deepest nesting of tuples and wrappers, which are followed by recursion.
 _OUT_OF_REACH = "Take what the step needs out of that structure before the step"
 _MOST_ARRAY_BYTES = 2**27
+_FIXED: Any = object()
+"""The holder of an object that cannot be replaced where it is held."""
 
 
 class Journal:
@@ -78,6 +86,9 @@ class Journal:
         self.opened: set[int] = set()
         """The ids of the objects all of whose attributes were followed."""
         self.has_read_only_arrays = False
+        self.is_complete = True
+        """False once a walk was cut short, since some objects that count as reached were then not saved."""
+        self._stopped_by: Exception | None = None
         self._names = set(_IMPLICIT_NAMES)
         self._computed: set[str] = set()
         self._attributes: dict[int, list[Attributes]] = defaultdict(list)
@@ -90,9 +101,10 @@ class Journal:
         self._most_objects = _MOST_OBJECTS
         self._depth = 0
 
-    def allow_for(self, objects: int) -> None:
-        """Raise the limit on the number of objects, to allow for those that the step needs, such as its layers."""
-        self._most_objects += objects
+    def allow_for(self, layers: int) -> None:
+        """Raise the limits on the numbers of objects and items, to allow for a model's layers."""
+        self._most_objects += layers * _OBJECTS_OF_A_LAYER
+        self._items_left += layers * _ITEMS_OF_A_LAYER
 
     def substitute(self, value: Any, replacement: Any) -> None:
         """Have the replay find ``replacement`` wherever it would find ``value``."""
@@ -107,16 +119,32 @@ class Journal:
             value: Anything that is older than the replay.
             opens: Follow all of its attributes, whether named or not.
         """
-        replacement = self._find(value, opens)
-        while self._pending:
-            holder, key, item, opens = self._pending.pop()
-            if (new := self._find(item, opens)) is not item and holder is not None and holder.holds(key, item):
-                holder.put(key, new)
-                if isinstance(holder, Attributes):
-                    self.authorship.stored.add(key)
-                else:
-                    self.authorship.touched.add(id(holder.target))
+        self._stopped_by = thread.stopped_by
+        try:
+            replacement = self._find(value, opens)
+            while self._pending:
+                holder, key, item, opens = self._pending.pop()
+                if (new := self._find(item, opens)) is not item and holder is not None:
+                    self._replace(holder, key, item, new)
+        except BaseException:
+            self.is_complete = False
+            raise
         return replacement
+
+    def reach_from_step(self, value: Any, opens: bool = False) -> Any:
+        """Call :meth:`reach` in the middle of the step's code."""
+        with unwatched(), plain_torch():
+            return self.reach(value, opens)
+
+    def _replace(self, holder: Any, key: Any, item: Any, new: Any) -> None:
+        if is_stand_in(new) and (holder is _FIXED or isinstance(holder.target, set)):
+            _refuse_reach(type(item))
+        if holder is not _FIXED and holder.holds(key, item):
+            holder.put(key, new)
+            if isinstance(holder, Attributes):
+                self.authorship.stored.add(key)
+            else:
+                self.authorship.touched.add(id(holder.target))
 
     def enter(self, usage: NameUsage, scope: dict[str, Any] | None) -> None:
         """Follow the names that a function uses, as it starts. ``scope`` is its globals, if those are followed too."""
@@ -178,7 +206,7 @@ class Journal:
 
     def _visit(self, value: Any, cls: Any) -> None:
         """Save an object that was not reached before. Every walk comes through here, so this enforces the limits."""
-        if thread.stopped_by is not None:
+        if thread.stopped_by is not self._stopped_by:  # Ctrl-C has come during this walk.
             raise Stop
         if len(self.found) > self._most_objects:
             refuse(f"leads to over {_MOST_OBJECTS:,} objects, which are too many to save", _OUT_OF_REACH)
@@ -211,28 +239,39 @@ class Journal:
                 if name in self._names:
                     self._pending.append((held, name, value, name in self._computed))
 
-    def _follow_all(self, held: Entries | Items | None, items: Iterable[tuple[Any, Any]]) -> None:
-        """Queue all of these items to be followed. ``held`` is their container's snapshot, if they may be replaced."""
+    def _follow_all(self, held: Entries | Items, items: Iterable[tuple[Any, Any]]) -> None:
+        """Queue all of these items to be followed. ``held`` is their container's snapshot, or ``_FIXED``."""
         self._pending += [(held, key, item, False) for key, item in items if type(item) not in ATOMS]
 
     def _follow(self, value: Any) -> None:
         """Queue one object that cannot be replaced where it is held."""
-        self._follow_all(None, [(0, value)])
+        self._follow_all(_FIXED, [(0, value)])
 
     def _container(self, container: Any) -> Any:
-        """Save a built-in container, and return its replacement if it needs one.
+        """Save a container, and return its replacement if it needs one.
 
-        A long one may be a data set, of which a step uses a few items. If it has too many to follow, it gets a lazy
-        copy.
+        A long one may be a data set, of which a step uses a few items. If it has too many to follow, it gets a
+        stand-in, from which the replay can read single items.
         """
-        is_long = len(container) > _LONG
-        if is_long and (_has_objects(container) or (isinstance(container, dict) and _has_objects(container.values()))):
-            if len(container) > self._items_left:
-                if type(container) is not tuple:  # Code in C may hold the original.
-                    self.save((Entries if isinstance(container, dict) else Items)(container))
-                return long_containers.lazy_copy(container, self.reach)
-            self._items_left -= len(container)
-        return self._tuple(container) if type(container) is tuple else self._object(container)
+        length = length_of(container)
+        if length > _LONG:
+            cost = length // _ATOMS_PER_ITEM
+            if cost <= self._items_left and _has_objects(gc.get_referents(container)):
+                cost = length
+            if cost > self._items_left:
+                return self._stand_in(container)
+            self._items_left -= cost
+        return self._tuple(container) if issubclass(type(container), tuple) else self._object(container)
+
+    def _stand_in(self, value: Any) -> Any:
+        """Return what the replay finds in place of an object that cannot be saved."""
+        if is_standard_stream(value):
+            return stubs.Muted(value)
+        # Another thread may pass the object to compiled code, which would not accept a stand-in.
+        is_for_compiled_code = length_of(value) > 0 or not has_known_state(type(value))
+        if is_for_compiled_code and self.authorship.others.is_near(value):
+            _refuse_reach(type(value))
+        return stand_in_for(value, self.reach_from_step)
 
     def _globals(self, scope: dict[str, Any]) -> None:
         if id(scope) not in self.found:
@@ -246,12 +285,15 @@ class Journal:
             self._attributes[id(module)] = self._attributes[id(scope)]
 
     def _class(self, cls: type) -> None:
+        # A stand-in could not pass for a class, and the profile hook does not see a call of one.
+        if not (is_known_class(cls) or thread.keeps_writes):
+            _refuse_reach(cls)
         origin = "library" if is_mock(cls) else origin_of_class(cls)
         if origin in ("user", "library") or (origin == "torch" and issubclass(cls, nn.Module)):
             members = self.save(Members(cls))  # A parametrization, for one, changes the class of a layer.
             if origin != "torch":
                 self._follow_named(cls, members)
-            self._follow_all(None, enumerate(cls.__bases__))
+            self._follow_all(_FIXED, enumerate(cls.__bases__))
 
     def _function(self, function: FunctionType) -> None:
         code = function.__code__
@@ -279,7 +321,7 @@ class Journal:
             if _has_objects(entries.saved.values()):
                 self._follow_all(entries, entries.items())
             if _has_objects(entries.saved):
-                self._follow_all(None, enumerate(entries.saved))
+                self._follow_all(_FIXED, enumerate(entries.saved))
         elif issubclass(cls, snapshots.SEQUENCES):
             items = self.save(Items(value))
             self.authorship.track(items)
@@ -289,9 +331,6 @@ class Journal:
         if slots:
             self._follow_named(value, self.save(Fields(value, slots)))
         if fields:
-            # Only the fields that are stored can be saved. The others are computed anew at each access.
-            stored = set(map(id, gc.get_referents(value)))
-            fields = {name: fields[name] for name, item in Fields(value, fields).items() if id(item) in stored}
             self._save_fields(value, fields)
         if has_dict:
             base: Any = threading.local if issubclass(cls, threading.local) else object
@@ -315,21 +354,7 @@ class Journal:
 
     def _opaque(self, value: Any) -> None:
         """Follow what an object that is written in C refers to, such as a dict's view. The object is not saved."""
-        self._follow_all(None, enumerate(gc.get_referents(value)))
-
-    def _copy(self, value: Any) -> Any:
-        """Return a copy of an object whose state lies in C, such as a hash or an image's pixels.
-
-        If it cannot copy itself, or refers to other objects, return the object itself.
-        """
-        self._opaque(value)
-        if any(part is not type(value) for part in gc.get_referents(value)):
-            return value
-        try:
-            duplicate = value.copy()
-        except Exception:
-            return value
-        return stubs.PerThread(value, duplicate) if self.authorship.others.can_reach(value) else duplicate
+        self._follow_all(_FIXED, enumerate(gc.get_referents(value)))
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         replacement = self._tensor_for(tensor)
@@ -343,8 +368,10 @@ class Journal:
             self._object(replacement)
         return replacement
 
-    def _array(self, array: np.ndarray) -> np.ndarray:
+    def _array(self, array: np.ndarray) -> Any:
         """Save a writeable array's elements, or return a read-only view of it if it is too large to save."""
+        if array.dtype == object and array.size > self._items_left:
+            return self._stand_in(array)
         if array.flags.writeable and array.nbytes > max(self._bytes_left, 2**16):
             if self.authorship.others.can_reach(array):
                 refuse("may write to an array too large to save, which another thread uses", "Keep it in a tensor")
@@ -354,7 +381,7 @@ class Journal:
         elif array.flags.writeable:
             self._bytes_left -= self.save(snapshots.Elements(np.asarray(array))).saved.nbytes
         if array.dtype == object:
-            self._follow_all(None, enumerate(array.flat))
+            self._follow_all(_FIXED, enumerate(array.flat))
         self._object(array)
         return array
 
@@ -386,10 +413,15 @@ class Journal:
         """
         owner = method.__self__
         function = getattr(method, "__func__", None)
-        if isinstance(owner, ModuleType):
-            # The step may hold a patched function under its own name, as after `from os import mkdir`.
-            return patched.get(method)
+        is_builtin = type(method) is BuiltinMethodType
+        if isinstance(owner, ModuleType) or (is_builtin and method.__module__):
+            if method in patched:  # The step may hold a patched function under its own name.
+                return patched[method]
+            # The profile hook does not see a call that C code makes, as for `partial` and `map`.
+            return stand_in_for(method, self.reach_from_step) if is_builtin and not is_known_function(method) else None
         new_owner = self._find(owner)
+        if is_stand_in(new_owner):
+            return stand_in_for(method, self.reach_from_step)
         name = getattr(method, "__name__", "")
         if function is None:  # C code may call a built-in method, and the profile hook would not see that.
             self.authorship.touched.add(id(owner))
@@ -412,22 +444,23 @@ class Journal:
             return wrapper
         return wrapper.getter(new) if isinstance(wrapper, property) else type(wrapper)(new)
 
-    def _stub(self, value: Any, make: Callable[[Any], Any]) -> Any:
-        # A cache's or an iterator's stub hands out the real objects, so those have to be saved.
-        if type(value) is stubs.CACHE or make is stubs.stub_maker(type(iter(()))):
-            self._opaque(value)
-        return make(value)
+    def _cython_function(self, function: Any) -> Any:
+        return function if is_pure_module(str(function.__module__)) else self._stand_in(function)
+
+    def _cache(self, cache: Any) -> Any:
+        if cache.cache_parameters()["maxsize"] and cache.cache_info().currsize > _MOST_ITEMS * _ATOMS_PER_ITEM:
+            return self._stand_in(cache)  # Finding the table of a bounded cache takes a pass over its entries.
+        self._follow(cache.__wrapped__)
+        return stubs.private_cache(cache, self.reach_from_step)
 
 
 @lru_cache(maxsize=4096)
 def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
     """Return the method that saves an instance of ``cls``. That method may return a replacement for the instance."""
-    if cls in long_containers.KINDS:
-        return Journal._container
     if issubclass(cls, weakref.ProxyTypes):
         return lambda journal, proxy: journal._follow(_target_of(proxy))
     visitors: list[tuple[Any, Callable[[Journal, Any], Any]]] = [
-        (_CONSTANTS, stubs.no_op),
+        ((*_CONSTANTS, OffLimits), stubs.no_op),
         (Tensor, Journal._tensor),
         ((nn.Module, threading.local), Journal._object),
         (type, Journal._class),
@@ -435,7 +468,8 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
         (FunctionType, Journal._function),
         ((MethodType, BuiltinMethodType, MethodWrapperType), Journal._method),
         ((partial, property, staticmethod, classmethod), Journal._wrapper),
-        (tuple, Journal._tuple),
+        (tuple, Journal._container),
+        (stubs.CACHE, Journal._cache),
         (np.ndarray, Journal._array),
         (snapshots.GENERATORS, Journal._generator),
         (np.random.Generator, lambda journal, generator: journal._follow(generator.bit_generator)),
@@ -445,13 +479,21 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
         return visit
     if origin_of_class(cls) == "guard":
         return lambda journal, value: journal._follow(inspect.getattr_static(value, "__wrapped__", None))
-    if make := stubs.stub_maker(cls):
-        return partial(Journal._stub, make=make)
+    if is_cython_function(cls):
+        return Journal._cython_function
+    if stubs.is_sink(cls):
+        return lambda journal, sink: stubs.Muted(sink)
+    if is_off_limits(cls):
+        return Journal._stand_in
     if is_shared(cls):
         return stubs.no_op
-    if any(layout_of(cls)) or issubclass(cls, (dict, *snapshots.SEQUENCES)):
-        return Journal._object
-    return Journal._copy if hasattr(cls, "copy") else Journal._opaque
+    if issubclass(cls, (dict, *snapshots.SEQUENCES)):
+        return Journal._container
+    return Journal._object if any(layout_of(cls)) else Journal._opaque
+
+
+def _refuse_reach(cls: type) -> NoReturn:
+    refuse(f"may use a {cls.__name__} object, which a replay could not put back")
 
 
 def _has_objects(items: Iterable[Any]) -> bool:

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 from .._utils.user_code import origin_of_class
 
-_SHARED_IN_PYTHON = ("threading", "_thread", "logging", "concurrent", "asyncio", "unittest", "typing", "importlib")
+_SHARED_IN_PYTHON = (
+    *("threading", "_thread", "concurrent", "asyncio", "multiprocessing", "subprocess"),
+    *("logging", "unittest", "typing", "importlib"),
+)
 _SHARED_IN_TORCH = ("torch.distributed", "torch._dynamo", "torch._ops", "torch._library", "torch._C", "torch.library")
 _CLASS_SLOT = {"__class__": vars(object)["__class__"]}
 
@@ -30,14 +33,11 @@ def layout_of(cls: type) -> Layout:
     slots: dict[str, Any] = {}
     fields = {"default_factory": vars(defaultdict)["default_factory"]} if issubclass(cls, defaultdict) else {}
     for base in cls.__mro__:
-        is_extension = origin_of_class(base) in ("user", "library") and not base.__module__.startswith("numpy")
         for name, member in vars(base).items():
             if name == "__dict__" and type(member) is GetSetDescriptorType:
                 slots.update(_CLASS_SLOT, __dict__=member)
             elif type(member) is MemberDescriptorType and "__slots__" in vars(base):
                 slots.update(_CLASS_SLOT, **{name: member})
-            elif type(member) is GetSetDescriptorType and is_extension and not name.startswith("__"):
-                fields[name] = member
     return Layout(slots, fields, has_dict=bool(cls.__dictoffset__) or issubclass(cls, threading.local))
 
 

@@ -1,6 +1,5 @@
 """Works out what the process's other threads may write to while a replay runs."""
 
-import gc
 import sys
 import threading
 from collections import defaultdict, deque
@@ -22,7 +21,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from .._utils.frames import live_frames
-from .._utils.user_code import is_plumbing, origin_of, origin_of_class, origin_of_globals
+from .._utils.user_code import is_plumbing, origin_of, origin_of_class, origin_of_globals, referents_of
 from .bytecode import usage_of
 from .layouts import attributes_of, layout_of
 from .snapshots import ATOMS, SEQUENCES, Fields
@@ -30,6 +29,7 @@ from .snapshots import ATOMS, SEQUENCES, Fields
 _FIRST_OBJECTS = 2_000
 _MOST_OBJECTS = 50_000
 _LONG = 256
+_MOST_ITEMS = 5_000
 _SINGLE_WAITS = ("wait", "join", "_wait_for_tstate_lock")
 _CONTAINERS = (dict, tuple, *SEQUENCES)
 _IMPLICIT_NAMES = (
@@ -152,7 +152,8 @@ class ThreadReach:
                 self._add_by_name(vars(value))
                 self._pending += value.__bases__
         elif cls in _CONTAINERS and len(value) > _LONG:
-            self._long_containers.append(value)
+            if len(value) <= _MOST_ITEMS:
+                self._long_containers.append(value)
         elif _is_followed_by_name(cls):
             self._visit_instance(value)
         elif not _is_dead_end(cls):
@@ -179,7 +180,7 @@ class ThreadReach:
             self._add_by_name(attributes)
 
     def _add_referents(self, value: Any) -> None:
-        self._pending += gc.get_referents(value)[:_MOST_OBJECTS]
+        self._pending += referents_of(value, _MOST_ITEMS)
 
     def _add_by_name(self, attributes: Mapping[str, Any]) -> None:
         for name, value in list(attributes.items()):

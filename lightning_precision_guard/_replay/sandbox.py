@@ -1,7 +1,6 @@
 """The place where a replay runs without leaving a trace. It puts the journal, the watcher and the patches together."""
 
 import contextvars
-import os
 import sys
 import traceback
 import warnings
@@ -17,7 +16,7 @@ from .._utils.distributed import RankGroup
 from .._utils.errors import NotRestored, describe_error, log
 from .._utils.patching import SharedContext, assign
 from .._utils.torch_private import GLOBAL_HOOKS, plain_torch, run_eagerly_where, saved_tensor_hooks
-from . import gradients, hand_offs, scratch_files, side_effects, upcast_operators
+from . import gradients, side_effects, upcast_operators
 from .authorship import Authorship
 from .journal import Journal
 from .kept_writes import KeptWrites
@@ -28,20 +27,13 @@ from .restore import GlobalStreams
 from .signals import deliver_ctrl_c
 from .step import Step
 from .stubs import Muted
-from .thread_state import patch_for_replays, thread, unwatched
+from .thread_state import patch_for_replays, thread
 from .watcher import Watcher
 
 _T = TypeVar("_T")
 _SMALL_BUFFER = 2**16
-_OBJECTS_OF_A_LAYER = 50
 
-_PATCHES = [
-    *scratch_files.PATCHES,
-    *side_effects.PATCHES,
-    *hand_offs.PATCHES,
-    *gradients.PATCHES,
-    *upcast_operators.PATCHES,
-]
+_PATCHES = [*side_effects.PATCHES, *gradients.PATCHES, *upcast_operators.PATCHES]
 _patched = SharedContext(lambda: patch_for_replays(_PATCHES))
 _eager = SharedContext(lambda: run_eagerly_where(lambda: thread.replaying))
 
@@ -102,12 +94,9 @@ class Sandbox:
 
     def _set_up(self, undo: ExitStack, line_watch: LineWatch) -> None:
         self._wait_for_device()  # A copy that the last real step has queued must land before its target is saved.
-        scratch = scratch_files.ScratchFiles(undo)
         state = {
             "stopped_by": None,
             "discarded": Counter[str](),
-            "files": scratch,
-            "hand_offs": hand_offs.HandOffs(self.journal),
             "line_watch": line_watch,
             "kept_writes": KeptWrites(self.journal),
             "keeps_writes": False,
@@ -133,10 +122,10 @@ class Sandbox:
             module: Any = torch.get_device_module(device)
             undo.callback(module.set_rng_state, module.get_rng_state(device), device)
         layers = sum(1 for module in self._step.modules for _ in module.modules())
-        self.journal.allow_for(layers * _OBJECTS_OF_A_LAYER)
+        self.journal.allow_for(layers)
         for muted in self._step.replay.muted:
             self.journal.substitute(muted, Muted(muted))
-        self.reach((os.environ, *GLOBAL_HOOKS, warnings.filters, *self._step.modules))
+        self.reach((*GLOBAL_HOOKS, warnings.filters, *self._step.modules))
         for buffer in (buffer for module in self._step.modules for buffer in module.buffers()):
             # An extension may write running statistics to a buffer without an operator that the dispatch mode sees.
             if buffer.numel() <= _SMALL_BUFFER:
@@ -144,8 +133,7 @@ class Sandbox:
 
     def reach(self, value: _T, opens: bool = False) -> _T:
         """Save an object that is older than the replay, and return what the replay is to use for it."""
-        with unwatched(), plain_torch():
-            replacement: _T = self.journal.reach(value, opens)
+        replacement: _T = self.journal.reach_from_step(value, opens)
         return replacement
 
     @contextmanager

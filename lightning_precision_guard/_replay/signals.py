@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any
 
 from .._utils.errors import UnsafeToReplay
-from . import hand_offs, thread_state
-from .line_watch import is_steps_own
+from .._utils.user_code import origin_of
+from . import thread_state
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -62,17 +62,19 @@ def _end_replay(frame: FrameType | None) -> None:
     """Stop the replay now if the signal found the step's code or a wait, or else at its next line or operator."""
     replay = thread_state.thread
     replay.stopped_by = replay.stopped_by or UnsafeToReplay("Ctrl-C ended a replay")
-    if replay.isolating and frame is not None and (is_steps_own(frame) or _is_waiting(frame)):
+    if replay.isolating and frame is not None and (_is_steps_own(frame) or frame.f_globals is vars(threading)):
         raise thread_state.Stop
     replay.line_watch.start(_raise_stop)
 
 
-def _is_waiting(frame: FrameType) -> bool:
-    return frame.f_globals is vars(threading) or frame.f_globals is vars(hand_offs)
+def _is_steps_own(frame: FrameType) -> bool:
+    """Return whether a frame runs the user's code or a library's, where an exception harms none of the guard's work."""
+    return origin_of(frame.f_code.co_filename) in ("user", "library")
 
 
-def _raise_stop(frame: FrameType) -> None:
-    raise thread_state.Stop
+def _raise_stop(frame: FrameType, event: str) -> None:
+    if event == "line" and _is_steps_own(frame):
+        raise thread_state.Stop
 
 
 def deliver_ctrl_c() -> None:

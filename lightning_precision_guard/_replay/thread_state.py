@@ -40,10 +40,6 @@ class _ReplayState(threading.local):
     """How often each kind of effect was left out."""
     recording: Any = None
     """The replay's ``Recording``."""
-    files: Any = None
-    """The replay's ``ScratchFiles``."""
-    hand_offs: Any = None
-    """The replay's ``HandOffs``."""
     line_watch: Any = None
     """The replay's ``LineWatch``."""
     autocasts: Any = None
@@ -59,8 +55,8 @@ def in_shadow() -> bool:
     """Return whether this code runs in one of the guard's replays.
 
     A replay undoes or discards what the step writes, whatever this returns. Use it to leave out the few effects that
-    a replay cannot undo, such as a write to state in C code, or one that has the check skipped, such as a request to
-    a server. To write something that outlasts a replay, see :func:`keep_writes`.
+    a replay cannot undo, or one for which the step would be recorded and not run again, such as a request to a
+    server. To write something that outlasts a replay, see :func:`keep_writes`.
 
     Returns:
         ``True`` on the thread that runs a replay. ``False`` in the real step, on other threads and in compiled code.
@@ -132,7 +128,7 @@ def stop(error: Exception) -> NoReturn:
 
 
 def refuse(action: str, remedy: str = GUARD_IT) -> NoReturn:
-    """End the replay before it does something that cannot be undone, so that the check is skipped."""
+    """End the replay before it does something that cannot be undone."""
     place = current_place() or "the step"
     stop(UnsafeToReplay(f"{place} {action}. {remedy}"))
 
@@ -159,7 +155,7 @@ def unwatched() -> Iterator[None]:
 
 
 def discards_effects() -> bool:
-    """Return whether this thread's writes to files, logs and other threads are to be left out."""
+    """Return whether this thread's effects on files, logs and other threads are to be dropped or refused."""
     return thread.isolating and not thread.keeps_writes
 
 

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,15 @@ from .._utils.torch_private import plain_torch
 from .._utils.user_code import origin_of_globals
 from . import operators, side_effects, triton_launches
 from .bytecode import usage_of
-from .hand_offs import BLOCKING_CALLS
 from .journal import Journal
+from .known_code import is_known_class, is_pure_module
 from .layouts import is_triton_module
-from .thread_state import refuse, stop, thread
+from .thread_state import Stop, refuse, stop, thread
 
 # Imports, compilers and FSDP2 are not watched, since what they do has to last and is tied to state in C. FSDP2 is reset
 # by its own means.
 _UNWATCHED = (
-    *("importlib._bootstrap", "numba.", "torch._inductor.", "torch.utils.cpp_extension"),
+    *("importlib._bootstrap", "torch._inductor.", "torch.utils.cpp_extension"),
     *("torch.distributed.fsdp.", "torch.distributed._composable.fsdp."),
 )
 _IMPORT = "_find_and_load"
@@ -56,6 +56,11 @@ def _pausing_for_collections() -> Callable[[str, object], None]:
             thread.isolating = resumes
 
     return on_collection
+
+
+def _is_known_home(home: str | type) -> bool:
+    """Return whether a replay may call the built-ins of a module, which is given by its name, or of a class."""
+    return is_pure_module(home) if isinstance(home, str) else home is not ModuleType and is_known_class(home)
 
 
 class Watcher:
@@ -105,7 +110,7 @@ class Watcher:
         found = self._journal.found
         on_call = self._on_call
         mode_globals = vars(operators)
-        hand_offs = thread.hand_offs
+        known_homes: set[object] = set()
         running_calls = journal.authorship.running_calls
         augmented = self._augmented
         has_others = bool(journal.authorship.others)
@@ -130,14 +135,23 @@ class Watcher:
                         self._unwatched(self._open, owner)
                     if has_others and id(owner) in found and name not in _READS and not thread.keeps_writes:
                         journal.authorship.before_call(owner)
-                    if name in _WATCHED_CALLS:
+                    home = argument.__module__ or type(owner)
+                    if home not in known_homes and _is_known_home(home):
+                        known_homes.add(home)
+                    if name in _WATCHED_CALLS or home not in known_homes:
                         self._unwatched(self._screen, argument, frame)
-                    elif hand_offs.is_outstanding and name in BLOCKING_CALLS and not thread.keeps_writes:
-                        hand_offs.screen_call(argument, frame)
                 elif running_calls and event != "c_call":
                     self._end_call(argument.__self__)
-            except Exception as error:  # Python drops a hook that raises, so the replay must not go on.
-                stop(error)
+            except BaseException as error:
+                # Python drops a hook that raises, and the step's `finally` blocks must not run unwatched.
+                thread.line_watch.start(reinstall)
+                if isinstance(error, Exception):
+                    stop(error)
+                raise
+
+        def reinstall(frame: FrameType, event: str) -> None:
+            if sys.getprofile() is None:
+                sys.setprofile(hook)
 
         return hook
 
@@ -158,6 +172,12 @@ class Watcher:
             action = Watcher._pause_for_triton
         elif f"{scope.get('__name__')}.".startswith(_UNWATCHED):
             action = Watcher._pause if code.co_name == _IMPORT or origin != "python" else None
+        elif origin == "python" and side_effects.is_refused_function(frame):
+            action = Watcher._refuse
+        elif not self._journal.is_complete:
+            # The replay is ending. torch's and Python's context managers still have to close.
+            if origin in ("user", "library"):
+                raise Stop
         elif origin != "guard":
             usage = usage_of(code)
             is_foreign = origin in ("user", "library")
@@ -174,6 +194,9 @@ class Watcher:
         self._on_call[id(code)] = action
         if action:
             action(self, frame)
+
+    def _refuse(self, frame: FrameType) -> None:
+        side_effects.refuse_function(frame)
 
     def _note_augmented_locals(self, frame: FrameType) -> None:
         """Note the lists that a returning function may have resized under a local name, as by ``items += more``."""
@@ -198,12 +221,13 @@ class Watcher:
                 self._open(value)
 
     def _open(self, value: Any) -> None:
-        if id(value) not in self._journal.opened:
+        if id(value) not in self._journal.opened and self._journal.is_complete:
             with plain_torch():
                 self._journal.reach(value, opens=True)
 
     def _screen(self, function: Any, frame: FrameType) -> None:
-        """Act before a call of a watched built-in: save or note what it may change, or end the replay."""
+        """Act before a call of a watched or unknown built-in: save or note what it may change, or end the replay."""
+        side_effects.screen_builtin(function, frame)
         name = function.__name__
         owner = function.__self__
         if name in _RAW_ACCESS and isinstance(owner, Tensor):
@@ -213,11 +237,9 @@ class Watcher:
             self._journal.authorship.may_resize_any_list = True
         elif name == "_set_default_dtype":
             self.default_dtype = self.default_dtype or torch.get_default_dtype()
-        elif isinstance(owner, np.ufunc):
-            if self._journal.has_read_only_arrays:  # `ufunc.at` writes even to a read-only array.
-                refuse(f"calls {owner.__name__}.at beside an array too large to save", "Keep that array in a tensor")
-        else:
-            side_effects.screen_call(function, frame)
+        elif isinstance(owner, np.ufunc) and self._journal.has_read_only_arrays:
+            # `ufunc.at` writes even to a read-only array.
+            refuse(f"calls {owner.__name__}.at beside an array too large to save", "Keep that array in a tensor")
 
     def _pause(self, frame: FrameType) -> None:
         self._paused_in = frame

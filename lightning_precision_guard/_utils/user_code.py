@@ -5,6 +5,8 @@ import os
 import re
 import sys
 import sysconfig
+from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from importlib.util import find_spec
@@ -28,6 +30,7 @@ _OWN_MODELS = (
 _SITE_FOLDER = re.compile(r"(?:^|[/\\])(?:site|dist)-packages[/\\]")
 _MOST_OBJECTS = 200_000
 _MOST_ITEMS = 10_000
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque, bytearray, array)
 
 
 class Function(NamedTuple):
@@ -131,7 +134,7 @@ def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], boo
     pending = list(roots)
     seen = set(map(id, pending))
     for value in pending:
-        parts = gc.get_referents(value) if len(pending) < _MOST_OBJECTS else []
+        parts = referents_of(value, _MOST_ITEMS) if len(pending) < _MOST_OBJECTS else []
         if type(value) is FunctionType:
             if wanted(value) and value.__code__.co_name == value.__name__:
                 yield value
@@ -145,6 +148,20 @@ def find_functions(roots: Iterable[object], wanted: Callable[[FunctionType], boo
             new = {id(part): part for part in parts if gc.is_tracked(part) and id(part) not in seen}
             seen.update(new)
             pending += new.values()
+
+
+def referents_of(value: object, most_items: int) -> list[Any]:
+    """Return the objects that ``value`` refers to, or none if it is a container of over ``most_items``."""
+    return [] if length_of(value) > most_items else gc.get_referents(value)
+
+
+def length_of(value: object) -> int:
+    """Return a built-in container's length without running a subclass's code, and 0 for any other object."""
+    cls = type(value)
+    if not issubclass(cls, _CONTAINERS):
+        return 0
+    base: Any = next(base for base in _CONTAINERS if issubclass(cls, base))
+    return int(base.__len__(value))
 
 
 def _is_guards_own(value: Any) -> bool:
