@@ -103,12 +103,17 @@ def as_policy(value: object) -> Policy:
         keys = (*SWITCHES, "train_only")
         arguments = {choose("a policy's key", key, keys): word for key, word in value.items()}
         return Policy(**arguments)
+    _refuse_precision(value, tuple(_GUARD_POLICIES))
+    return _GUARD_POLICIES[_word("policy", value, tuple(_GUARD_POLICIES))]
+
+
+def _refuse_precision(value: object, choices: tuple[str, ...]) -> None:
+    """Raise if the value is one of Lightning's words for a precision, which is easily taken for a policy."""
     if re.fullmatch(r"(bf|fp)?(16|64)(-true|-mixed)?|32-true", str(value).lower()):
         raise ValueError(
             f"policy={value!r} is a value for the Trainer's or Fabric's precision=, which stays yours to set. "
-            f"The policy is about float32 alone: choose from {quoted(_GUARD_POLICIES)}."
+            f"The policy is about float32 alone: choose from {quoted(choices)}."
         )
-    return _GUARD_POLICIES[_word("policy", value, tuple(_GUARD_POLICIES))]
 
 
 def as_block_policy(value: object) -> Policy:
@@ -116,10 +121,13 @@ def as_block_policy(value: object) -> Policy:
 
     A block cannot tell a training step from other code.
     """
+    names = tuple(name for name, named in _NAMED.items() if not named.train_only)
+    if isinstance(value, str) and value.strip().lower().replace("_", "-") not in _GUARD_POLICIES:
+        _refuse_precision(value, names)
+        value = _word("policy", value, names)  # Its error lists only the choices that a block has.
     policy = as_policy(value)
     if policy.train_only or switches_set_to(policy, "auto"):
         raise ValueError(
-            f"policy={value!r} needs a PrecisionGuard or a PrecisionGuardPlugin. Here, choose from "
-            f"{quoted(name for name, named in _NAMED.items() if not named.train_only)}."
+            f"policy={value!r} needs a PrecisionGuard or a PrecisionGuardPlugin. Here, choose from {quoted(names)}."
         )
     return policy

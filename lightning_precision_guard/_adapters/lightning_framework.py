@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.loggers import Logger
+from lightning.fabric.loggers.logger import Logger
 from lightning.fabric.plugins import Precision
 from lightning.pytorch import Trainer
 from torch import nn

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from .._utils.frames import calling_object
 from .._utils.patching import assign, wrap
 from .._utils.torch_private import demands_full_graph
 
@@ -86,13 +87,15 @@ def trainer_being_built() -> "Trainer | None":
 
     Lightning passes nothing to the factory of an entry point.
     """
-    connector = _caller(lambda value: type(value).__name__ == "_CallbackConnector")
-    return connector and connector.trainer
+    connector = calling_object(lambda value: type(value).__name__ == "_CallbackConnector")
+    trainer: Trainer | None = connector and connector.trainer
+    return trainer
 
 
 def callback_class(trainer: "Trainer") -> type:
     """Return ``Callback`` from the package that the Trainer came from."""
-    return sys.modules[type(trainer._callback_connector).__module__].Callback
+    cls: type = sys.modules[type(trainer._callback_connector).__module__].Callback
+    return cls
 
 
 def spare_given_list(trainer: "Trainer", added: Sequence[object]) -> None:
@@ -128,7 +131,8 @@ def keeping_row_count(logger: Any) -> Iterator[None]:
 
 def fabric_being_built() -> "Fabric | None":
     """Return the Fabric whose constructor is on the stack, or None. It has its strategy, but no loggers yet."""
-    return _caller(is_fabric)
+    fabric: Fabric | None = calling_object(is_fabric)
+    return fabric
 
 
 def fabric_calling(plugin: object) -> "Fabric | None":
@@ -136,17 +140,8 @@ def fabric_calling(plugin: object) -> "Fabric | None":
 
     A precision plugin is given no reference to its Fabric, but is only ever called from one.
     """
-    return _caller(lambda value: is_fabric(value) and value._precision is plugin)
-
-
-def _caller(is_wanted: Callable[[Any], bool]) -> Any:
-    """Return the nearest ``self`` on the stack that ``is_wanted`` accepts, or None."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if is_wanted(caller := frame.f_locals.get("self")):
-            return caller
-        frame = frame.f_back
-    return None
+    fabric: Fabric | None = calling_object(lambda value: is_fabric(value) and value._precision is plugin)
+    return fabric
 
 
 def is_fabric(value: object) -> bool:
@@ -168,7 +163,8 @@ def is_fabric_module(cls: type) -> bool:
 def wrapper_class(fabric: "Fabric") -> type:
     """Return the class of the wrappers that ``fabric.setup`` returns, from the package that the Fabric came from."""
     home = next(sys.modules[cls.__module__] for cls in type(fabric).__mro__[::-1] if cls.__name__ == "Fabric")
-    return home._FabricModule
+    wrapper: type = home._FabricModule
+    return wrapper
 
 
 def models_set_up(fabric: "Fabric") -> int:
@@ -210,6 +206,6 @@ def bypassing_strategy(wrapper: Any) -> dict[str, Any]:
     # Where the two differ, Fabric routes methods such as `training_step` through its autocast.
     outer = original if wrapper._forward_module is original else _Passthrough(original)
     if demands_full_graph(compiler := vars(wrapper._forward_module).get("dynamo_ctx")):
-        outer = compiler(outer)  # type: ignore[misc]  # This runs eagerly, and shows the search where no pin can go.
+        outer = compiler(outer)  # This runs eagerly, and shows the search where no pin can go.
     modules = {"_forward_module": outer, "_original_module": original}
     return {"_modules": modules, "_register_backward_hook": lambda tensor: tensor}

@@ -40,7 +40,7 @@ class CheckResult(NamedTuple):
 
 
 class _RankResult(NamedTuple):
-    """One rank's result. The first three fields order the results by how bad they are."""
+    """One rank's result."""
 
     has_reading: bool
     is_confirmed: bool
@@ -48,6 +48,11 @@ class _RankResult(NamedTuple):
     wants_more: bool
     check: Check
     has_next: bool
+
+    @property
+    def severity(self) -> tuple[bool, bool, float]:
+        """The key by which the ranks' results are ordered, the worst last."""
+        return self.has_reading, self.is_confirmed, self.excess
 
 
 def run_check(
@@ -103,19 +108,20 @@ def run_check(
         bool(readings), is_confirmed, excess, wants_more, measurement.as_check(format), step.position.has_next
     )
     results: list[_RankResult] = ranks.all_gather("result", own)
-    leader, worst = max(enumerate(results), key=lambda pair: pair[1][:3])
+    leader = max(range(len(results)), key=lambda rank: results[rank].severity)
+    worst = results[leader]
 
     divergence = None
-    leads = not ranks.is_distributed or leader == ranks.rank
+    is_leader = not ranks.is_distributed or leader == ranks.rank
     flags_cure = False
     if worst.is_confirmed and other_flags:
         cures_here = _is_cured_by(other_flags, measurement)
         flags_cure = ranks.any("flags cure", cures_here and own.is_confirmed)
     if worst.is_confirmed and (locates or flags_cure):
-        divergence = locate(measurement, worst.check, leads, progress)
+        divergence = locate(measurement, worst.check, is_leader, progress)
         divergence.is_cured_by_flags = flags_cure
         measurement.replayer.abort_after_cuda_error()
-        divergence = ranks.all_gather("divergence", divergence if leads else None)[leader]
+        divergence = ranks.all_gather("divergence", divergence if is_leader else None)[leader]
     return CheckResult(
         check=worst.check if worst.has_reading else None,
         divergence=divergence,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 UPDATING_STAGES = ("train", "optimizer")
 """The stages whose errors reach the weights, and which run at every step."""
 
-Comparison = Literal["loss", "logs", "result", "outputs", "metrics", "update"]
+Compared = Literal["loss", "logs", "result", "outputs", "metrics", "update"]
 """What a check compares between the replays.
 
 - ``"loss"``: the loss and the gradient.
@@ -33,7 +33,7 @@ class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    compares: Comparison = "result"
+    compares: Compared = "result"
     needs_grad: bool = True
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     """The precision that the framework puts around the call."""

@@ -75,6 +75,15 @@ def audit(
     Returns:
         A report with one check, and the culprits if the call diverges. If no check could be made, its ``skipped``
         says why.
+
+    Example:
+        >>> import torch
+        >>> from lightning_precision_guard import audit
+        >>> def nearest(points):
+        ...     return torch.cdist(points + 0.1, points).min(1).values.mean()
+        >>> points = torch.rand(64, 3)
+        >>> audit(nearest, points).diverged, audit(nearest, points + 100).diverged
+        (False, True)
     """
     if not callable(fn):
         raise TypeError(f"audit takes a function or a module, not {fn!r}.")
@@ -96,6 +105,11 @@ def assert_precision_safe(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
     Raises:
         AssertionError: If the call diverges, or could not be checked.
+
+    Example:
+        >>> import torch
+        >>> from lightning_precision_guard import assert_precision_safe
+        >>> assert_precision_safe(torch.nn.Linear(16, 4), torch.randn(8, 16))
     """
     __tracebackhide__ = True
     report = audit(fn, *args, **kwargs)
@@ -117,6 +131,18 @@ def replay_failure(
 
     Returns:
         The report of the audit.
+
+    Example:
+        >>> import torch, warnings
+        >>> from lightning_precision_guard import LoopGuard, replay_failure
+        >>> model = torch.nn.Linear(3, 3)
+        >>> def loss_of(points):
+        ...     return torch.cdist(model(points) + 100, points + 100).min(1).values.mean()
+        >>> with warnings.catch_warnings(record=True), LoopGuard(model, emulate=True, save_failure=True) as guard:
+        ...     for _ in range(3):
+        ...         guard.watch(loss_of)(torch.rand(64, 3)).backward()
+        >>> replay_failure("precision_failure.pt", model, fn=loss_of).diverged
+        True
     """
     saved = load_failure(path, weights_only)
     if len(modules) != len(saved["weights"]):

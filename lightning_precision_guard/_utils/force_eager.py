@@ -22,7 +22,8 @@ force_eager = SharedContext(_start_forcing_eager)
 """A context in which compiled code runs eagerly, on all threads."""
 
 # torch leaves both of these decorators without types.
-_disable: Callable[[_F], _F] = torch.compiler.disable
+eagerly: Callable[[_F], _F] = torch.compiler.disable
+"""A decorator that keeps dynamo from compiling a function. Compiled code that it calls stays compiled."""
 _assume_constant_result: Callable[[_F], _F] = torch.compiler.assume_constant_result
 
 
@@ -31,7 +32,7 @@ def constant_while_tracing(function: _F) -> _F:
     return _assume_constant_result(function)
 
 
-@_disable
+@eagerly
 def outside_dynamo(function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
     """Call a function eagerly from code that dynamo is tracing. Compiled code that it calls stays compiled."""
     return function(*args, **kwargs)

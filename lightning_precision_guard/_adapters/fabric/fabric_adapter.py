@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.loggers import Logger
+from lightning.fabric.loggers.logger import Logger
 from lightning.fabric.plugins import Precision
-from lightning.fabric.utilities.apply_func import apply_to_collection
 from lightning.pytorch.utilities import rank_zero_info
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from ... import in_shadow, strict_fp32
 from ..._guard import Call, Framework, FrameworkOutput, Guard, stubs
 from ..._utils.distributed import RankGroup
+from ..._utils.force_eager import eagerly
 from ..._utils.nearby import objects_near
 from ..._utils.patching import wrap
 from .. import lightning_private
@@ -199,7 +200,7 @@ class FabricAdapter(LoopAdapter):
                 self.note_wrapper(value)
         return self.has_all_modules() or call.compares == "outputs"
 
-    @torch.compiler.disable
+    @eagerly
     def note_wrapper(self, wrapper: nn.Module) -> None:
         """Make a wrapper's module a part of the run, if it is not yet."""
         if self.is_closed or in_shadow() or not self.set_up.add(lightning_private.original_of(wrapper), wrapper):

@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from lightning.fabric import Fabric
@@ -14,8 +14,8 @@ from torch.amp.grad_scaler import GradScaler
 
 from ..._guard import Guard
 from ..._legacy import Released, plain_guard
-from ..._options import Options
-from ..._policy import Policy
+from ..._options import Options, Reaction, Stage
+from ..._policy import Policy, PolicyName
 from ..._report.report import Report
 from ..._utils.choices import choose
 from .. import lightning_private
@@ -105,21 +105,22 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
 
     __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
 
+    # Each `Literal` has `str` beside it, or LightningCLI would refuse spellings such as "TF32".
     def __init__(
         self,
-        policy: str | Policy = "auto",
+        policy: PolicyName | str | Policy = "auto",
         precision: str | int = "32-true",
         *,
-        strict_stages: str | Sequence[str] | None = (),
+        strict_stages: Stage | str | Sequence[Stage | str] | None = (),
         strict_modules: str | Sequence[str | int] | None = (),
         strict_functions: str | Sequence[str] | None = (),
-        schedule: Mapping[int, str | Policy] | None = None,
+        schedule: Mapping[int, PolicyName | str | Policy] | None = None,
         shadow: bool = True,
-        check_every_n_steps: int | float | str = "auto",
+        check_every_n_steps: int | float | Literal["auto"] | str = "auto",
         loss_tolerance: float | str | None = None,
         grad_tolerance: float | str | None = None,
         metric_tolerance: float | bool | str | Mapping[str, float | bool | str] | None = None,
-        on_divergence: str = "auto",
+        on_divergence: Reaction | str = "auto",
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,

@@ -6,7 +6,7 @@ from copy import deepcopy
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from lightning.fabric.strategies import Strategy
+from lightning.fabric.strategies.strategy import Strategy
 
 from ..._utils.patching import patch
 

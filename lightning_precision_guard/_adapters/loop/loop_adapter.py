@@ -12,6 +12,7 @@ from torch import nn
 
 from ... import in_shadow
 from ..._guard import Call, Framework, Guard, GuardedRun
+from ..._utils.force_eager import eagerly
 from ..._utils.torch_private import current_backward_id, turns_gradients_off
 from ..settings import settings_for
 from .call_site import enclosing, is_recorded_by_torch, name_of, stage_of_call
@@ -178,7 +179,7 @@ class LoopAdapter:
         self._has_seen_a_call = True
         self._has_missed_a_call = True
 
-    @torch.compiler.disable
+    @eagerly
     def _run_watched(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         real_step = functools.partial(self.guard.call_unchecked, function, args, kwargs)
         run = self._ready_run()
@@ -192,7 +193,7 @@ class LoopAdapter:
         run.note_watched_result(result)
         return result
 
-    @torch.compiler.disable
+    @eagerly
     def _run_module(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         real_step = functools.partial(forward, *args, **kwargs)
         run = self._ready_run()
@@ -226,19 +227,19 @@ class LoopAdapter:
             return nullcontext()
         return self.guard.run.flags_for(stage)
 
-    @torch.compiler.disable
+    @eagerly
     def before_backward(self, loss: Any) -> None:
         if self.guard.run and not in_shadow():
             self.guard.run.before_backward(loss, self.counter.step, enclosing.watched_call)
 
-    @torch.compiler.disable
+    @eagerly
     def after_backward(self) -> None:
         # The guard may not be shown the optimizer's step, and clipping may raise for a gradient that is NaN.
         cannot_wait = self.guard.options.may_cure or not self.counter.follows_optimizer
         if self.guard.run and cannot_wait and not in_shadow():
             self.guard.run.check_pending_loss()
 
-    @torch.compiler.disable
+    @eagerly
     def before_update(self, optimizer: Any, has_closure: bool) -> None:
         self._stop.stop_if_reached(self.counter.step)
         self.optimizers.add(optimizer)
@@ -246,7 +247,7 @@ class LoopAdapter:
             has_gradients = not (has_closure or is_recorded_by_torch())
             self.guard.run.before_update(optimizer, self.counter.step, has_gradients)
 
-    @torch.compiler.disable
+    @eagerly
     def after_update(self, optimizer: Any) -> None:
         """Count a step, and warn of a loop that the guard cannot follow."""
         self.counter.note_optimizer_step(optimizer)

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
 from ..._guard import Guard
-from ..._options import Options
-from ..._policy import Policy
+from ..._options import Options, Reaction, Stage
+from ..._policy import Policy, PolicyName
 from ..._report.report import Report
 from .torch_adapter import TorchAdapter
 
@@ -69,17 +69,17 @@ class LoopGuard:
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         *,
         log: Callable[[dict[str, float], int], object] | None = None,
-        policy: str | Policy = "auto",
-        strict_stages: str | Sequence[str] | None = (),
+        policy: PolicyName | Policy = "auto",
+        strict_stages: Stage | Sequence[Stage] | None = (),
         strict_modules: str | Sequence[str | int] | None = (),
         strict_functions: str | Sequence[str] | None = (),
-        schedule: Mapping[int, str | Policy] | None = None,
+        schedule: Mapping[int, PolicyName | Policy] | None = None,
         shadow: bool = True,
-        check_every_n_steps: int | float | str = "auto",
+        check_every_n_steps: int | Literal["auto"] = "auto",
         loss_tolerance: float | str | None = None,
         grad_tolerance: float | str | None = None,
         metric_tolerance: float | bool | str | Mapping[str, float | bool | str] | None = None,
-        on_divergence: str = "auto",
+        on_divergence: Reaction = "auto",
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,

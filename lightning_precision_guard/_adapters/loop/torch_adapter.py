@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ... import in_shadow
 from ..._guard import Framework, FrameworkOutput, Guard
 from ..._utils.distributed import RankGroup
+from ..._utils.force_eager import eagerly
 from ..._utils.patching import override_method, replace_all
 from ..._utils.torch_private import current_backward_id
 from ..replay_overrides import overrides
@@ -117,7 +118,7 @@ class TorchAdapter(LoopAdapter):
     def _routing_backward(self, original: Callable[..., None]) -> Callable[..., None]:
         """Return a replacement for ``torch.autograd.backward``, which ``Tensor.backward`` calls."""
 
-        @torch.compiler.disable
+        @eagerly
         @wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
             if in_shadow() or current_backward_id() != -1:  # A reentrant checkpoint runs one backward inside another.
@@ -129,8 +130,7 @@ class TorchAdapter(LoopAdapter):
                 original(tensors, *args, **kwargs)
             self.after_backward()
 
-        uncompiled: Callable[..., None] = backward
-        return uncompiled
+        return backward
 
     def _noting_scaler(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Return a replacement for ``GradScaler.scale`` that notes which scaler the loop uses."""
@@ -155,7 +155,7 @@ class TorchAdapter(LoopAdapter):
                 return GradScaler(device_type)
         return None
 
-    @torch.compiler.disable
+    @eagerly
     def _before_optimizer_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The hooks run again for an optimizer whose `step` calls that of its parent class.
         if in_shadow() or optimizer is self._updating or not self._trains_our_model(optimizer):
@@ -167,7 +167,7 @@ class TorchAdapter(LoopAdapter):
         self._update_flags.close()  # An earlier step has left them in force if it raised.
         self._update_flags.enter_context(self.flags_for("optimizer"))
 
-    @torch.compiler.disable
+    @eagerly
     def _after_optimizer_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if optimizer is self._updating and not in_shadow():
             self._updating = None

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from ..._guard import Guard
 from ..._legacy import plain_guard
-from ..._options import Options
-from ..._policy import Policy
+from ..._options import Options, Reaction, Stage
+from ..._policy import Policy, PolicyName
 from ..._report.report import Report
 from ..._utils.errors import warn
 from ..lightning_imports import standalone_class
@@ -78,24 +78,25 @@ class PrecisionGuard(AnyCallback):
     __module__ = "lightning_precision_guard"  # The name that pickles and configs get.
     _is_added = False
 
+    # Each `Literal` has `str` beside it, or LightningCLI would refuse spellings such as "TF32".
     def __init__(
         self,
-        policy: str | Policy = "auto",
+        policy: PolicyName | str | Policy = "auto",
         *,
-        strict_stages: str | Sequence[str] | None = (),
+        strict_stages: Stage | str | Sequence[Stage | str] | None = (),
         strict_modules: str | Sequence[str | int] | None = (),
         strict_functions: str | Sequence[str] | None = (),
-        schedule: Mapping[int, str | Policy] | None = None,
+        schedule: Mapping[int, PolicyName | str | Policy] | None = None,
         shadow: bool = True,
-        check_every_n_steps: int | float | str = "auto",
+        check_every_n_steps: int | float | Literal["auto"] | str = "auto",
         loss_tolerance: float | str | None = None,
         grad_tolerance: float | str | None = None,
         metric_tolerance: float | bool | str | Mapping[str, float | bool | str] | None = None,
-        on_divergence: str = "auto",
+        on_divergence: Reaction | str = "auto",
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,
-        pins: str | os.PathLike | Report | None = None,
+        pins: str | os.PathLike[str] | Report | None = None,
     ) -> None:
         self._guard = Guard(Options.parse(locals()))
         self._adapter: TrainerAdapter | None = None

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import torch
-
+from ..._utils.force_eager import eagerly
 from ..._utils.patching import assign, replace_all
 from ..._utils.torch_private import BEFORE_DDP_FORWARD, collectives_started
 
@@ -54,5 +53,4 @@ class DdpCollectives:
             self._by_ddp += collectives_started() - before
             return result
 
-        uncompiled: Callable[..., Any] = torch.compiler.disable(before_forward)
-        return uncompiled
+        return eagerly(before_forward)
