@@ -173,7 +173,8 @@ class RunPrecision:
     def call_with_flags(self, stage: str, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Call a function under the flags of a stage. It does what :meth:`flags_for` does, in fewer Python calls."""
         if is_dynamo_compiling():  # Dynamo would drop the writes. A compiled optimizer's closure comes this way.
-            return outside_dynamo(self.call_with_flags, stage, function, *args, **kwargs)
+            result: _T = outside_dynamo(self.call_with_flags, stage, function, *args, **kwargs)
+            return result
         if thread.replaying:  # A replay has set its own flags.
             return function(*args, **kwargs)
         override = FlagOverride(self._flags.fast_flags if stage in self._fast_stages else FP32, "part")
