@@ -90,6 +90,9 @@ def run_check(
     measurement = Measurement(step, ranks, history, options, failure, adjustments)
     if not (step.precision.is_reduced or measurement.lowers_precision()):
         return CheckResult(None, None, False, [], measurement.replayer.adjustments, is_reduced=False)
+    if step.call.verify:
+        with ranks.sync_errors():
+            step.call.verify(measurement.replayer)
     measurement.run(NoiseTests(measurement).run)
 
     readings = measurement.readings

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._replay.recording import GRADIENT, LOSS, Value
+from .._replay.replay_values import GRADIENT, LOSS, Value
 from .._replay.replayer import Outcome
 from .verdict import Difference
 

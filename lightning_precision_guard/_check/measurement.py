@@ -10,7 +10,7 @@ from types import FunctionType
 import torch
 
 from .._options import Options
-from .._replay.recording import GRADIENT, LOSS, UPDATE
+from .._replay.replay_values import GRADIENT, LOSS, UPDATE
 from .._replay.replayer import NO_HOOKS, Adjustments, Outcome, Replayer, ReplayHooks
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant

@@ -5,7 +5,7 @@ from operator import itemgetter
 
 from .._locate.trials import Fix
 from .._options import Options
-from .._replay.recording import GRADIENT, LOSS, UPDATE
+from .._replay.replay_values import GRADIENT, LOSS, UPDATE
 from .._report.records import Check, Culprit
 from .._report.summary import suggested_fix
 from .._utils.user_code import is_installed, short_path

@@ -15,7 +15,7 @@ from .._locate.scopes import Profile
 from .._locate.stacks import Selection
 from .._replay.gradients import fold
 from .._replay.near_ties import DiscreteChoices
-from .._replay.recording import GRADIENT, LOSS
+from .._replay.replay_values import GRADIENT, LOSS
 from .._replay.replayer import NO_HOOKS, ReplayHooks
 from .._replay.variants import AS_TRAINED, STRICT, Variant
 from .._utils.dispatcher import Arguments, Keywords, Operator

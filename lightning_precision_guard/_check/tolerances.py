@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from .._options import Options
-from .._replay.recording import GRADIENT, LOSS, UPDATE
+from .._replay.replay_values import GRADIENT, LOSS, UPDATE
 from .verdict import Tolerance
 
 WEIGHT_GRADIENT = "gradient of "

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from .._replay.recording import GRADIENT, LOSS
+from .._replay.replay_values import GRADIENT, LOSS
 from .._report.records import Limit
 from .._utils.wording import percent
 

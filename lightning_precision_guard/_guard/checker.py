@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from .._check.check import CheckResult, count_work, depends_on_rounded_weights, run_check
@@ -22,10 +23,21 @@ from .context import RunContext
 from .cost import giving_memory_back
 from .failures.unexplained_loss import UnexplainedLoss
 from .precision import RunPrecision
-from .reaction import Reactor
+from .reaction import NO_TROUBLE, Reactor, Trouble
 from .tally import Tally
 
 _MOST_STREAMS = 64
+
+
+class Checked(Enum):
+    """How far a step has been checked."""
+
+    NOT_AT_ALL = auto()
+    NEEDS_OTHER_WAY = auto()
+    """This way of computing the step again does not work for it."""
+    COMPARED = auto()
+    CURED = auto()
+    """It has diverged, and a cure is now in force."""
 
 
 class _RankStatus(NamedTuple):
@@ -65,11 +77,19 @@ class Checker:
         """Whether checks include the batch hooks and casts before a step. False once such a replay has failed."""
 
     @signals_deferred()
-    def check(self, step: Step, ranks: RankGroup | None = None) -> None:
+    def check(
+        self, step: Step, ranks: RankGroup | None = None, has_other_way: bool = False, trouble: Trouble = NO_TROUBLE
+    ) -> Checked:
         """Check a step, and react to the result.
 
         Only a divergence under ``on_divergence="raise"``, a warning that was turned into an error, and Ctrl-C
         propagate.
+
+        Args:
+            step: The step.
+            ranks: The ranks that check it. The default is all that come.
+            has_other_way: Whether the caller can compute the step in another way, so that a failed replay is no skip.
+            trouble: What a reaction has to know of the real step, if that has already run.
         """
         position = step.position
         ranks = ranks or self._framework.ranks
@@ -77,50 +97,53 @@ class Checker:
         expects_all_ranks = position.expects_all_ranks or bool(step.replay.sharded)
         if position.barrier and not ranks.try_barrier(position.barrier, expects_all_ranks):
             ranks = ranks.local()
-        if reason := self.why_no_replay(step):
-            if step.precision.is_reduced:
-                self.skip(reason, step)
-        else:
-            self._check_and_react(step, ranks)
+        checked = Checked.NOT_AT_ALL
+        if not self._framework.cannot_replay:
+            checked = self._check_and_react(step, ranks, has_other_way, trouble)
+        elif step.precision.is_reduced:
+            self.skip(self._framework.cannot_replay, step)
         self._unexplained_loss.share(position.number, ranks)
+        return checked
 
-    def why_no_replay(self, step: Step) -> str | None:
-        """Return why the step cannot be replayed, if the adapter knows of a reason."""
-        return self._framework.cannot_replay or step.call.cannot_replay
-
-    def _check_and_react(self, step: Step, ranks: RankGroup) -> None:
+    def _check_and_react(self, step: Step, ranks: RankGroup, has_other_way: bool, trouble: Trouble) -> Checked:
+        earlier_check = self._tally.latest_check
         try:
             divergence = self._compare_with_fp32(step, ranks)
         except Aborted as aborted:
-            self._after_failed_replay(step, aborted)
-            return
+            return self._after_failed_replay(step, aborted, has_other_way)
         except (Warning, PrecisionDivergenceError):  # The user turned warnings into errors, or asked for one.
             raise
         except Exception as error:
             log.debug("A check failed.", exc_info=error)
             reason = f"the guard raised {describe_error(error)}. Its debug log has the traceback"
             self.skip(reason, step, is_harmless=not is_cuda_error(error))
-            return
+            return Checked.NOT_AT_ALL
         if divergence:
-            self._reactor.react(divergence, step.position, ranks, step)
-        elif self._tally.check_at(step.position):
+            is_cured = self._reactor.react(divergence, step.position, ranks, step, trouble)
+            return Checked.CURED if is_cured else Checked.COMPARED
+        if self._tally.check_at(step.position):
             self._tally.log_and_publish(step.position)
         else:
             self._tally.publish()
+        return Checked.NOT_AT_ALL if self._tally.latest_check is earlier_check else Checked.COMPARED
 
-    def _after_failed_replay(self, step: Step, aborted: Aborted) -> None:
+    def _after_failed_replay(self, step: Step, aborted: Aborted, has_other_way: bool) -> Checked:
         """Check the step without its hooks and casts if it has such a form, and otherwise say what is unchecked."""
         position = step.position
+        log.debug("A step of %r could not be replayed: %s", position.stream, aborted.reason)
         if step.plain_step and aborted.is_harmless:
             self._writer.add_unchecked(f"the hooks and casts before the {position.stage} step")
             self.replays_hooks_and_casts = False
             if position.barrier:
                 position = replace(position, barrier=f"{position.barrier} again")
-            self.check(replace(step.plain_step, position=position))
-        elif step.call.is_beside_steps and aborted.is_harmless:
+            return self.check(replace(step.plain_step, position=position), has_other_way=has_other_way)
+        if has_other_way and aborted.is_harmless and not aborted.out_of_memory:
+            return Checked.NEEDS_OTHER_WAY
+        if step.call.is_beside_steps and aborted.is_harmless:
             self._writer.add_unchecked(step.call.title)
         else:
             self.skip(aborted.reason, step, is_harmless=aborted.is_harmless)
+        return Checked.NOT_AT_ALL
 
     def skip(self, reason: str, step: Step | None = None, quietly: bool = False, is_harmless: bool = True) -> None:
         """Record that a check was due and could not be made."""
@@ -179,7 +202,7 @@ class Checker:
         failure: BaseException | None = None,
     ) -> CheckResult:
         """Call :func:`run_check` with what earlier checks of the step's stream have shown."""
-        stream = step.position.stream
+        stream = _history_key(step.position)
         histories = self._state.histories
         if len(histories) < _MOST_STREAMS:
             histories.setdefault(stream, ErrorHistory())
@@ -202,7 +225,7 @@ class Checker:
     def _learn_from(self, step: Step, result: CheckResult) -> None:
         """Keep what a check has shown about the step itself, whatever its verdict."""
         if len(self._adjustments) < _MOST_STREAMS:
-            self._adjustments[step.position.stream] = result.adjustments
+            self._adjustments[_history_key(step.position)] = result.adjustments
         self._reactor.needs_half |= result.needs_half
         for text in result.unchecked:
             if self._writer.add_unchecked(text):
@@ -264,7 +287,7 @@ class Checker:
         """
         try:
             with self._timed_under_flags(step, step.position.stage), giving_memory_back(step.device):
-                is_uncheckable = self.why_no_replay(step) or step.replay.sharded or count_work(step, ranks, work)
+                is_uncheckable = self._framework.cannot_replay or step.replay.sharded or count_work(step, ranks, work)
             if not ranks.any("half", is_uncheckable):
                 return ranks.any("work", work.fast)
         except Aborted as aborted:
@@ -276,3 +299,8 @@ class Checker:
         """Have all ranks adopt a cure that only one of them has needed. Call it on every rank."""
         self._reactor.share(position, ranks)
         self._unexplained_loss.share(position.number, ranks)
+
+
+def _history_key(position: Position) -> str:
+    """Return the name under which the checks of such steps are remembered."""
+    return f"{position.stream} part {position.part}" if position.part else position.stream

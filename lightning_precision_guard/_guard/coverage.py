@@ -18,6 +18,8 @@ class Coverage:
         self.has_rounded_training = False
         self.has_unwatched_loss = False
         """Whether a loop of the user's own has run backward on a loss that no watched function returned."""
+        self.has_recorded_loss = False
+        """Whether a recording of such a loop has had its loss compared."""
         self.has_unexplained_loss = False
         self._skips_since_check = Counter[str]()
         self._has_compared_loss = False
@@ -59,7 +61,7 @@ class Coverage:
         stages = dict.fromkeys(skipped[stream] for stream in skipped if stream not in self._compared_streams)
         gaps = [f"the {stage} step, whose checks were skipped" for stage in stages if stage != "train"]
         lacks_loss = self.has_rounded_training and not (self._has_compared_loss or self._had_compared_loss)
-        if self.has_unwatched_loss:
+        if self.has_unwatched_loss and not self.has_recorded_loss:
             gaps.insert(0, UNWATCHED_LOSS)
         elif "train" in stages or lacks_loss:
             gaps.insert(0, UNCHECKED_LOSS)

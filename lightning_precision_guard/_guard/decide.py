@@ -49,6 +49,8 @@ class Finding:
     why_no_retry: str = ""
     """Why a step that has raised cannot be taken again. Empty if it can."""
     drops_batch: bool = False
+    has_gradients: bool = False
+    """Whether the real step's backward pass has run, so that a cure comes too late for its batch."""
 
 
 @dataclass(frozen=True)
@@ -219,7 +221,7 @@ def _cure_text(finding: Finding, cure: Cure) -> str:
     sentences = [cure.text]
     if finding.has_raised:
         sentences.append(_RETRIED)
-    if finding.drops_batch:
+    if finding.drops_batch or finding.has_gradients:
         sentences.append(DROPPED)
     return " ".join(sentences)
 

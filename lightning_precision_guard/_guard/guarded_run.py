@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from .._replay.step import Call, Position
 from .._replay.thread_state import thread
 from . import watched_loss
 from .cadence import Cadence
-from .checker import Checker
+from .checker import Checked, Checker
 from .context import RunContext
 from .failures.diagnosis import Diagnosis
 from .failures.loss_watch import LossWatch
@@ -19,11 +20,14 @@ from .failures.retry import Retries
 from .failures.unexplained_loss import UnexplainedLoss
 from .framework import RawBatch
 from .framework_casts import FrameworkCasts
+from .loop_recording import LoopRecording
 from .marks import RunMarks
 from .precision import RunPrecision
 from .probes import ProbeTools, make_probes
 from .reaction import Reactor
+from .recorded_checks import RecordedChecks
 from .run_flags import RunFlags
+from .step_recording import StepRecording
 from .steps import RealStep, StepBuilder
 from .tally import Tally
 
@@ -52,6 +56,7 @@ class GuardedRun:
         self._switches_flags = context.options.switches_flags
         self._current = _CurrentStep()
         self._loop_uses_autocast = False
+        self._is_training = False
         self._last_updated_step = -1
         self._updated_steps = -1
         """The number of this run's steps that had an update before the present one."""
@@ -68,6 +73,10 @@ class GuardedRun:
         self._retries = Retries(context, self._diagnosis, reactor, tally, flags.undo)
         self._losses = LossWatch(context, precision, self._diagnosis, self._retries, unexplained_loss, flags.undo)
         self._probes = make_probes(ProbeTools(context, precision, steps, cadence, checker, reactor, tally))
+        recorded_checks = RecordedChecks(context, steps, checker, self._losses)
+        self._step_recording = StepRecording(context.framework, checker, recorded_checks)
+        self._loop_recording = LoopRecording(context.framework, cadence, checker, recorded_checks, tally)
+        flags.undo.callback(self._loop_recording.end)
         self._precision = precision
         self._marks = marks
         self._steps = steps
@@ -104,8 +113,8 @@ class GuardedRun:
             return function()
 
         step = self._loop_step(call, position) if self._is_own_loop else RealStep(call, position)
-        if self._cadence.is_due(position):
-            self._check(step, raw_batch)
+        if self._cadence.is_due(position) and not self._check_by_running_again(step, raw_batch):
+            function = partial(self._step_recording.record, function, step)
         outer_step = self._current.step
         self._current.step = step
         try:
@@ -116,7 +125,7 @@ class GuardedRun:
         finally:
             if self._is_own_loop:
                 self._current.step = outer_step
-        if step.gives_loss and not step.has_run_backward:
+        if step.gives_loss and not (step.has_run_backward or self._step_recording.pending):
             self._losses.watch(result, step, position.number)
         return result
 
@@ -127,11 +136,41 @@ class GuardedRun:
             self._loop_uses_autocast = autocast is not None
         return RealStep(call, position, autocast, gives_loss=call.compares != "outputs")
 
-    def _check(self, real_step: RealStep, raw_batch: RawBatch | None) -> None:
+    def _check_by_running_again(self, real_step: RealStep, raw_batch: RawBatch | None) -> bool:
+        """Check a step before it runs. Return False if its code is not safe to run again, so that it is recorded."""
+        stream = real_step.position.stream
         step = self._steps.build(real_step)
+        can_record = not (step.replay.sharded or self._framework.cannot_replay)  # FSDP2 frees what a recording reads.
+        if can_record and (stream in self._step_recording.streams or not step.call.can_run_again):
+            return False
+        if not step.call.can_run_again:
+            self._checker.skip("the step can be neither run again nor recorded, as its model is sharded", step)
+            return True
         if self._checker.replays_hooks_and_casts:
             step = self._steps.with_hooks_and_casts(step, raw_batch)
-        self._checker.check(step)
+        if self._checker.check(step, has_other_way=can_record) is not Checked.NEEDS_OTHER_WAY:
+            return True
+        self._step_recording.streams.add(stream)
+        return False
+
+    def call_in_loop(self, function: Callable[[], _T], call: Call, position: Position, is_watched: bool) -> _T:
+        """Run a call of the user's own loop as a step, and record the loop's code after it if a check is due.
+
+        A module that is called for training gives no loss, so it is checked together with the code that computes one.
+        """
+        loop = self._loop_recording
+        trains = position.stage == "train"
+        leads_to_loss = trains and call.compares == "outputs"
+        if loop.recorder and leads_to_loss and loop.is_over_at(position.stream):
+            loop.end()
+        if leads_to_loss and is_watched and self._precision.has_shadow and not self._framework.cannot_replay:
+            if loop.recorder is None and self._cadence.is_due(position):
+                loop.start(position)
+            # Until the loop is known to train, the module's outputs may be all that can be compared.
+            if self._is_training or any(True for _ in self._framework.optimizers()):
+                position = replace(position, starts=None)
+        step = partial(self.call, function, call, position, is_watched=is_watched)
+        return loop.call(step, call, needs_grad=trains) if loop.recorder else step()
 
     def explain(self, failure: BaseException) -> None:
         """Say whether precision is why the present step has raised, when it is too late to take it again."""
@@ -201,13 +240,17 @@ class GuardedRun:
         """
         self._note_update()
         step = self._current.step
+        # A recording's check finds a loss that is not finite too, and names its line.
+        is_recorded = self._step_recording.recorder or self._step_recording.pending or self._loop_recording.recorder
         if step and step.gives_loss:
             step.has_run_backward = True
-            self._losses.watch(loss, step, number)
+            if not is_recorded:
+                self._losses.watch(loss, step, number)
         elif not (is_in_watched_call or watched_loss.is_watched(loss)):
             if not watched_loss.is_made_of_watched_losses(loss):
                 self._note_unwatched_loss()
-            self._losses.watch_loop_loss(loss, number, self._loop_uses_autocast)
+            if not is_recorded:
+                self._losses.watch_loop_loss(loss, number, self._loop_uses_autocast)
 
     def note_watched_result(self, result: Any) -> None:
         """Remember that a watched function has returned this, so that its loss is not named as unchecked."""
@@ -219,7 +262,8 @@ class GuardedRun:
             self._losses.watch_skipped_batch(step)
 
     def check_pending_loss(self) -> None:
-        """Wait for a loss that is on its way from a CUDA device. Call it after backward, and before it is too late."""
+        """Check a recorded step, and wait for a loss on its way from a CUDA device. Call it after backward."""
+        self._step_recording.check_pending()
         if self._losses.in_transit:
             self._losses.check_pending()
 
@@ -228,11 +272,13 @@ class GuardedRun:
 
         ``has_gradients`` is False for an optimizer that has yet to call its closure.
         """
-        if self._losses.in_transit:
-            self._losses.check_pending()
+        if self._step_recording.pending or self._losses.in_transit:
+            self.check_pending_loss()
         self._note_update()
         if not has_gradients:
             return
+        if recorder := self._step_recording.recorder or self._loop_recording.recorder:
+            recorder.stop()  # It would copy all that the optimizer writes.
         step = self._current.step
         if step:
             step.has_run_backward = True
@@ -246,13 +292,23 @@ class GuardedRun:
             if self._updated_steps >= probe.next_update:
                 probe.before_update(optimizer, number, self._updated_steps)
 
+    def after_update(self) -> None:
+        """Go on with a recording that :meth:`before_update` has paused, or end it."""
+        if self._step_recording.recorder:
+            self._step_recording.recorder.start()
+        else:
+            self._loop_recording.after_update()
+
     def _note_update(self) -> None:
         """Count a backward pass or an optimizer's step. A real step that has begun one is not taken again."""
+        self._is_training = True
         self._retries.updates += 1
         self._tally.coverage.has_rounded_training |= self._precision.rounds_training
 
     def end_batch(self, stage: str, index: int) -> None:
         """End the present step, now that its backward pass and its update are over."""
+        if self._step_recording.pending:
+            self._step_recording.check_pending()
         self._current.step = None
         if self._precision.half:
             for probe in self._probes:

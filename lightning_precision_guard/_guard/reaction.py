@@ -27,6 +27,7 @@ class Trouble(NamedTuple):
     why_no_retry: str = ""
     """Why a step that has raised cannot be taken again. Empty if it can."""
     drops_batch: bool = False
+    has_gradients: bool = False
 
 
 NO_TROUBLE = Trouble()

@@ -75,7 +75,8 @@ class ReportFiles:
 def _can_save(step: Step, divergence: Divergence) -> bool:
     """Return whether this is the step that diverged, and a file can hold all that it needs."""
     is_same_step = divergence.check.step == step.position.number
-    return is_same_step and not (step.replay.sharded or step.call.is_beside_steps)
+    is_recording = step.call.verify is not None
+    return is_same_step and not (step.replay.sharded or step.call.is_beside_steps or is_recording)
 
 
 def _attempt(what: str, path: str, write: Callable[[str], None]) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._replay.recording import loss_in
+from .._replay.replay_values import loss_in
 
 _WATCHED = "lightning_precision_guard.watched"
 """A key in the metadata of the autograd node of a watched function's loss."""

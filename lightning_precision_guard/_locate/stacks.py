@@ -4,12 +4,14 @@ import inspect
 import os
 import sys
 from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import nn
 
+from .._recording.entries import CallerFrame
+from .._recording.playback import Playback
 from .._replay.gradients import Backward
 from .._replay.replayer import Replayer
 from .._strict.module_names import plain_name
@@ -44,6 +46,7 @@ class _CodeTraits(NamedTuple):
     may_enter_module: bool
     is_compiler: bool
     is_end: bool
+    is_playback: bool
 
 
 class CallStacks:
@@ -89,6 +92,9 @@ class CallStacks:
             if kind := kinds[code] if code in kinds else self._learn(frame):
                 if kind.is_end:
                     break
+                if kind.is_playback:
+                    frame = _as_frames(frame.f_locals["self"].caller_frames())
+                    continue
                 if kind.has_lines:
                     keys += (Line(kind.function, frame.f_lineno),)
                 name = kind.may_enter_module and self._names.get(id(frame.f_locals.get(frame.f_code.co_varnames[0])))
@@ -121,6 +127,7 @@ class CallStacks:
             may_enter_module=is_method and code.co_argcount > 0 and not code.co_flags & inspect.CO_GENERATOR,
             is_compiler=file.startswith(f"{TORCH}_dynamo"),
             is_end=any(code is end for end in _ENDS),
+            is_playback=code is Playback.play.__code__,
         )
         self._alive.append(code)
         _, *traits = kind
@@ -128,6 +135,15 @@ class CallStacks:
         if has_lines or kind.is_torch_function:
             self.globals[id(frame.f_globals)] = frame.f_globals
         return self._kinds[id(code)]
+
+
+def _as_frames(recorded: Sequence[CallerFrame]) -> Any:
+    """Return the innermost of a chain of objects that read as the frames of a recorded stack did."""
+    frame = None
+    for code, line, scope, owner in reversed(recorded):
+        variables = {"self": owner}
+        frame = SimpleNamespace(f_code=code, f_lineno=line, f_globals=scope, f_locals=variables, f_back=frame)
+    return frame
 
 
 def _is_method(frame: FrameType) -> bool:

@@ -8,12 +8,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from .._recording.playback import Playback
 from .._replay.operators import Observer
 from .._replay.replayer import Outcome, Replayer, ReplayHooks
 from .._replay.variants import AS_TRAINED, Variant
 from .._report.records import Pin
 from .._utils.distributed import Aborted
+from .._utils.patching import assign
 from .pinner import Pinner
+from .recorded_pins import strength_of_pins
 from .scopes import WorkCount
 from .stacks import CallStacks, Key, Selection
 
@@ -119,6 +122,9 @@ class Trials:
             # A rank that never ran this code may lack it. The leader's errors show whether its own pins hold.
             for pin in trial.pins:
                 self.pinner.pin(pin, undo)
+            step = self._measured.replayer.step
+            if isinstance(step.call.function, Playback):
+                assign(undo, step.call.function, "pin_strength", strength_of_pins(trial.pins, step.modules))
             return self._measured.errors_of(AS_TRAINED, ReplayHooks(observer, selector))
         return {}
 

@@ -25,9 +25,9 @@ _WORTH_A_HOOK = 2**12
 _SIGNS = (1, 1, -1, 1, -1, -1, 1, 1, 1, -1, 1, -1, 1)
 
 PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
-    (torch.autograd, "_engine_run_backward", lambda *args, **kwargs: thread.recording.backward.engine(*args, **kwargs)),
+    (torch.autograd, "_engine_run_backward", lambda *args, **kwargs: thread.values.backward.engine(*args, **kwargs)),
     # A reentrant checkpoint refuses a pass that only returns its gradients, as it would lose those of its weights.
-    (torch.autograd, "_is_checkpoint_valid", lambda original: thread.recording.backward.depth > 0 or original()),
+    (torch.autograd, "_is_checkpoint_valid", lambda original: thread.values.backward.depth > 0 or original()),
 ]
 
 

@@ -36,7 +36,7 @@ from .gradients import Backward, Gradient, fold
 from .half_kernels import HalfKernel, candidates
 from .node_numbers import advance_device_threads
 from .operators import HalfUse, Observer, Selector
-from .recording import Recording, Value
+from .replay_values import ReplayValues, Value
 from .sandbox import Sandbox
 from .signals import deliver_ctrl_c
 from .snapshots import is_leaf
@@ -137,7 +137,7 @@ class Replayer:
             raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check. Call it on every rank")
         for module in step.replay.sharded:
             settle_sharded_module(module)
-        compares_types = bool(self.half) or self.has_float64
+        compares_types = (bool(self.half) or self.has_float64) and variant.is_comparable
         uncast = {
             id(cast): original for name, (cast, original) in step.precision.uncast.items() if name != variant.keeps_cast
         }
@@ -194,7 +194,7 @@ class Replayer:
             and step.call.compares in ("loss", "result")
             and not (step.replay.sharded or forward_only)
         )
-        recording = Recording(step.call.compares, backward, takes_gradient)
+        values = ReplayValues(step.call.compares, backward, takes_gradient)
         function = sandbox.reach(step.call.function)
         args, kwargs = sandbox.reach((step.call.args, step.call.kwargs))
         if step.device.type == "cuda" and variant.dtype and step.precision.half:
@@ -207,7 +207,8 @@ class Replayer:
         mode.alteration = variant.alteration(step.modules, step.replay.perturbed)
         metrics = self._metrics() if step.call.compares in ("logs", "metrics") else {}
         with ExitStack() as stack:
-            assign(stack, thread, "recording", recording)
+            assign(stack, thread, "values", values)
+            assign(stack, thread, "reach", sandbox.reach)
             assign(stack, thread, "autocasts", mode.half_use.autocasts)
             for module in step.replay.sharded:
                 stack.callback(reset_sharded_module, module)
@@ -224,8 +225,8 @@ class Replayer:
                     args, kwargs = leading_samples((args, kwargs), share, partial(sandbox.reach, opens=True))
                 with no_autocast() if variant.dtype else step.call.context():
                     result = function(*args, **kwargs)
-                recording.finish(result, metrics)
-        outcome = Outcome(recording.values)
+                values.finish(result, metrics)
+        outcome = Outcome(values.values)
         if backward.ran and takes_gradient and reference is None:
             outcome.gradient, outcome.gradient_size = backward.gradient()
             fold(outcome.gradient, _HUGE_TENSOR)

@@ -39,8 +39,10 @@ class Call:
     """The precision that the framework puts around the call."""
     prepare: Callable[[Any], Any] | None = None
     """The hooks that make the batch from the first argument. They run outside ``context``."""
-    cannot_replay: str | None = None
-    """Why the call cannot be made again, if the adapter knows of a reason."""
+    can_run_again: bool = True
+    """False if the adapter knows that the function must not be called twice, so that its steps are recorded."""
+    verify: Callable[[Any], None] | None = None
+    """Gets the ``Replayer`` before a check, and raises if ``function`` only stands in for the step, and not well."""
     title: str = ""
     """How the report names work beside the steps, if it cannot be checked."""
 
@@ -61,6 +63,8 @@ class Position:
     """A name that tells apart the steps of one stage whose values cannot be compared, such as those of two loaders."""
     starts: Literal["step", "evaluation", "last evaluation"] | None = None
     """What the step is the first of in its stream, if anything. Only such a step has a check scheduled."""
+    part: int = 0
+    """Counts the backward passes of one recorded step, whose losses cannot be compared with each other."""
     has_next: bool = True
     """Whether another batch follows at once."""
     is_final: bool = False

@@ -42,7 +42,7 @@ def no_op_step(closure: Callable[[], Any] | None = None, *args: Any, **kwargs: A
 
 
 def _route(method: str) -> Callable[..., None]:
-    return lambda *args, **kwargs: getattr(thread.recording, method)(*args, **kwargs)
+    return lambda *args, **kwargs: getattr(thread.values, method)(*args, **kwargs)
 
 
 # An adapter puts these in place of its framework's `log`, `log_dict` and `backward`.

@@ -35,11 +35,13 @@ class _ReplayState(threading.local):
     undoes_casts = False
     """True in a reference, where the step's own autocast and casts to 16 bits have no effect."""
     stopped_by: Exception | None = None
+    reach: Any = None
+    """Saves an object that is older than the replay, and returns what the replay is to use for it."""
     # The classes of the fields below import this module, so their types cannot be named here.
     discarded: Any = None
     """How often each kind of effect was left out."""
-    recording: Any = None
-    """The replay's ``Recording``."""
+    values: Any = None
+    """The replay's ``ReplayValues``."""
     files: Any = None
     """The replay's ``ScratchFiles``."""
     hand_offs: Any = None

@@ -30,6 +30,8 @@ class Variant:
     noise_seed: int = 0
     keeps_cast: str | None = None
     """The name of one tensor that a strict replay gets as the framework has cast it."""
+    is_comparable: bool = True
+    """Whether random draws and attention are made as they are in the other types. If not, they are the real step's."""
 
     def alteration(self, modules: Sequence[nn.Module], inputs: Sequence[Tensor] | None) -> Alteration | None:
         """Return what this variant does to the operands of each operator, or None if it leaves them alone.
@@ -49,6 +51,7 @@ class Variant:
 
 
 AS_TRAINED = Variant()
+AS_IT_RAN = Variant(is_comparable=False)
 STRICT = Variant(torch.float32)
 DOUBLE = Variant(torch.float64)
 

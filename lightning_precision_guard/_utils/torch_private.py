@@ -351,3 +351,45 @@ def forget_scripted(value: object) -> None:
         vars(value)["__disable_jit_function_caching__"] = True
     for module in value.modules() if isinstance(value, torch.nn.Module) else ():
         torch.jit._recursive.concrete_type_store.type_store.pop(type(module), None)
+
+
+CUSTOM_FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+"""The class whose ``apply`` that of every custom autograd function calls."""
+
+
+def compiled_module_class() -> type:
+    """Return the class of what ``torch.compile`` makes of a module."""
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    return OptimizedModule
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """Return the dict in which a module keeps its own buffers."""
+    return module._buffers
+
+
+def insert_outermost_function_mode(mode: object) -> None:
+    """Put a mode under the open function modes, so that their blocks may end before it does.
+
+    torch insists that the mode of a default device stays at the very bottom.
+    """
+    open_modes = _pop_function_modes()
+    has_default_device = bool(open_modes) and type(open_modes[0]).__name__ == "DeviceContext"
+    open_modes.insert(int(has_default_device), mode)
+    for open_mode in open_modes:
+        _C._push_on_torch_function_stack(open_mode)
+
+
+def remove_function_mode(mode: object) -> bool:
+    """Take a mode off the stack of function modes, wherever it lies, and return whether it was there."""
+    open_modes = _pop_function_modes()
+    for open_mode in open_modes:
+        if open_mode is not mode:
+            _C._push_on_torch_function_stack(open_mode)
+    return any(open_mode is mode for open_mode in open_modes)
+
+
+def _pop_function_modes() -> list[Any]:
+    """Empty the stack of function modes, and return them with the outermost first."""
+    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]

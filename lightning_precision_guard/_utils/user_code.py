@@ -100,6 +100,12 @@ def is_plumbing(file: str) -> bool:
     return origin_of(file) != "user"
 
 
+def has_own_method(owner: object, name: str) -> bool:
+    """Return whether an object has a method that is not a framework's default."""
+    code = getattr(getattr(owner, name, None), "__code__", None)
+    return code is not None and not is_plumbing(code.co_filename)
+
+
 def short_path(file: str) -> str:
     """Shorten a library's path to start at its package, and any other to its name. A second call changes nothing."""
     if is_installed(file):

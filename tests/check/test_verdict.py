@@ -16,7 +16,7 @@ from lightning_precision_guard._check.verdict import (
     is_zero,
     noise_of_sum,
 )
-from lightning_precision_guard._replay.recording import GRADIENT, LOSS
+from lightning_precision_guard._replay.replay_values import GRADIENT, LOSS
 
 DEFAULT, GIVEN = Tolerance(0.1), Tolerance(0.1, is_given=True)
 

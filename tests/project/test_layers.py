@@ -18,6 +18,7 @@ LAYERS = [
     {"_monitor", "_legacy", "_guard"},
     {"_check"},
     {"_locate"},
+    {"_recording"},
     {"_replay"},
     {"_strict", "_emulator"},
     {"_flags"},
@@ -25,7 +26,7 @@ LAYERS = [
     {"_policy"},
     {"_utils"},
 ]
-CORE = {"_guard", "_check", "_locate", "_replay", "_strict", "_emulator", "_flags"}
+CORE = {"_guard", "_check", "_locate", "_recording", "_replay", "_strict", "_emulator", "_flags"}
 
 
 def imports(*, within):

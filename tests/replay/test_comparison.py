@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import emulate_tf32
 from lightning_precision_guard._check.distance import compare
-from lightning_precision_guard._replay.recording import GRADIENT, LOSS
+from lightning_precision_guard._replay.replay_values import GRADIENT, LOSS
 from lightning_precision_guard._replay.variants import AS_TRAINED, STRICT
 from tests.replay.harness import Subject, replayer, run
 from tests.replay.subjects import ManualWithSchedulers

@@ -17,7 +17,7 @@ from lightning_precision_guard._replay import snapshots
 from lightning_precision_guard._replay.gradients import Backward
 from lightning_precision_guard._replay.journal import Journal
 from lightning_precision_guard._replay.operators import ReplayMode
-from lightning_precision_guard._replay.recording import Recording
+from lightning_precision_guard._replay.replay_values import ReplayValues
 from lightning_precision_guard._replay.variants import STRICT
 from tests.helpers import batch, guard_warnings, loader, make_trainer
 from tests.replay.harness import Subject, frozen, random_streams, replayer, run
@@ -58,7 +58,7 @@ STAGES = [
     (snapshots.TensorValues, "read", 2),
     (ReplayMode, "before_write", 5),
     (Journal, "enter", 4),
-    (Recording, "keep", 1),
+    (ReplayValues, "keep", 1),
     (Backward, "distance", 1),
     (measurement, "compare", 1),
     *((Stage, "forward", call) for call in range(1, 12)),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from lightning.fabric import Fabric
@@ -21,6 +22,7 @@ from ..._utils.distributed import RankGroup
 from ..._utils.force_eager import eagerly
 from ..._utils.nearby import objects_near
 from ..._utils.patching import wrap
+from ..._utils.user_code import has_own_method
 from .. import lightning_private
 from ..lightning_framework import casts_weights, describe_lightning, file_prefix
 from ..loop.call_site import enclosing, stage_of_call
@@ -30,6 +32,7 @@ from ..replay_overrides import overrides
 from . import precision_hooks, wrapper_hooks
 from .set_up_modules import SetUpModules
 
+_STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 TWO_GUARDS = "This Fabric already has a PrecisionGuardPlugin. Keep one, with all the options."
 
 
@@ -41,9 +44,9 @@ class FabricAdapter(LoopAdapter):
         "guard.watch"
     )
     no_call_seen = (
-        "the optimizer stepped, and the guard has seen no call of a set-up module. On one device Fabric calls "
-        "methods such as training_step directly, so they are not checked and strict_stages misses them. Wrap them: "
-        "step = guard.watch(model.training_step)."
+        "the optimizer stepped, and the guard has seen no call of a set-up module. Calls of its submodules and of other "
+        "methods are not checked, and strict_stages misses them. Wrap the function that computes the loss: "
+        "loss_of = guard.watch(loss_of)."
     )
 
     def __init__(self, guard: Guard) -> None:
@@ -59,6 +62,7 @@ class FabricAdapter(LoopAdapter):
         self._routes_wrappers = False
         self._looking_for_modules = ExitStack()
         self._streams_met: set[str] = set()
+        self._wrappers_met: WeakSet[nn.Module] = WeakSet()
 
     def to_plain(self) -> dict[str, Any]:
         """Return everything that outlasts the Fabric, in built-in types. Stored pickles fix the keys."""
@@ -74,7 +78,7 @@ class FabricAdapter(LoopAdapter):
     def __getstate__(self) -> dict[str, Any]:
         """Return the state for a spawned process, which opens the run anew at its first use."""
         of_this_process = ("undo", "watched_functions", "optimizers", "set_up", "modules")
-        of_this_run = ("_hooks", "_routes_wrappers", "_looking_for_modules")
+        of_this_run = ("_hooks", "_routes_wrappers", "_looking_for_modules", "_wrappers_met")
         return {name: value for name, value in vars(self).items() if name not in (*of_this_process, *of_this_run)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -128,10 +132,15 @@ class FabricAdapter(LoopAdapter):
         if not self._routes_wrappers:
             self._routes_wrappers = True
             self.undo.callback(setattr, self, "_routes_wrappers", False)
-            wrapper_class = lightning_private.wrapper_class(self.fabric)
-            wrapper_hooks.route_calls(wrapper_class, self.undo)
-            if not self.has_all_modules():
-                wrapper_hooks.route_uses(wrapper_class, self.undo.enter_context(self._looking_for_modules))
+            wrapper_hooks.route_calls(lightning_private.wrapper_class(self.fabric), self.undo)
+            self.undo.enter_context(self._looking_for_modules)
+            if not self.has_all_modules() or self.set_up.has_any(_step_methods_of):
+                self._look_for_wrappers()
+
+    def _look_for_wrappers(self) -> None:
+        """Have :meth:`note_wrapper` called at each use of a set-up module, until it has met those that it needs."""
+        if self.fabric and self.guard.is_open:
+            wrapper_hooks.route_uses(lightning_private.wrapper_class(self.fabric), self._looking_for_modules)
 
     def describe(self, all_ranks_come: bool) -> Framework | None:
         self.set_up.bring_back()
@@ -167,6 +176,7 @@ class FabricAdapter(LoopAdapter):
             self.set_up.end_run()
             self.modules = self.set_up.in_run
             self.optimizers.clear()
+            self._wrappers_met.clear()
         for logger in self.fabric.loggers if self.fabric and has_logged else ():
             with suppress(Exception):  # Fabric never flushes its loggers. One that fails has been reported.
                 logger.save()
@@ -183,6 +193,8 @@ class FabricAdapter(LoopAdapter):
             self.set_up.drop_unused()
         self.set_up.add(module)
         self.note_new_module()
+        if _step_methods_of(module):  # Fabric makes the wrapper only after this.
+            self._look_for_wrappers()
         self.begin()
         return module
 
@@ -203,10 +215,17 @@ class FabricAdapter(LoopAdapter):
     @eagerly
     def note_wrapper(self, wrapper: nn.Module) -> None:
         """Make a wrapper's module a part of the run, if it is not yet."""
-        if self.is_closed or in_shadow() or not self.set_up.add(lightning_private.original_of(wrapper), wrapper):
+        if self.is_closed or in_shadow() or wrapper in self._wrappers_met:
             return
-        self.note_new_module()
-        if self.has_all_modules():
+        self._wrappers_met.add(wrapper)
+        module = lightning_private.original_of(wrapper)
+        if self.set_up.add(module, wrapper):
+            self.note_new_module()
+        # On one device, Fabric calls these directly. With several it routes them through a `forward` that it has swapped.
+        for name in _step_methods_of(module):
+            wrap(self.undo, wrapper, name, self.call_watched)
+        met = {id(lightning_private.original_of(one)) for one in self._wrappers_met}
+        if self.has_all_modules() and not self.set_up.has_any(lambda one: id(one) not in met and _step_methods_of(one)):
             self._looking_for_modules.close()
 
     def call_wrapper(
@@ -221,7 +240,7 @@ class FabricAdapter(LoopAdapter):
 
     def note_forward_method(self, wrapper: nn.Module, name: str) -> None:
         """Watch a method that was marked as a forward method. On one device Fabric still calls it directly."""
-        if self.guard.run and lightning_private.calls_directly(wrapper):
+        if self.guard.run and lightning_private.calls_directly(wrapper) and name not in _STEP_METHODS:
             self.note_wrapper(wrapper)
             wrap(self.undo, wrapper, name, self.call_watched)
 
@@ -300,6 +319,11 @@ class FabricAdapter(LoopAdapter):
             result = stock(optimizer, **kwargs)
         self.after_update(optimizer)
         return result
+
+
+def _step_methods_of(module: nn.Module) -> list[str]:
+    """Return the names of the module's own methods among those that Fabric treats as forward methods."""
+    return [name for name in _STEP_METHODS if has_own_method(module, name)]
 
 
 def _log_values(logger: Logger, values: dict[str, float], step: int) -> None:

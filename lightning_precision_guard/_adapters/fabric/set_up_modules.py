@@ -1,5 +1,6 @@
 """The modules that a Fabric has set up. Fabric keeps no list of them, only their number."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -42,6 +43,10 @@ class SetUpModules:
         self._numbers[module] = self._next_number
         self._next_number += 1
         return True
+
+    def has_any(self, is_wanted: Callable[[nn.Module], object]) -> bool:
+        """Return whether ``is_wanted`` accepts any module that has been met and that the loop still has."""
+        return any(is_wanted(module) for module in list(self._known) if self._has_wrapper(module))
 
     def name_of(self, module: nn.Module) -> str:
         return f"module {self._numbers[module]}"

@@ -65,6 +65,7 @@ def _routed_lookup(original: Callable[..., Any]) -> Callable[..., Any]:
     def look_up(wrapper: nn.Module, name: str) -> Any:
         if not torch.compiler.is_compiling() and (adapter := adapter_of(wrapper)):
             adapter.note_wrapper(wrapper)
-        return original(wrapper, name)
+        # The adapter may have given the wrapper this very attribute just now.
+        return vars(wrapper)[name] if name in vars(wrapper) else original(wrapper, name)
 
     return look_up

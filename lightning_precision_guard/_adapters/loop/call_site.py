@@ -5,7 +5,9 @@ from functools import partial
 
 import torch
 
+from ..._utils.frames import nearest_frame
 from ..._utils.torch_private import dispatch_modes, is_tracing, is_transformed
+from ..._utils.user_code import is_plumbing
 
 
 class _Enclosing(threading.local):
@@ -24,6 +26,12 @@ def name_of(function: object) -> str:
     name: str = getattr(function, "__qualname__", type(function).__name__)
     code = getattr(function, "__code__", None)
     return f"{name}:{code.co_firstlineno}" if code and name.endswith("<lambda>") else name
+
+
+def calling_line() -> str:
+    """Return the function and the line of the user's code, or a library's, that is making a call."""
+    frame = nearest_frame(lambda frame: not is_plumbing(frame.f_code.co_filename))
+    return f"{frame.f_code.co_name}:{frame.f_lineno}" if frame else "a call"
 
 
 def stage_of_call() -> str:

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from ... import in_shadow
-from ..._guard import Call, Framework, Guard, GuardedRun
+from ..._guard import Call, Framework, Guard, GuardedRun, Position
 from ..._utils.force_eager import eagerly
 from ..._utils.torch_private import current_backward_id, turns_gradients_off
 from ..settings import settings_for
-from .call_site import enclosing, is_recorded_by_torch, name_of, stage_of_call
+from .call_site import calling_line, enclosing, is_recorded_by_torch, name_of, stage_of_call
 from .program_stop import ProgramStop
 from .step_counter import StepCounter
 
@@ -53,6 +53,7 @@ class LoopAdapter:
         self._has_seen_a_call = False
         self._has_missed_a_call = False
         self._updates = 0
+        self._last_phase = (-1, -1)
 
     def describe(self, all_ranks_come: bool) -> Framework | None:
         """Describe the framework, or return None if it is too early to begin a run.
@@ -214,10 +215,24 @@ class LoopAdapter:
         position = self.counter.position_of_call(stage, f"{stage} {name}")
         position.expects_all_ranks = stage == "train" and any(module.training for module in self.modules)
         call.needs_grad = stage == "train"
-        if stage == "train" and position.starts:
+        starts_step = position.starts is not None
+        if stage == "train" and call.compares == "outputs":
+            self._place_in_loop(position)
+        if stage == "train" and starts_step:
             self._stop.stop_if_reached(self.counter.step)
             run.note_training()
-        return run.call(real_step, call, position, is_watched=is_watched and self.can_check(call, position.stream))
+        return run.call_in_loop(real_step, call, position, is_watched and self.can_check(call, position.stream))
+
+    def _place_in_loop(self, position: Position) -> None:
+        """Name a module's training call by its line, and have it start a step if it is the first after an update.
+
+        A loop with several optimizers computes another loss after each of their updates.
+        """
+        position.stream = f"train at {calling_line()}"
+        phase = (self.counter.step, self._updates)
+        position.starts = "step" if phase != self._last_phase else None
+        position.barrier = f"loop/{self.counter.step}/{self._updates}"
+        self._last_phase = phase
 
     # Backward passes and updates
 
@@ -254,6 +269,7 @@ class LoopAdapter:
         run = self._ready_run() if self.guard.run else None
         if run is None:
             return
+        run.after_update()
         options = self.guard.options
         self._report_missed_calls(run)
         if self.epoch is None and any(options.schedule):

@@ -9,13 +9,7 @@ from lightning.pytorch import Trainer
 
 from ..._guard import Guard, RawBatch
 from ..._utils.errors import log
-from ..._utils.user_code import is_plumbing
-
-
-def has_own_hook(owner: object, hook: str) -> bool:
-    """Return whether ``owner`` defines a hook itself, in place of Lightning's default."""
-    code = getattr(getattr(owner, hook, None), "__code__", None)
-    return code is not None and not is_plumbing(code.co_filename)
+from ..._utils.user_code import has_own_method
 
 
 class RawBatches:
@@ -33,7 +27,7 @@ class RawBatches:
 
         def hook(name: str) -> Any:
             """Return the datamodule's own hook, or else the module's, as Lightning does."""
-            return getattr(datamodule if has_own_hook(datamodule, name) else module, name)
+            return getattr(datamodule if has_own_method(datamodule, name) else module, name)
 
         self._before = hook("on_before_batch_transfer")
         self._transfer = hook("transfer_batch_to_device")
@@ -44,7 +38,7 @@ class RawBatches:
         self._is_cast = False
         self._loader_index = 0
         self._kept: tuple[Any, Any] | None = None
-        self.has_hook = any(has_own_hook(owner, "on_after_batch_transfer") for owner in (module, datamodule))
+        self.has_hook = any(has_own_method(owner, "on_after_batch_transfer") for owner in (module, datamodule))
 
     def convert_input(self, stock: Callable[[Any], Any], batch: Any) -> Any:
         """Cast a batch, and keep a copy if one is wanted.

@@ -17,9 +17,10 @@ from ... import in_shadow
 from ..._guard import Call, Framework, FrameworkOutput, Guard, GuardedRun, Position, RunSettings
 from ..._utils.force_eager import outside_dynamo
 from ..._utils.patching import wrap
+from ..._utils.user_code import has_own_method
 from .. import lightning_private
 from ..lightning_framework import casts_weights, describe_lightning, file_prefix
-from .raw_batches import RawBatches, has_own_hook
+from .raw_batches import RawBatches
 
 STATE_KEY = "PrecisionGuard"
 _METHODS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -36,7 +37,6 @@ _EPOCH_END_HOOKS = {
     "test": "on_test_epoch_end",
     "predict": "on_predict_epoch_end",
 }
-_READS_ITERATOR = "takes its batches from dataloader_iter, which a replay would use up. Have it take the batch"
 
 
 class TrainerAdapter:
@@ -64,7 +64,7 @@ class TrainerAdapter:
         self._started_streams: set[str] = set()
         self._raw_batches: RawBatches | None = None
         self._step_context: Callable[[], Any]
-        self._cannot_replay: str | None = None
+        self._takes_batches = True
         self.is_manual = False
 
         self._undo = guard.open(settings)
@@ -88,8 +88,8 @@ class TrainerAdapter:
         self._started_streams = set()
         self.is_manual = not self._module.automatic_optimization
         self._step_context = getattr(self._trainer.precision_plugin, f"{_PREFIXES[stage]}_step_context")
-        reads_iterator = "dataloader_iter" in inspect.signature(getattr(self._module, _METHODS[stage])).parameters
-        self._cannot_replay = f"{_METHODS[stage]} {_READS_ITERATOR}" if reads_iterator else None
+        parameters = inspect.signature(getattr(self._module, _METHODS[stage])).parameters
+        self._takes_batches = "dataloader_iter" not in parameters  # A second run would use the iterator up.
 
     def _begin(self) -> GuardedRun:
         trainer = self._trainer
@@ -105,6 +105,8 @@ class TrainerAdapter:
             lightning_private.before_metrics_compute(trainer, self._undo, partial(self._end_epoch, run))
             self._name_epoch_end_hooks(run)
             self._keep_raw_batches(run)
+            if not self._module.automatic_optimization:
+                wrap(self._undo, trainer.precision_plugin, "optimizer_step", partial(_step_optimizer, run))
         return run
 
     def _describe_trainer(self) -> Framework:
@@ -140,7 +142,7 @@ class TrainerAdapter:
     def _name_epoch_end_hooks(self, run: GuardedRun) -> None:
         stages = ("train", "validate") if self.main_stage == "train" else (self.main_stage,)
         for stage in stages:
-            if has_own_hook(self._module, _EPOCH_END_HOOKS[stage]):
+            if has_own_method(self._module, _EPOCH_END_HOOKS[stage]):
                 run.note_epoch_end_hook(_EPOCH_END_HOOKS[stage], stage)
 
     def _keep_raw_batches(self, run: GuardedRun) -> None:
@@ -204,7 +206,7 @@ class TrainerAdapter:
             _COMPARES[stage],
             needs_grad=trains,
             context=self._step_context,
-            cannot_replay=self._cannot_replay,
+            can_run_again=self._takes_batches,
         )
         raw_batch = self._raw_batches.take() if self._raw_batches else None
         result = run.call(partial(step, *args, **kwargs), call, position, raw_batch)
@@ -285,3 +287,11 @@ class TrainerAdapter:
         with torch.inference_mode(False):
             tensors = torch.tensor(list(values.values()), dtype=torch.float32, device="cpu")
             lightning_private.callback_metrics(self._trainer).update(zip(values, tensors.unbind(), strict=True))
+
+
+def _step_optimizer(run: GuardedRun, optimizer_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Step an optimizer from inside a manual step. No hook of Lightning's says when that is over."""
+    result = optimizer_step(*args, **kwargs)
+    if not is_dynamo_compiling():
+        run.after_update()
+    return result

@@ -56,6 +56,7 @@ class Diagnosis:
     ) -> None:
         self._options = context.options
         self._all_ranks = context.framework.ranks
+        self._cannot_replay = context.framework.cannot_replay
         self._state = context.state
         self._messenger = context.messenger
         self._precision = precision
@@ -129,7 +130,7 @@ class Diagnosis:
 
     def _can_replay(self, step: Step, ranks: RankGroup) -> bool:
         lacks_shards = bool(step.replay.sharded) and not ranks.is_distributed
-        return not (self._checker.why_no_replay(step) or lacks_shards)
+        return step.call.can_run_again and not (self._cannot_replay or lacks_shards)
 
     @signals_deferred()
     def _check(self, step: Step, ranks: RankGroup, error: BaseException | None, locates: bool) -> CheckResult:

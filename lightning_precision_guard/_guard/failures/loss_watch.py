@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._replay.recording import loss_in
+from ..._replay.replay_values import loss_in
 from ..._utils.dispatcher import no_dispatch_modes, no_function_modes
 from ..._utils.torch_private import collectives_started, is_wrapper_subclass, local_shard
 from ..context import RunContext
@@ -172,6 +172,11 @@ class LossWatch:
         if self._has_bad_gradients:
             self._has_bad_gradients = False
             zero_gradients(self._weights())
+
+    def drop_gradients(self) -> None:
+        """Leave out a batch whose backward pass has already run."""
+        zero_gradients(self._weights())
+        self.has_dropped = True
 
     def clean_up(self) -> None:
         """Repair the state that hooks have spoiled with a dropped batch's loss. Call it before the next step."""

@@ -22,7 +22,7 @@ UPDATE = "<update>"
 Value = Tensor | float
 
 
-class Recording:
+class ReplayValues:
     """The values that a step logs, differentiates or returns in one replay."""
 
     def __init__(self, compares: str, backward: Backward, takes_gradient: bool) -> None:

@@ -1,0 +1,102 @@
+"""Records a loop of the user's own from a call of the model to each backward pass, where the loss is computed."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from .._recording.recorder import BackwardCall, Recorder
+from .._replay.step import Call, Position
+from .._utils.torch_private import next_sequence_number
+from .cadence import Cadence
+from .checker import Checked, Checker
+from .framework import Framework
+from .recorded_checks import RecordedChecks
+from .tally import Tally
+
+_T = TypeVar("_T")
+_MOST_PARTS = 8
+
+
+class LoopRecording:
+    """The recording of a step that is due, which spans the loop's own code between its calls of the model.
+
+    Each call of the model is one entry at first. If a replay of that fails, later recordings of the stream look inside.
+    """
+
+    def __init__(
+        self, framework: Framework, cadence: Cadence, checker: Checker, checks: RecordedChecks, tally: Tally
+    ) -> None:
+        self._framework = framework
+        self._cadence = cadence
+        self._checker = checker
+        self._checks = checks
+        self._coverage = tally.coverage
+        self._publish = tally.publish
+        self._streams_to_look_into: set[str] = set()
+        self._since_update = next_sequence_number()
+        self._position = Position("train")
+        self._parts = 0
+        self.recorder: Recorder | None = None
+
+    def start(self, position: Position) -> None:
+        """Start to record, with the call of the model that is about to be made."""
+        self._position = position
+        self._parts = 0
+        framework = self._framework
+        self.recorder = Recorder(framework.modules, framework.device, self._since_update, None, self._after_backward)
+        self.recorder.start()
+
+    def is_over_at(self, stream: str) -> bool:
+        """Return whether a call of the model starts the loop's next batch, as the first call did this one."""
+        return self._parts >= _MOST_PARTS or (self._parts > 0 and stream == self._position.stream)
+
+    def call(self, function: Callable[[], _T], call: Call, needs_grad: bool) -> _T:
+        """Make a call of the model or of a watched function as a part of the recording.
+
+        What a call without gradients returns is an input of the recording, and has a check of its own.
+        """
+        recorder = self.recorder
+        assert recorder is not None
+        result: _T
+        if needs_grad and call.compares == "outputs" and self._position.stream in self._streams_to_look_into:
+            result = function()
+            recorder.note_module_result(result)
+        else:
+            again = call.function if needs_grad else None
+            result = recorder.call_whole(function, again, call.args, call.kwargs, is_module=True)
+        return result
+
+    def _after_backward(self, backward: BackwardCall) -> None:
+        recorder = self.recorder
+        if recorder is None or self._parts >= _MOST_PARTS:
+            return
+        position = replace(self._position, part=self._parts)
+        self._parts += 1
+        if recorder.failure:
+            self._checker.skip(recorder.failure)
+            return
+        is_sharded = any(hasattr(type(part), "reshard") for root in self._framework.modules for part in root.modules())
+        can_look_inside = not is_sharded and position.stream not in self._streams_to_look_into
+        checked = self._checks.check(recorder.playback_of_backward(backward), position, "loss", can_look_inside)
+        if checked is Checked.NEEDS_OTHER_WAY:
+            self._streams_to_look_into.add(position.stream)
+            self._cadence.request_check(position.stream)
+            self._parts = _MOST_PARTS
+        elif checked is Checked.CURED:  # What is left of this recording ran without the cure.
+            self._parts = _MOST_PARTS
+        if checked in (Checked.COMPARED, Checked.CURED) and not self._coverage.has_recorded_loss:
+            self._coverage.has_recorded_loss = True
+            self._publish()
+
+    def after_update(self) -> None:
+        """End the recording, unless a result of the model awaits another backward pass, as a GAN's generator's does."""
+        self._since_update = next_sequence_number()
+        if self.recorder and self.recorder.awaits_backward and self._parts < _MOST_PARTS:
+            self.recorder.start()
+        else:
+            self.end()
+
+    def end(self) -> None:
+        if self.recorder:
+            self.recorder.stop()
+            self.recorder = None

@@ -1,0 +1,50 @@
+"""Checks steps from their recordings, once their backward pass is over."""
+
+from dataclasses import replace
+from functools import partial
+
+from .._recording import trust
+from .._recording.playback import Playback
+from .._replay.step import Call, Compared, Position
+from .checker import Checked, Checker
+from .context import RunContext
+from .failures.loss_watch import LossWatch
+from .reaction import Trouble
+from .steps import RealStep, StepBuilder
+
+
+class RecordedChecks:
+    """Hands a playback to the checker, and keeps the batch of a step that is cured from the weights."""
+
+    def __init__(self, context: RunContext, steps: StepBuilder, checker: Checker, losses: LossWatch) -> None:
+        self._writer = context.writer
+        self._messenger = context.messenger
+        self._steps = steps
+        self._checker = checker
+        self._losses = losses
+
+    def check(self, playback: Playback, position: Position, compares: Compared, has_other_way: bool = False) -> Checked:
+        """Check a recorded step. Call it on every rank that has recorded one.
+
+        The real step has run by now. That way no second graph is kept beside its own, and no pin comes between a
+        checkpoint and its recomputation.
+        """
+        trains = position.stage == "train"
+        call = Call(playback, compares=compares, needs_grad=trains, verify=partial(trust.verify, playback))
+        # A rank may have nothing to check, as when its step returns None.
+        barrier = f"recorded/{position.barrier or position.number}/{position.part}"
+        step = self._steps.build(RealStep(call, replace(position, barrier=barrier), playback.autocast_dtype))
+        playback.allows_grad = not step.replay.sharded
+        step = self._steps.with_hooks_and_casts(step, None) if self._checker.replays_hooks_and_casts else step
+        checked = self._checker.check(step, has_other_way=has_other_way, trouble=Trouble(has_gradients=trains))
+        if checked in (Checked.COMPARED, Checked.CURED):
+            self._name_gaps(playback)
+        if checked is Checked.CURED and trains:
+            self._losses.drop_gradients()
+        return checked
+
+    def _name_gaps(self, playback: Playback) -> None:
+        for place in dict.fromkeys(gap.place for gap in playback.gaps):
+            text = f"what is computed for {place} where a recording cannot see it"
+            if self._writer.add_unchecked(text):
+                self._messenger.info(f"{text} is not checked. The code after it is.")
