@@ -171,7 +171,11 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         Returns:
             A wrapper to call in place of ``function``.
         """
-        return self._adapter.watch(function)
+        return self._adapter.watch(function, self._call_watched)
+
+    def _call_watched(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # In a spawned process, the adapter that came with the Fabric replaces the one that `watch` was called on.
+        return self._adapter.call_watched(function, *args, **kwargs)
 
     def attach(self, fabric: Fabric) -> "PrecisionGuardPlugin":
         """Guard a Fabric that keeps its own precision plugin, as FSDP demands. The policy applies at once.

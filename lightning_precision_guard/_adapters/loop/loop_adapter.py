@@ -135,14 +135,14 @@ class LoopAdapter:
 
     # Calls
 
-    def watch(self, function: _F) -> _F:
-        """Return a wrapper whose calls are steps."""
+    def watch(self, function: _F, call_watched: Callable[..., Any] | None = None) -> _F:
+        """Return a wrapper whose calls are steps. They go through ``call_watched``, by default this adapter's."""
         if not callable(function):
             raise TypeError(f"watch takes a function that returns the loss, not {function!r}.")
 
         @functools.wraps(function, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
-            return self.call_watched(function, *args, **kwargs)
+            return (call_watched or self.call_watched)(function, *args, **kwargs)
 
         # Only one function of each name is kept, as a loop may watch a new closure at each step.
         others = [other for other in self.watched_functions if name_of(other) != name_of(function)]
