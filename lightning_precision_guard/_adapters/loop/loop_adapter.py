@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from ... import in_shadow
-from ..._guard import Call, Framework, Guard, GuardedRun
+from ..._guard import Call, Framework, Guard, GuardedRun, Position
+from ..._utils.force_eager import eagerly
 from ..._utils.torch_private import current_backward_id, turns_gradients_off
 from ..settings import settings_for
-from .call_site import enclosing, is_recorded_by_torch, name_of, stage_of_call
+from .call_site import calling_line, enclosing, is_recorded_by_torch, name_of, stage_of_call
 from .program_stop import ProgramStop
 from .step_counter import StepCounter
 
@@ -52,6 +53,7 @@ class LoopAdapter:
         self._has_seen_a_call = False
         self._has_missed_a_call = False
         self._updates = 0
+        self._last_phase = (-1, -1)
 
     def describe(self, all_ranks_come: bool) -> Framework | None:
         """Describe the framework, or return None if it is too early to begin a run.
@@ -134,14 +136,14 @@ class LoopAdapter:
 
     # Calls
 
-    def watch(self, function: _F) -> _F:
-        """Return a wrapper whose calls are steps."""
+    def watch(self, function: _F, call_watched: Callable[..., Any] | None = None) -> _F:
+        """Return a wrapper whose calls are steps. They go through ``call_watched``, by default this adapter's."""
         if not callable(function):
             raise TypeError(f"watch takes a function that returns the loss, not {function!r}.")
 
         @functools.wraps(function, updated=())
         def watched(*args: Any, **kwargs: Any) -> Any:
-            return self.call_watched(function, *args, **kwargs)
+            return (call_watched or self.call_watched)(function, *args, **kwargs)
 
         # Only one function of each name is kept, as a loop may watch a new closure at each step.
         others = [other for other in self.watched_functions if name_of(other) != name_of(function)]
@@ -178,7 +180,7 @@ class LoopAdapter:
         self._has_seen_a_call = True
         self._has_missed_a_call = True
 
-    @torch.compiler.disable
+    @eagerly
     def _run_watched(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         real_step = functools.partial(self.guard.call_unchecked, function, args, kwargs)
         run = self._ready_run()
@@ -192,7 +194,7 @@ class LoopAdapter:
         run.note_watched_result(result)
         return result
 
-    @torch.compiler.disable
+    @eagerly
     def _run_module(self, name: str, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         real_step = functools.partial(forward, *args, **kwargs)
         run = self._ready_run()
@@ -213,10 +215,24 @@ class LoopAdapter:
         position = self.counter.position_of_call(stage, f"{stage} {name}")
         position.expects_all_ranks = stage == "train" and any(module.training for module in self.modules)
         call.needs_grad = stage == "train"
-        if stage == "train" and position.starts:
+        starts_step = position.starts is not None
+        if stage == "train" and call.compares == "outputs":
+            self._place_in_loop(position)
+        if stage == "train" and starts_step:
             self._stop.stop_if_reached(self.counter.step)
             run.note_training()
-        return run.call(real_step, call, position, is_watched=is_watched and self.can_check(call, position.stream))
+        return run.call_in_loop(real_step, call, position, is_watched and self.can_check(call, position.stream))
+
+    def _place_in_loop(self, position: Position) -> None:
+        """Name a module's training call by its line, and have it start a step if it is the first after an update.
+
+        A loop with several optimizers computes another loss after each of their updates.
+        """
+        position.stream = f"train at {calling_line()}"
+        phase = (self.counter.step, self._updates)
+        position.starts = "step" if phase != self._last_phase else None
+        position.barrier = f"loop/{self.counter.step}/{self._updates}"
+        self._last_phase = phase
 
     # Backward passes and updates
 
@@ -226,19 +242,19 @@ class LoopAdapter:
             return nullcontext()
         return self.guard.run.flags_for(stage)
 
-    @torch.compiler.disable
+    @eagerly
     def before_backward(self, loss: Any) -> None:
         if self.guard.run and not in_shadow():
             self.guard.run.before_backward(loss, self.counter.step, enclosing.watched_call)
 
-    @torch.compiler.disable
+    @eagerly
     def after_backward(self) -> None:
         # The guard may not be shown the optimizer's step, and clipping may raise for a gradient that is NaN.
         cannot_wait = self.guard.options.may_cure or not self.counter.follows_optimizer
         if self.guard.run and cannot_wait and not in_shadow():
             self.guard.run.check_pending_loss()
 
-    @torch.compiler.disable
+    @eagerly
     def before_update(self, optimizer: Any, has_closure: bool) -> None:
         self._stop.stop_if_reached(self.counter.step)
         self.optimizers.add(optimizer)
@@ -246,13 +262,14 @@ class LoopAdapter:
             has_gradients = not (has_closure or is_recorded_by_torch())
             self.guard.run.before_update(optimizer, self.counter.step, has_gradients)
 
-    @torch.compiler.disable
+    @eagerly
     def after_update(self, optimizer: Any) -> None:
         """Count a step, and warn of a loop that the guard cannot follow."""
         self.counter.note_optimizer_step(optimizer)
         run = self._ready_run() if self.guard.run else None
         if run is None:
             return
+        run.after_update()
         options = self.guard.options
         self._report_missed_calls(run)
         if self.epoch is None and any(options.schedule):
