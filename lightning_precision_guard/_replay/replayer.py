@@ -195,7 +195,8 @@ class Replayer:
             and not (step.replay.sharded or forward_only)
         )
         values = ReplayValues(step.call.compares, backward, takes_gradient)
-        function = sandbox.reach(step.call.function)
+        # A recording reaches what it needs by itself. The function that it stands for does not run.
+        function = step.call.function if step.call.verify else sandbox.reach(step.call.function)
         args, kwargs = sandbox.reach((step.call.args, step.call.kwargs))
         if step.device.type == "cuda" and variant.dtype and step.precision.half:
             # cuDNN wants the upcast weights in one buffer. An alteration would undo that, so none is set yet.

@@ -50,6 +50,8 @@ CONTAINERS: dict[str, str] = {
     "aten::matmul_backward": "aten::matmul_backward",
 }
 
+NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
 
@@ -158,6 +160,17 @@ def _has_kernel(name: str, key: Any) -> bool:
 def builtin_call(operator: Operator) -> Callable[..., Any] | None:
     """Return the function behind an aten operator, or None for any other. Calling it saves a Python frame."""
     return operator._op if type(operator) is OpOverload and operator.namespace == "aten" else None
+
+
+def with_tensor_first(operator: Operator, args: Arguments) -> Arguments:
+    """Return the arguments with a tensor in place of a leading number, if the operator takes no number there.
+
+    A mode is handed a number for each tensor that wraps one, such as a constant in a graph of ``torch.jit.trace``.
+    """
+    takes_numbers = _C._should_allow_numbers_as_tensors(name_of(operator).removeprefix("aten::"))
+    if takes_numbers or not isinstance(operator._schema.arguments[0].type, torch.TensorType):
+        return args
+    return torch.tensor(args[0], dtype=NUMBER_DTYPES[type(args[0])], device="cpu"), *args[1:]
 
 
 def is_symbolic(kind: type) -> bool:

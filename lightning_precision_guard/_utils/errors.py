@@ -15,7 +15,7 @@ MORE_MEMORY = "Leave more memory free, or pass shadow=False"
 GUARD_IT = "Put it under `if not in_shadow():`, or move it to a hook"
 _CUDA_ERROR = re.compile(r"(CUDA|HIP)( driver)? error|Triton Error \[|device-side assert|illegal memory access")
 # An address, or a replay's scratch folder, would make the same error look new each time.
-_VARYING_PARTS = re.compile(r" at 0x\w+|[^\s']*precision-guard-\w{8}\b")
+_VARYING_PARTS = re.compile(r" at 0x\w+")
 _MOST_CHARACTERS = 200
 _MOST_CAUSES = 8
 _WARNING_SOURCE = "lightning_precision_guard"

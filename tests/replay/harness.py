@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_precision_guard import in_shadow, keep_writes
 from lightning_precision_guard._replay.replayer import Replayer
 from lightning_precision_guard._replay.step import Call, Position, Step, StepPrecision
 from lightning_precision_guard._utils.distributed import RankGroup
@@ -131,6 +132,20 @@ def run_without_trace(make_module, **options):
     changed = [name for name in off.state if on.state[name] != off.state[name]]
     assert not changed, f"the checks changed {changed}"
     return on
+
+
+def counting_replays(act):
+    """Returns ``act`` with a list, which gets an item each time that a replay has run it to its end."""
+    finished = []
+
+    def counted(*args):
+        result = act(*args)
+        if in_shadow():
+            with keep_writes():
+                finished.append(1)
+        return result
+
+    return counted, finished
 
 
 def replayer(function, *args, modules=(), device="cpu", half=None, **call_options):

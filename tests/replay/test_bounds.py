@@ -1,7 +1,8 @@
-"""No object makes a check's walk endless. One past its bound skips the check and leaves the run as it was."""
+"""No object makes a check's walk endless. A step that leads past its bound is recorded."""
 
 import collections
 import functools
+import tracemalloc
 import types
 from unittest.mock import MagicMock, Mock, call, create_autospec
 
@@ -10,7 +11,7 @@ import pytest
 from lightning_precision_guard import PrecisionGuard
 from lightning_precision_guard._replay import journal
 from tests.helpers import Healthy, fit
-from tests.replay.harness import frozen
+from tests.replay.harness import counting_replays, frozen
 
 
 def train(held, use, shadow=True):
@@ -125,26 +126,40 @@ def nested(wrap, depth):
 
 
 @pytest.mark.parametrize(
-    ("make", "reason"),
+    "make",
     [
-        (lambda: nested(lambda inner: (inner,), 2000), "nested over"),
-        (lambda: nested(lambda inner: functools.partial(print, [], inner), 2000), "nested over"),
-        (lambda: nested(lambda inner: types.SimpleNamespace(held=inner), 10_000), "too many to save"),
-        (lambda: [[[] for _ in range(200)] for _ in range(200)], "too many to save"),
+        lambda: nested(lambda inner: (inner,), 2000),
+        lambda: nested(lambda inner: functools.partial(print, [], inner), 2000),
+        lambda: nested(lambda inner: types.SimpleNamespace(held=inner), 10_000),
+        lambda: [[[] for _ in range(200)] for _ in range(200)],
     ],
     ids=["tuples", "partials", "chain", "wide"],
 )
-def test_a_walk_past_its_bound_skips_the_check_unharmed(make, reason, monkeypatch):
+def test_a_step_that_leads_past_a_bound_is_checked_unharmed(make, monkeypatch):
     monkeypatch.setattr(journal, "_MOST_OBJECTS", 10_000)
     report, weights = train(make(), bool)
-    assert report.checks == []
-    assert [reason in skipped for skipped in report.skipped] == [True]
+    assert (report.skipped, len(report.checks)) == ([], 2)
     assert weights == train(make(), bool, shadow=False)[1]
 
 
-@pytest.mark.parametrize("kind", [list, set, collections.deque, dict.fromkeys])
-def test_a_long_container_of_which_the_step_reads_little_is_not_walked(kind, monkeypatch):
-    monkeypatch.setattr(journal, "_MOST_OBJECTS", 10_000)
-    edges = kind((node, node + 1) for node in range(30_000))
-    report, _ = train(edges, lambda held: (0, 1) in held)
+@pytest.mark.parametrize("kind", [list, tuple, set, collections.deque, dict.fromkeys])
+@pytest.mark.parametrize("item", [int, lambda node: (node, node + 1)], ids=["atoms", "objects"])
+def test_a_long_container_of_which_the_step_reads_little_is_neither_walked_nor_copied(kind, item):
+    edges = kind(map(item, range(300_000)))
+    use, replays = counting_replays(lambda held: item(0) in held and len(held))
+    train(edges, use)
+    tracemalloc.start()
+    try:
+        report, _ = train(edges, use)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (report.skipped, len(report.checks), len(replays)) == ([], 2, 8)
+    assert peak < 8 * len(edges)
+
+
+def test_a_step_that_writes_to_a_long_container_is_checked_and_writes_once():
+    rows = [[] for _ in range(30_000)]
+    report, _ = train(rows, lambda held: held.append(held[0].append(1)))
     assert (report.skipped, len(report.checks)) == ([], 2)
+    assert (len(rows), rows[0]) == (30_002, [1, 1])

@@ -164,8 +164,7 @@ def test_a_huge_list_is_saved_where_the_step_writes():
     def step():
         module.history[5].add_(1)
         module.by_sample[70_000].append(1)
-        module.history.append(module.weight.sum() * 3)
-        return module.history[-1]
+        return module.weight.sum() * 3
 
     assert replayer(step, modules=[module]).run(STRICT).gradient_size == 3
     assert (len(module.history), module.by_sample[70_000]) == (100_000, [])
@@ -252,10 +251,10 @@ def test_an_open_file_is_not_written_and_not_read(tmp_path):
     module = nn.Linear(1, 1)
     with open(tmp_path / "notes", "w+") as module.file:
         module.write = module.file.write
-        replay_on(module, lambda: (print("replay", file=module.file), module.write("replay")))
+        for use in (lambda: print(1, file=module.file), lambda: module.write("1"), lambda: module.file.readline()):
+            with pytest.raises(UnsafeToReplay, match="which a replay could not put back"):
+                replay_on(module, use)
         assert module.file.tell() == 0
-        with pytest.raises(UnsafeToReplay, match="uses a TextIOWrapper"):
-            replay_on(module, lambda: module.file.readline())
 
 
 def test_a_part_of_the_batch_keeps_what_is_not_per_sample():

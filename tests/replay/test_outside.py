@@ -1,6 +1,11 @@
-"""A replay leaves files, processes and logs alone. It discards a write where it can go on, and is skipped otherwise."""
+"""Files, processes, threads and logs see each step once. A step that a replay could not undo is recorded instead."""
 
+import asyncio
 import csv
+import functools
+import hashlib
+import io
+import itertools
 import json
 import logging
 import multiprocessing
@@ -14,8 +19,10 @@ import sys
 import tarfile
 import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+import weakref
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.pool import ThreadPool
 from os import mkdir
 from pathlib import Path
 
@@ -24,18 +31,19 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
+from tqdm import tqdm
 
 from lightning_precision_guard import PrecisionGuard
 from lightning_precision_guard._replay.snapshots import Items
-from tests.helpers import Healthy, fit
-from tests.replay.harness import frozen
+from tests.helpers import Healthy, fit, loader
+from tests.replay.harness import counting_replays, frozen
 
 CASES = {}
 
 
-def case(skips=None, set_up=lambda undo: None):
+def case(set_up=lambda undo: None, runs_again=False):
     def add(function):
-        CASES[function.__name__] = function, set_up, skips
+        CASES[function.__name__] = function, set_up, runs_again
 
     return add
 
@@ -94,7 +102,7 @@ def opens_its_log_at_the_first_step(_, index):
     logger.warning("step %d", index)
 
 
-@case(set_up=lambda undo: (undo.callback(torch.nn.modules.module._global_forward_hooks.clear), [])[1])
+@case(set_up=lambda undo: (undo.callback(torch.nn.modules.module._global_forward_hooks.clear), [])[1], runs_again=True)
 def registers_a_global_hook_once(handles, index):
     if not handles:
         handles.append(torch.nn.modules.module.register_module_forward_hook(lambda module, args, output: output / 2))
@@ -105,7 +113,7 @@ def counts_down_a_semaphore(semaphore, index):
     assert semaphore.acquire(blocking=False)
 
 
-@case("repeats an optimizer's step", set_up=lambda undo: torch.optim.SGD([torch.ones((), requires_grad=True)], 0.25))
+@case(set_up=lambda undo: torch.optim.SGD([torch.ones((), requires_grad=True)], 0.25))
 def optimizes_until_it_converges(optimizer, index):
     while (loss := optimizer.param_groups[0]["params"][0] ** 2) > 0.1:
         loss.backward()
@@ -135,7 +143,7 @@ def logger_with_file(undo):
     return logger
 
 
-@case(set_up=logger_with_file)
+@case(set_up=logger_with_file, runs_again=True)
 def logs_and_prints(logger, index):
     logger.warning("step %d", index)
     print("step", index)
@@ -171,41 +179,169 @@ def sends_on_a_pipe(end, index):
     end.send("x")
 
 
-@case("uses a generator object", set_up=lambda undo: (number for number in range(4)))
+@case(set_up=lambda undo: (number for number in range(4)))
 def reads_a_generator(numbers, index):
     assert next(numbers) == index
 
 
-@case("uses a Queue object", set_up=lambda undo: queue.Queue())
+@case(set_up=lambda undo: queue.Queue())
 def reads_a_queue(items, index):
     items.put(index)
     with suppress(BaseException):  # Not even this lets the replay go on.
         assert items.get() == index
 
 
-@case("waits for another thread", set_up=lambda undo: queue.Queue())
-def waits_for_an_answer(items, index):
-    items.put(index)
-    threading.Event().wait(0.001)
+@case(set_up=lambda undo: threading.Event())
+def sets_an_event(event, index):
+    assert event.is_set() == bool(index)
+    event.set()
 
 
-@case("uses a Connection object", set_up=lambda undo: sqlite3.connect(":memory:"))
+@case(set_up=lambda undo: threading.Lock())
+def holds_a_lock_from_step_to_step(lock, index):
+    assert lock.acquire(blocking=False) == (index == 0)
+
+
+@case(set_up=lambda undo: (threading.Lock(), threading.Event()), runs_again=True)
+def takes_a_lock_and_looks_at_an_event(held, index):
+    with held[0]:
+        assert not held[1].is_set()
+        assert threading.current_thread().name
+
+
+@case(set_up=lambda undo: undo.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))))
+def waits_for_a_process_pool(pool, index):
+    pool.submit(os.mkdir, os.path.abspath(f"by {index}")).result()
+
+
+@case(set_up=lambda undo: undo.enter_context(ThreadPool(1)))
+def waits_for_an_old_style_pool(pool, index):
+    pool.apply(os.mkdir, [f"by {index}"])
+
+
+@case()
+def runs_an_event_loop(_, index):
+    asyncio.run(asyncio.to_thread(os.mkdir, f"by {index}"))
+
+
+@case(set_up=lambda undo: multiprocessing.Value("i", 0))
+def counts_in_shared_memory(count, index):
+    count.value += 1
+    assert count.value == index + 1
+
+
+@case(set_up=lambda undo: iter(loader()))
+def reads_a_second_loader(batches, index):
+    torch.save(next(batches)[0].clone(), f"batch {index}")
+
+
+@case(set_up=lambda undo: itertools.count().__next__)
+def counts_through_a_bound_method(count, index):
+    assert count() == index
+
+
+@case(set_up=lambda undo: undo.callback(id, numbers := (n for n in range(4))) and weakref.ref(numbers))
+def reads_a_generator_through_a_weak_reference(reference, index):
+    assert next(reference()) == index
+
+
+def filled_cache(undo):
+    get = functools.cache(itertools.count)
+    get()
+    return get
+
+
+@case(set_up=filled_cache)
+def reads_a_cached_iterator(get, index):
+    assert next(get()) == index
+
+
+@case(set_up=lambda undo: hashlib.md5())
+def updates_a_hash(digest, index):
+    digest.update(b"x")
+    assert digest.digest() == hashlib.md5(b"x" * (index + 1)).digest()
+
+
+@case(set_up=lambda undo: Image.new("L", (1, 1)).im)
+def writes_to_an_extensions_object(pixels, index):
+    pixels.putpixel((0, 0), pixels.getpixel((0, 0)) + 1)
+    assert pixels.getpixel((0, 0)) == index + 1
+
+
+@case(set_up=lambda undo: [Path(str(index)).touch() for index in range(4)])
+def deletes_from_c(_, index):
+    list(map(os.remove, [str(index)]))
+
+
+@case(set_up=lambda undo: functools.partial(os.mkdir, mode=0o700))
+def makes_a_folder_from_c(make, index):
+    make(str(index))
+
+
+class Tally:
+    def __init__(self):
+        self.rows = []
+
+    @contextmanager
+    def counted(self):
+        try:
+            yield
+        finally:
+            self.count()
+
+    def count(self):
+        self.rows.append(1)
+
+
+@case(set_up=lambda undo: Tally())
+def cleans_up_after_a_refusal(tally, index):
+    try:
+        with torch.no_grad(), tally.counted():
+            os.mkdir(f"tried {index}")
+    finally:
+        try:
+            os.mkdir(f"cleaned {index}")
+        finally:
+            os.mkdir(f"cleaned again {index}")
+    assert len(tally.rows) == index + 1
+
+
+@case(set_up=lambda undo: Path("table").write_text("[1]"), runs_again=True)
+def reads_a_file_and_writes_to_memory(_, index):
+    assert json.loads(Path("table").read_text()) == [1]
+    assert "table" in [entry.name for entry in os.scandir()]
+    torch.save(torch.ones(1), buffer := io.BytesIO())
+    assert hashlib.md5(buffer.getvalue()).digest()
+
+
+@case(set_up=lambda undo: undo.enter_context(tqdm(total=4, file=io.StringIO())), runs_again=True)
+def moves_a_progress_bar(bar, index):
+    bar.update()
+    assert bar.n <= index + 1
+
+
+@case(set_up=lambda undo: (iter(loader()), queue.Queue(), undo.enter_context(open("kept", "w"))), runs_again=True)  # noqa: SIM115
+def only_holds_what_is_off_limits(held, index):
+    assert isinstance(held[1], queue.Queue)
+
+
+@case(set_up=lambda undo: sqlite3.connect(":memory:"))
 def writes_to_a_database(database, index):
     database.execute(f"create table step_{index} (loss)")
 
 
-@case("starts a process")
+@case()
 def runs_a_program(_, index):
     subprocess.run([sys.executable, "-S", "-c", f"open('by {index}', 'x')"], check=True)
 
 
-@case("starts a thread")
+@case()
 def starts_a_thread(_, index):
     (thread := threading.Thread(target=Path(f"by {index}").mkdir)).start()
     thread.join()
 
 
-@case("calls open")
+@case()
 def writes_past_the_patches(_, index):
     tarfile.open(f"{index}.tar", "x").close()
 
@@ -215,13 +351,13 @@ def calls_a_function_that_it_imported(_, index):
     mkdir(f"folder {index}")
 
 
-@case()
+@case(runs_again=True)
 def imports_a_plugin(registry, index):
     import registry_of_plugins
 
     if index == 2:
         import late_plugin  # noqa: F401
-    Path(f"plugins {index}").write_text(repr((registry_of_plugins.NAMES, registry_of_plugins.BY_NAME)))
+    print(registry_of_plugins.NAMES if index == 3 else None)
 
 
 @pytest.fixture
@@ -234,15 +370,10 @@ def plugins(tmp_path, monkeypatch):
     return lambda: [sys.modules.pop(name, None) for name in ("registry_of_plugins", "late_plugin")]
 
 
-def needs(name):
-    """Before Python 3.11, pathlib holds on to the functions of ``os`` in a way that a replay refuses."""
-    uses_pathlib = name in ("sets_a_variable", "hands_work_to_an_executor", "imports_a_plugin")
-    return pytest.param(name, marks=pytest.mark.skipif(uses_pathlib and sys.version_info < (3, 11), reason="pathlib"))
-
-
-@pytest.mark.parametrize("name", [needs(name) for name in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_the_world_is_the_same_with_the_shadow_on_and_off(name, tmp_path, monkeypatch, capsys, plugins):
-    act, set_up, skips = CASES[name]
+    act, set_up, runs_again = CASES[name]
+    act, replays = counting_replays(act)
 
     def run(shadow):
         (folder := tmp_path / str(shadow)).mkdir()
@@ -260,17 +391,12 @@ def test_the_world_is_the_same_with_the_shadow_on_and_off(name, tmp_path, monkey
         files = {path.relative_to(folder): path.is_dir() or path.stat().st_size for path in folder.rglob("*")}
         return (files, frozen(model.net), capsys.readouterr().out), guard.report, told
 
-    functions = open, print, os.mkdir, torch.autograd.backward
+    functions = open, print, os.remove, torch.autograd.backward
     (expected, _, _), (got, report, told) = run(False), run(True)
     assert got == expected
-    assert functions == (open, print, os.mkdir, torch.autograd.backward)
-    if skips is None:
-        assert (told, len(report.checks)) == ([], 3)
-    else:
-        lines = range(act.__code__.co_firstlineno, act.__code__.co_firstlineno + 6)
-        assert any(f"test_outside.py:{line} {skips}" in str(told[0]) for line in lines), told
-        assert "in_shadow()" in str(told[0])
-        assert str(told[0]).endswith("Training is not affected.")
+    assert functions == (open, print, os.remove, torch.autograd.backward)
+    assert (told, len(report.checks)) == ([], 3)
+    assert bool(replays) == runs_again
 
 
 @pytest.mark.parametrize("profiler", ["simple", "advanced"])

@@ -24,7 +24,8 @@ class Signalled(Healthy):
 
     def loss(self, x, y):
         if in_shadow() and not self.trainer.global_step:
-            signal.raise_signal(self.number)
+            with keep_writes():
+                signal.raise_signal(self.number)
         return super().loss(x, y)
 
 
@@ -75,7 +76,7 @@ def catch_everything():
             time.sleep(600)
 
 
-ENDLESS = [spin, call_functions, compute, catch_everything, lambda: threading.Event().wait()]
+ENDLESS = [spin, call_functions, compute, catch_everything]
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs pthread_kill")

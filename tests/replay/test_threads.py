@@ -1,7 +1,6 @@
 """Other threads go on undisturbed while a check runs."""
 
 import builtins
-import hashlib
 import logging
 import os
 import queue
@@ -23,9 +22,16 @@ from torch.utils.data import DataLoader
 from lightning_precision_guard import PrecisionGuard, in_shadow
 from lightning_precision_guard._replay import journal
 from lightning_precision_guard._replay.snapshots import Items
+from lightning_precision_guard._replay.thread_state import unwatched
 from tests.helpers import FragileFunction, Healthy, fit, guard_warnings, loader, make_trainer
 from tests.replay.harness import STEPS, Subject, frozen, run_without_trace
 from tests.replay.test_side_effects import EFFECTS, assert_no_trace
+
+
+def let_the_other_thread_work(turns):
+    with unwatched():  # A replay would refuse to wait at a barrier.
+        turns.wait()
+        turns.wait()
 
 
 def during_each_replay(work, base=Healthy, **options):
@@ -36,7 +42,7 @@ def during_each_replay(work, base=Healthy, **options):
         def loss(self, x, y):
             self.look_around()
             if in_shadow():
-                turns.wait(), turns.wait()
+                let_the_other_thread_work(turns)
             return super().loss(x, y)
 
         def look_around(self):
@@ -143,26 +149,6 @@ def test_what_a_logging_thread_has_taken_does_not_come_back():
     assert (taken, module.frames) == (["a", "b"], ["c"])
 
 
-def test_a_long_container_and_a_hash_keep_the_threads_writes_and_lose_the_replays():
-    class Shared(Healthy):
-        def on_train_start(self):
-            self.frames.extend([index] for index in range(25_000))
-            self.digest = hashlib.md5()
-
-        def loss(self, x, y):
-            self.frames.append("step")
-            self.digest.update(b"s")
-            return super().loss(x, y)
-
-    def write(module):
-        module.frames.append("thread")
-        module.digest.update(b"t")
-
-    module, _ = during_each_replay(write, Shared)
-    assert module.frames[25_000:] == ["thread", "thread", "step"]
-    assert module.digest.digest() == hashlib.md5(b"tts").digest()
-
-
 def test_a_task_that_a_pool_finishes_during_a_replay_keeps_its_write():
     class Waiting(Healthy):
         def on_train_start(self):
@@ -173,8 +159,7 @@ def test_a_task_that_a_pool_finishes_during_a_replay_keeps_its_write():
 
         def loss(self, x, y):
             if in_shadow() and not self.rows:
-                turns.wait()
-                turns.wait()
+                let_the_other_thread_work(turns)
             return super().loss(x, y)
 
     turns = threading.Barrier(2, timeout=5)
@@ -243,7 +228,6 @@ def draw_past_the_dispatcher():
 UNSEEN_EFFECTS = {
     "append from C": (list, append_from_c),
     "assign from C": (lambda: types.SimpleNamespace(count=0), assign_from_c),
-    "hash": (hashlib.md5, lambda digest: digest.update(b"step") or digest.digest()[0]),
     "Python's stream": (list, lambda _: random.gauss(0, 1) + random.random()),
     "NumPy's stream": (list, lambda _: np.random.rand()),
     "NumPy's stream from C": (logging.Filter, lambda holder: holder.draw()),
