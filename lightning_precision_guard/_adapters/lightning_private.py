@@ -172,7 +172,8 @@ def models_set_up(fabric: "Fabric") -> int:
 
 
 def strategy_of(wrapper: nn.Module) -> Any:
-    return vars(wrapper).get("_strategy")
+    """Return the strategy of Fabric's wrapper, or None while the wrapper is still being built."""
+    return vars(wrapper).get("_strategy") if "_fabric_module_initialized" in vars(wrapper) else None
 
 
 def calls_directly(wrapper: Any) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from .. import _flags
 from .._locate.culprits import CulpritSearch, SearchResult
 from .._policy import Policy
-from .._recording.playback import Playback
 from .._replay.replay_values import GRADIENT
 from .._report.records import Check, Culprit, Pin
 from .._utils.errors import describe_error
@@ -45,15 +44,15 @@ class Divergence:
     is_epoch_end: bool
     flags: Policy
     """The flags that the step ran under. They are kept here, as they change when the step ends and with a cure."""
-    is_in_running_loop: bool = False
-    """Whether the fix is in a function that the loop is still running, whose code a pin would not change."""
+    has_own_autocast: bool = False
+    """Whether the user's code has opened the autocast around the step, which no fallback would turn off."""
     is_cured_by_flags: bool = False
     """Whether a replay without the TF32 that the guard's policy allows was free of the difference."""
 
     @property
     def pins(self) -> list[Pin]:
         """The pins that would cure the running job."""
-        if self.search.fix is None or self.search.in_full_graph or self.rebuilds or self.is_in_running_loop:
+        if self.search.fix is None or self.search.in_full_graph or self.rebuilds or self.search.in_running_loop:
             return []
         return self.search.fix.pins
 
@@ -104,7 +103,7 @@ def locate(measurement: Measurement, check: Check, is_leader: bool, progress: Ca
         entry=_entry(step.call.function),
         half_weights=bool(half_weight_type(step.modules) or step.precision.uncast),
         line_search=step.precision.line_search,
-        is_in_running_loop=_is_in_running_loop(step.call.function, search),
+        has_own_autocast=step.precision.has_own_autocast,
     )
 
 
@@ -121,13 +120,6 @@ def _entry(function: Callable[..., object]) -> Culprit | None:
     if code is None or origin_of(code.co_filename) != "user":
         return None
     return Culprit(code.co_name, code.co_filename, code.co_firstlineno)
-
-
-def _is_in_running_loop(function: Callable[..., object], search: SearchResult) -> bool:
-    if not (isinstance(function, Playback) and function.is_still_running and search.fix):
-        return False
-    code = inspect.unwrap(function).__code__
-    return any((pin.scope.file, pin.scope.line) == (code.co_filename, code.co_firstlineno) for pin in search.fix.pins)
 
 
 def _may_hold(cls: type, search: SearchResult) -> bool:

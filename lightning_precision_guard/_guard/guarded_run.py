@@ -295,7 +295,7 @@ class GuardedRun:
     def after_update(self) -> None:
         """Go on with a recording that :meth:`before_update` has paused, or end it."""
         if self._step_recording.recorder:
-            self._step_recording.recorder.start()
+            self._step_recording.recorder.resume_after_update()
         else:
             self._loop_recording.after_update()
 

@@ -92,7 +92,7 @@ class LoopRecording:
         """End the recording, unless a result of the model awaits another backward pass, as a GAN's generator's does."""
         self._since_update = next_sequence_number()
         if self.recorder and self.recorder.awaits_backward and self._parts < _MOST_PARTS:
-            self.recorder.start()
+            self.recorder.resume_after_update()
         else:
             self.end()
 

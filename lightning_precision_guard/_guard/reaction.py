@@ -316,6 +316,8 @@ def _training_agrees(checks: list[Check]) -> bool:
 def _why_no_fallback(divergence: Divergence) -> str:
     if divergence.half_weights:
         return "The weights are 16-bit"
+    if divergence.has_own_autocast:
+        return "The program opens an autocast of its own"
     if divergence.search.needs_override and not divergence.search.whole_step:
         return "The step needs its own casts"
     return ""

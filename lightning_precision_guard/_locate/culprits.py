@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._recording.playback import Playback
 from .._replay.replayer import ReplayHooks
 from .._replay.variants import AS_TRAINED, STRICT
 from .._report.records import Culprit, Pin, Site
@@ -16,6 +17,7 @@ from .._utils.user_code import Function, is_installed
 from .bisection import Bisection, ScopeSearch
 from .pinner import line_pin
 from .reasons import explain, operation_name
+from .recorded_pins import statement_lines
 from .scopes import Profile, Scope, function_culprit, keys_of
 from .stacks import Key, Line, is_line, lines_of
 from .trials import Fix, Measured, Trials
@@ -56,6 +58,8 @@ class SearchResult:
     """Whether the search among scopes ran out of replays."""
     in_full_graph: bool = False
     """Whether the fault is in code compiled with ``fullgraph=True``."""
+    in_running_loop: bool = False
+    """Whether the fix is in the function that runs the training loop, whose running code no pin can change."""
     replays: int = 0
     failure: str = ""
     """Why there was no search."""
@@ -134,7 +138,15 @@ class CulpritSearch:
             outermost = {stack[-1] for stack in profile.operations}
             whole = [Pin(scope.culprit, overrides_casts=True) for scope in scopes if scope.keys <= outermost]
             result.whole_step = trials.fix(whole)
-        return replace(result, replays=trials.replays)
+        in_running_loop = result.fix is not None and any(map(self._is_in_running_loop, result.fix.pins))
+        return replace(result, in_running_loop=in_running_loop, replays=trials.replays)
+
+    def _is_in_running_loop(self, pin: Pin) -> bool:
+        playback = self._step.call.function
+        if not (isinstance(playback, Playback) and playback.is_still_running):
+            return False
+        code = inspect.unwrap(playback).__code__
+        return (pin.scope.file, pin.scope.line) == (code.co_filename, code.co_firstlineno)
 
     def _search(self, scopes: list[Scope]) -> SearchResult:
         """Find the scopes at fault, the lines in them, and the narrowest pins that cure the step."""
@@ -292,7 +304,12 @@ class CulpritSearch:
             return None
         culprit = function_culprit(function)
         self._trials.pinner.know(culprit, function)
-        return line_pin(culprit, function, line.number)
+        pin = line_pin(culprit, function, line.number)
+        if pin is None and self._is_in_running_loop(Pin(culprit)):
+            # The top level of a script has no source as a function, but a recording can still try its lines.
+            first_line = statement_lines(culprit.file, line.number).start
+            return Pin(culprit, linecache.getline(culprit.file, first_line).strip(), line=first_line)
+        return pin
 
     def _first_fix(self, pins: list[Pin], has_cast: bool) -> Fix | None:
         """Try the pins at each strength, from plain ``strict_fp32`` upwards, and return the first fix that cures.

@@ -37,16 +37,18 @@ def _test_for(pin: Pin, roots: Sequence[nn.Module]) -> Callable[[CallerFrame], b
         pinned = {id(table[name]) for table in tables for name in matching(scope.name, table)}
         return lambda frame: id(frame.owner) in pinned
     if pin.statement:
-        lines = range(pin.line, _last_line(scope.file, pin.line) + 1)
+        lines = statement_lines(scope.file, pin.line)
         return lambda frame: frame.code.co_filename == scope.file and frame.line in lines
     return lambda frame: frame.code.co_filename == scope.file and frame.code.co_firstlineno == scope.line
 
 
 @lru_cache(maxsize=256)
-def _last_line(file: str, line: int) -> int:
-    """Return the last line of the statement that starts on a line, or of its header if it has a body."""
+def statement_lines(file: str, line: int) -> range:
+    """Return the lines of the statement that holds a line. Of a statement with a body, only the header counts."""
     for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-        if isinstance(node, ast.stmt) and node.lineno == line:
+        if isinstance(node, ast.stmt):
             body = getattr(node, "body", None)
-            return max(line, body[0].lineno - 1) if body else node.end_lineno or line
-    return line
+            last_line = max(node.lineno, body[0].lineno - 1) if body else node.end_lineno or node.lineno
+            if node.lineno <= line <= last_line:
+                return range(node.lineno, last_line + 1)
+    return range(line, line + 1)

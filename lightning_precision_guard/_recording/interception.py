@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.amp.grad_scaler import GradScaler
 from torch.overrides import TorchFunctionMode
 
 from .._replay.thread_state import thread
@@ -96,7 +95,6 @@ def _patch_whole_calls() -> Callable[[], None]:
     for cls in _FUSED_LAYERS:
         override_method(undo, cls, "__call__", partial(_as_whole_call, lambda layer: not layer.training))
     override_method(undo, CUSTOM_FUNCTION_BASE, "apply", lambda original: classmethod(_apply))
-    override_method(undo, GradScaler, "scale", _as_unscaled)
     return undo.close
 
 
@@ -126,18 +124,6 @@ def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif cls.__name__ in _HOOKING_FUNCTIONS:
         function = _tensors_of
     return listener.call_whole(real_call, function, args, kwargs)
-
-
-def _as_unscaled(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a ``GradScaler.scale`` that is recorded as doing nothing. A replay applies the scale itself."""
-
-    def scale(scaler: GradScaler, outputs: Any) -> Any:
-        listener = _listener()
-        if listener is None:
-            return original(scaler, outputs)
-        return listener.call_whole(partial(original, scaler, outputs), _tensors_of, (outputs,), {})
-
-    return scale
 
 
 def _tensors_of(*args: Any) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.amp import grad_scaler
 
 from .. import _flags
 from .._flags.autocast import autocast_devices
@@ -27,7 +28,7 @@ from .module_state import ModuleState
 from .playback import Playback
 from .random_draws import Draws, default_generators
 from .slots import Slots
-from .writes import written_by
+from .writes import keeps_elements, property_of, written_by
 
 _MOST_ENTRIES = 200_000
 _PRUNE_AFTER_ENTRIES = 20_000
@@ -72,6 +73,9 @@ class Recorder:
         self._entries_until_pruning = _PRUNE_AFTER_ENTRIES
         self._whole_calls = 0
         self._awaiting_backward: list[weakref.ref[Tensor]] = []
+        self._unscaled: dict[Slot, Tensor] = {}
+        """The loss behind each product of a gradient scaler. A replay applies the scale itself."""
+        self._result_values: dict[Slot, Tensor] = {}
         self.failure: str | None = None
         """Why the recording has been given up."""
 
@@ -80,6 +84,11 @@ class Recorder:
 
     def stop(self) -> None:
         self._interception.stop()
+
+    def resume_after_update(self) -> None:
+        """Start again after an optimizer's step, which has changed the weights unseen."""
+        self._slots.forget_inputs()
+        self.start()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -100,9 +109,11 @@ class Recorder:
             result = function(*args, **kwargs)
             self._on_backward(backward)
             return result
+        if property_of(function) == "grad":  # A gradient that the step reads is an input.
+            return function(*args, **kwargs)
         if name == "__get__":  # Most properties are a shape or a type, and have to be quick.
             result = function(*args, **kwargs)
-            if isinstance(result, Tensor) and getattr(function.__self__, "__name__", "") != "grad":  # type: ignore[attr-defined]
+            if isinstance(result, Tensor):
                 self._finish(self._begin(function, args, kwargs), result)
             return result
         begun = self._begin(function, args, kwargs)
@@ -137,8 +148,10 @@ class Recorder:
             first_number = next_sequence_number()
             result = real_call()
             if begun:
-                entry, _ = begun
+                entry, tensors = begun
                 entry.is_result = is_result
+                if is_result:
+                    self._result_values |= _copies(entry.reads, tensors)
                 if is_module:  # The guard gives such a call the flags of its stage, as it does to a replay.
                     entry.mode = entry.mode._replace(flags=INHERIT)
             self._finish(begun, result)
@@ -170,7 +183,7 @@ class Recorder:
                 arguments = mapped((args, kwargs), Tensor, to_slot)
                 entry = Entry(function, arguments, reads, _present_mode(), (), runs_code)
                 entry.writes = [] if runs_code else list(map(self._slots.of, written_by(function, args, kwargs)))
-                for slot in entry.writes:
+                for slot in () if keeps_elements(function) else entry.writes:
                     self._slots.before_write(slot)
                 own = [value for value in kwargs.values() if isinstance(value, torch.Generator)]
                 entry.draws = Draws([*self._generators, *own], with_python=runs_code)
@@ -204,6 +217,8 @@ class Recorder:
             self._give_up(error)
             return
         self._entries.append(entry)
+        if entry.frames and entry.frames[0].scope is vars(grad_scaler) and len(tensors) == 2 and outputs:
+            self._unscaled[entry.outputs[0]] = tensors[0]
         self._entries_until_pruning -= 1
         if self._entries_until_pruning == 0:
             self._prune()
@@ -252,6 +267,8 @@ class Recorder:
     def playback_of_backward(self, backward: BackwardCall) -> Playback:
         """Return the playback of all that leads to a backward pass, and of that pass."""
         tensors, gradients, inputs = backward
+        with no_function_modes():
+            tensors = [self._unscaled.get(self._slots.of(tensor), tensor) for tensor in tensors]
         if len(tensors) == 1 and gradients == [None] and inputs is None:
             return self._playback(_same, tensors[0])
         return self._playback(_run_backward, (tensors, gradients, inputs))
@@ -265,12 +282,16 @@ class Recorder:
             real_tensors = result_tensors(result)
             template = mapped(result, Tensor, self._slots.of)
             slots = [self._slots.of(tensor) for tensor in real_tensors]
-            real = {slot: tensor.detach().clone() for slot, tensor in zip(slots, real_tensors, strict=True)}
+            real = self._result_values | _copies(slots, real_tensors)
         needed = needed_for(slots, self._entries)
         if self._function is not None:
             return Playback(needed, template, finish, real, self._function)
         loop_frame, outer_frames = self._callers.loop_frame(sys._getframe())
         return Playback(needed, template, finish, real, function_of(loop_frame), outer_frames, is_in_loop(loop_frame))
+
+
+def _copies(slots: list[Slot], tensors: list[Tensor]) -> dict[Slot, Tensor]:
+    return {slot: tensor.detach().clone() for slot, tensor in zip(slots, tensors, strict=True)}
 
 
 def _same(result: Any) -> Any:

@@ -72,6 +72,10 @@ class Slots:
             if (tensor := reference()) is not None:
                 yield tensor, slot
 
+    def forget_inputs(self) -> None:
+        """Give each input a new slot at its next use, since it may have changed."""
+        self.keep_only(set())
+
     def keep_only(self, used: set[Slot]) -> None:
         """Let go of the inputs that no entry reads any more, and forget the tensors that have died."""
         self._live = {

@@ -11,6 +11,21 @@ _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "
 _WRITE_FIRST = frozenset(("__setitem__", "__set__", *(f"__i{operator}__" for operator in _OPERATORS)))
 
 
+def property_of(function: Callable[..., Any]) -> str | None:
+    """Return the name of the tensor's property that a function reads or assigns, or None if it is no such function."""
+    if getattr(function, "__name__", "") in ("__get__", "__set__"):
+        return str(getattr(getattr(function, "__self__", None), "__name__", ""))
+    return None
+
+
+def keeps_elements(function: Callable[..., Any]) -> bool:
+    """Return whether a function that writes to a tensor changes only whether that requires a gradient."""
+    return property_of(function) == "requires_grad" or getattr(function, "__name__", "") in (
+        "requires_grad_",
+        "detach_",
+    )
+
+
 def written_by(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """Return the tensors that a call writes to, going by torch's conventions for names and keywords.
 

@@ -27,6 +27,7 @@ from .._utils.torch_private import (
     UNCACHED_METRIC,
     empty_metric_state,
     flatten_new_rnn_weights,
+    has_scripted_state,
     next_sequence_number,
     reset_sharded_module,
     settle_sharded_module,
@@ -209,6 +210,11 @@ class Replayer:
         with ExitStack() as stack:
             assign(stack, thread, "values", values)
             assign(stack, thread, "reach", sandbox.reach)
+            if hasattr(torch.jit, "optimized_execution"):
+                # TorchScript fuses its kernels after some calls, and a replay must not bring that forward.
+                stack.enter_context(torch.jit.optimized_execution(False))
+            for scripted in _scripted_modules(step):  # Their weights lie where the journal does not look.
+                sandbox.reach(list(scripted.parameters()))
             assign(stack, thread, "autocasts", mode.half_use.autocasts)
             for module in step.replay.sharded:
                 stack.callback(reset_sharded_module, module)
@@ -283,8 +289,8 @@ class Replayer:
         # An optimizer must not step, so that all losses of a step are compared at the same weights.
         if isinstance(value, (Optimizer, LRScheduler)) and self.step.call.compares != "update":
             return {"step": no_op_step, "zero_grad": no_op}
-        if isinstance(value, getattr(torch.jit, "ScriptModule", ())):
-            refuse("uses a TorchScript module, whose state cannot be isolated", "Use the module without scripting it")
+        if isinstance(value, getattr(torch.jit, "ScriptModule", ())) and has_scripted_state(value):
+            refuse("uses a TorchScript module that changes its attributes", "Use the module without scripting it")
         if isinstance(value, nn.RNNBase) and self.step.device.type == "cuda":
             return {"dropout": 0.0}  # cuDNN draws its masks from a hidden state, which cannot be put back.
         if self.step.call.compares in ("logs", "metrics") and isinstance(value, nn.Module) and is_metric(value):
@@ -313,6 +319,11 @@ def _taking_turns() -> Iterator[None]:
     finally:
         if has_turn:
             _turn.release()
+
+
+def _scripted_modules(step: Step) -> list[nn.Module]:
+    parts = (part for module in step.modules for part in module.modules())
+    return [part for part in parts if isinstance(part, getattr(torch.jit, "ScriptModule", ()))]
 
 
 def _devices_of(step: Step) -> set[torch.device]:

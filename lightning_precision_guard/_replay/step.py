@@ -83,6 +83,8 @@ class StepPrecision:
     """The 16-bit type of autocast or of the weights."""
     is_reduced: bool = True
     """Whether the framework reduces precision. If not, nothing rounds unless the step's own code lowers it."""
+    has_own_autocast: bool = False
+    """Whether ``half`` comes from an autocast of the user's, and not from the framework."""
     scale_loss: Callable[[Tensor], Tensor] | None = None
     line_search: bool = False
     """Whether the optimizer does a line search, which needs a more exact loss."""

@@ -4,6 +4,7 @@
 """
 
 import inspect
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -364,6 +365,12 @@ def compiled_module_class() -> type:
     return OptimizedModule
 
 
+def has_scripted_state(module: Any) -> bool:
+    """Return whether a TorchScript module assigns an attribute, or reads a list or a dict that it may change."""
+    graphs = (str(module._c._get_method(name).inlined_graph) for name in module._c._method_names())
+    return any(re.search(r"prim::SetAttr|(\[\]|Dict\(.*\)) = prim::GetAttr", graph) for graph in graphs)
+
+
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """Return the dict in which a module keeps its own buffers."""
     return module._buffers
@@ -372,10 +379,11 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
 def insert_outermost_function_mode(mode: object) -> None:
     """Put a mode under the open function modes, so that their blocks may end before it does.
 
-    torch insists that the mode of a default device stays at the very bottom.
+    torch insists that the mode of ``set_default_device`` stays at the very bottom. That of a ``with torch.device``
+    block is like any other, and lacks ``old_device``.
     """
     open_modes = _pop_function_modes()
-    has_default_device = bool(open_modes) and type(open_modes[0]).__name__ == "DeviceContext"
+    has_default_device = bool(open_modes) and hasattr(open_modes[0], "old_device")
     open_modes.insert(int(has_default_device), mode)
     for open_mode in open_modes:
         _C._push_on_torch_function_stack(open_mode)

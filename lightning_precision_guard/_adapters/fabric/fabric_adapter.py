@@ -44,7 +44,7 @@ class FabricAdapter(LoopAdapter):
         "guard.watch"
     )
     no_call_seen = (
-        "the optimizer stepped, and the guard has seen no call of a set-up module. Calls of its submodules and of other "
+        "the optimizer stepped, and the guard has seen no call of a set-up module. Calls of submodules and of other "
         "methods are not checked, and strict_stages misses them. Wrap the function that computes the loss: "
         "loss_of = guard.watch(loss_of)."
     )
@@ -221,7 +221,7 @@ class FabricAdapter(LoopAdapter):
         module = lightning_private.original_of(wrapper)
         if self.set_up.add(module, wrapper):
             self.note_new_module()
-        # On one device, Fabric calls these directly. With several it routes them through a `forward` that it has swapped.
+        # On one device Fabric calls these directly, and on several through a `forward` that it has swapped.
         for name in _step_methods_of(module):
             wrap(self.undo, wrapper, name, self.call_watched)
         met = {id(lightning_private.original_of(one)) for one in self._wrappers_met}
