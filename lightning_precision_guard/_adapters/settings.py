@@ -1,10 +1,13 @@
 """Chooses the settings of a run, from how its guard came into the program and how the program was started."""
 
+import os
 from dataclasses import replace
+from functools import cache
 
 from .._guard import RunSettings
 from .._options import Options
 from .._report.run_result import RunResult
+from .._utils.result_file import ResultFile
 from .launch import Launch
 
 
@@ -19,10 +22,14 @@ def settings_for(options: Options, is_added: bool) -> RunSettings:
     launch = Launch.current()
     if launch is None:
         return settings
-    result_file = launch.new_result_file()
+
+    @cache
+    def result_file_of(process: int) -> ResultFile:
+        """Return the file of one process. A guard that was opened before a fork has a run in each child."""
+        return launch.new_result_file()
 
     def send(result: RunResult) -> None:
-        result_file.write(replace(result, is_added=is_added).to_plain())
+        result_file_of(os.getpid()).write(replace(result, is_added=is_added).to_plain())
 
     # The command sums all runs up itself, in one closing line, one report and one fix for all stages.
     return replace(
