@@ -109,6 +109,14 @@ def test_pickled_plugin_keeps_its_state_and_runs(model, name, checks, step):
         assert guard.precision == "bf16-mixed"
 
 
+def test_pickled_plugin_brings_its_pin(model):
+    with torch.load(RELEASED / "format_2" / "plugin.pickle", weights_only=False) as guard:
+        assert (len(guard.report.checks), guard.state_dict()["step"]) == (4, 8)
+        L.Fabric(accelerator="cpu", plugins=[guard]).setup(model)
+        assert is_exact(model)
+    assert not is_exact(model)
+
+
 def test_pickled_module_keeps_its_mark(stored, model):
     assert is_exact(torch.load(stored / "marked_module.pickle", weights_only=False))
 
