@@ -24,7 +24,7 @@ class LoopGuard:
 
     Args:
         model: The model, or a list of models. It may be compiled, or wrapped in ``DistributedDataParallel``.
-        optimizer: The optimizer, or a list of them. The default is every optimizer that steps the model's weights.
+        optimizer: The optimizer, or a list of them. Any other that steps the model's weights is followed too.
         log: A function to call as ``log(values, step)`` with the guard's readings, such as ``wandb.log``. Only rank 0
             calls it.
         policy: Where TF32 is allowed: "auto", "tf32-train", "tf32", "fp32", "medium", "inherit" or a Policy.

@@ -22,11 +22,17 @@ from ..._utils.patching import override_method, replace_all
 from ..._utils.torch_private import current_backward_id
 from ..replay_overrides import overrides
 from .loop_adapter import LoopAdapter
+from .step_counter import StepCounter
 
 _NO_REPLAY = {
     "FullyShardedDataParallel": "FSDP1 cannot be replayed safely, so only the policy and logging apply",
     "DeepSpeedEngine": "DeepSpeed's engine cannot be replayed safely, so only the policy and logging apply",
 }
+_TWO_GUARDS = "Another LoopGuard is open in this process. Keep one, and pass it a list of all the models."
+_NOTHING_SEEN = "PrecisionGuard: done, nothing was compared: neither the model nor a watched function was called."
+
+_open_adapters: list["TorchAdapter"] = []
+"""The adapter that is open, if any. A second could not tell its own backward passes from those of the first."""
 
 
 class TorchAdapter(LoopAdapter):
@@ -59,7 +65,6 @@ class TorchAdapter(LoopAdapter):
         self.modules = [model.module if isinstance(model, DistributedDataParallel) else model for model in models]
         self.optimizers.update(optimizers)
         self.counter.follows_optimizer = bool(optimizers)
-        self._finds_optimizers = not optimizers
         self._log = log
         self._scaler: GradScaler | None = None
         self._has_run_backward = False
@@ -71,17 +76,34 @@ class TorchAdapter(LoopAdapter):
 
         The run itself begins with the first call, since the model may yet move to its device.
         """
+        if _open_adapters and self.guard.options.enabled:
+            raise RuntimeError(_TWO_GUARDS)
         self.open()
         if not self.guard.options.enabled:
             return
+        _open_adapters.append(self)
+        self.undo.callback(_open_adapters.remove, self)
         self.guard.mark_early(self.modules)
         for cls in {type(module) for module in self.modules}:
-            override_method(self.undo, cls, "__call__", self._routing_calls)
+            override_method(self.undo, cls, "__call__", partial(self._routing_calls, cls))
         self.undo.callback(replace_all([(torch.autograd, "backward", self._routing_backward)]))
         override_method(self.undo, GradScaler, "scale", self._noting_scaler)
         self.undo.enter_context(register_optimizer_step_pre_hook(self._before_optimizer_step))
         self.undo.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
         self.undo.enter_context(self._update_flags)
+
+    def close(self, completed: bool) -> None:
+        """End the run, or say that none has begun, as when the guard was given the wrong model."""
+        has_seen_nothing = self.guard.is_open and self.guard.run is None
+        super().close(completed)
+        if completed and has_seen_nothing and self.guard.options.shadow:
+            print(_NOTHING_SEEN, file=sys.stderr)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle or copy the adapter as it is outside its block, without the patches and the watched functions."""
+        arguments = (self.guard, self.modules, list(self.optimizers), self._log)
+        counter = StepCounter(self.counter.step, self.counter.follows_optimizer)
+        return TorchAdapter, arguments, {"counter": counter, "epoch": self.epoch}
 
     def describe(self, all_ranks_come: bool) -> Framework:
         is_distributed = dist.is_available() and dist.is_initialized()
@@ -103,11 +125,13 @@ class TorchAdapter(LoopAdapter):
             cannot_replay=next((reason for name, reason in _NO_REPLAY.items() if name in class_names), None),
         )
 
-    def _routing_calls(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a ``__call__`` for a model's class, under which the calls of the guarded models are steps."""
+    def _routing_calls(self, cls: type, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a ``__call__`` for a class, under which the calls of the guarded models of that class are steps."""
+        # A model of a subclass may come here too, after its own class has made a step of the call.
+        models = {index: model for index, model in enumerate(self.modules) if type(model) is cls}
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            for index, model in enumerate(self.modules):
+            for index, model in models.items():
                 if module is model:
                     forward = partial(_call_by_strict_stages, self.guard, partial(original, module))
                     return self.call_module(f"module {index}", forward, args, kwargs)
@@ -175,11 +199,9 @@ class TorchAdapter(LoopAdapter):
             self.after_update(optimizer)
 
     def _trains_our_model(self, optimizer: Optimizer) -> bool:
-        """Return whether an optimizer was given to the guard or, if none was, has a weight of the models."""
+        """Return whether an optimizer is known to the guard, or has a weight of the models."""
         if optimizer in self.optimizers:
             return True
-        if not self._finds_optimizers:
-            return False
         ours = {id(weight) for module in self.modules for weight in module.parameters()}
         return any(id(weight) in ours for group in optimizer.param_groups for weight in group["params"])
 

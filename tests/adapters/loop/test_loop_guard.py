@@ -256,6 +256,62 @@ def test_it_cannot_be_entered_twice():
         guard.__enter__()
 
 
+def test_a_second_guard_is_refused_while_the_first_is_open():
+    model = network()
+    second = LoopGuard(network())
+    with LoopGuard(model, emulate=True) as first:
+        with pytest.raises(RuntimeError, match="Another LoopGuard is open"), second:
+            pass
+        train(model, adam(model), first.watch(healthy_loss), steps=3)
+    assert len(first.report.checks) == 3
+    with second:
+        pass
+
+
+def test_an_optimizer_that_takes_over_in_the_block_is_followed():
+    model = network()
+    first = adam(model)
+    with LoopGuard(model, first, emulate=True) as guard:
+        loss_of = guard.watch(healthy_loss)
+        train(model, first, loss_of, steps=1)
+        train(model, torch.optim.SGD(model.parameters()), loss_of, steps=9)
+    assert [check.step for check in guard.report.checks] == [0, 1, 2, 4, 8]
+
+
+def test_a_guard_that_was_given_the_wrong_model_says_that_it_saw_nothing(capsys):
+    model = network()
+    with LoopGuard(network(), emulate=True):
+        train(model, adam(model), healthy_loss)
+    assert "neither the model nor a watched function was called" in capsys.readouterr().err
+
+
+def test_a_model_whose_parent_class_is_guarded_too_takes_one_step_in_a_call():
+    class Parent(nn.Linear):
+        pass
+
+    class Child(Parent):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    model = Child(8, 1)
+    with LoopGuard([Parent(8, 1), model], emulate=True) as guard:
+        model(torch.randn(16, 8)).sum().backward()
+    assert [check.step for check in guard.report.checks] == [0]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_made_in_the_block_goes_on_with_the_copied_model(clone):
+    model = network()
+    optimizer = adam(model)
+    with LoopGuard(model, optimizer, emulate=True) as guard:
+        train(model, optimizer, guard.watch(healthy_loss), steps=3)
+        model, optimizer, copied = clone((model, optimizer, guard))
+    with copied:
+        train(model, optimizer, healthy_loss, steps=2, first=3)
+    assert [check.step for check in copied.report.checks] == [0, 1, 2, 4]
+    assert len(guard.report.checks) == 3
+
+
 SCRIPT = Path(__file__).with_name("plain_script.py")
 
 
