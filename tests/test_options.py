@@ -113,8 +113,8 @@ def test_a_lone_tolerance_is_for_all_metrics(given, tolerance):
 @pytest.mark.parametrize("cls", [PrecisionGuard, PrecisionGuardPlugin])
 def test_metric_tolerances_survive_a_pickle_in_their_order(cls):
     guard = pickle.loads(pickle.dumps(cls(metric_tolerance={"z*": "off", "*": "2%"})))
-    monitor = guard._guard if cls is PrecisionGuard else guard._adapter.guard
-    assert list(monitor.to_plain()["options"]["metric_tolerance"].items()) == [("z*", math.inf), ("*", 0.02)]
+    core = guard._guard if cls is PrecisionGuard else guard._adapter.guard
+    assert list(core.to_plain()["options"]["metric_tolerance"].items()) == [("z*", math.inf), ("*", 0.02)]
 
 
 def test_a_schedule_starts_from_the_policy_whatever_its_order():

@@ -153,7 +153,10 @@ def install_stock_precision(fabric: "Fabric", precision: str) -> None:
     connector: Any = fabric._connector
     connector._precision_instance = None
     connector._precision_input = precision
-    fabric._precision = fabric.strategy.precision = connector.precision = connector._check_and_init_precision()
+    stock = connector._check_and_init_precision()
+    connector.precision = stock
+    fabric.strategy.precision = stock
+    fabric._precision = stock
 
 
 def is_fabric_module(cls: type) -> bool:

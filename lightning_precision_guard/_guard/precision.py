@@ -220,7 +220,8 @@ class RunPrecision:
     def flags_after_withdrawal(self) -> Policy | None:
         """The flags without the TF32 that the policy allows, or None if no such TF32 is in force on any rank."""
         withdrawn = without_tf32(self._asked)
-        if withdrawn == self._asked or self._state.withdrew_tf32 or self._state.fell_back or not self.any_tf32:
+        is_already_off = self._state.withdrew_tf32 or self._state.fell_back
+        if withdrawn == self._asked or is_already_off or not self.any_tf32:
             return None
         return withdrawn
 

@@ -22,7 +22,7 @@ _open_runs: list["RunFlags"] = []
 def switches_off_by_program() -> set[str]:
     """Return those of "matmul" and "conv" that the program has turned off.
 
-    A switch that another guard holds off does not count.
+    A switch that only another guard has turned off does not count.
     """
     for flags in _open_runs:
         if flags.is_innermost:
@@ -141,7 +141,7 @@ class RunFlags:
         self._expected = self._own_flags()
 
     def _own_flags(self) -> tuple[str, ...] | None:
-        """Return a fingerprint of the flags, or None while a ``precision_policy`` or another thread holds them."""
+        """Return a fingerprint of the flags, or None while a ``precision_policy`` or another thread overrides them."""
         with overrides_lock:
             return _flags.fingerprint() if self.is_innermost else None
 

@@ -64,7 +64,7 @@ def explain(
     trials.observe((), exact.keep)
     # A line that takes its type from its operands rounds only if those before it do.
     for reduced in (keys, None) if half else (keys,):
-        tracer = _ErrorTracer(_Samples(stacks, keys), exact.kept, half, lines)
+        tracer = _ErrorTracer(_Samples(stacks, keys), exact.kept, lines)
         trials.observe(reduced, tracer.observe)
         if tracer.has_rounded:
             break
@@ -117,12 +117,9 @@ class _Reason:
 class _ErrorTracer:
     """An observer that follows the error of the lines at fault from operator to operator."""
 
-    def __init__(
-        self, samples: _Samples, exact: dict[Any, Tensor], half: torch.dtype | None, lines: list[Line]
-    ) -> None:
+    def __init__(self, samples: _Samples, exact: dict[Any, Tensor], lines: list[Line]) -> None:
         self._samples = samples
         self._exact = exact
-        self._half = half
         self._lines = lines
         self._errors: dict[int, float] = {}
         self._best = _Reason()

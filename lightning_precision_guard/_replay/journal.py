@@ -165,7 +165,10 @@ class Journal:
         return self._originals.get(id(value), value)
 
     def _find(self, value: Any, opens: bool = False) -> Any:
-        """Save ``value`` if it is new to the journal, and return what the replay is to use for it."""
+        """Save ``value`` if it is new to the journal, and return what the replay is to use for it.
+
+        With ``opens``, all of its attributes are followed, and not only those that the step's code names.
+        """
         cls: Any = type(value)
         if cls in ATOMS:
             return value

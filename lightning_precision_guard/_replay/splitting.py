@@ -42,7 +42,7 @@ def fails_when_split(error: BaseException) -> UnsafeToReplay:
 
 
 def _sample_count(parts: list[Any]) -> int:
-    """Return the commonest length of the tensors, unless cutting them could change what the rest means."""
+    """Return the number of samples in a batch's parts, and raise if the batch cannot safely be split."""
     for part in parts:
         if part is UNVISITED:
             raise _cannot_split("it has too many parts")

@@ -96,7 +96,7 @@ def _names_in(function: FunctionType) -> list[str]:
 
 
 def _may_compute(function: FunctionType) -> bool:
-    """Return whether a function may be part of a model, and is not merely code that runs one."""
+    """Return whether to search a function for marks: any but a framework's, and torch's layers and ops too."""
     file = original_code(function).co_filename
     return not is_plumbing(file) or str(function.__module__).startswith(_COMPUTES_IN_TORCH)
 

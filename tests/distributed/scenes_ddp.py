@@ -338,7 +338,7 @@ def raising(ranks, talks):
     return loss_of
 
 
-def retaken(road, reaction, ranks, talks=False):
+def retried(road, reaction, ranks, talks=False):
     if road == "trainer":
         model = Model(raising(ranks, talks))
         result = fit(model, on_divergence=reaction, trainer={"max_steps": 10})
@@ -386,5 +386,5 @@ SCENES["trainer-auto"] = partial(on_trainer, fragile_on_rank_1, **BARE)
 SCENES["fabric-auto"] = partial(loop, fragile_on_rank_1, **BARE)
 
 for road, reaction in product(("trainer", "fabric"), ("auto", "pin", "fallback")):
-    SCENES[f"{road}-{reaction}-raises_on_one"] = partial(retaken, road, reaction, [1])
-    SCENES[f"{road}-{reaction}-raises_on_all"] = partial(retaken, road, reaction, [0, 1], talks=True)
+    SCENES[f"{road}-{reaction}-raises_on_one"] = partial(retried, road, reaction, [1])
+    SCENES[f"{road}-{reaction}-raises_on_all"] = partial(retried, road, reaction, [0, 1], talks=True)

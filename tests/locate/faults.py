@@ -23,7 +23,7 @@ class Cancellation(Healthy):
 
 
 class AfterHarmlessLines(Healthy):
-    """For bf16. To widen any of the lines before the fault would cure it too, as float32 spreads from there."""
+    """For bf16. To upcast any of the lines before the fault would cure it too, as float32 spreads from there."""
 
     def training_step(self, batch, batch_idx):
         prediction = self(batch[0])

@@ -126,7 +126,7 @@ def test_a_checkpoint_around_keeps_the_casts_outside(reentrant, around):
 
 @pytest.mark.parametrize("strength", [Strength.OVERRIDES_CASTS, Strength.NARROWS])
 @pytest.mark.parametrize("kind", ["module", "function"])
-def test_a_scope_with_16_bit_weights_is_widened_without_a_warning(kind, strength):
+def test_a_scope_with_16_bit_weights_is_upcast_without_a_warning(kind, strength):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).to(HALF), torch.randn(4, 8).to(HALF)
     exact = copy.deepcopy(model).float()(x.float())
     expected = exact.to(HALF) if strength == Strength.NARROWS else exact

@@ -384,7 +384,7 @@ def test_overridden_casts_are_kept(pin, narrows, way):
 
 
 @ways("export", "strict", "trace")
-def test_a_block_widens_16_bit_weights(way):
+def test_a_block_upcasts_16_bit_weights(way):
     model, x = Block().bfloat16(), X.bfloat16()
     with guard_warnings():
         expected = model(x)

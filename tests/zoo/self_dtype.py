@@ -1,6 +1,6 @@
 """An integer timestep is cast to the module's own dtype before it is embedded, so in bf16 neighbouring steps merge.
 
-``LightningModule.dtype`` is a stored attribute, which does not follow widened weights.
+``LightningModule.dtype`` is a stored attribute, which does not follow upcast weights.
 """
 
 import lightning as L

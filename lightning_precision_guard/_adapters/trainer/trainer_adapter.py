@@ -144,7 +144,7 @@ class TrainerAdapter:
                 run.note_epoch_end_hook(_EPOCH_END_HOOKS[stage], stage)
 
     def _keep_raw_batches(self, run: GuardedRun) -> None:
-        """Copy the batches that will be checked, if Lightning casts them or a hook of the user's changes them."""
+        """Install the wrappers that copy batches for checks, if Lightning's cast or a user's hook changes them."""
         trainer = self._trainer
         casts_batches = casts_weights(trainer.precision_plugin)
         raw_batches = RawBatches(trainer, self._guard, partial(self._wants_raw_batch, run))

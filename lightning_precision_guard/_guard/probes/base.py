@@ -59,7 +59,10 @@ class Probe:
         """Act at the end of a loader, while the metrics still hold its state."""
 
     def _ranks_at(self, place: str) -> RankGroup:
-        """Return all ranks if they all reach ``place``, or else this rank alone. One without batches never arrives."""
+        """Wait at a barrier named ``place``, and return the group of all ranks, or of this one if some do not come.
+
+        A rank that has no batches never gets to the barrier.
+        """
         ranks = self._framework.ranks
         return ranks if ranks.try_barrier(place, patient=True) else ranks.local()
 

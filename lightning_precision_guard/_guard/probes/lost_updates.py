@@ -113,7 +113,7 @@ def _stuck_weights(
 ) -> dict[str, Tensor]:
     """Return the stuck weights, each with a mask of the elements that should have moved, true where they did not."""
     found = {
-        # No update rounds away at zero, so a weight that stays there is held by a mask.
+        # No update rounds away at zero, so a weight that stays there is kept there by a mask.
         name: (then.values == now.values)[(torch.minimum(then.pull, now.pull) * length > _SPACINGS) & (now.values != 0)]
         for name, then, now in _pairs(earlier, later)
     }
