@@ -36,6 +36,7 @@ NO_TROUBLE = Trouble()
 class _RankNews(NamedTuple):
     """What each rank tells the others before they decide together."""
 
+    has_diverged: bool
     has_foreseen: bool
     has_announced: bool
     own_pins: tuple[Pin, ...]
@@ -158,8 +159,9 @@ class Reactor:
     def _react_together(
         self, divergence: Divergence, finding: Finding, ranks: RankGroup, step: Step | None
     ) -> Decision:
-        has_foreseen = self._state.report.message == finding.description
-        own_news = _RankNews(has_foreseen, self.unshared is not None, self._own_pins, self.needs_half)
+        report = self._state.report
+        has_foreseen = report.message == finding.description
+        own_news = _RankNews(report.diverged, has_foreseen, self.unshared is not None, self._own_pins, self.needs_half)
         news: list[_RankNews] = ranks.all_gather("reaction", own_news)
         decision = decide(finding, self._situation(news))
         if decision.report_message is None:
@@ -185,7 +187,8 @@ class Reactor:
         report = self._state.report
         return Situation(
             self._options.on_divergence,
-            has_diverged=report.diverged,
+            # A rank that has diverged alone must decide as the others do, or their collectives would differ.
+            has_diverged=all(rank.has_diverged for rank in news),
             report_message=report.message,
             known_lines=frozenset((site.file, site.line) for site in report.sites),
             pins=tuple(self._state.pins),

@@ -1,7 +1,7 @@
 """The state of a model before a call that is recorded as one entry, so that its replay starts from the same state."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ class ModuleState:
                     reach(buffer).copy_(values)
 
 
-def _can_copy(buffer: Tensor | None) -> bool:
+def _can_copy(buffer: Tensor | None) -> TypeGuard[Tensor]:
     if buffer is None or nn.parameter.is_lazy(buffer) or is_wrapper_subclass(type(buffer)):
         return False
     return buffer.layout == torch.strided and buffer.numel() <= _LARGEST_BUFFER and 0 not in buffer.stride()
