@@ -22,6 +22,7 @@ from benchmarks.measuring import (
     typical_ratio,
 )
 from benchmarks.models import MODELS, Instrumented, OneFaultAmongMany, replays, stack, tiny, vampnet
+from benchmarks.recorded import recorded
 from lightning_precision_guard import PrecisionGuard, emulate_tf32, precision_policy
 
 NEVER = 10**9
@@ -290,6 +291,7 @@ BENCHMARKS = {
         between_checks,
         check,
         memory,
+        recorded,
         marked,
         emulator,
         scaling,

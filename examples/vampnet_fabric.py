@@ -1,7 +1,7 @@
 """The VAMPnet of vampnet.py, trained by a Fabric loop.
 
-python vampnet_fabric.py DATA            warns, and turns TF32 off
-python vampnet_fabric.py DATA --marked   is silent
+python vampnet_fabric.py DATA --policy tf32            warns, and turns TF32 off
+python vampnet_fabric.py DATA --policy tf32 --marked   is silent
 """
 
 import math
@@ -9,7 +9,6 @@ import math
 import lightning as L
 import torch
 from common import hardware, summarize
-from torch import Tensor, nn
 from vampnet import LaggedFrames, VAMPnet, arguments, marked_vamp_score, vamp_score
 
 from lightning_precision_guard import PrecisionGuardPlugin, Report
@@ -22,11 +21,7 @@ def main(argv: list[str] | None = None) -> Report:
 
     guard = PrecisionGuardPlugin(args.policy, on_divergence=args.on_divergence, emulate=emulate)
     fabric = L.Fabric(plugins=[guard], accelerator=accelerator, devices=args.devices)
-
-    @guard.watch
-    def loss_of(network: nn.Module, now: Tensor, later: Tensor) -> Tensor:
-        score = marked_vamp_score if args.marked else vamp_score
-        return -score(network(now), network(later))
+    score = marked_vamp_score if args.marked else vamp_score
 
     with guard:  # Fabric has no teardown, so this gives the flags back.
         fabric.launch()
@@ -36,7 +31,7 @@ def main(argv: list[str] | None = None) -> Report:
         for _ in range(math.ceil(args.steps / len(loader))):
             for now, later in loader:
                 optimizer.zero_grad()
-                fabric.backward(loss_of(network, now, later))
+                fabric.backward(-score(network(now), network(later)))
                 optimizer.step()
 
     if fabric.is_global_zero:

@@ -20,10 +20,8 @@ def property_of(function: Callable[..., Any]) -> str | None:
 
 def keeps_elements(function: Callable[..., Any]) -> bool:
     """Return whether a function that writes to a tensor changes only whether that requires a gradient."""
-    return property_of(function) == "requires_grad" or getattr(function, "__name__", "") in (
-        "requires_grad_",
-        "detach_",
-    )
+    name = property_of(function) or getattr(function, "__name__", "")
+    return name in ("requires_grad", "requires_grad_", "detach_")
 
 
 def written_by(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

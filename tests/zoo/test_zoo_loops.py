@@ -22,10 +22,8 @@ def train_in_a_loop(name, format, steps=STEPS, **options):
     model, loader, _ = case.build(0)
     model.log = model.log_dict = lambda *args, **kwargs: None
     is_tf32 = format == "tf32"
-    with (
-        guard_warnings() as told,
-        tf32_plugin("tf32", "32" if is_tf32 else format, emulate=is_tf32, **options) as guard,
-    ):
+    guard = tf32_plugin("tf32", "32-true" if is_tf32 else format, emulate=is_tf32, **options)
+    with guard_warnings() as told, guard:
         fabric = L.Fabric(accelerator="cpu", plugins=[guard])
         configured = model.configure_optimizers()
         optimizer = fabric.setup_optimizers(next(one for one in tree_leaves(configured) if isinstance(one, Optimizer)))
