@@ -31,7 +31,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._utils.torch_private import TENSOR_HOOKS, plain_torch
+from .._utils.torch_private import TENSOR_HOOKS, copy_script_function, plain_torch
 from .._utils.user_code import length_of, origin_of_class, origin_of_globals
 from . import snapshots, stubs
 from .authorship import Authorship
@@ -447,6 +447,10 @@ class Journal:
             return wrapper
         return wrapper.getter(new) if isinstance(wrapper, property) else type(wrapper)(new)
 
+    def _script_function(self, function: Any) -> Any:
+        """Return a copy, since TorchScript optimizes a function after its first calls, which changes its bits."""
+        return in_replay_only(copy_script_function(function), function)
+
     def _cython_function(self, function: Any) -> Any:
         return function if is_pure_module(str(function.__module__)) else self._stand_in(function)
 
@@ -473,6 +477,7 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
         ((partial, property, staticmethod, classmethod), Journal._wrapper),
         (tuple, Journal._container),
         (stubs.CACHE, Journal._cache),
+        (getattr(torch.jit, "ScriptFunction", ()), Journal._script_function),
         (np.ndarray, Journal._array),
         (snapshots.GENERATORS, Journal._generator),
         (np.random.Generator, lambda journal, generator: journal._follow(generator.bit_generator)),

@@ -124,7 +124,8 @@ def _is_pythons_or_torchs(cls: type) -> bool:
     if cls.__module__ != "builtins":
         return False
     is_iterator = cls.__name__.endswith("iterator") and not cls.__flags__ & _HEAP_TYPE_FLAG
-    return cls in _INTERPRETERS_CLASSES or is_iterator or issubclass(cls, torch.autograd.graph.Node)
+    is_interpreters = cls in _INTERPRETERS_CLASSES or is_iterator or cls.__name__ == "PyCapsule"
+    return is_interpreters or issubclass(cls, torch.autograd.graph.Node)
 
 
 def _compiled_bases(cls: type) -> list[type]:

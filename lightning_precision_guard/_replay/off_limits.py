@@ -25,10 +25,6 @@ _SPECIAL_METHODS = [
     )
 ]
 _READABLE_CONTAINERS = (list, tuple, deque, set, dict, defaultdict, OrderedDict)
-# TorchScript optimizes a function after its first calls, so further calls would change the bits of the real steps.
-_TORCHSCRIPT = tuple(
-    getattr(torch, name) for name in ("ScriptFunction", "ScriptMethod", "ScriptObject") if hasattr(torch, name)
-)
 
 
 class OffLimits:
@@ -75,7 +71,8 @@ def is_stand_in(value: object) -> bool:
 
 def is_off_limits(cls: type) -> bool:
     """Return whether the instances of ``cls`` have state that the journal cannot save."""
-    if issubclass(cls, (io.IOBase, queue.Queue, *_TORCHSCRIPT)) or not has_known_state(cls):
+    is_bound_by_torch = cls is getattr(torch, "ScriptObject", None)  # It wraps an extension's C++ class.
+    if issubclass(cls, (io.IOBase, queue.Queue)) or is_bound_by_torch or not has_known_state(cls):
         return True
     # An iterator that is written in Python keeps its state in attributes, but a DataLoader's has workers too. The
     # look-up is static, since an ordinary one would run a descriptor, which may do anything.

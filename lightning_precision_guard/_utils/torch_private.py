@@ -346,6 +346,18 @@ def scripted_from(function: object) -> Callable[..., Any] | None:
     return getattr(function, "_torchdynamo_inline", None)
 
 
+def copy_script_function(function: Any) -> Callable[..., Any]:
+    """Return a function that runs a ``ScriptFunction``'s code, but leaves its executor as it is."""
+    duplicate = _C._create_function_from_graph(function.name, function.inlined_graph)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # A graph has neither the arguments' names nor their defaults.
+        remaining = function.schema.arguments[len(args) :]
+        return duplicate(*args, *(kwargs.get(argument.name, argument.default_value) for argument in remaining))
+
+    return call
+
+
 def forget_scripted(value: object) -> None:
     """Have TorchScript compile a function or a model anew the next time."""
     if isinstance(value, FunctionType):

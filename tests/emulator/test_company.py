@@ -158,6 +158,14 @@ def test_a_traced_convolution_is_rounded():
         assert torch.equal(traced(x, weight), F.conv2d(nearest(x), nearest(weight)))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_graph_that_holds_a_number_can_be_traced():
+    with emulate_tf32():
+        traced = torch.jit.trace(lambda x: x[: x.shape[0] - 1] * 0.5, A)
+    assert torch.equal(traced(A), A[:-1] * 0.5)
+
+
 def test_the_branches_of_cond_are_rounded():
     with emulate_tf32():
         result = torch.cond(A.sum() < 1e6, torch.mm, torch.add, (A, B))

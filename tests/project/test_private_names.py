@@ -254,6 +254,11 @@ class TestTorchScript:
         torch_private.forget_scripted(same := self.function())
         assert torch.jit.script(same) is not torch.jit.script(same)
 
+    def test_a_scripted_function_can_be_copied_with_its_defaults(self):
+        unit = torch.jit.CompilationUnit("def scale(x, by: int = 2):\n    return x * by")
+        duplicate = torch_private.copy_script_function(unit.scale)
+        assert (duplicate(torch.ones(())), duplicate(by=3, x=torch.ones(()))) == (2, 3)
+
     def test_a_name_can_be_overridden(self):
         (same := self.function())._jit_override_qualname = "other"
         assert torch_private.script_name(same) == "other"

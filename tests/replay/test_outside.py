@@ -113,13 +113,6 @@ def counts_down_a_semaphore(semaphore, index):
     assert semaphore.acquire(blocking=False)
 
 
-@case(set_up=lambda undo: torch.optim.SGD([torch.ones((), requires_grad=True)], 0.25))
-def optimizes_until_it_converges(optimizer, index):
-    while (loss := optimizer.param_groups[0]["params"][0] ** 2) > 0.1:
-        loss.backward()
-        optimizer.step()
-
-
 @case(set_up=lambda undo: undo.enter_context(open("kept", "w")))  # noqa: SIM115
 def writes_to_an_open_file(file, index):
     print(index, file=file, flush=True)

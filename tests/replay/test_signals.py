@@ -143,4 +143,4 @@ def test_a_handler_of_ctrl_c_that_returns_sees_the_real_objects_and_training_goe
     fit(module, guard)
     assert seen == [False]
     assert module.global_step == 4
-    assert guard.report.skipped == ["Ctrl-C ended a replay"]
+    assert guard.report.skipped == []
