@@ -1,7 +1,7 @@
 """The VAMPnet of vampnet.py, trained by a Fabric loop.
 
-python vampnet_fabric.py DATA --policy tf32            warns, and turns TF32 off
-python vampnet_fabric.py DATA --policy tf32 --marked   is silent
+python vampnet_fabric.py DATA            warns, and turns TF32 off
+python vampnet_fabric.py DATA --marked   is silent
 """
 
 import math

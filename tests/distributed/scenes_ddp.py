@@ -89,7 +89,8 @@ for name, run in {"trainer": on_trainer, "fabric": loop}.items():
         run, fragile_on_rank_1, strict_functions="tests.helpers.variance_by_moments"
     )
 
-SCENES["fabric-outputs"] = off_and_on(partial(loop, watch=False, emulate=False, precision="bf16-mixed"))
+SCENES["fabric-recorded"] = off_and_on(partial(loop, contrastive, watch=False))
+SCENES["fabric-recorded-pin"] = partial(loop, fragile_on_rank_1, watch=False, on_divergence="pin")
 
 
 class Synchronising(Model):

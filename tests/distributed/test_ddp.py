@@ -41,10 +41,16 @@ def test_only_rank_0_logs(ranks, road):
     assert not second.logger.rows
 
 
-def test_the_plugin_alone_shadows_outputs(ranks):
-    for run in ranks("fabric-outputs"):
+def test_the_plugin_alone_checks_a_loss_that_gathers_from_all_ranks(ranks):
+    for run in ranks("fabric-recorded"):
         assert run.is_unchanged
-        assert [list(check.metric_errors) for check in run.report.checks] == [["output"]] * 4
+        assert [check.grad_error > 0 for check in run.report.checks] == [True] * 4
+
+
+def test_the_plugin_alone_pins_a_fault_of_one_rank_on_all(ranks):
+    for run in ranks("fabric-recorded-pin"):
+        assert names(run) == ["variance_by_moments"]
+        assert [check.suspicious for check in run.report.checks] == [True, False, False, False]
 
 
 def test_sync_dist_all_gather_and_torchmetrics_are_checked_and_unchanged(ranks):
@@ -138,21 +144,12 @@ def test_the_schedule_changes_every_rank(ranks):
 
 
 @pytest.mark.parametrize(
-    ("scene", "reason"),
-    [
-        ("fabric-fails_on_rank_1", "on rank 1, a replay raised OSError"),
-        ("trainer-fails_on_rank_1", "on rank 1, a replay raised OSError"),
-        ("trainer-talks_out_of_turn", "did not communicate in the same way"),
-        ("trainer-sends", "communicates (send"),
-    ],
+    "scene", ["fabric-fails_on_rank_1", "trainer-fails_on_rank_1", "trainer-talks_out_of_turn", "trainer-sends"]
 )
-def test_a_check_that_cannot_be_made_is_skipped_by_all(ranks, scene, reason):
-    first, second = ranks(scene)
-    assert sum("a check was skipped" in warning for warning in first.told + second.told) == 1
-    for run in (first, second):
+def test_a_step_that_cannot_be_run_again_on_one_rank_is_recorded_by_all(ranks, scene):
+    for run in ranks(scene):
         assert run.is_unchanged
-        assert not run.report.checks
-        assert [reason in skipped for skipped in run.report.skipped] == [True]
+        assert (run.told, run.report.skipped, len(run.report.checks)) == ([], [], 4)
 
 
 @both

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from lightning_precision_guard import PrecisionDivergenceWarning
-from tests.helpers import import_monai
+from tests.adapters.fabric.loops import Rows, make_fabric
+from tests.helpers import import_monai, tf32_plugin
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = "70"
@@ -113,6 +114,30 @@ def test_pinning_blames_the_registration_loss_and_leaves_the_network_on_tf32(reg
     assert [event.kind for event in report.events] == ["start", "pin"]
     assert -1 <= losses[-1] <= 0
     assert report.checks[-1].grad_error > 0
+
+
+def test_registration_in_a_plain_fabric_loop_is_named_logged_and_healed(example):
+    import_monai()
+    pytest.importorskip("nibabel")
+    script = example("registration")
+    torch.manual_seed(0)
+    logger = Rows()
+    losses = []
+    with pytest.warns(PrecisionDivergenceWarning), tf32_plugin(emulate=True, on_divergence="pin") as guard:
+        fabric = make_fabric(guard, loggers=logger)
+        parts = script.Registration()
+        network, optimizer = fabric.setup(parts.network, parts.configure_optimizers())
+        for moving, fixed in script.pairs():
+            displacement = 0.1 * network(torch.cat([moving, fixed], dim=1))
+            loss = parts.similarity(script.warp(moving, displacement), fixed)
+            optimizer.zero_grad()
+            fabric.backward(loss)
+            optimizer.step()
+            losses.append(loss.item())
+    assert any("monai" in site.file for site in guard.report.sites)
+    assert logger.values("loss")[0] < -1e6 < -1 <= logger.values("loss_fp32")[0]
+    assert [event.kind for event in guard.report.events] == ["start", "pin"]
+    assert all(-1 <= loss <= 0 for loss in losses[1:])
 
 
 def test_the_force_field_is_checked_through_double_backward_and_is_bit_identical(example, data):
