@@ -259,8 +259,8 @@ class Journal:
         length = length_of(container)
         if length > _LONG:
             cost = length // _ATOMS_PER_ITEM
-            if cost <= self._items_left and _has_objects(gc.get_referents(container)):
-                cost = length
+            if cost <= self._items_left:
+                cost += _count_objects(gc.get_referents(container))
             if cost > self._items_left:
                 return self._stand_in(container)
             self._items_left -= cost
@@ -506,6 +506,10 @@ def _refuse_reach(cls: type) -> NoReturn:
 
 def _has_objects(items: Iterable[Any]) -> bool:
     return not ATOMS.issuperset(map(type, items))
+
+
+def _count_objects(items: list[Any]) -> int:
+    return len(items) - sum(map(ATOMS.__contains__, map(type, items)))
 
 
 def _target_of(proxy: Any) -> Any:

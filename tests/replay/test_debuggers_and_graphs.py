@@ -54,5 +54,4 @@ def test_a_step_that_uses_a_cuda_graph_is_not_replayed(method, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, method, launches.append)
     guard = PrecisionGuard("tf32", emulate=True, on_divergence="warn")
     fit(Graphed(), guard, max_steps=2)
-    assert (len(launches), guard.report.checks) == (2, [])
-    assert "uses a CUDA graph" in guard.report.skipped[0]
+    assert (len(launches), len(guard.report.checks), guard.report.skipped) == (2, 2, [])
