@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._flags import allows_tf32
 from .._utils import dispatcher
-from .._utils.dispatcher import CONTAINERS, NUMBER_DTYPES, Arguments, Keywords, Operator, no_function_modes
+from .._utils.dispatcher import CONTAINERS, Arguments, Keywords, Operator, no_function_modes
 from . import op_flags
 from .rounding import DTYPES, Rounding
 from .rules import CONTROL_FLOW, RULES, SHIELDED, Rule
@@ -51,9 +51,14 @@ class Emulator(dispatcher.Mode):
         if builtin is None:
             return handler(self, args, kwargs) if handler else func(*args, **kwargs)
         with no_function_modes():  # Function modes have already seen this call.
-            if args and type(args[0]) in NUMBER_DTYPES:
-                args = dispatcher.with_tensor_first(func, args)
-            return handler(self, args, kwargs) if handler else builtin(*args, **kwargs)
+            try:
+                return handler(self, args, kwargs) if handler else builtin(*args, **kwargs)
+            except RuntimeError:
+                # An operator refuses a number before it computes anything. Looking for one first would slow all calls.
+                tensors = dispatcher.with_tensors_for_numbers(func, args)
+                if tensors is None:
+                    raise
+            return handler(self, tensors, kwargs) if handler else builtin(*tensors, **kwargs)
 
 
 def _route(operator: Operator) -> _Route:

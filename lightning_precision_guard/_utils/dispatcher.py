@@ -50,7 +50,7 @@ CONTAINERS: dict[str, str] = {
     "aten::matmul_backward": "aten::matmul_backward",
 }
 
-NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
@@ -162,15 +162,19 @@ def builtin_call(operator: Operator) -> Callable[..., Any] | None:
     return operator._op if type(operator) is OpOverload and operator.namespace == "aten" else None
 
 
-def with_tensor_first(operator: Operator, args: Arguments) -> Arguments:
-    """Return the arguments with a tensor in place of a leading number, if the operator takes no number there.
+def with_tensors_for_numbers(operator: Operator, args: Arguments) -> Arguments | None:
+    """Return the arguments with a tensor for each number where the operator accepts only tensors, or None if none is.
 
     A mode is handed a number for each tensor that wraps one, such as a constant in a graph of ``torch.jit.trace``.
     """
-    takes_numbers = _C._should_allow_numbers_as_tensors(name_of(operator).removeprefix("aten::"))
-    if takes_numbers or not isinstance(operator._schema.arguments[0].type, torch.TensorType):
-        return args
-    return torch.tensor(args[0], dtype=NUMBER_DTYPES[type(args[0])], device="cpu"), *args[1:]
+    if _C._should_allow_numbers_as_tensors(name_of(operator).removeprefix("aten::")):
+        return None
+    tensors = {
+        place: torch.tensor(value, dtype=_NUMBER_DTYPES[type(value)], device="cpu")
+        for place, (value, argument) in enumerate(zip(args, operator._schema.arguments, strict=False))
+        if type(value) in _NUMBER_DTYPES and isinstance(argument.type, torch.TensorType)
+    }
+    return tuple(tensors.get(place, value) for place, value in enumerate(args)) if tensors else None
 
 
 def is_symbolic(kind: type) -> bool:
