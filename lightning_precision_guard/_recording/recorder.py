@@ -110,7 +110,9 @@ class Recorder:
             self._on_backward(backward)
             return result
         if property_of(function) == "grad":  # A gradient that the step reads is an input.
-            return function(*args, **kwargs)
+            gradient = function(*args, **kwargs)
+            self._slots.note_gradient(gradient)
+            return gradient
         if name == "__get__":  # Most properties are a shape or a type, and have to be quick.
             result = function(*args, **kwargs)
             if isinstance(result, Tensor):

@@ -31,6 +31,7 @@ class Slots:
         self._inputs_by_memory: dict[Slot, list[Slot]] = {}
         self._input_memories: dict[int, Slot] = {}
         self._module_calls: list[range] = []
+        self._gradients: set[int] = set()
 
     def of(self, tensor: Tensor) -> Slot:
         """Return a tensor's slot. A tensor that has none yet is an input."""
@@ -58,10 +59,17 @@ class Slots:
 
     def before_write(self, slot: Slot) -> None:
         """Copy the inputs whose memory a call is about to change. No other input is ever copied."""
+        if id(slot.memory.input) in self._gradients:
+            return
         for written in self._inputs_by_memory.get(slot.memory, ()):
             tensor = written.input
             if written.saved_values is None and tensor is not None and not nn.parameter.is_lazy(tensor):
                 written.saved_values = tensor.detach().clone()
+
+    def note_gradient(self, gradient: Tensor | None) -> None:
+        """Keep a weight's gradient from being copied when it is written, or clipping would copy them all."""
+        if gradient is not None:
+            self._gradients.add(id(gradient))
 
     def note_module_call(self, first_number: int) -> None:
         """Note that the autograd nodes from ``first_number`` until now were made by a call that is one entry."""

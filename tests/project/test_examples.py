@@ -11,7 +11,7 @@ import torch
 
 from lightning_precision_guard import PrecisionDivergenceWarning
 from tests.adapters.fabric.loops import Rows, make_fabric
-from tests.helpers import import_monai, tf32_plugin
+from tests.helpers import guard_warnings, import_monai, tf32_plugin
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = "70"
@@ -123,7 +123,7 @@ def test_registration_in_a_plain_fabric_loop_is_named_logged_and_healed(example)
     torch.manual_seed(0)
     logger = Rows()
     losses = []
-    with pytest.warns(PrecisionDivergenceWarning), tf32_plugin(emulate=True, on_divergence="pin") as guard:
+    with guard_warnings() as told, tf32_plugin(emulate=True, on_divergence="pin") as guard:
         fabric = make_fabric(guard, loggers=logger)
         parts = script.Registration()
         network, optimizer = fabric.setup(parts.network, parts.configure_optimizers())
@@ -134,6 +134,7 @@ def test_registration_in_a_plain_fabric_loop_is_named_logged_and_healed(example)
             fabric.backward(loss)
             optimizer.step()
             losses.append(loss.item())
+    assert [type(warning) for warning in told] == [PrecisionDivergenceWarning]
     assert any("monai" in site.file for site in guard.report.sites)
     assert logger.values("loss")[0] < -1e6 < -1 <= logger.values("loss_fp32")[0]
     assert [event.kind for event in guard.report.events] == ["start", "pin"]

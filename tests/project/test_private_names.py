@@ -43,7 +43,8 @@ _C._dispatch_has_kernel_for_dispatch_key _C._dispatch_tls_local_include_set _C._
 _C._parse_dispatch_key ops.aten.mm.default._defined_in_python ops.aten.mm.default._op_dk library.Library._destroy
 _subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor ops.aten._safe_softmax
 ops.aten._softmax_backward_data _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._RestorePythonTLSSnapshot
-_dynamo.utils.getfile"""
+_dynamo.utils.getfile autograd.function._SingleLevelFunction _dynamo.eval_frame.OptimizedModule
+_C._push_on_torch_function_stack _C._pop_torch_function_stack"""
 TORCHSCRIPT = """_C._is_tracing _jit_internal.get_closure _jit_internal._qualified_name _sources.parse_def
 jit._script._script_impl jit._trace.make_module jit._recursive.concrete_type_store.type_store"""
 SHARDED_STATE = "_training_state.IDLE _state_ctx.iter_forward_root _mp_policy.param_dtype _modules_to_run_forward"
@@ -54,7 +55,8 @@ fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoi
 _logger_connector.epoch_end_reached _callback_connector.trainer _callback_connector._reorder_callbacks"""
 FABRIC = """_precision _connector._precision_instance _connector._precision_input
 _connector._check_and_init_precision _models_setup"""
-FABRIC_MODULE = "_original_module _forward_module _strategy _register_backward_hook mark_forward_method"
+FABRIC_MODULE = """_original_module _forward_module _strategy _register_backward_hook mark_forward_method
+_fabric_module_initialized"""
 # Only some releases of torch have these, so their cases test the functions that look for them.
 OPTIONAL = "_top_saved_tensors_default_hooks _torchdynamo_orig_callable _one_graph"
 
