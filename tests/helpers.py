@@ -150,3 +150,10 @@ def nan_if_rounded(x, is_fragile=True):
     level = x.new_full((len(x), 64), 1 + 2**-12 * bool(is_fragile), dtype=torch.float32)
     mean = level @ torch.full((64, 64), 1 / 64, device=x.device)
     return 0 * (2**-14 - (mean - level).abs().mean(1, keepdim=True) + 0 * x).sqrt()
+
+
+def hidden_factor(numbers):
+    """A factor of 2 that no check can get: it reads an iterator, and is written where a recording cannot see."""
+    factor = torch.ones(())
+    factor.numpy()[...] = 2 + 0 * next(numbers)
+    return factor

@@ -1,11 +1,13 @@
 """The closing line says "no divergence" only of what was compared."""
 
+import re
+
 import pytest
 import torch
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
 from tests.adapters.fabric import loops
-from tests.helpers import Healthy, batch, fit, guard_warnings
+from tests.helpers import Healthy, batch, fit, guard_warnings, hidden_factor
 
 pytestmark = pytest.mark.filterwarnings("ignore:You defined a `validation_step`")
 UNWATCHED = "the loop's training loss, which no function under guard.watch returns"
@@ -18,21 +20,18 @@ def closing_line(caplog):
 
 
 class Reads(Healthy):
-    """It cannot be replayed in ``stage``, before the batch with the index ``until``."""
+    """It can be neither run again nor recorded in ``stage``, before the batch with the index ``until``."""
 
     def __init__(self, stage, until=100):
         super().__init__()
         self.stage, self.until, self.numbers = stage, until, (number for number in range(100))
 
     def training_step(self, batch, batch_idx):
-        if self.stage == "train" and batch_idx < self.until:
-            next(self.numbers)
-        return self.loss(*batch)
+        is_hidden = self.stage == "train" and batch_idx < self.until
+        return self.loss(*batch) * (hidden_factor(self.numbers) if is_hidden else 1)
 
     def validation_step(self, batch, batch_idx):
-        if self.stage == "validate":
-            next(self.numbers)
-        self.log("val_loss", self.loss(*batch))
+        self.log("val_loss", self.loss(*batch) * (hidden_factor(self.numbers) if self.stage == "validate" else 1))
 
 
 def test_a_check_of_validation_does_not_vouch_for_training(closing_line):
@@ -71,9 +70,10 @@ def test_without_the_shadow_only_training_that_rounds_is_unchecked(emulate, unch
 
 
 @pytest.mark.parametrize("options", [{}, {"emulate": False, "precision": "bf16-mixed"}])
-def test_an_unwatched_loss_under_fabric_is_named(options, closing_line):
-    guard, _ = loops.run(watch=False, **options)
-    assert guard.report.checks
+def test_a_loops_loss_that_no_recording_holds_is_named(options, closing_line):
+    numbers = iter(range(100))
+    with guard_warnings():
+        guard, _ = loops.run(lambda *args: loops.healthy_loss(*args) * hidden_factor(numbers), watch=False, **options)
     assert guard.report.unchecked == [UNWATCHED]
     assert "no divergence" not in closing_line()
 
@@ -108,9 +108,9 @@ def past_the_wrapper(guard, fabric, model):
     [
         (watched_and_scaled, []),
         (only_the_criterion_watched, []),
-        (one_of_two_watched, [UNWATCHED]),
-        (one_term_watched, [UNWATCHED]),
-        (past_fabric, ["the training loss"]),
+        (one_of_two_watched, []),
+        (one_term_watched, ["what is computed for test_coverage.py where a recording cannot see it"]),
+        (past_fabric, []),
         (past_the_wrapper, [UNWATCHED]),
     ],
 )
@@ -118,4 +118,4 @@ def test_each_loss_of_a_fabric_loop_counts(step, unchecked):
     with guard_warnings(), PrecisionGuardPlugin(emulate=True) as guard:
         fabric = loops.make_fabric(guard)
         step(guard, fabric, fabric.setup(loops.network()))
-    assert guard.report.unchecked == unchecked
+    assert [re.sub(r":\d+", "", text) for text in guard.report.unchecked] == unchecked

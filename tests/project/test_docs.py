@@ -21,7 +21,7 @@ SUPPORT = {
     "Trainer": """policy_holds_during_each_entry_point_only marked_training_has_the_bits_of_fp32 values_can_be_read_back
         fault_warns_once_and_health_never cure_is_announced_once_and_undone_at_the_end""",
     "Fabric": """the_policy_holds_from_setup_until_restore a_strict_option_gives_fp32s_bits watch_logs_both_curves
-        a_fault_in_the_loss_needs_watch a_cure_is_announced_once_logged_and_undone""",
+        a_fault_in_the_loss_is_found a_cure_is_announced_once_logged_and_undone""",
     "A plain loop, also under `torchrun`": """the_default_policy_allows_tf32_in_the_step_and_its_backward_only
         a_mark_by_name_ends_the_fault a_pin_cures_and_the_log_function_gets_both_curves
         a_healthy_loop_is_checked_in_silence_and_keeps_its_bits under_torchrun_a_fault_on_one_rank_is_cured_on_all""",

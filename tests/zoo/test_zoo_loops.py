@@ -25,11 +25,11 @@ def train_in_a_loop(name, format, steps=STEPS, **options):
     guard = tf32_plugin("tf32", "32-true" if is_tf32 else format, emulate=is_tf32, **options)
     with guard_warnings() as told, guard:
         fabric = L.Fabric(accelerator="cpu", plugins=[guard])
-        configured = model.configure_optimizers()
-        optimizer = fabric.setup_optimizers(next(one for one in tree_leaves(configured) if isinstance(one, Optimizer)))
         for part_name, part in list(model.named_children()):
             if any(True for _ in part.parameters()) and not isinstance(part, torch.nn.ModuleList):
                 setattr(model, part_name, fabric.setup_module(part))
+        configured = model.configure_optimizers()
+        optimizer = fabric.setup_optimizers(next(one for one in tree_leaves(configured) if isinstance(one, Optimizer)))
         for index, batch in enumerate(islice(chain.from_iterable(repeat(loader)), steps)):
             optimizer.zero_grad()
             with fabric.autocast():

@@ -279,4 +279,4 @@ def test_csv_rows_without_a_step_keep_their_numbers():
     with open(f"{logger.log_dir}/metrics.csv") as file:
         rows = list(csv.DictReader(file))
     assert [row["step"] for row in rows if row["own"]] == list("01234")
-    assert [row["step"] for row in rows if row["precision/metric_error"]] == list("0124")
+    assert [row["step"] for row in rows if row["precision/loss_fp32"]] == list("0124")

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, PrecisionGuardWarning
-from tests.adapters.fabric.loops import (
+from tests.adapters.fabric.loops import run, (
     fingerprint,
     fragile_loss,
     healthy_loss,
@@ -92,14 +92,19 @@ def test_a_watched_function_may_use_the_clipped_norm():
 
 
 @pytest.mark.parametrize("watch", [False, True])
-def test_steps_that_fabric_passes_on_unseen_are_told_of(watch):
+def test_a_lightning_modules_step_is_checked_once_a_step(watch):
     with guard_warnings() as told, PrecisionGuardPlugin(emulate=True) as guard:
         fabric = make_fabric(guard)
         model, optimizer = set_up(fabric, Healthy())
         step = guard.watch(model.training_step) if watch else model.training_step
         train(fabric, model, optimizer, lambda model, *batch: step(batch, 0))
-    assert ["guard.watch(model.training_step)" in str(warning) for warning in told] == [True] * (not watch)
-    assert bool(guard.report.checks) == watch
+    assert (told, len(guard.report.checks)) == ([], 3)
+
+
+def test_a_loop_that_calls_only_submodules_is_told_to_watch():
+    with guard_warnings() as told:
+        run(lambda model, x, y: model.module[0](x).sum(), watch=False)
+    assert "guard.watch(loss_of)" in str(*told)
 
 
 def test_the_callback_points_to_the_plugin():

@@ -30,18 +30,19 @@ def guard():
         yield guard
 
 
-def test_the_plugin_alone_shadows_outputs():
+def test_a_module_that_is_not_trained_has_its_outputs_compared(guard):
+    model = make_fabric(guard).setup(FragileNetwork())
     with pytest.warns(PrecisionDivergenceWarning, match="output error") as told:
-        guard, _ = run(make_model=FragileNetwork, watch=False)
+        model(batch()[0])
     assert len(told) == 1
     assert [culprit.name for culprit in guard.report.culprits] == ["variance"]
     assert guard.report.checks[0].grad_error is None
 
 
-def test_a_fault_in_the_loss_needs_watch():
-    assert not run(fragile_loss, watch=False)[0].report.diverged
+@pytest.mark.parametrize("watch", [True, False])
+def test_a_fault_in_the_loss_is_found(watch):
     with pytest.warns(PrecisionDivergenceWarning, match=r"cause: helpers\.py:\d+, in variance_by_moments"):
-        guard, _ = run(fragile_loss)
+        guard, _ = run(fragile_loss, watch=watch)
     assert guard.report.checks[0].grad_error > 1
 
 
@@ -182,7 +183,7 @@ def test_without_a_set_up_optimizer_each_call_is_a_step(guard):
     fabric = make_fabric(guard)
     model = fabric.setup(network())
     train(fabric, model, torch.optim.SGD(model.parameters()), steps=6)
-    assert [check.step for check in guard.report.checks] == [0, 1, 2, 4]
+    assert [check.step for check in guard.report.checks if check.loss is not None] == [0, 1, 2, 4]
 
 
 def test_a_closure_of_lbfgs_is_checked_once_a_step():
@@ -268,7 +269,7 @@ def test_an_exception_that_precision_causes_is_explained_and_propagates():
     assert ["precision is the cause" in str(warning) for warning in told] == [True]
 
 
-def test_a_step_that_cannot_be_replayed_is_skipped_once():
+def test_a_function_whose_replay_raises_is_recorded():
     def loss_of(model, x, y):
         if in_shadow():
             raise OSError("no replays")
@@ -276,5 +277,4 @@ def test_a_step_that_cannot_be_replayed_is_skipped_once():
 
     with guard_warnings() as told:
         guard, _ = run(loss_of)
-    assert [reason.split(" at ")[0] for reason in guard.report.skipped] == ["a replay raised OSError: no replays"]
-    assert sum("a check was skipped" in str(warning) for warning in told) == 1
+    assert (told, guard.report.skipped, len(guard.report.checks)) == ([], [], 3)
