@@ -14,7 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from lightning_precision_guard import precision_policy
-from lightning_precision_guard._flags import probe
+from lightning_precision_guard._flags import device_state
 
 
 def now(device):
@@ -45,8 +45,8 @@ def tf32_hardware():
 
     The only public way is ``emulate=True``, which slows the steps and so would lower every ratio.
     """
-    has_tf32 = probe.has_tf32
-    pretending = mock.patch.object(probe, "has_tf32", lambda device: device.type == "cpu" or has_tf32(device))
+    has_tf32 = device_state.has_tf32
+    pretending = mock.patch.object(device_state, "has_tf32", lambda device: device.type == "cpu" or has_tf32(device))
     with pretending, precision_policy("tf32"):
         yield
 

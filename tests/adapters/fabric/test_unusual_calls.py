@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin, PrecisionGuardWarning
-from tests.adapters.fabric.loops import run, (
+from tests.adapters.fabric.loops import (
     fingerprint,
     fragile_loss,
     healthy_loss,

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchmetrics.clustering import DaviesBouldinScore
 
 from lightning_precision_guard import PrecisionGuard, in_shadow
-from lightning_precision_guard._flags import probe
+from lightning_precision_guard._flags import device_state
 from tests.adapters.fabric import loops
 from tests.helpers import (
     Healthy,
@@ -246,7 +246,7 @@ def test_the_closing_line_says_what_was_covered(caplog):
 
 @pytest.mark.parametrize(("options", "most"), [({"policy": "tf32", "on_divergence": "warn"}, 1.025), ({}, 1.04)])
 def test_a_step_between_checks_makes_few_python_calls(options, most, monkeypatch):
-    monkeypatch.setattr(probe, "has_tf32", lambda device: True)  # As on a GPU, where the guard is ready to cure.
+    monkeypatch.setattr(device_state, "has_tf32", lambda device: True)  # As on a GPU, where the guard is ready to cure.
 
     def calls(callback):
         counts = Counter()
