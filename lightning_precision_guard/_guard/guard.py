@@ -19,7 +19,7 @@ from .guarded_run import GuardedRun
 from .marks import mark_early
 from .messenger import Messenger
 from .report_writer import ReportWriter
-from .run_flags import RunFlags, switches_off_by_program
+from .run_flags import RunFlags, count_open_runs, switches_off_by_program
 from .spawn import ParentLink
 from .state import GuardState
 
@@ -60,6 +60,11 @@ class Guard:
     @property
     def is_open(self) -> bool:
         return self._flags is not None
+
+    @staticmethod
+    def count_open() -> int:
+        """Return the number of guards that are open in this process."""
+        return count_open_runs()
 
     def open(self, settings: RunSettings) -> ExitStack:
         """Set the policy, and return a stack that is closed when the run ends. An adapter adds its patches to it."""

@@ -19,6 +19,10 @@ _INDUCTOR_ADVICE = "TensorFloat32 tensor cores for float32 matrix multiplication
 _open_runs: list["RunFlags"] = []
 
 
+def count_open_runs() -> int:
+    return len(_open_runs)
+
+
 def switches_off_by_program() -> set[str]:
     """Return those of "matmul" and "conv" that the program has turned off.
 

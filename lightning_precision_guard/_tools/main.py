@@ -91,7 +91,15 @@ def _add_run(subparsers: _Subparsers) -> None:
     add("--policy", metavar="P", help="auto, tf32-train, tf32, fp32, medium or inherit (default: inherit)")
     add("--emulate", action="store_const", const="true", help="make this device round like a GPU that has TF32")
     add("--on-divergence", metavar="R", help="auto, warn, raise, pin or fallback (default: auto; with --emulate, warn)")
-    add("--max-steps", type=int, metavar="N", help="end each fit after N steps, and the program in a Fabric loop")
+    add(
+        "--watch",
+        action="append",
+        default=[],
+        metavar="DOTTED.PATH",
+        help="in a program with no Trainer or Fabric, check the calls of this function or method, which returns the "
+        "loss or calls backward; may be repeated",
+    )
+    add("--max-steps", type=int, metavar="N", help="end each fit after N steps, and the program in a loop of its own")
     add("--check", action="store_true", help=_CHECK_HELP)
     add("--report", metavar="FILE", help="save the report here (default: precision_report.json, if it diverged)")
     add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
@@ -110,6 +118,7 @@ def _run(args: argparse.Namespace) -> int:
         words,
         is_module=args.is_module,
         flags=flags,
+        watch=args.watch,
         max_steps=args.max_steps,
         check=args.check,
         report_file=args.report,

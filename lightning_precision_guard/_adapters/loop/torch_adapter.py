@@ -60,6 +60,7 @@ class TorchAdapter(LoopAdapter):
         self.counter.follows_optimizer = bool(optimizers)
         self._finds_optimizers = not optimizers
         self._log = log
+        self._routed_classes: set[type] = set()
         self._scaler: GradScaler | None = None
         self._has_run_backward = False
         self._updating: Optimizer | None = None
@@ -74,13 +75,19 @@ class TorchAdapter(LoopAdapter):
         if not self.guard.options.enabled:
             return
         self.guard.mark_early(self.modules)
-        for cls in {type(module) for module in self.modules}:
-            override_method(self.undo, cls, "__call__", self._routing_calls)
+        self.route_module_calls()
         self.undo.callback(replace_all([(torch.autograd, "backward", self._routing_backward)]))
         override_method(self.undo, GradScaler, "scale", self._noting_scaler)
         self.undo.enter_context(register_optimizer_step_pre_hook(self._before_optimizer_step))
         self.undo.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
         self.undo.enter_context(self._update_flags)
+
+    def route_module_calls(self) -> None:
+        """Make steps of the calls of the modules. Call it again when one has joined."""
+        for cls in {type(module) for module in self.modules} - self._routed_classes:
+            override_method(self.undo, cls, "__call__", self._routing_calls)
+            self._routed_classes.add(cls)
+            self.undo.callback(self._routed_classes.remove, cls)
 
     def describe(self, all_ranks_come: bool) -> Framework:
         is_distributed = dist.is_available() and dist.is_initialized()

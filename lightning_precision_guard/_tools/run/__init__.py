@@ -12,10 +12,15 @@ from ..._report.run_result import RunResult
 from ..._report.summary import passes
 from ..._utils.wording import listed
 from .. import VARIABLE
+from ..watch.request import WatchRequest, parse_path
 from . import program, variable
 from .program_summary import describe, merge
 
 _USER_ERROR = 2
+_WATCH_ADVICE = (
+    "try: for a loop in plain PyTorch, name the function that returns the loss or calls backward, as in "
+    "--watch train.train_step or --watch package.Class.method"
+)
 
 
 def run_program(
@@ -23,30 +28,37 @@ def run_program(
     *,
     is_module: bool,
     flags: Mapping[str, str],
+    watch: Sequence[str],
     max_steps: int | None,
     check: bool,
     report_file: str | None,
 ) -> int:
     """Run the program with guards, print their summary, and return the exit code.
 
-    ``flags`` has options of the guard, which override those in the variable.
+    ``flags`` has options of the guard, which override those in the variable. ``watch`` has the dotted paths of
+    the functions to watch.
     """
     if max_steps is not None and max_steps < 1:
         raise ValueError(f"--max-steps={max_steps} is not valid. Give 1 or more.")
     if report_file:
         renderer_for(report_file)
+    paths = list(dict.fromkeys(map(parse_path, watch)))
     text = _variable_for(flags)
     options = variable.options_in(text)
     command = program.command_for(words, is_module)
     with tempfile.TemporaryDirectory(prefix="precision-guard-", ignore_cleanup_errors=True) as folder:
         launch = Launch(folder, max_steps, options.emulate)
-        code = program.wait_for(command, {**os.environ, VARIABLE: text, **launch.environment})
+        request = WatchRequest(paths, folder)
+        code = program.wait_for(command, {**os.environ, VARIABLE: text, **launch.environment, **request.environment})
+        watch_problems = request.problems()
         records = launch.results()
         was_stopped = launch.stop_file.exists()
     if was_stopped and code == program.TERMINATED:
         code = 0
     report = merge(records)
-    notes = []
+    notes = [f"not watched: {problem}" for problem in watch_problems]
+    if not (records or paths):
+        notes.append(_WATCH_ADVICE)
     if code:
         notes.append(f"failed: the program ended with exit code {code}")
     if was_stopped:
@@ -65,8 +77,9 @@ def run_program(
             path = None
             if report_file and not code:
                 code = _USER_ERROR
-    print(describe(records, report, options, path), *notes, sep="\n  ", file=sys.stderr)
-    return code or int(check and not passes(report))
+    print(describe(records, report, options, path, has_watch=bool(paths)), *notes, sep="\n  ", file=sys.stderr)
+    has_passed = passes(report) and not watch_problems
+    return code or int(check and not has_passed)
 
 
 def _unused(flags: Mapping[str, str], records: list[RunResult]) -> str:

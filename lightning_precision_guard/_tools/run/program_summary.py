@@ -17,7 +17,14 @@ from ..._utils.wording import listed
 from .. import VARIABLE
 
 _T = TypeVar("_T")
-_RUNS = {"train": "fit", "validate": "validation", "test": "test", "predict": "prediction", "loop": "Fabric loop"}
+_RUNS = {
+    "train": "fit",
+    "validate": "validation",
+    "test": "test",
+    "predict": "prediction",
+    "loop": "Fabric loop",
+    "watched loop": "loop",
+}
 
 
 def merge(records: list[RunResult]) -> Report:
@@ -62,8 +69,10 @@ def _each_once(lists: Iterable[list[_T]]) -> list[_T]:
     return list(dict.fromkeys(item for items in lists for item in items))
 
 
-def describe(records: list[RunResult], report: Report, options: Options, path: str | None) -> str:
+def describe(records: list[RunResult], report: Report, options: Options, path: str | None, has_watch: bool) -> str:
     """Return the summary of the ``report`` that :func:`merge` gave and that is saved at ``path``."""
+    if has_watch:  # A result does not say whether its loop had a Fabric.
+        records = [replace(record, kind="watched loop") if record.kind == "loop" else record for record in records]
     pins_file = path if path and report.pins and path.lower().endswith(".json") else None
     counted = _counted(records)
     runs = Counter(record.kind for record in counted if record.rank == counted[0].rank)
@@ -71,7 +80,7 @@ def describe(records: list[RunResult], report: Report, options: Options, path: s
     stages = ", ".join(f"{amount} {stage}" for stage, amount in checks.items())
     lines = {
         "runs": listed([summary.count(runs[kind], name) for kind, name in _RUNS.items() if runs[kind]] or ["none"]),
-        "checks": f"{checks.total()} ({stages})" if checks else f"none, as {_why_no_checks(records, report)}",
+        "checks": f"{checks.total()} ({stages})" if checks else f"none, as {_why_no_checks(records, report, has_watch)}",
         "diverged": _which_runs(records, lambda record: record.report.diverged),
         "loss unchecked": _which_runs(records, lambda record: summary.lacks_loss_check(record.report)),
         "TF32 withdrawn": _withdrawals(records),
@@ -117,7 +126,9 @@ def _withdrawals(records: list[RunResult]) -> str:
     return _which_runs(records, lambda record: record.withdrew_tf32) or "for the rest of the run"
 
 
-def _why_no_checks(records: list[RunResult], report: Report) -> str:
+def _why_no_checks(records: list[RunResult], report: Report, has_watch: bool) -> str:
+    if not records and has_watch:
+        return "no watched function was called, or only inside torch.compile"
     if not records:
         return "no Trainer or Fabric ran with a guard"
     if all(WHOLE_MODEL.name in record.in_force for record in records):
