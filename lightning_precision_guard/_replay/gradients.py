@@ -66,6 +66,8 @@ class Backward:
         self._done_by_step: set[Any] = set()
         self.depth = 0
         self.ran = False
+        self.losses: list[Tensor] = []
+        """The single numbers that have been differentiated, such as by the step's own ``loss.backward()``."""
 
     def run(
         self,
@@ -95,6 +97,8 @@ class Backward:
         """Stand in for torch's autograd engine, and turn each ``backward`` into a ``grad``."""
         if not options.get("accumulate_grad"):
             return engine(roots, seeds, retain, *rest, **options)
+        if not self.depth:
+            self.losses += [root.detach() for root in roots if isinstance(root, Tensor) and root.numel() == 1]
         nodes = list(graph_nodes(roots))
         create_graph, inputs = rest[:2]
         leaves = list(inputs) or _leaves(nodes, roots)

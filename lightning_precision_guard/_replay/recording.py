@@ -53,8 +53,7 @@ class Recording:
             args = (kwargs.pop("tensor") if "tensor" in kwargs else kwargs.pop("loss"),)
         gradient = args[1] if len(args) > 1 else kwargs.get("gradient")
         if gradient is None or args[0].numel() == 1:
-            self._losses += 1
-            self.keep(LOSS if self._losses == 1 else f"loss {self._losses}", args[0])
+            self._keep_loss(args[0])
         else:
             self._seeded_outputs += 1
             self.keep(f"differentiated output {self._seeded_outputs}", args[0])
@@ -65,6 +64,9 @@ class Recording:
         """Keep what the step returned, differentiate it unless the step did so itself, and compute its metrics."""
         if self._compares == "update":
             self.keep(UPDATE, result)
+        elif LOSS not in self.values and self._has_own_losses(result):
+            for own_loss in self.backward.losses:
+                self._keep_loss(own_loss)
         elif LOSS not in self.values:
             if (loss := loss_in(result)) is not None:
                 self.keep(LOSS, loss)
@@ -78,6 +80,16 @@ class Recording:
             if loss is not None and differentiates:
                 self.backward.run(loss, last=True)
         self._compute_metrics(metrics)
+
+    def _has_own_losses(self, result: Any) -> bool:
+        """Return whether a function has called torch's ``backward`` on its losses, and returns none to differentiate."""
+        loss = loss_in(result)
+        returns_loss = loss is not None and loss.requires_grad
+        return self._compares == "result" and bool(self.backward.losses) and not returns_loss
+
+    def _keep_loss(self, loss: Tensor) -> None:
+        self._losses += 1
+        self.keep(LOSS if self._losses == 1 else f"loss {self._losses}", loss)
 
     def keep(self, name: str, tree: Any) -> None:
         """Record a copy of each tensor and number in ``tree``, under its dotted path from ``name``."""
