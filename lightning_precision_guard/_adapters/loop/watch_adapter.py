@@ -21,7 +21,7 @@ class WatchAdapter(TorchAdapter):
     """
 
     is_added = True
-    hidden_by_compile = "torch.compile hides the call from the guard. Give --watch a function that calls the compiled one"
+    hidden_by_compile = "torch.compile hides the call from the guard. Watch a function that calls the compiled one"
 
     def __init__(self, guard: Guard, surroundings: Surroundings) -> None:
         super().__init__(guard, roots_among(surroundings.modules, surroundings.optimizers), optimizers=[], log=None)

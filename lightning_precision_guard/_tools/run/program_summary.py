@@ -80,7 +80,9 @@ def describe(records: list[RunResult], report: Report, options: Options, path: s
     stages = ", ".join(f"{amount} {stage}" for stage, amount in checks.items())
     lines = {
         "runs": listed([summary.count(runs[kind], name) for kind, name in _RUNS.items() if runs[kind]] or ["none"]),
-        "checks": f"{checks.total()} ({stages})" if checks else f"none, as {_why_no_checks(records, report, has_watch)}",
+        "checks": f"{checks.total()} ({stages})"
+        if checks
+        else f"none, as {_why_no_checks(records, report, has_watch)}",
         "diverged": _which_runs(records, lambda record: record.report.diverged),
         "loss unchecked": _which_runs(records, lambda record: summary.lacks_loss_check(record.report)),
         "TF32 withdrawn": _withdrawals(records),

@@ -1,4 +1,4 @@
-"""Follows a dotted path from a module to its function, and puts a watched function in its place. It imports nothing."""
+"""Follows a dotted path from a module to its function, and puts a watched function in its place, without an import."""
 
 import inspect
 import sys
