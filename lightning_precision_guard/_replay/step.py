@@ -11,7 +11,7 @@ from torch import Tensor, nn
 UPDATING_STAGES = ("train", "optimizer")
 """The stages whose errors reach the weights, and which run at every step."""
 
-Comparison = Literal["loss", "logs", "result", "outputs", "metrics", "update"]
+Compared = Literal["loss", "logs", "result", "outputs", "metrics", "update"]
 """What a check compares between the replays.
 
 - ``"loss"``: the loss and the gradient.
@@ -33,14 +33,16 @@ class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
-    compares: Comparison = "result"
+    compares: Compared = "result"
     needs_grad: bool = True
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     """The precision that the framework puts around the call."""
     prepare: Callable[[Any], Any] | None = None
     """The hooks that make the batch from the first argument. They run outside ``context``."""
-    cannot_replay: str | None = None
-    """Why the call cannot be made again, if the adapter knows of a reason."""
+    can_run_again: bool = True
+    """False if the adapter knows that the function must not be called twice, so that its steps are recorded."""
+    verify: Callable[[Any], None] | None = None
+    """Gets the ``Replayer`` before a check, and raises if ``function`` only stands in for the step, and not well."""
     title: str = ""
     """How the report names work beside the steps, if it cannot be checked."""
 
@@ -61,6 +63,8 @@ class Position:
     """A name that tells apart the steps of one stage whose values cannot be compared, such as those of two loaders."""
     starts: Literal["step", "evaluation", "last evaluation"] | None = None
     """What the step is the first of in its stream, if anything. Only such a step has a check scheduled."""
+    part: int = 0
+    """Counts the backward passes of one recorded step, whose losses cannot be compared with each other."""
     has_next: bool = True
     """Whether another batch follows at once."""
     is_final: bool = False
