@@ -82,7 +82,7 @@ class ReplayValues:
         self._compute_metrics(metrics)
 
     def _has_own_losses(self, result: Any) -> bool:
-        """Return whether a function has called torch's ``backward`` on its losses, and returns none to differentiate."""
+        """Return whether a function has run torch's ``backward`` on its losses, and returns none with a gradient."""
         loss = loss_in(result)
         returns_loss = loss is not None and loss.requires_grad
         return self._compares == "result" and bool(self.backward.losses) and not returns_loss

@@ -141,6 +141,34 @@ while True:
     assert ("differs from FP32" in summary) == ("pin" in variable)
 
 
+def test_a_step_with_its_own_scaler_raises_no_alarm_and_fails_with_its_own_traceback(run):
+    script = """
+import torch
+scaler = torch.amp.GradScaler("cpu")
+models = [torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)]
+optimizers = [torch.optim.SGD(model.parameters(), 1e-3) for model in models]
+
+def step(model, optimizer, x):
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        loss = model(10 * x).float().square().mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+
+for _ in range(6):
+    for model, optimizer in zip(models, optimizers):
+        step(model, optimizer, torch.randn(32, 8))
+step(model, optimizer, None)
+"""
+    code, _, summary, err = run(script, "--watch", "train.step")
+    assert code == 1
+    assert "No divergence in" in summary
+    assert "runs: 2 loops" in summary, "the first model comes back, and joins the run of the second"
+    frames = [line.split()[-1] for line in err.splitlines() if line.startswith("  File ")]
+    assert frames == ["<module>", "watched", "step"]
+
+
 RANKS = """
 import os, sys, torch, torch.distributed as dist
 from library import spread

@@ -8,6 +8,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -25,6 +26,7 @@ class Surroundings(NamedTuple):
 
     modules: list[nn.Module]
     optimizers: list[Optimizer]
+    scalers: list[GradScaler]
     tensors: list[Tensor]
 
 
@@ -33,9 +35,9 @@ def surroundings_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
 
     The search runs at each call, so it is bounded and does not enter modules. It runs none of the user's code.
     """
-    found = Surroundings([], [], [])
+    found = Surroundings([], [], [], [])
     seen: set[int] = set()
-    level = [*args, *kwargs.values(), function]
+    level: list[Any] = [*args, *kwargs.values(), function]
     for _ in range(_MOST_LEVELS):
         next_level: list[Any] = []
         for value in level:
@@ -47,6 +49,8 @@ def surroundings_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
                 found.modules.append(value.module if issubclass(cls, DistributedDataParallel) else value)
             elif issubclass(cls, Optimizer):
                 found.optimizers.append(value)
+            elif issubclass(cls, GradScaler):
+                found.scalers.append(value)
             elif issubclass(cls, Tensor):
                 found.tensors.append(value)
             elif len(seen) < _MOST_OBJECTS:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ... import in_shadow
-from ..._guard import Framework, FrameworkOutput, Guard
+from ..._guard import Framework, FrameworkOutput, Guard, stubs
 from ..._utils.distributed import RankGroup
 from ..._utils.force_eager import eagerly
 from ..._utils.patching import override_method, replace_all
@@ -27,6 +27,13 @@ _NO_REPLAY = {
     "FullyShardedDataParallel": "FSDP1 cannot be replayed safely, so only the policy and logging apply",
     "DeepSpeedEngine": "DeepSpeed's engine cannot be replayed safely, so only the policy and logging apply",
 }
+
+
+class _ScaledLoss(NamedTuple):
+    """What a gradient scaler has made of a loss."""
+
+    scaled: Any
+    loss: Any
 
 
 class TorchAdapter(LoopAdapter):
@@ -63,6 +70,7 @@ class TorchAdapter(LoopAdapter):
         self._log = log
         self._routed_classes: set[type] = set()
         self._scaler: GradScaler | None = None
+        self._scaled_in_replay: _ScaledLoss | None = None
         self._has_run_backward = False
         self._updating: Optimizer | None = None
         self._update_flags = ExitStack()
@@ -106,7 +114,7 @@ class TorchAdapter(LoopAdapter):
             scaler=self._scaler_in_use,
             watched_functions=self.watched_functions,
             dtype=torch.float64 if is_double else torch.float32,
-            overrides=_overrides,
+            overrides=self._overrides,
             cannot_replay=next((reason for name, reason in _NO_REPLAY.items() if name in class_names), None),
         )
 
@@ -128,6 +136,12 @@ class TorchAdapter(LoopAdapter):
         @eagerly
         @wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            scaling = self._scaled_in_replay
+            if scaling and scaling.scaled is tensors:
+                # The replay applies the scale itself, so that it can tell an overflow that the scaler would absorb.
+                self._scaled_in_replay = None
+                stubs.run_backward(scaling.loss, *args, **kwargs)
+                return
             if in_shadow() or current_backward_id() != -1:  # A reentrant checkpoint runs one backward inside another.
                 original(tensors, *args, **kwargs)
                 return
@@ -148,6 +162,20 @@ class TorchAdapter(LoopAdapter):
             return original(scaler, outputs)
 
         return scale
+
+    def _scale_in_replay(self, scaler: GradScaler, outputs: Any) -> Any:
+        """Stand in for ``scaler.scale`` in a replay of a function that goes on to call ``backward`` itself."""
+        scaled = type(scaler).scale(scaler, outputs)
+        self._scaled_in_replay = _ScaledLoss(scaled, outputs) if isinstance(outputs, Tensor) else None
+        return scaled
+
+    def _overrides(self, value: object) -> Mapping[str, Any]:
+        """Return the attributes to replace on an object during a replay, in which DDP only calls its module."""
+        if isinstance(value, DistributedDataParallel):
+            return {"forward": partial(value.module)}
+        if isinstance(value, GradScaler) and value.is_enabled():
+            return {**overrides(value), "scale": partial(self._scale_in_replay, value)}
+        return overrides(value)
 
     def _scaler_in_use(self) -> GradScaler | None:
         """Return the loop's gradient scaler.
@@ -193,10 +221,3 @@ class TorchAdapter(LoopAdapter):
 
 def _call_by_strict_stages(guard: Guard, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return guard.call_unchecked(forward, args, kwargs)
-
-
-def _overrides(value: object) -> Mapping[str, Any]:
-    """Return the attributes to replace on an object during a replay, in which DDP only calls its module."""
-    if isinstance(value, DistributedDataParallel):
-        return {"forward": partial(value.module)}
-    return overrides(value)

@@ -25,6 +25,7 @@ class WatchAdapter(TorchAdapter):
 
     def __init__(self, guard: Guard, surroundings: Surroundings) -> None:
         super().__init__(guard, roots_among(surroundings.modules, surroundings.optimizers), optimizers=[], log=None)
+        self._scaler = next((scaler for scaler in surroundings.scalers if scaler.is_enabled()), None)
         self._tensor_device = next((tensor.device for tensor in surroundings.tensors if not tensor.is_cpu), None)
         # A process that multiprocessing started never runs atexit.
         self._finalizer = Finalize(None, self._end_with_process, exitpriority=0)

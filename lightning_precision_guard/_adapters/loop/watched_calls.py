@@ -11,6 +11,7 @@ from torch import nn
 from ... import in_shadow
 from ..._guard import Guard
 from ..._options import Options
+from ..._utils.force_eager import eagerly
 from ..._utils.torch_private import turns_gradients_off
 from .call_site import name_of
 from .nearby_model import Surroundings, surroundings_of
@@ -62,7 +63,7 @@ class WatchedCalls:
         finally:
             self._nesting.is_in_call = False
 
-    @torch.compiler.disable
+    @eagerly
     def _adapter_for(
         self, wrapper: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> WatchAdapter | None:

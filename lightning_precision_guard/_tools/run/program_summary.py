@@ -130,7 +130,7 @@ def _withdrawals(records: list[RunResult]) -> str:
 
 def _why_no_checks(records: list[RunResult], report: Report, has_watch: bool) -> str:
     if not records and has_watch:
-        return "no watched function was called, or only inside torch.compile"
+        return "the guard saw no call of a watched function"
     if not records:
         return "no Trainer or Fabric ran with a guard"
     if all(WHOLE_MODEL.name in record.in_force for record in records):

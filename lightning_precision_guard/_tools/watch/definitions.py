@@ -12,7 +12,7 @@ from typing import Any
 
 from ..._utils.frames import calling_frame, module_of
 from .request import WatchRequest
-from .targets import Target
+from .targets import WatchTarget
 
 _TraceFunction = Callable[[FrameType, str, Any], Any]
 
@@ -30,8 +30,8 @@ def wait_for_definitions() -> None:
     _ScriptTrace(request).start()
 
 
-def _targets_in(request: WatchRequest, module_name: str) -> list[Target]:
-    return [Target(request, path, module_name) for path in request.paths if path.startswith(f"{module_name}.")]
+def _targets_in(request: WatchRequest, module_name: str) -> list[WatchTarget]:
+    return [WatchTarget(request, path, module_name) for path in request.paths if path.startswith(f"{module_name}.")]
 
 
 class _ImportListener:
@@ -53,7 +53,7 @@ class _ModuleTrace:
     """
 
     def __init__(self) -> None:
-        self._pending: list[Target] = []
+        self._pending: list[WatchTarget] = []
         self._previous = sys.gettrace()
 
     def start(self) -> None:
@@ -80,7 +80,7 @@ class _ModuleTrace:
 class _ImportTrace(_ModuleTrace):
     """The trace of a module that is being imported. It ends with the import at the latest, also if that fails."""
 
-    def __init__(self, name: str, targets: list[Target], importing_frame: FrameType) -> None:
+    def __init__(self, name: str, targets: list[WatchTarget], importing_frame: FrameType) -> None:
         super().__init__()
         self._name = name
         self._pending = targets

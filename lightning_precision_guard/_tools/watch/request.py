@@ -21,7 +21,7 @@ class Progress(IntEnum):
     CALLED = 3
 
 
-class Outcome(NamedTuple):
+class PathOutcome(NamedTuple):
     """What has become of a path."""
 
     progress: Progress
@@ -63,7 +63,7 @@ class WatchRequest(NamedTuple):
         search_path = filter(None, [_STARTUP_FOLDER, os.environ.get("PYTHONPATH")])
         return {_WATCH_VARIABLE: json.dumps(self), "PYTHONPATH": os.pathsep.join(search_path)}
 
-    def report(self, path: str, outcome: Outcome) -> None:
+    def report(self, path: str, outcome: PathOutcome) -> None:
         """Tell the command of an outcome. The latest of each kind replaces the earlier ones, from any process."""
         with suppress(OSError):  # A process may outlive the command, or run on another machine.
             self._file(path, outcome.progress).write_text(outcome.problem, encoding="utf-8")
@@ -73,12 +73,12 @@ class WatchRequest(NamedTuple):
         outcomes = {path: self._best_outcome(path) for path in self.paths}
         return [f"{path} {outcome.problem}" for path, outcome in outcomes.items() if outcome.progress < Progress.CALLED]
 
-    def _best_outcome(self, path: str) -> Outcome:
+    def _best_outcome(self, path: str) -> PathOutcome:
         for progress in reversed(Progress):
             with suppress(FileNotFoundError):
-                return Outcome(progress, self._file(path, progress).read_text(encoding="utf-8"))
+                return PathOutcome(progress, self._file(path, progress).read_text(encoding="utf-8"))
         first_name = path.partition(".")[0]
-        return Outcome(Progress.NOT_IMPORTED, f"was never imported: the program did not import {first_name!r}")
+        return PathOutcome(Progress.NOT_IMPORTED, f"was never imported: the program did not import {first_name!r}")
 
     def _file(self, path: str, progress: Progress) -> Path:
         return Path(self.folder, f"watch-{self.paths.index(path)}.{progress.name.lower()}")

@@ -10,13 +10,13 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ..._utils.choices import quoted
-from .request import Outcome, Progress, WatchRequest
+from .request import PathOutcome, Progress, WatchRequest
 
 _PATH_ATTRIBUTE = "_precision_guard_path"
 """The attribute by which a watched function is known, since several modules may lead to it."""
 
 
-class Target:
+class WatchTarget:
     """One path, as seen from a module whose name it starts with."""
 
     def __init__(self, request: WatchRequest, path: str, module_name: str) -> None:
@@ -75,7 +75,7 @@ class Target:
     def _follow(self, owner: object, owner_name: str, names: Sequence[str]) -> None:
         """Follow the rest of the path from a module or a class."""
         if isinstance(owner, ModuleType):
-            Target(self._request, self._path, owner_name).watch_in_module(owner)
+            WatchTarget(self._request, self._path, owner_name).watch_in_module(owner)
             return
         if not isinstance(owner, type):
             self._report(Progress.NOT_FOUND, f"cannot be watched, as {owner_name!r} is neither a module nor a class")
@@ -98,7 +98,7 @@ class Target:
             kind = "a class. Name one of its methods" if isinstance(value, type) else "no Python function or method"
             self._report(Progress.NOT_FOUND, f"cannot be watched, as it is {kind}")
             return None
-        self._report(Progress.NOT_CALLED, "was never called")
+        self._report(Progress.NOT_CALLED, "was never called, or only inside torch.compile")
         if getattr(value, _PATH_ATTRIBUTE, None) == self._path:
             return value
         return _watching(value, self._request, self._path)
@@ -113,22 +113,22 @@ class Target:
         self._report(Progress.NOT_FOUND, f"does not exist, as the script did not define {self.first_name!r}")
 
     def _report(self, progress: Progress, problem: str) -> None:
-        self._request.report(self._path, Outcome(progress, problem))
+        self._request.report(self._path, PathOutcome(progress, problem))
 
 
 def _watching(function: Any, request: WatchRequest, path: str) -> Any:
     """Return a wrapper whose calls are steps of an added guard."""
-    was_called = False
 
     @wraps(function)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        nonlocal was_called
-        if not was_called:
-            was_called = True
-            request.report(path, Outcome(Progress.CALLED))
-        from .calls import watched_calls  # It imports torch, which the program has done by now.
+        from . import calls  # It imports torch, which the program has done by now.
 
-        return watched_calls.call(watched, function, args, kwargs)
+        calls.report_call(request, path)
+        try:
+            return calls.watched_calls.call(watched, function, args, kwargs)
+        except BaseException as error:
+            calls.hide_guard_frames(error)
+            raise
 
     setattr(watched, _PATH_ATTRIBUTE, path)
     return watched
