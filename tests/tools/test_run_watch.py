@@ -201,14 +201,15 @@ def test_the_guard_of_the_program_keeps_its_calls(run):
     script = """
 import library
 from lightning_precision_guard import LoopGuard
-estimator = library.Estimator(library.healthy)
+estimator = library.Estimator(library.healthy).fit(1)
 with LoopGuard(estimator.parts["network"]) as guard:
     estimator.partial_fit = guard.watch(estimator.partial_fit)
     estimator.fit()
+library.Estimator(library.healthy).fit(1)
 """
     code, _, summary, _ = run(script, "--emulate", "--watch", FIT, "--check")
     assert code == 0, summary
-    assert "runs: 1 loop\n  checks: 4 (4 train)" in summary
+    assert "runs: 3 loops\n  checks: 6 (6 train)" in summary
 
 
 def test_the_program_starts_and_fails_as_under_python(run):

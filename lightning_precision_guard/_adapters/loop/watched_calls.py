@@ -68,8 +68,10 @@ class WatchedCalls:
         self, wrapper: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> WatchAdapter | None:
         """Return the adapter for a call, or None if the guard of a Trainer, a Fabric or the program has the call."""
+        if self._adapter and self._adapter.is_closed:  # The program has entered a LoopGuard since the last call.
+            self._adapter = None
         adapter = self._adapter
-        own_guards = 1 if adapter and adapter.guard.is_open else 0
+        own_guards = 1 if adapter else 0
         if Guard.count_open() > own_guards:
             return None
         surroundings = surroundings_of(function, args, kwargs)
