@@ -42,7 +42,7 @@ def test_a_module_that_is_not_trained_has_its_outputs_compared(guard):
 @pytest.mark.parametrize("watch", [True, False])
 def test_a_fault_in_the_loss_is_found(watch):
     with pytest.warns(PrecisionDivergenceWarning, match=r"cause: helpers\.py:\d+, in variance_by_moments"):
-        guard, _ = run(fragile_loss, watch=watch)
+        guard, _ = run(fragile_loss, watch=watch, policy="tf32")
     assert guard.report.checks[0].grad_error > 1
 
 

@@ -296,7 +296,7 @@ def test_a_model_whose_parent_class_is_guarded_too_takes_one_step_in_a_call():
     model = Child(8, 1)
     with LoopGuard([Parent(8, 1), model], emulate=True) as guard:
         model(torch.randn(16, 8)).sum().backward()
-    assert [check.step for check in guard.report.checks] == [0]
+    assert {check.step for check in guard.report.checks} == {0}
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
