@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ... import in_shadow
-from ..._guard import Framework, FrameworkOutput, Guard
+from ..._guard import Framework, FrameworkOutput, Guard, stubs
 from ..._utils.distributed import RankGroup
 from ..._utils.force_eager import eagerly
 from ..._utils.patching import override_method, replace_all
@@ -33,6 +33,13 @@ _NOTHING_SEEN = "PrecisionGuard: done, nothing was compared: neither the model n
 
 _open_adapters: list["TorchAdapter"] = []
 """The adapter that is open, if any. A second could not tell its own backward passes from those of the first."""
+
+
+class _ScaledLoss(NamedTuple):
+    """What a gradient scaler has made of a loss."""
+
+    scaled: Any
+    loss: Any
 
 
 class TorchAdapter(LoopAdapter):
@@ -66,7 +73,9 @@ class TorchAdapter(LoopAdapter):
         self.optimizers.update(optimizers)
         self.counter.follows_optimizer = bool(optimizers)
         self._log = log
+        self._routed_classes: set[type] = set()
         self._scaler: GradScaler | None = None
+        self._scaled_in_replay: _ScaledLoss | None = None
         self._has_run_backward = False
         self._updating: Optimizer | None = None
         self._update_flags = ExitStack()
@@ -77,20 +86,29 @@ class TorchAdapter(LoopAdapter):
         The run itself begins with the first call, since the model may yet move to its device.
         """
         if _open_adapters and self.guard.options.enabled:
-            raise RuntimeError(_TWO_GUARDS)
+            [other] = _open_adapters
+            if not other.is_added:
+                raise RuntimeError(_TWO_GUARDS)
+            other.close(completed=True)
         self.open()
         if not self.guard.options.enabled:
             return
         _open_adapters.append(self)
         self.undo.callback(_open_adapters.remove, self)
         self.guard.mark_early(self.modules)
-        for cls in {type(module) for module in self.modules}:
-            override_method(self.undo, cls, "__call__", partial(self._routing_calls, cls))
+        self.route_module_calls()
         self.undo.callback(replace_all([(torch.autograd, "backward", self._routing_backward)]))
         override_method(self.undo, GradScaler, "scale", self._noting_scaler)
         self.undo.enter_context(register_optimizer_step_pre_hook(self._before_optimizer_step))
         self.undo.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
         self.undo.enter_context(self._update_flags)
+
+    def route_module_calls(self) -> None:
+        """Make steps of the calls of the modules. Call it again when one has joined."""
+        for cls in {type(module) for module in self.modules} - self._routed_classes:
+            override_method(self.undo, cls, "__call__", partial(self._routing_calls, cls))
+            self._routed_classes.add(cls)
+            self.undo.callback(self._routed_classes.remove, cls)
 
     def close(self, completed: bool) -> None:
         """End the run, or say that none has begun, as when the guard was given the wrong model."""
@@ -121,18 +139,17 @@ class TorchAdapter(LoopAdapter):
             scaler=self._scaler_in_use,
             watched_functions=self.watched_functions,
             dtype=torch.float64 if is_double else torch.float32,
-            overrides=_overrides,
+            overrides=self._overrides,
             cannot_replay=next((reason for name, reason in _NO_REPLAY.items() if name in class_names), None),
         )
 
     def _routing_calls(self, cls: type, original: Callable[..., Any]) -> Callable[..., Any]:
         """Return a ``__call__`` for a class, under which the calls of the guarded models of that class are steps."""
-        # A model of a subclass may come here too, after its own class has made a step of the call.
-        models = {index: model for index, model in enumerate(self.modules) if type(model) is cls}
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            for index, model in models.items():
-                if module is model:
+            for index, model in enumerate(self.modules):
+                # A model of a subclass may come here too, after its own class has made a step of the call.
+                if module is model and type(model) is cls:
                     forward = partial(_call_by_strict_stages, self.guard, partial(original, module))
                     return self.call_module(f"module {index}", forward, args, kwargs)
             return original(module, *args, **kwargs)
@@ -145,6 +162,12 @@ class TorchAdapter(LoopAdapter):
         @eagerly
         @wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            scaling = self._scaled_in_replay
+            if scaling and scaling.scaled is tensors:
+                # The replay applies the scale itself, so that it can tell an overflow that the scaler would absorb.
+                self._scaled_in_replay = None
+                stubs.run_backward(scaling.loss, *args, **kwargs)
+                return
             if in_shadow() or current_backward_id() != -1:  # A reentrant checkpoint runs one backward inside another.
                 original(tensors, *args, **kwargs)
                 return
@@ -165,6 +188,20 @@ class TorchAdapter(LoopAdapter):
             return original(scaler, outputs)
 
         return scale
+
+    def _scale_in_replay(self, scaler: GradScaler, outputs: Any) -> Any:
+        """Stand in for ``scaler.scale`` in a replay of a function that goes on to call ``backward`` itself."""
+        scaled = type(scaler).scale(scaler, outputs)
+        self._scaled_in_replay = _ScaledLoss(scaled, outputs) if isinstance(outputs, Tensor) else None
+        return scaled
+
+    def _overrides(self, value: object) -> Mapping[str, Any]:
+        """Return the attributes to replace on an object during a replay, in which DDP only calls its module."""
+        if isinstance(value, DistributedDataParallel):
+            return {"forward": partial(value.module)}
+        if isinstance(value, GradScaler) and value.is_enabled():
+            return {**overrides(value), "scale": partial(self._scale_in_replay, value)}
+        return overrides(value)
 
     def _scaler_in_use(self) -> GradScaler | None:
         """Return the loop's gradient scaler.
@@ -208,10 +245,3 @@ class TorchAdapter(LoopAdapter):
 
 def _call_by_strict_stages(guard: Guard, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return guard.call_unchecked(forward, args, kwargs)
-
-
-def _overrides(value: object) -> Mapping[str, Any]:
-    """Return the attributes to replace on an object during a replay, in which DDP only calls its module."""
-    if isinstance(value, DistributedDataParallel):
-        return {"forward": partial(value.module)}
-    return overrides(value)
