@@ -271,9 +271,10 @@ class Journal:
         if is_standard_stream(value):
             return stubs.Muted(value)
         # Another thread may pass the object to compiled code, which would not accept a stand-in.
-        is_for_compiled_code = length_of(value) > 0 or not has_known_state(type(value))
+        cls: Any = type(value)
+        is_for_compiled_code = length_of(value) > 0 or not has_known_state(cls)
         if is_for_compiled_code and self.authorship.others.is_near(value):
-            _refuse_reach(type(value))
+            _refuse_reach(cls)
         return stand_in_for(value, self.reach_from_step)
 
     def _globals(self, scope: dict[str, Any]) -> None:
@@ -495,9 +496,10 @@ def _visitor(cls: type) -> Callable[[Journal, Any], Any]:
         return Journal._stand_in
     if is_shared(cls):
         return stubs.no_op
+    holds_objects = any(layout_of(cls))
     if issubclass(cls, (dict, *snapshots.SEQUENCES)):
         return Journal._container
-    return Journal._object if any(layout_of(cls)) else Journal._opaque
+    return Journal._object if holds_objects else Journal._opaque
 
 
 def _refuse_reach(cls: type) -> NoReturn:

@@ -69,10 +69,10 @@ def is_stand_in(value: object) -> bool:
     return issubclass(type(value), OffLimits)
 
 
-def is_off_limits(cls: type) -> bool:
+def is_off_limits(cls: Any) -> bool:
     """Return whether the instances of ``cls`` have state that the journal cannot save."""
     is_bound_by_torch = cls is getattr(torch, "ScriptObject", None)  # It wraps an extension's C++ class.
-    if issubclass(cls, (io.IOBase, queue.Queue)) or is_bound_by_torch or not has_known_state(cls):
+    if not has_known_state(cls) or is_bound_by_torch or issubclass(cls, (io.IOBase, queue.Queue)):
         return True
     # An iterator that is written in Python keeps its state in attributes, but a DataLoader's has workers too. The
     # look-up is static, since an ordinary one would run a descriptor, which may do anything.

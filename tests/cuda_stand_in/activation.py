@@ -39,6 +39,7 @@ def native() -> ctypes.PyDLL:
     library.draw_seed.restype = library.wait_count.restype = ctypes.c_int64
     library.rnn_allows_tf32.restype = library.try_resize_storage.restype = ctypes.c_bool
     library.try_resize_storage.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    library.queue_work.restype = None
     return library
 
 
@@ -47,6 +48,9 @@ def _install() -> None:
 
     for part in (device, memory, streams, attention, cells, rnn, nccl):
         part.install()
+    for part in (memory, streams, attention, rnn):
+        # These use ctypes, which a replay refuses in the user's code. They stand for torch's, so they pass for that.
+        part.__file__ = sys.modules["torch"].__file__
     native().adopt_host_kernels()
 
 

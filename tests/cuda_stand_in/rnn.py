@@ -1,8 +1,8 @@
 """cuDNN's RNN kernels, which round their matmuls by the RNN flag. ``native/rnn.cpp`` leads to them."""
 
 import _thread
-from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -144,18 +144,22 @@ def _backward(inputs, weights, per_layer, buffer, hx, cx, output, of_output, of_
 def _on_a_fresh_thread(function, *args):
     """Autograd is off inside a kernel, and the caller's hooks and modes are on. A new thread has neither problem.
 
-    It is started below ``threading``, since the guard cannot see the threads of a real kernel either.
+    It is started below ``threading``, and from C, since the guard cannot see the threads of a real kernel either.
     """
-    outcome, running = Future(), _thread.allocate_lock()
+    results = []
+    errors = []
+    running = _thread.allocate_lock()
 
     def run():
         try:
-            outcome.set_result(function(*args))
+            results.append(function(*args))
         except BaseException as error:
-            outcome.set_exception(error)
+            errors.append(error)
         running.release()
 
     running.acquire()
-    _thread.start_new_thread(run, ())
+    partial(_thread.start_new_thread, run, ())()
     running.acquire()
-    return outcome.result()
+    if errors:
+        raise errors[0]
+    return results[0]

@@ -107,8 +107,7 @@ def test_an_error_that_is_not_about_types_keeps_nothing_in_16_bits():
             return self.net(x)
 
     fit(Shy(), guard := PrecisionGuard(), precision="bf16-mixed")
-    assert (guard.report.checks, guard.report.unchecked) == ([], ["the training loss"])
-    assert "not here" in guard.report.skipped[0]
+    assert (len(guard.report.checks), guard.report.unchecked, guard.report.skipped) == (3, [], [])
 
 
 @torch.library.custom_op("precision_guard_tests::double_into", mutates_args=["out"])
