@@ -258,7 +258,7 @@ class TestTorchScript:
         assert torch.jit.script(same) is not torch.jit.script(same)
 
     def test_a_scripted_function_can_be_copied_with_its_defaults(self):
-        unit = torch.jit.CompilationUnit("def scale(x, by: int = 2):\n    return x * by")
+        unit = torch.jit.CompilationUnit("def scale(x, by: int = 2):\n    return x * by\n")
         duplicate = torch_private.copy_script_function(unit.scale)
         assert (duplicate(torch.ones(())), duplicate(by=3, x=torch.ones(()))) == (2, 3)
 

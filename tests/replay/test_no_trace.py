@@ -4,7 +4,6 @@ import gc
 import itertools
 import os
 import queue
-import sys
 import weakref
 from collections import defaultdict
 
@@ -151,15 +150,15 @@ def test_a_compiled_module_is_not_compiled_again():
 
 
 @either_format
-def test_lazy_parameters_are_checked_from_the_second_step(options):
+def test_lazy_parameters_are_checked(options):
     class Lazy(Subject):
         def __init__(self):
             super().__init__()
             self.net[0] = nn.LazyLinear(32)
 
     report = run_without_trace(Lazy, **options).report
-    assert report.skipped == ["lazy parameters were not yet initialised. Checks start once each has been used"]
-    assert [check.step for check in report.checks if check.stage == "train"] == [1, 2]
+    assert report.skipped == []
+    assert [check.step for check in report.checks if check.stage == "train"] == [0, 1, 2]
 
 
 class DrawsFromIterator(Subject):
@@ -238,8 +237,14 @@ class StepsHiddenOptimizer(Subject):
 
 @pytest.mark.parametrize(
     "cls",
-    [DrawsFromIteratorInClosure, FillsQueue, StepsHiddenOptimizer]
-    + [DrawsFromIterator, DrawsThroughBoundMethod, NumbersNewKeys] * (sys.version_info < (3, 14)),
+    [
+        DrawsFromIteratorInClosure,
+        FillsQueue,
+        StepsHiddenOptimizer,
+        DrawsFromIterator,
+        DrawsThroughBoundMethod,
+        NumbersNewKeys,
+    ],
 )
 def test_iterators_queues_and_hidden_optimizers_do_not_stop_the_checks(cls):
     report = run_without_trace(cls, limit_val_batches=0).report
@@ -247,15 +252,10 @@ def test_iterators_queues_and_hidden_optimizers_do_not_stop_the_checks(cls):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:.*dataloader_iter")
-@pytest.mark.parametrize(
-    ("cls", "reason"),
-    [pytest.param(Scripted, "TorchScript", marks=needs_torchscript), (ReadsDataloaderIter, "dataloader_iter")],
-)
-def test_what_is_unsafe_is_skipped_with_its_reason_told_once(cls, reason):
+@pytest.mark.parametrize("cls", [pytest.param(Scripted, marks=needs_torchscript), ReadsDataloaderIter])
+def test_what_is_unsafe_to_run_again_is_checked_without_a_warning(cls):
     result = run_without_trace(cls, limit_val_batches=0)
-    assert not result.report.checks
-    assert [reason in skip for skip in result.report.skipped] == [True]
-    assert sum("a check was skipped" in str(warning) for warning in result.warnings) == 1
+    assert (len(result.report.checks), result.report.skipped, result.warnings) == (STEPS, [], [])
 
 
 class ShortOfMemory(Subject):
