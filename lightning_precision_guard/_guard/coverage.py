@@ -5,7 +5,7 @@ from collections import Counter
 from .._replay.step import Step
 from .._report.records import Check
 from .._report.report import Report
-from .._report.summary import UNCHECKED_LATE_LOSS, UNCHECKED_LOSS, UNEXPLAINED_LOSS, UNWATCHED_LOSS
+from .._report.summary import UNCHECKED_LATE_LOSS, UNCHECKED_LOSS, UNCHECKED_LOSS_AT, UNEXPLAINED_LOSS, UNWATCHED_LOSS
 from .report_writer import ReportWriter
 
 _SKIPS_THAT_LEAVE_A_GAP = 2  # The last checks in a row. One skip may be chance, as when a batch fills the memory.
@@ -20,6 +20,8 @@ class Coverage:
         """Whether a loop of the user's own has run backward on a loss that no watched function returned."""
         self.has_recorded_loss = False
         """Whether a recording of such a loop has had its loss compared."""
+        self.missed_losses: list[str] = []
+        """The lines at which such a loop has run backward on a loss that no recording has compared."""
         self.has_unexplained_loss = False
         self._skips_since_check = Counter[str]()
         self._has_compared_loss = False
@@ -67,6 +69,8 @@ class Coverage:
             gaps.insert(0, UNCHECKED_LOSS)
         elif max(self._skips_since_check.values(), default=0) >= _SKIPS_THAT_LEAVE_A_GAP:
             gaps.insert(0, UNCHECKED_LATE_LOSS)
+        if self.has_recorded_loss:
+            gaps += [f"{UNCHECKED_LOSS_AT} {place}" for place in self.missed_losses]
         if self.has_unexplained_loss:
             gaps.append(UNEXPLAINED_LOSS)
         return gaps

@@ -161,16 +161,14 @@ class GuardedRun:
         loop = self._loop_recording
         trains = position.stage == "train"
         leads_to_loss = trains and call.compares == "outputs"
-        if loop.recorder and leads_to_loss and loop.is_over_at(position.stream):
-            loop.end()
+        loop.end_if_over(position, leads_to_loss)
         if leads_to_loss and is_watched and self._precision.has_shadow and not self._framework.cannot_replay:
-            if loop.recorder is None and self._cadence.is_due(position):
-                loop.start(position)
+            loop.start_if_due(position)
             # Until the loop is known to train, the module's outputs may be all that can be compared.
             if self._is_training or any(True for _ in self._framework.optimizers()):
                 position = replace(position, starts=None)
         step = partial(self.call, function, call, position, is_watched=is_watched)
-        return loop.call(step, call, needs_grad=trains) if loop.recorder else step()
+        return loop.call(step, call, needs_grad=trains)
 
     def explain(self, failure: BaseException) -> None:
         """Say whether precision is why the present step has raised, when it is too late to take it again."""
@@ -278,7 +276,7 @@ class GuardedRun:
         if not has_gradients:
             return
         if recorder := self._step_recording.recorder or self._loop_recording.recorder:
-            recorder.stop()  # It would copy all that the optimizer writes.
+            recorder.pause()  # It would copy all that the optimizer writes.
         step = self._current.step
         if step:
             step.has_run_backward = True
@@ -357,7 +355,10 @@ class GuardedRun:
 
     def _note_unwatched_loss(self) -> None:
         coverage = self._tally.coverage
-        if (self._precision.rounds_training or self._loop_uses_autocast) and not coverage.has_unwatched_loss:
+        if not (self._precision.rounds_training or self._loop_uses_autocast):
+            return
+        self._loop_recording.losses.note_backward()
+        if not coverage.has_unwatched_loss:
             coverage.has_unwatched_loss = True
             self._tally.publish()
 

@@ -56,7 +56,7 @@ class StepRecording:
                 self._record_logged_values(recorder, undo)
             self.recorder = recorder
             undo.callback(setattr, self, "recorder", None)
-            undo.callback(recorder.stop)
+            undo.callback(recorder.end)
             recorder.start()
             result = function()
         if not parts:

@@ -26,12 +26,14 @@ class Slot:
         memory: The slot of an earlier tensor whose memory this one shares.
     """
 
-    __slots__ = ("gap", "input", "memory", "required_grad", "saved_values")
+    __slots__ = ("gap", "input", "input_bytes", "memory", "required_grad", "saved_values")
 
     def __init__(self, memory: "Slot | None" = None) -> None:
         self.memory: Slot = self if memory is None else memory.memory
         self.input: Tensor | None = None
         """The tensor itself, if no entry has made it."""
+        self.input_bytes = 0
+        """The size of an input that the recording may be alone in keeping alive, which a weight is not."""
         self.saved_values: Tensor | None = None
         """The elements of an input from before an entry wrote to them."""
         self.required_grad = False

@@ -1,5 +1,6 @@
 """Shows a recorder the calls that this thread makes, without putting the real step under a dispatch mode."""
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -35,18 +36,24 @@ class Listener(Protocol):
         """Make ``real_call``, which a replay repeats as ``function(*args, **kwargs)``, unless that is None."""
 
 
-class _ThreadListener(threading.local):
-    """The listener of this thread. It is None while the listener itself makes a call."""
+class _ThreadState(threading.local):
+    """The interception that this thread has started last, and the state of its mode."""
 
-    listener: Listener | None = None
+    interception: "Interception | None" = None
+    mode: TorchFunctionMode | None = None
+    """The mode, from when it is put on torch's stack until it is taken off."""
+    is_in_listener = False
 
 
-_current = _ThreadListener()
+_current = _ThreadState()
 
 
 def _listener() -> Listener | None:
-    """Return who is to get this call. Nobody does while dynamo traces it, or in a replay."""
-    return None if torch.compiler.is_compiling() or thread.replaying else _current.listener
+    """Return who is to get this call. Nobody does while dynamo traces it, in a replay, or in a forked process."""
+    if torch.compiler.is_compiling() or thread.replaying or _current.is_in_listener:
+        return None
+    interception = _current.interception
+    return interception.listener if interception and interception.is_on and interception.is_here else None
 
 
 class _ListeningMode(TorchFunctionMode):
@@ -56,34 +63,53 @@ class _ListeningMode(TorchFunctionMode):
         listener = _listener()
         if listener is None:
             return func(*args, **(kwargs or {}))
-        _current.listener = None
+        _current.is_in_listener = True
         try:
             return listener.call_function(func, args, kwargs or {})
         finally:
-            _current.listener = listener
+            _current.is_in_listener = False
 
 
 class Interception:
-    """Hands calls to a listener between :meth:`start` and :meth:`stop`, which need not nest with other blocks."""
+    """Hands one thread's calls to a listener between :meth:`start` and :meth:`stop`, which need not nest."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-        self._mode = _ListeningMode()
+        self.listener = listener
         self.is_on = False
+        self._home = (os.getpid(), threading.get_ident())
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this is the thread and the process whose calls are intercepted."""
+        return self._home == (os.getpid(), threading.get_ident())
 
     def start(self) -> None:
-        if not self.is_on:
-            self.is_on = True
-            _whole_calls.__enter__()
-            insert_outermost_function_mode(self._mode)
-            _current.listener = self._listener
+        if self.is_on or not self.is_here:
+            return
+        self.is_on = True
+        _whole_calls.__enter__()
+        _current.interception = self
+        if _current.mode is None:
+            _current.mode = _ListeningMode()
+            insert_outermost_function_mode(_current.mode)
 
     def stop(self) -> None:
-        """Stop, unless this is inside one of the intercepted functions, where torch would put the mode back."""
-        if self.is_on and remove_function_mode(self._mode):
+        if self.is_on:
             self.is_on = False
-            _current.listener = None
             _whole_calls.__exit__()
+        remove_idle_mode()
+
+
+def remove_idle_mode() -> None:
+    """Take this thread's mode off torch's stack, if its interception has stopped.
+
+    A stop cannot do that from another thread, or from inside an intercepted function, after which torch puts the mode
+    back. An optimizer that steps in a hook of the backward pass is inside one.
+    """
+    interception = _current.interception
+    if interception and not interception.is_on and remove_function_mode(_current.mode):
+        _current.interception = None
+        _current.mode = None
 
 
 def _patch_whole_calls() -> Callable[[], None]:

@@ -33,6 +33,7 @@ from .writes import keeps_elements, property_of, written_by
 _MOST_ENTRIES = 200_000
 _PRUNE_AFTER_ENTRIES = 20_000
 _PRUNE_AFTER_MODULE_CALLS = 8
+_PRUNE_AFTER_INPUT_BYTES = 2**26
 
 
 class BackwardCall(NamedTuple):
@@ -44,7 +45,7 @@ class BackwardCall(NamedTuple):
 
 
 class Recorder:
-    """The recording of one step, from :meth:`start` until :meth:`stop`.
+    """The recording of one step, from :meth:`start` until :meth:`end`.
 
     Args:
         modules: The model.
@@ -76,13 +77,26 @@ class Recorder:
         self._unscaled: dict[Slot, Tensor] = {}
         """The loss behind each product of a gradient scaler. A replay applies the scale itself."""
         self._result_values: dict[Slot, Tensor] = {}
+        self._has_ended = False
         self.failure: str | None = None
         """Why the recording has been given up."""
+        self.bytes_outside_graphs = 0
+        """The size of the inputs that were kept only for tensors without a graph, at the last pruning."""
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this is the thread that is recorded."""
+        return self._interception.is_here
 
     def start(self) -> None:
-        self._interception.start()
+        if not self._has_ended:
+            self._interception.start()
 
-    def stop(self) -> None:
+    def pause(self) -> None:
+        self._interception.stop()
+
+    def end(self) -> None:
+        self._has_ended = True
         self._interception.stop()
 
     def resume_after_update(self) -> None:
@@ -93,7 +107,7 @@ class Recorder:
     @contextmanager
     def paused(self) -> Iterator[None]:
         was_on = self._interception.is_on
-        self.stop()
+        self.pause()
         try:
             yield
         finally:
@@ -182,6 +196,8 @@ class Recorder:
 
         try:
             with no_function_modes():
+                if self._slots.new_input_bytes > _PRUNE_AFTER_INPUT_BYTES:
+                    self._prune()
                 arguments = mapped((args, kwargs), Tensor, to_slot)
                 entry = Entry(function, arguments, reads, _present_mode(), (), runs_code)
                 entry.writes = [] if runs_code else list(map(self._slots.of, written_by(function, args, kwargs)))
@@ -258,9 +274,13 @@ class Recorder:
 
     def _prune(self) -> None:
         """Drop the entries that no live tensor depends on, so that a loop without a backward pass keeps no batches."""
-        made = [slot for _, slot in self._slots.live() if slot.input is None]
-        self._entries = needed_for(made, self._entries)
-        self._slots.keep_only({slot for entry in self._entries for slot in entry.reads})
+        with no_function_modes():
+            made = {slot: tensor.requires_grad for tensor, slot in self._slots.live() if slot.input is None}
+        self._entries = needed_for(list(made), self._entries)
+        in_graphs = needed_for([slot for slot, has_graph in made.items() if has_graph], self._entries)
+        used = _read_by(self._entries)
+        self._slots.keep_only(used)
+        self.bytes_outside_graphs = sum(slot.input_bytes for slot in used - _read_by(in_graphs))
         self._entries_until_pruning = max(_PRUNE_AFTER_ENTRIES, len(self._entries))
         if len(self._entries) > _MOST_ENTRIES:
             self.failure = f"the step makes over {_MOST_ENTRIES:,} calls of torch, which are too many to record"
@@ -290,6 +310,10 @@ class Recorder:
             return Playback(needed, template, finish, real, self._function)
         loop_frame, outer_frames = self._callers.loop_frame(sys._getframe())
         return Playback(needed, template, finish, real, function_of(loop_frame), outer_frames, is_in_loop(loop_frame))
+
+
+def _read_by(entries: list[Entry]) -> set[Slot]:
+    return {slot for entry in entries for slot in entry.reads}
 
 
 def _copies(slots: list[Slot], tensors: list[Tensor]) -> dict[Slot, Tensor]:

@@ -32,6 +32,8 @@ class Slots:
         self._input_memories: dict[int, Slot] = {}
         self._module_calls: list[range] = []
         self._gradients: set[int] = set()
+        self.new_input_bytes = 0
+        """The size of the inputs that have been added since the last :meth:`keep_only`."""
 
     def of(self, tensor: Tensor) -> Slot:
         """Return a tensor's slot. A tensor that has none yet is an input."""
@@ -41,6 +43,8 @@ class Slots:
         key = _memory_of(tensor)
         slot = Slot(self._input_memories.get(key))
         slot.input = tensor
+        slot.input_bytes = 0 if isinstance(tensor, nn.Parameter) else _bytes_of(tensor)
+        self.new_input_bytes += slot.input_bytes
         slot.required_grad = tensor.requires_grad
         slot.gap = self._gap_before(tensor)
         self._input_memories[key] = slot.memory
@@ -86,6 +90,7 @@ class Slots:
 
     def keep_only(self, used: set[Slot]) -> None:
         """Let go of the inputs that no entry reads any more, and forget the tensors that have died."""
+        self.new_input_bytes = 0
         self._live = {
             id(tensor): (weakref.ref(tensor), slot)
             for tensor, slot in self.live()
@@ -109,6 +114,11 @@ class Slots:
 
 def _may_round(node: torch.autograd.graph.Node) -> bool:
     return isinstance(node, torch.autograd.function.FunctionCtx) or bool(_MAY_ROUND.search(node.name()))
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    is_dense = tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+    return tensor.numel() * tensor.element_size() if is_dense else 0
 
 
 def _memory_of(tensor: Tensor) -> int:

@@ -20,6 +20,7 @@ UNWATCHED_LOSS = "the loop's training loss, which no function under guard.watch 
 UNCHECKED_LATE_LOSS = "the training loss of the later steps, whose checks were skipped"
 UNEXPLAINED_LOSS = "a training loss that was not finite"
 _LOSS_GAPS = {UNCHECKED_LOSS, UNWATCHED_LOSS, UNCHECKED_LATE_LOSS, UNEXPLAINED_LOSS}
+UNCHECKED_LOSS_AT = "a training loss whose backward pass is at"  # The line follows.
 
 _NOTHING = "-"
 _HARMLESS = "harmless rounding"  # Version 1 recorded no reasons.
@@ -64,7 +65,7 @@ class ListingLine(NamedTuple):
 
 def lacks_loss_check(report: ReportData) -> bool:
     """Return whether some training ran in reduced precision, and its loss was never compared with FP32."""
-    return not _LOSS_GAPS.isdisjoint(report.unchecked)
+    return any(gap in _LOSS_GAPS or gap.startswith(UNCHECKED_LOSS_AT) for gap in report.unchecked)
 
 
 def passes(report: ReportData) -> bool:

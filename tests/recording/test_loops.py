@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import itertools
+import os
 import runpy
 import threading
 import weakref
@@ -15,6 +17,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_precision_guard import LoopGuard, PrecisionDivergenceWarning, strict_fp32
+from lightning_precision_guard._recording.recorder import Recorder
+from lightning_precision_guard._report.summary import passes
 from tests.adapters.fabric.loops import Rows, fingerprint, make_fabric, network, set_up
 from tests.helpers import (
     FragileFunction,
@@ -455,3 +459,109 @@ def test_a_loop_that_never_runs_backward_keeps_no_batches():
             square(model(x))
         gc.collect()
         assert sum(reference() is not None for reference in batches) <= 10
+
+
+@pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
+def test_a_validation_that_adds_up_its_losses_does_not_have_its_batches_kept(grad_mode):
+    batches = []
+    most_alive = 0
+    with guard_warnings() as told, tf32_plugin(emulate=True) as guard:
+        fabric = make_fabric(guard)
+        model = fabric.setup(network())  # The guard sees no update, which would end the recording.
+        fabric.backward(square(model(batch()[0])))
+        total = 0
+        for _ in range(64):
+            target = torch.zeros(1).expand(2**23)  # It counts as 32 MB.
+            batches.append(weakref.ref(target))
+            with grad_mode():
+                total = total + square(model(batch()[0]) - target[:8]).detach()
+            most_alive = max(most_alive, sum(reference() is not None for reference in batches))
+    assert (told, guard.report.unchecked) == ([], [])
+    assert most_alive <= 10
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_worker_that_is_forked_during_a_recording_records_nothing(monkeypatch):
+    seen = []
+    call_function = Recorder.call_function
+    monkeypatch.setattr(Recorder, "call_function", lambda *args: seen.append(os.getpid()) or call_function(*args))
+
+    def collate(items):
+        torch.ones(1)
+        return os.getpid() in seen
+
+    with tf32_plugin(emulate=True) as guard:
+        model, _ = set_up(make_fabric(guard), network())
+        model(batch()[0])
+        loader = torch.utils.data.DataLoader([0], collate_fn=collate, num_workers=1, multiprocessing_context="fork")
+        assert [collate([]), *loader] == [True, False]
+
+
+def test_an_optimizer_that_steps_inside_backward_leaves_no_mode_behind():
+    with tf32_plugin(emulate=True) as guard:
+        fabric = make_fabric(guard)
+        model, optimizer = set_up(fabric, network())
+        next(model.parameters()).register_post_accumulate_grad_hook(lambda weight: optimizer.step())
+        for step in range(3):
+            fabric.backward(square(model(batch(seed=step)[0])))
+    assert torch._C._len_torch_function_stack() == 0
+    assert "training loss" in guard.report.unchecked[0]
+
+
+def test_a_recording_that_another_thread_ends_leaves_no_mode_behind():
+    def loop():
+        for step in range(3):
+            fabric.backward(square(model(batch(seed=step)[0])))
+            optimizer.step()
+
+    with tf32_plugin(emulate=True) as guard:
+        fabric = make_fabric(guard)
+        model, optimizer = set_up(fabric, network())
+        model(batch()[0])
+        thread = threading.Thread(target=loop)
+        thread.start()
+        thread.join()
+    assert torch._C._len_torch_function_stack() == 0
+    assert [check.step for check in guard.report.checks] == [1, 2]
+
+
+def with_a_rare_loss(finish):
+    """Its second loss comes in steps 3, 7, 11 and so on, none of which is due."""
+    steps = itertools.count()
+
+    def iteration(fabric, model, x, y):
+        fabric.backward(square(model(x) - y))
+        if next(steps) % 4 == 3:
+            fabric.backward(finish(model(y) - x))
+
+    return iteration
+
+
+def with_a_rare_branch(finish):
+    steps = itertools.count()
+
+    def iteration(fabric, model, x, y):
+        if next(steps) % 4 == 3:
+            error = model(y) - x
+            loss = finish(error)
+        else:
+            loss = square(model(x) - y)
+        fabric.backward(loss)
+
+    return iteration
+
+
+@pytest.mark.parametrize("make_iteration", [with_a_rare_loss, with_a_rare_branch])
+def test_a_loss_that_the_schedule_misses_is_checked_when_it_next_comes(make_iteration):
+    report, told, bits = train(make_iteration(square), steps=12)
+    assert (told, report.unchecked, [check.step for check in report.checks]) == ([], [], [0, 1, 2, 4, 7, 8])
+    assert bits == train(make_iteration(square), steps=12, shadow=False)[2]
+    assert train(make_iteration(fragile), steps=12)[0].diverged
+
+
+def test_a_loss_that_was_never_compared_is_named_although_another_was():
+    iteration = with_a_rare_loss(square)
+    report, _, _ = train(iteration, steps=4)
+    line = iteration.__code__.co_firstlineno + 3
+    assert report.unchecked == [f"a training loss whose backward pass is at test_loops.py:{line}"]
+    assert not passes(report)
