@@ -64,6 +64,8 @@ class StepRecording:
         return result
 
     def _after_own_backward(self, recorder: Recorder, step: RealStep, parts: list[Any], backward: BackwardCall) -> None:
+        if not (step.has_run_backward or self._framework.is_own_loop):
+            return  # It serves an inner problem, and the framework will differentiate what the step returns.
         position = replace(step.position, part=len(parts))
         parts.append(None)
         if recorder.failure:

@@ -15,6 +15,7 @@ from .._replay.thread_state import thread
 from .._strict.casts import Strength
 from .._strict.execution import StrictBlock
 from .._utils.errors import UnsafeToReplay
+from .cudnn_dropout import draws_hidden_dropout, without_dropout
 from .entries import CallerFrame, CallMode, Entry, Gap, Slot, mapped, result_tensors
 
 PinStrength = Callable[[tuple[CallerFrame, ...]], Strength | None]
@@ -128,6 +129,8 @@ class Playback:
                 function = thread.reach(function)
                 arguments = thread.reach(arguments)
             args, kwargs = mapped(arguments, Slot, values.__getitem__)
+            if draws_hidden_dropout(function, args):
+                args = without_dropout(args)
             if entry.module_state:
                 entry.module_state.restore(thread.reach)
             if entry.draws:

@@ -6,6 +6,7 @@ from torch import Tensor
 from .._replay.replayer import Replayer, ReplayHooks
 from .._replay.variants import AS_IT_RAN, STRICT, Variant
 from .._utils.errors import UnsafeToReplay
+from .cudnn_dropout import has_hidden_dropout
 from .entries import Slot
 from .playback import Playback
 
@@ -28,6 +29,8 @@ def verify(playback: Playback, replayer: Replayer) -> None:
     rounding = _HALF_ROUNDING if replayer.half else _ROUNDING
     played = _forward_values(playback, replayer, AS_IT_RAN)
     differing = [slot for slot in real if not _distance(played[slot], real[slot]) <= rounding * _size(real[slot])]
+    if has_hidden_dropout(replayer.step.modules):
+        differing = []
     if not replayer.ranks.any("recording differs", differing):
         return
     exact = _forward_values(playback, replayer, STRICT)

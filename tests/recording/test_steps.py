@@ -174,3 +174,17 @@ def test_the_metrics_of_a_recorded_validation_are_compared_and_count_each_batch_
     assert report.diverged
     assert "spread" in report.checks[-1].metric_errors
     assert module.samples == 32
+
+
+def test_a_backward_pass_of_an_inner_problem_does_not_stand_for_the_loss():
+    class WithAnInnerLoop(Recorded):
+        def training_step(self, batch, batch_idx):
+            inner = torch.ones((), requires_grad=True)
+            optimizer = torch.optim.SGD([inner], 0.25)
+            while (inner_loss := inner**2) > 0.1:
+                inner_loss.backward()
+                optimizer.step()
+            return self.loss(*batch)
+
+    assert train(WithAnInnerLoop())[1] == []
+    assert train(WithAnInnerLoop(is_fragile=True))[0].culprits[0].name == "variance_by_moments"
