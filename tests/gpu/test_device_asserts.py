@@ -106,7 +106,7 @@ def test_only_bad_operands_are_kept_from_the_device(name, mode):
         assert launches.failed == []
 
 
-def test_an_index_that_only_a_replay_gets_wrong_is_a_skip():
+def test_an_index_that_only_a_replay_gets_wrong_leads_to_a_recording():
     class Indexing(training.Healthy):
         def residual(self, x, y):
             rows = torch.arange(len(x), device=x.device) + in_shadow()
@@ -116,11 +116,11 @@ def test_an_index_that_only_a_replay_gets_wrong_is_a_skip():
     with Launches() as launches:
         state = fit(Indexing, guard).state
     assert launches.failed == []
-    assert ["IndexError: index: index 128 is out of bounds" in reason for reason in guard.report.skipped] == [True]
+    assert (guard.report.skipped, len(guard.report.checks)) == ([], 4)
     assert_same_bits(state, fit(Indexing, PrecisionGuard("tf32", shadow=False)).state)
 
 
-def test_a_split_batch_whose_rows_name_each_other_is_a_skip():
+def test_a_split_batch_whose_rows_name_each_other_leads_to_a_recording():
     class Neighbours(training.Healthy):
         def on_after_batch_transfer(self, batch, index):
             return [*batch, torch.arange(len(batch[0]), device=batch[0].device).flip(0)]
@@ -135,7 +135,7 @@ def test_a_split_batch_whose_rows_name_each_other_is_a_skip():
     with Launches() as launches:
         fit(Neighbours, guard, max_steps=1)
     assert launches.failed == []
-    assert ["raises IndexError on a part of it" in reason for reason in guard.report.skipped] == [True]
+    assert (guard.report.skipped, len(guard.report.checks)) == ([], 1)
 
 
 class Classifier(training.Healthy):

@@ -45,7 +45,7 @@ class Searched(Forces):
         return super().forward(x, y) + training.variance_by_matmuls(self.net(x)).square().mean()
 
 
-class Skipped(Forces):
+class Recorded(Forces):
     def forward(self, x, y):
         loss = super().forward(x, y)
         if in_shadow():
@@ -53,7 +53,7 @@ class Skipped(Forces):
         return loss
 
 
-@pytest.mark.parametrize("make", [Forces, Searched, Skipped])
+@pytest.mark.parametrize("make", [Forces, Searched, Recorded])
 def test_the_bits_and_the_counts_are_those_of_a_run_without_checks(make):
     def run(guard):
         level_the_threads()
@@ -64,6 +64,6 @@ def test_the_bits_and_the_counts_are_those_of_a_run_without_checks(make):
     guard = PrecisionGuard("tf32", on_divergence="warn")
     state, lead = run(guard)
     expected_state, expected_lead = run(PrecisionGuard("tf32", shadow=False))
-    assert guard.report.skipped if make is Skipped else guard.report.checks
+    assert guard.report.checks
     assert lead == expected_lead
     assert_same_bits(state, expected_state)
