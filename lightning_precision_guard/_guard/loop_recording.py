@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from torch import nn
+
 from .._recording.interception import remove_idle_mode
 from .._recording.recorder import BackwardCall, Recorder
 from .._replay.step import Call, Position
@@ -88,13 +90,26 @@ class LoopRecording:
             return function()
         self._calls_without_backward += 1
         result: _T
-        if needs_grad and call.compares == "outputs" and self._position.stream in self._streams_to_look_into:
+        if needs_grad and call.compares == "outputs" and self._has_to_look_inside():
             result = function()
             recorder.note_module_result(result)
         else:
             again = call.function if needs_grad else None
             result = recorder.call_whole(function, again, call.args, call.kwargs, is_module=True)
         return result
+
+    def _has_to_look_inside(self) -> bool:
+        """Return whether a call of the model cannot be one entry.
+
+        Inside ``functional_call`` the model has other tensors for its weights, which a replay of the call would lack.
+        """
+        if self._position.stream in self._streams_to_look_into:
+            return True
+        weights = (weight for root in self._framework.modules for weight in root.parameters())
+        return not (self._is_sharded() or all(isinstance(weight, nn.Parameter) for weight in weights))
+
+    def _is_sharded(self) -> bool:
+        return any(hasattr(type(part), "reshard") for root in self._framework.modules for part in root.modules())
 
     def _after_backward(self, backward: BackwardCall) -> None:
         recorder = self.recorder
@@ -106,8 +121,7 @@ class LoopRecording:
         if recorder.failure:
             self._checker.skip(recorder.failure)
             return
-        is_sharded = any(hasattr(type(part), "reshard") for root in self._framework.modules for part in root.modules())
-        can_look_inside = not is_sharded and position.stream not in self._streams_to_look_into
+        can_look_inside = not self._is_sharded() and position.stream not in self._streams_to_look_into
         checked = self._checks.check(recorder.playback_of_backward(backward), position, "loss", can_look_inside)
         if checked is Checked.NEEDS_OTHER_WAY:
             self._streams_to_look_into.add(position.stream)

@@ -120,6 +120,7 @@ def _patch_whole_calls() -> Callable[[], None]:
         override_method(undo, cls, "__call__", partial(_as_whole_call, lambda owner: True))
     for cls in _FUSED_LAYERS:
         override_method(undo, cls, "__call__", partial(_as_whole_call, lambda layer: not layer.training))
+    override_method(undo, torch.Tensor, "as_subclass", _as_seen_method)  # No function mode is shown this one.
     override_method(undo, CUSTOM_FUNCTION_BASE, "apply", lambda original: classmethod(_apply))
     return undo.close
 
@@ -135,6 +136,16 @@ def _as_whole_call(is_whole: Callable[[Any], bool], original: Callable[..., Any]
         return listener.call_whole(partial(original, owner, *args, **kwargs), owner, args, kwargs)
 
     return call
+
+
+def _as_seen_method(original: Callable[..., Any]) -> Callable[..., Any]:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        listener = _listener()
+        if listener is None:
+            return original(*args, **kwargs)
+        return listener.call_whole(partial(original, *args, **kwargs), original, args, kwargs)
+
+    return method
 
 
 def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:

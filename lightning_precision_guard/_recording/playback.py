@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._flags.autocast import no_autocast
 from .._flags.override import overriding
@@ -74,8 +74,15 @@ class Playback:
                 entry.module_state.find_changes()
 
     @property
-    def is_empty(self) -> bool:
-        return not self._entries
+    def only_logs(self) -> bool:
+        """Whether the step logs values, and none of its results comes from a recorded call."""
+        return bool(self._entries) and all(entry.is_result for entry in self._entries)
+
+    @property
+    def reaches_model(self) -> bool:
+        """Whether any call is of a module, or uses a weight."""
+        has_module = any(entry.module_state for entry in self._entries)
+        return has_module or any(isinstance(slot.input, nn.Parameter) for slot in self._inputs)
 
     @property
     def gaps(self) -> list[Gap]:

@@ -21,9 +21,7 @@ def verify(playback: Playback, replayer: Replayer) -> None:
     A step that magnifies rounding also magnifies the difference between two equal runs. So a replay may be further
     off, as long as it is much nearer to the real result than FP32 is.
     """
-    for gap in playback.gaps:
-        if gap.is_in_module or playback.is_empty:
-            raise UnsafeToReplay(f"{gap.place} uses a result of code that a recording cannot see into")
+    _refuse_if_blind(playback)
     real = playback.real_values
     rounding = _HALF_ROUNDING if replayer.half else _ROUNDING
     played = _forward_values(playback, replayer, AS_IT_RAN)
@@ -37,6 +35,19 @@ def verify(playback: Playback, replayer: Replayer) -> None:
                 "the recording of the step does not give the step's result. Something that torch does not see has "
                 "changed a tensor, as a write through NumPy would, or the weights have changed since"
             )
+
+
+def _refuse_if_blind(playback: Playback) -> None:
+    """Refuse a recording that lacks the step's work. It would give the real result under any flags."""
+    for gap in playback.gaps:
+        if gap.is_in_module or not playback.reaches_model:
+            raise UnsafeToReplay(
+                f"{gap.place} uses a result of code that a recording cannot see into, such as a compiled function"
+            )
+    if playback.only_logs:
+        raise UnsafeToReplay(
+            "all that the step logs comes from Python numbers or from code that a recording cannot see"
+        )
 
 
 def _forward_values(playback: Playback, replayer: Replayer, variant: Variant) -> dict[Slot, Tensor]:

@@ -136,6 +136,14 @@ def with_a_reentrant_checkpoint(finish):
     return with_a_checkpoint(finish, reentrant=True)
 
 
+class Image(torch.Tensor):
+    pass
+
+
+def with_a_tensor_subclass(finish):
+    return lambda fabric, model, x, y: fabric.backward(finish(model(x).as_subclass(Image) - y))
+
+
 def with_plain_backward(finish):
     return lambda fabric, model, x, y: finish(model(x) - y).backward()
 
@@ -168,6 +176,7 @@ ITERATIONS = [
     with_a_custom_function,
     with_a_checkpoint,
     with_a_reentrant_checkpoint,
+    with_a_tensor_subclass,
     with_plain_backward,
     with_a_default_device,
     with_operators_that_a_dispatch_mode_changes,
@@ -565,3 +574,28 @@ def test_a_loss_that_was_never_compared_is_named_although_another_was():
     line = iteration.__code__.co_firstlineno + 3
     assert report.unchecked == [f"a training loss whose backward pass is at test_loops.py:{line}"]
     assert not passes(report)
+
+
+def test_a_compiled_loss_that_hides_the_model_does_not_count_as_compared():
+    compiled = torch.compile(square, backend="aot_eager")
+    report, told, _ = train(plain(lambda error: compiled(error) / 2), precision="bf16-mixed", emulate=False)
+    assert report.checks == []
+    assert "such as a compiled function" in str(told[0])
+    assert "training loss" in report.unchecked[0]
+
+
+@pytest.mark.parametrize("finish", [square, fragile])
+def test_the_work_behind_the_weights_of_a_functional_call_is_checked(finish):
+    model = nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with guard_warnings(), LoopGuard(model, optimizer, policy="tf32", emulate=True) as guard:
+        for step in range(3):
+            x, y = batch(seed=step)
+            inner_loss = finish(model(x) - y)
+            [slope] = torch.autograd.grad(inner_loss, model.weight, create_graph=True)
+            adapted = {"weight": model.weight - 0.05 * slope}
+            optimizer.zero_grad()
+            square(torch.func.functional_call(model, adapted, (y,)) - x).backward()
+            optimizer.step()
+    assert (guard.report.diverged, guard.report.unchecked) == (finish is fragile, [])
+    assert guard.report.checks[0].step == 0

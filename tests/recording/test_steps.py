@@ -174,3 +174,13 @@ def test_the_metrics_of_a_recorded_validation_are_compared_and_count_each_batch_
     assert report.diverged
     assert "spread" in report.checks[-1].metric_errors
     assert module.samples == 32
+
+
+def test_a_recorded_validation_that_logs_only_python_numbers_does_not_count_as_compared():
+    class LogsANumber(Recorded):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss(*batch).item())
+
+    report, _ = train(LogsANumber())
+    assert {check.stage for check in report.checks} == {"train"}
+    assert report.unchecked == ["the validate step, whose checks were skipped"]
