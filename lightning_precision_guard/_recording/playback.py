@@ -69,9 +69,11 @@ class Playback:
         """The values of the result's slots in the latest replay."""
         self.pin_strength: PinStrength = lambda frames: None
         """Set by the search, to try pins on code that no replay runs."""
-        for entry in entries:
-            if entry.module_state:
-                entry.module_state.find_changes()
+        # What is restored for one call has to be set for the others too, as when the loop switches to `eval` and back.
+        states = [entry.module_state for entry in entries if entry.module_state]
+        changed = {attribute for state in states for attribute in state.changed_attributes()}
+        for state in states:
+            state.plan_to_restore(changed)
 
     @property
     def only_logs(self) -> bool:

@@ -125,7 +125,8 @@ class Recorder:
             return result
         if property_of(function) == "grad":  # A gradient that the step reads is an input.
             gradient = function(*args, **kwargs)
-            self._slots.note_gradient(gradient)
+            if isinstance(args[0], nn.Parameter):
+                self._slots.note_gradient(gradient)
             return gradient
         if name == "__get__":  # Most properties are a shape or a type, and have to be quick.
             result = function(*args, **kwargs)

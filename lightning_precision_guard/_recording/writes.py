@@ -39,4 +39,8 @@ def written_by(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
         return result_tensors(args[0] if args else next(iter(kwargs.values())))
     if name == "embedding" and kwargs.get("max_norm") is not None:
         return result_tensors(args[1])
+    if name == "batch_norm" and kwargs.get("training"):
+        return result_tensors(args[1:3])
+    if name == "instance_norm" and kwargs.get("use_input_stats"):
+        return result_tensors((kwargs.get("running_mean"), kwargs.get("running_var")))
     return []

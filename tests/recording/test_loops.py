@@ -144,6 +144,15 @@ def with_a_tensor_subclass(finish):
     return lambda fabric, model, x, y: fabric.backward(finish(model(x).as_subclass(Image) - y))
 
 
+def with_a_call_in_evaluation_mode(finish):
+    def iteration(fabric, model, x, y):
+        first = model.eval()(x)
+        second = model.train()(3 * y + 1)
+        fabric.backward(finish(first - second))
+
+    return iteration
+
+
 def with_plain_backward(finish):
     return lambda fabric, model, x, y: finish(model(x) - y).backward()
 
@@ -177,6 +186,7 @@ ITERATIONS = [
     with_a_checkpoint,
     with_a_reentrant_checkpoint,
     with_a_tensor_subclass,
+    with_a_call_in_evaluation_mode,
     with_plain_backward,
     with_a_default_device,
     with_operators_that_a_dispatch_mode_changes,
@@ -599,3 +609,15 @@ def test_the_work_behind_the_weights_of_a_functional_call_is_checked(finish):
             optimizer.step()
     assert (guard.report.diverged, guard.report.unchecked) == (finish is fragile, [])
     assert guard.report.checks[0].step == 0
+
+
+def test_the_gradient_of_an_input_may_be_used_and_then_zeroed():
+    def iteration(fabric, model, x, y):
+        attack = torch.zeros_like(x, requires_grad=True)
+        fabric.backward(square(model(x + attack) - y))
+        attack.data += 1000 * attack.grad
+        attack.grad.zero_()
+        fabric.backward(square(model(x + attack) - y))
+
+    report, told, _ = train(iteration, seeded(nn.Linear))
+    assert (told, [check.step for check in report.checks]) == ([], [0, 0, 1, 1, 2, 2])

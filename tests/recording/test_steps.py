@@ -94,6 +94,18 @@ class WithAQueue(Recorded):
         return result
 
 
+class WithTwoModes(Recorded):
+    """Its second pass uses the statistics that its first has updated."""
+
+    def __init__(self, is_fragile=False):
+        super().__init__(is_fragile)
+        self.norm = nn.BatchNorm1d(8, momentum=0.5)
+
+    def forward(self, x):
+        first = self.norm.train(self.training)(self.net(x))
+        return first + self.norm.eval()(self.net(x))
+
+
 MODULES = [
     Recorded,
     Manual,
@@ -102,6 +114,7 @@ MODULES = [
     Compiled,
     pytest.param(Scripted, marks=needs_torchscript),
     WithAQueue,
+    WithTwoModes,
 ]
 
 
