@@ -51,7 +51,14 @@ class Emulator(dispatcher.Mode):
         if builtin is None:
             return handler(self, args, kwargs) if handler else func(*args, **kwargs)
         with no_function_modes():  # Function modes have already seen this call.
-            return handler(self, args, kwargs) if handler else builtin(*args, **kwargs)
+            try:
+                return handler(self, args, kwargs) if handler else builtin(*args, **kwargs)
+            except RuntimeError:
+                # An operator refuses a number before it computes anything. Looking for one first would slow all calls.
+                tensors = dispatcher.with_tensors_for_numbers(func, args)
+                if tensors is None:
+                    raise
+            return handler(self, tensors, kwargs) if handler else builtin(*tensors, **kwargs)
 
 
 def _route(operator: Operator) -> _Route:

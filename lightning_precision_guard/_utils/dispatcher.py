@@ -50,6 +50,8 @@ CONTAINERS: dict[str, str] = {
     "aten::matmul_backward": "aten::matmul_backward",
 }
 
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
 no_function_modes = _C.DisableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
 
@@ -158,6 +160,21 @@ def _has_kernel(name: str, key: Any) -> bool:
 def builtin_call(operator: Operator) -> Callable[..., Any] | None:
     """Return the function behind an aten operator, or None for any other. Calling it saves a Python frame."""
     return operator._op if type(operator) is OpOverload and operator.namespace == "aten" else None
+
+
+def with_tensors_for_numbers(operator: Operator, args: Arguments) -> Arguments | None:
+    """Return the arguments with a tensor for each number where the operator accepts only tensors, or None if none is.
+
+    A mode is handed a number for each tensor that wraps one, such as a constant in a graph of ``torch.jit.trace``.
+    """
+    if _C._should_allow_numbers_as_tensors(name_of(operator).removeprefix("aten::")):
+        return None
+    tensors = {
+        place: torch.tensor(value, dtype=_NUMBER_DTYPES[type(value)], device="cpu")
+        for place, (value, argument) in enumerate(zip(args, operator._schema.arguments, strict=False))
+        if type(value) in _NUMBER_DTYPES and isinstance(argument.type, torch.TensorType)
+    }
+    return tuple(tensors.get(place, value) for place, value in enumerate(args)) if tensors else None
 
 
 def is_symbolic(kind: type) -> bool:

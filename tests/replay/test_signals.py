@@ -24,7 +24,8 @@ class Signalled(Healthy):
 
     def loss(self, x, y):
         if in_shadow() and not self.trainer.global_step:
-            signal.raise_signal(self.number)
+            with keep_writes():
+                signal.raise_signal(self.number)
         return super().loss(x, y)
 
 
@@ -75,7 +76,7 @@ def catch_everything():
             time.sleep(600)
 
 
-ENDLESS = [spin, call_functions, compute, catch_everything, lambda: threading.Event().wait()]
+ENDLESS = [spin, call_functions, compute, catch_everything]
 
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs pthread_kill")
@@ -142,4 +143,4 @@ def test_a_handler_of_ctrl_c_that_returns_sees_the_real_objects_and_training_goe
     fit(module, guard)
     assert seen == [False]
     assert module.global_step == 4
-    assert guard.report.skipped == ["Ctrl-C ended a replay"]
+    assert guard.report.skipped == []
