@@ -281,7 +281,8 @@ class Recorder:
         in_graphs = needed_for([slot for slot, has_graph in made.items() if has_graph], self._entries)
         used = _read_by(self._entries)
         self._slots.keep_only(used)
-        self.bytes_outside_graphs = sum(slot.input_bytes for slot in used - _read_by(in_graphs))
+        sizes = sorted(slot.input_bytes for slot in used - _read_by(in_graphs))
+        self.bytes_outside_graphs = sum(sizes[:-2])  # The largest may be a data set and its labels, which stay anyway.
         self._entries_until_pruning = max(_PRUNE_AFTER_ENTRIES, len(self._entries))
         if len(self._entries) > _MOST_ENTRIES:
             self.failure = f"the step makes over {_MOST_ENTRIES:,} calls of torch, which are too many to record"
