@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._flags.autocast import no_autocast
 from .._flags.override import overriding
@@ -70,13 +70,22 @@ class Playback:
         """The values of the result's slots in the latest replay."""
         self.pin_strength: PinStrength = lambda frames: None
         """Set by the search, to try pins on code that no replay runs."""
-        for entry in entries:
-            if entry.module_state:
-                entry.module_state.find_changes()
+        # What is restored for one call has to be set for the others too, as when the loop switches to `eval` and back.
+        states = [entry.module_state for entry in entries if entry.module_state]
+        changed = {attribute for state in states for attribute in state.changed_attributes()}
+        for state in states:
+            state.plan_to_restore(changed)
 
     @property
-    def is_empty(self) -> bool:
-        return not self._entries
+    def only_logs(self) -> bool:
+        """Whether the step logs values, and none of its results comes from a recorded call."""
+        return bool(self._entries) and all(entry.is_result for entry in self._entries)
+
+    @property
+    def reaches_model(self) -> bool:
+        """Whether any call is of a module, or uses a weight."""
+        has_module = any(entry.module_state for entry in self._entries)
+        return has_module or any(isinstance(slot.input, nn.Parameter) for slot in self._inputs)
 
     @property
     def gaps(self) -> list[Gap]:

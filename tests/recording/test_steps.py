@@ -94,6 +94,18 @@ class WithAQueue(Recorded):
         return result
 
 
+class WithTwoModes(Recorded):
+    """Its second pass uses the statistics that its first has updated."""
+
+    def __init__(self, is_fragile=False):
+        super().__init__(is_fragile)
+        self.norm = nn.BatchNorm1d(8, momentum=0.5)
+
+    def forward(self, x):
+        first = self.norm.train(self.training)(self.net(x))
+        return first + self.norm.eval()(self.net(x))
+
+
 MODULES = [
     Recorded,
     Manual,
@@ -102,6 +114,7 @@ MODULES = [
     Compiled,
     pytest.param(Scripted, marks=needs_torchscript),
     WithAQueue,
+    WithTwoModes,
 ]
 
 
@@ -174,6 +187,16 @@ def test_the_metrics_of_a_recorded_validation_are_compared_and_count_each_batch_
     assert report.diverged
     assert "spread" in report.checks[-1].metric_errors
     assert module.samples == 32
+
+
+def test_a_recorded_validation_that_logs_only_python_numbers_does_not_count_as_compared():
+    class LogsANumber(Recorded):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.loss(*batch).item())
+
+    report, _ = train(LogsANumber())
+    assert {check.stage for check in report.checks} == {"train"}
+    assert report.unchecked == ["the validate step, whose checks were skipped"]
 
 
 def test_a_backward_pass_of_an_inner_problem_does_not_stand_for_the_loss():
