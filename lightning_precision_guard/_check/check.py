@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -90,10 +91,7 @@ def run_check(
     measurement = Measurement(step, ranks, history, options, failure, adjustments)
     if not (step.precision.is_reduced or measurement.lowers_precision()):
         return CheckResult(None, None, False, [], measurement.replayer.adjustments, is_reduced=False)
-    if step.call.verify:
-        with ranks.sync_errors():
-            step.call.verify(measurement.replayer)
-    measurement.run(NoiseTests(measurement).run)
+    measurement.run(partial(_verify_and_test_noise, measurement))
 
     readings = measurement.readings
     differences = measurement.differences
@@ -134,6 +132,12 @@ def run_check(
         is_confirmed=worst.is_confirmed,
         needs_half=measurement.needs_half,
     )
+
+
+def _verify_and_test_noise(measurement: Measurement) -> None:
+    if verify := measurement.step.call.verify:
+        verify(measurement.replayer)
+    NoiseTests(measurement).run()
 
 
 def _is_cured_by(flags: Policy, measurement: Measurement) -> bool:

@@ -17,19 +17,22 @@ _SHARE_OF_ERROR = 0.5
 
 
 def verify(playback: Playback, replayer: Replayer) -> None:
-    """Replay the forward pass, and raise :class:`UnsafeToReplay` unless it gives what the real step did.
+    """Raise :class:`UnsafeToReplay` unless the latest replay, or an exact one, gives what the real step did.
 
     A step that magnifies rounding also magnifies the difference between two equal runs. So a replay may be further
     off, as long as it is much nearer to the real result than FP32 is.
     """
     _refuse_if_blind(playback)
+    if replayer.ranks.any("hidden dropout", has_hidden_dropout(replayer.step.modules)):
+        return
     real = playback.real_values
     rounding = _HALF_ROUNDING if replayer.half else _ROUNDING
+    if not replayer.ranks.any("recording differs", _differing(playback.played_values, real, rounding)):
+        return
+    # To be comparable with FP32, the replay as trained may have drawn other random numbers than the real step.
     played = _forward_values(playback, replayer, AS_IT_RAN)
-    differing = [slot for slot in real if not _distance(played[slot], real[slot]) <= rounding * _size(real[slot])]
-    if has_hidden_dropout(replayer.step.modules):
-        differing = []
-    if not replayer.ranks.any("recording differs", differing):
+    differing = _differing(played, real, rounding)
+    if not replayer.ranks.any("recording still differs", differing):
         return
     exact = _forward_values(playback, replayer, STRICT)
     for slot in differing:
@@ -51,6 +54,11 @@ def _refuse_if_blind(playback: Playback) -> None:
         raise UnsafeToReplay(
             "all that the step logs comes from Python numbers or from code that a recording cannot see"
         )
+
+
+def _differing(played: dict[Slot, Tensor], real: dict[Slot, Tensor], rounding: float) -> list[Slot]:
+    """Return the slots whose values in a replay are further from the real ones than rounding explains."""
+    return [slot for slot in real if not _distance(played[slot], real[slot]) <= rounding * _size(real[slot])]
 
 
 def _forward_values(playback: Playback, replayer: Replayer, variant: Variant) -> dict[Slot, Tensor]:

@@ -42,7 +42,7 @@ class Call:
     can_run_again: bool = True
     """False if the adapter knows that the function must not be called twice, so that its steps are recorded."""
     verify: Callable[[Any], None] | None = None
-    """Gets the ``Replayer`` before a check, and raises if ``function`` only stands in for the step, and not well."""
+    """Gets the ``Replayer`` after the replay as trained, and raises if ``function`` does not stand for the step."""
     title: str = ""
     """How the report names work beside the steps, if it cannot be checked."""
 
