@@ -1,5 +1,6 @@
 """The cost of a check from a recording, beside that of one which runs the step's code again."""
 
+import gc
 import statistics
 import threading
 from contextlib import redirect_stderr
@@ -43,6 +44,11 @@ def _train(make_module, way, steps, device, **options):
     return seconds
 
 
+def _peak(make_module, way, device, shadow):
+    gc.collect()  # What an earlier run frees meanwhile would count against this one.
+    return peak_bytes(lambda: _train(make_module, way, 3, device, shadow=shadow), device)
+
+
 def recorded(setting):
     """A quiet check in a plain loop: its time in steps, and its memory in copies of the parameters."""
     yield "model", "way", "check", "memory"
@@ -53,8 +59,5 @@ def recorded(setting):
         for way in WAYS:
             seconds = _train(make, way, 2 * setting.steps(12), setting.device)
             ratio = statistics.median(seconds[2::2]) / statistics.median(seconds[3::2])
-            with_checks, without = (
-                peak_bytes(lambda: _train(make, way, 3, setting.device, shadow=shadow), setting.device)  # noqa: B023
-                for shadow in (True, False)
-            )
-            yield name, way, f"{ratio - 1:.2f} steps", f"{(with_checks - without) / size:.2f}"
+            extra = _peak(make, way, setting.device, shadow=True) - _peak(make, way, setting.device, shadow=False)
+            yield name, way, f"{ratio - 1:.2f} steps", f"{extra / size:.2f}"

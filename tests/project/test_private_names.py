@@ -47,7 +47,7 @@ _dynamo.utils.getfile autograd.function._SingleLevelFunction _dynamo.eval_frame.
 _C._push_on_torch_function_stack _C._pop_torch_function_stack"""
 TORCHSCRIPT = """_C._is_tracing _jit_internal.get_closure _jit_internal._qualified_name _sources.parse_def
 jit._script._script_impl jit._trace.make_module jit._recursive.concrete_type_store.type_store
-_C.ScriptModule._get_method _C.ScriptModule._method_names"""
+_C.ScriptModule._get_method _C.ScriptModule._method_names _C._create_function_from_graph"""
 SHARDED_STATE = "_training_state.IDLE _state_ctx.iter_forward_root _mp_policy.param_dtype _modules_to_run_forward"
 SHARDED_GROUP = """_training_state _post_forward_indices _register_state_dict_hooks wait_for_unshard
 comm_ctx.post_forward_order"""
