@@ -253,12 +253,19 @@ for model in (Healthy(), Reads("train")):
     assert main(["report", "report.json", "--check"]) == 1
 
 
-def test_check_fails_for_a_fabric_loop_that_computes_its_own_loss(run):
-    script = "fabric = L.Fabric(accelerator='cpu'); train(fabric, *set_up(fabric, network()))"
+@pytest.mark.parametrize(("factor", "is_checked"), [("2", True), ("hidden_factor(iter([0]))", False)])
+def test_check_passes_a_fabric_loop_only_if_its_loss_was_checked(factor, is_checked, run):
+    script = f"""
+fabric = L.Fabric(accelerator="cpu")
+model, optimizer = set_up(fabric, network())
+for inputs, _ in loader():
+    fabric.backward(model(inputs).square().mean() * {factor})
+    optimizer.step()
+"""
     code, _, summary, _ = run(script, *PREFLIGHT, "--check")
-    assert code == 1
-    assert "no divergence" not in summary.lower()
-    assert "unchecked: the loop's training loss" in summary
+    assert code == (0 if is_checked else 1)
+    assert ("no divergence" in summary.lower()) == is_checked
+    assert ("unchecked: the loop's training loss" in summary) != is_checked
 
 
 def test_the_summary_of_a_sweep_names_the_fits_that_diverged(run):

@@ -225,7 +225,7 @@ def plant_in_network(monkeypatch, change):
 
 def refuse_replay(x):
     if in_shadow():
-        raise RuntimeError("no replays")
+        raise torch.OutOfMemoryError("no room for a replay")
     return x
 
 

@@ -223,7 +223,7 @@ def test_a_fabrics_numbers_and_saved_model_stay(variable):
     variable("1")
     bits, logger, model = run()
     assert bits == plain
-    assert len(logger.values("metric_error")) == 3
+    assert len(logger.values("loss_fp32")) == 3
     assert b"precision_guard" not in saved(model)
 
 

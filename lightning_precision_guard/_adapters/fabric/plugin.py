@@ -124,7 +124,8 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,
-        pins: str | os.PathLike[str] | Report | None = None,
+        # Given `os.PathLike[str]`, LightningCLI would pass what the file holds in place of its path.
+        pins: str | os.PathLike | Report | None = None,  # type: ignore[type-arg]
     ) -> None:
         self._adapter = FabricAdapter(Guard(Options.parse(locals())))
         word = choose("precision", str(precision), (*_PRECISIONS, *_OLD_WORDS))

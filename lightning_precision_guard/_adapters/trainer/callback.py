@@ -96,7 +96,8 @@ class PrecisionGuard(AnyCallback):
         emulate: bool = False,
         enabled: bool = True,
         save_failure: bool = False,
-        pins: str | os.PathLike[str] | Report | None = None,
+        # Given `os.PathLike[str]`, LightningCLI would pass what the file holds in place of its path.
+        pins: str | os.PathLike | Report | None = None,  # type: ignore[type-arg]
     ) -> None:
         self._guard = Guard(Options.parse(locals()))
         self._adapter: TrainerAdapter | None = None
