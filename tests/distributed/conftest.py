@@ -9,6 +9,9 @@ from contextlib import suppress
 
 import pytest
 
+# A job takes about five minutes on two busy cores. Its tests get more time than it does, so that its output is shown.
+JOB_SECONDS = 900
+
 
 def play(module, folder):
     """Run a module as a script, and return a function from a scene's name to its result on each rank."""
@@ -21,7 +24,7 @@ def play(module, folder):
         )
         try:
             with suppress(subprocess.TimeoutExpired):
-                job.wait(500)
+                job.wait(JOB_SECONDS)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)

@@ -50,7 +50,7 @@ def test_the_plugin_alone_checks_a_loss_that_gathers_from_all_ranks(ranks):
 def test_the_plugin_alone_pins_a_fault_of_one_rank_on_all(ranks):
     for run in ranks("fabric-recorded-pin"):
         assert names(run) == ["variance_by_moments"]
-        assert [check.suspicious for check in run.report.checks] == [True, False, False, False]
+        assert [check.suspicious for check in run.report.checks] == [True, False, False]
 
 
 def test_sync_dist_all_gather_and_torchmetrics_are_checked_and_unchanged(ranks):

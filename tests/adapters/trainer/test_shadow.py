@@ -1,5 +1,4 @@
 import math
-import re
 import time
 import warnings
 
@@ -21,6 +20,7 @@ from tests.helpers import (
     Healthy,
     fit,
     guard_warnings,
+    hidden_factor,
     loader,
     make_trainer,
     tf32_guard,
@@ -207,30 +207,37 @@ def test_gradient_that_any_rounding_moves_is_no_alarm():
     assert max(check.grad_error for check in guard.report.checks) > 0.3
 
 
-def test_error_in_a_check_is_a_skip_and_an_unchecked_run_says_so():
-    class Shy(Healthy):
+class RefusesReplays(Healthy):
+    def loss(self, x, y):
+        if in_shadow():
+            raise KeyError("not here")
+        return super().loss(x, y)
+
+
+class ReadsTheLoader(Healthy):
+    def training_step(self, dataloader_iter):
+        return self.loss(*next(dataloader_iter)[0])
+
+
+@pytest.mark.parametrize("model", [RefusesReplays, ReadsTheLoader])
+def test_a_step_that_cannot_run_again_is_checked_all_the_same(model):
+    guard = tf32_guard(emulate=True)
+    assert not fit(model(), guard)
+    assert steps(guard) == [0, 1, 2]
+    assert not guard.report.skipped
+
+
+def test_a_check_that_cannot_be_made_is_a_skip_and_an_unchecked_run_says_so():
+    class Hidden(RefusesReplays):
         def loss(self, x, y):
-            if in_shadow():
-                raise KeyError("not here")
-            return super().loss(x, y)
+            return super().loss(x, y) * hidden_factor(iter([0]))
 
     guard = tf32_guard(emulate=True)
-    skipped, unchecked = fit(Shy(), guard)
+    skipped, unchecked = fit(Hidden(), guard)
     (reason,) = guard.report.skipped
-    assert re.match(r"a replay raised KeyError: 'not here' at test_shadow.py:\d+\. .*if not in_shadow", reason)
-    assert "not here" in str(skipped)
+    assert reason.startswith("the recording of the step does not give the step's result")
+    assert reason in str(skipped)
     assert "no check could be made" in str(unchecked)
-
-
-def test_step_that_reads_an_iterator_is_skipped():
-    class Iterating(Healthy):
-        def training_step(self, dataloader_iter):
-            return self.loss(*next(dataloader_iter)[0])
-
-    guard = tf32_guard(emulate=True)
-    fit(Iterating(), guard)
-    assert "dataloader_iter" in guard.report.skipped[0]
-    assert guard.report.checks == []
 
 
 def factorise(x):
