@@ -32,6 +32,10 @@ _LAST_BITS = 18
 _DRAWS_OF_LAST_BITS = 16
 # A gradient's distance is tiny below this share of the loss. Only then are those draws worth making.
 _TINY_GRADIENT = 1e-4
+# The mantissa bits of noise that moves a weight to a neighbouring float32 at most.
+_LAST_BIT = 22
+# One draw rules that noise out as the cause of an error that is this many times what the draw moved.
+_FAR_ABOVE_NOISE = 100
 _FOLDED_FOR_NOISE = 2**14
 _SCALES = ("mul", "div", "neg", "clone", "_to_copy", "add", "sub")
 
@@ -50,7 +54,8 @@ class NoiseTests:
         self._test_zeros()
         if not self._step.precision.line_search:  # A line search cannot absorb noise, however harmless the source.
             self._test_weight_noise()
-        self._test_fp32_noise()
+        self._test_fp32_noise_of_gradient()
+        self._test_fp32_noise_of_loss()
         if self._is_wanted(lambda name, reading: True, given_too=True):
             self._test_ties(self._replay_in_fp32())
 
@@ -117,7 +122,7 @@ class NoiseTests:
             for reading, remaining in self._errors(AS_TRAINED, ReplayHooks(selector=cheap)):
                 reading.without_cheap_lines = remaining
 
-    def _test_fp32_noise(self) -> None:
+    def _test_fp32_noise_of_gradient(self) -> None:
         """Measure how far a tiny gradient moves in FP32 when the weights change in their last bits.
 
         The gradient of a saturated loss is what is left of a cancellation, in FP32 too.
@@ -129,6 +134,18 @@ class NoiseTests:
                 break
             for reading, moved in self._errors(Variant(torch.float32, _LAST_BITS, seed)):
                 reading.fp32_noise = max(reading.fp32_noise, moved)
+
+    def _test_fp32_noise_of_loss(self) -> None:
+        """Measure how far the loss moves in FP32 when the weights change in their very last bit.
+
+        After an ill-conditioned solve, two FP32 runs are as far apart as the run is from FP32, and no pin would help.
+        """
+        for seed in range(_DRAWS):
+            if not self._is_wanted(partial(_needs_fp32_noise, is_first_draw=seed == 0)):
+                break
+            for reading, moved in self._errors(Variant(torch.float32, _LAST_BIT, seed)):
+                if reading.is_loss:
+                    reading.fp32_noise = max(reading.fp32_noise, moved)
 
     def _replay_in_fp32(self) -> DiscreteChoices:
         """Replay in FP32 again, note each value's repeat error and the noise of its sum, and return the choices made.
@@ -172,6 +189,10 @@ class NoiseTests:
 def _needs_weight_noise(name: str, reading: Reading, is_first_draw: bool) -> bool:
     """Return whether to draw weight noise for an error. The search needs one draw even if no noise could explain it."""
     return reading.error < MOST_NOISE[reading.kind] or (is_first_draw and reading.kind != "number")
+
+
+def _needs_fp32_noise(name: str, reading: Reading, is_first_draw: bool) -> bool:
+    return reading.is_loss and (is_first_draw or reading.error < _FAR_ABOVE_NOISE * reading.fp32_noise)
 
 
 def gradient_noise_of_failure(measurement: Measurement) -> float:

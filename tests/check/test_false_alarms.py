@@ -135,3 +135,18 @@ def test_a_tolerance_of_the_users_is_the_limit():
     assert worst.limits["gradient"].value > worst.grad_error > worst.grad_tolerance
     assert worst.limits["gradient"].reason in str(excused.report)
     assert {check.limits["gradient"].value for check in held.report.checks} == {0.3}
+
+
+class Jittery(Healthy):
+    """Its loss has a term that any change of the outputs draws anew, however small the change is."""
+
+    def loss(self, x, y):
+        jitter = torch.sin(1e12 * self(x).detach().double().sum()).float()
+        return super().loss(x, y) + jitter
+
+
+@pytest.mark.parametrize(("tolerance", "warnings"), [(None, 0), (0.1, 1)])
+def test_a_loss_that_is_as_noisy_in_fp32_is_excused(tolerance, warnings):
+    guard = tf32_guard(emulate=True, check_every_n_steps=1, loss_tolerance=tolerance)
+    assert len(fit(Jittery(), guard, max_epochs=3)) == warnings
+    assert ("FP32's own rounding moves it" in str(guard.report)) == (tolerance is None)
