@@ -245,6 +245,8 @@ def _work(divergence: Divergence, fix: Fix) -> str:
     """Say how much of the matmul work stays fast with a fix."""
     format = divergence.check.format.partition(" (emulated)")[0]
     stays = "as it is" if fix.fast_share == 1 else f"on {format}"  # A cast at fault may be all that is in 16 bits.
+    if fix.fast_share == 0:
+        return f"no matmul work stays on {format}, so this is no faster than FP32"
     return "" if fix.fast_share is None else f"{_share(fix.fast_share)} of matmul work stays {stays}"
 
 

@@ -61,7 +61,7 @@ class HalfUse:
     has_literals: bool = False
     """Whether the step makes a 16-bit tensor from Python's numbers."""
     autocasts: dict[Function | None, int] = field(default_factory=dict)
-    """The line on which each of these functions opens an autocast. None stands for the framework."""
+    """The line on which each of these functions opens an autocast. None stands for one around the whole step."""
 
 
 class _Traits(NamedTuple):

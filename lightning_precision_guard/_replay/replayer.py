@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._flags.autocast import HALF_DTYPES, no_autocast
+from .._flags.autocast import HALF_DTYPES, autocast_devices, no_autocast
 from .._flags.override import overriding
 from .._policy import FP32, INHERIT
 from .._strict import strict_state
@@ -231,6 +231,8 @@ class Replayer:
                 if (share := self.adjustments.batch_share) < 1:
                     args, kwargs = leading_samples((args, kwargs), share, partial(sandbox.reach, opens=True))
                 with no_autocast() if variant.dtype else step.call.context():
+                    if autocast_devices():  # The user's loop may have opened it around the step.
+                        thread.autocasts.setdefault(None, 0)
                     result = function(*args, **kwargs)
                 values.finish(result, metrics)
         outcome = Outcome(values.values)

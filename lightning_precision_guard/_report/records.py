@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .._utils.user_code import short_path
+from .._utils.user_code import cell_of, portable_path
 from .precision_state import PrecisionState
 
 CulpritKind = Literal["function", "module", "model"]
@@ -184,7 +184,8 @@ class Pin:
     @property
     def name(self) -> str:
         """The file and the line of a pinned statement, or else the name of the scope."""
-        return f"{os.path.basename(self.scope.file)}:{self.line}" if self.statement else self.scope.name
+        file = cell_of(self.scope.file) or os.path.basename(self.scope.file)
+        return f"{file}:{self.line}" if self.statement else self.scope.name
 
 
 WHOLE_MODEL = Pin(Culprit("the whole model", "", 0, "model"))
@@ -195,7 +196,7 @@ def portable(pins: Iterable[Pin]) -> list[Pin]:
     """Return the pins without duplicates, source text or the folders of this machine."""
     stripped = []
     for pin in pins:
-        scope = replace(pin.scope, file=short_path(pin.scope.file), source="")
+        scope = replace(pin.scope, file=portable_path(pin.scope.file), source="")
         stripped.append(replace(pin, scope=scope))
     return list(dict.fromkeys(stripped))
 

@@ -110,6 +110,19 @@ def has_own_method(owner: object, name: str) -> bool:
 
 
 def short_path(file: str) -> str:
+    """Return a file's name for a message. A notebook's cell is named as its prompt is, as in "cell In[3]"."""
+    return cell_of(file) or portable_path(file)
+
+
+def cell_of(file: str) -> str | None:
+    """Return the name of the notebook's cell that was compiled under this file name, or None if there is none."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    format_name = getattr(getattr(shell, "compile", None), "format_code_name", None)  # IPython 7 has none.
+    label = format_name(file) if format_name else None
+    return f"cell {label[1]}" if label else None
+
+
+def portable_path(file: str) -> str:
     """Shorten a library's path to start at its package, and any other to its name. A second call changes nothing."""
     if is_installed(file):
         return os.sep.join(_path_from_package(file)) or file

@@ -4,11 +4,14 @@ import math
 
 
 def percent(share: float) -> str:
-    """Format a share as a percentage, with two significant digits if it is small or huge."""
+    """Format a share as a percentage, or from ten times the whole on as a factor, such as "510x"."""
     value = 100 * share
     if not math.isfinite(value):
         return "infinite"
-    return f"{value:.0f}%" if 10 <= abs(value) < 1e6 else f"{value:.2g}%"
+    if abs(share) >= 10:
+        two_digits = float(f"{share:.2g}")
+        return f"{two_digits:,.9g}x"
+    return f"{value:.0f}%" if abs(value) >= 10 else f"{value:.2g}%"
 
 
 def listed(words: list[str]) -> str:
