@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.containers import UNVISITED, is_tensor, leaves, replace_leaves
-from .._utils.errors import MORE_MEMORY, UnsafeToReplay
+from .._utils.errors import MORE_MEMORY, NoRoom, UnsafeToReplay
 from .._utils.user_code import place_among
 
 
@@ -80,4 +80,4 @@ def _is_integer(tensor: Tensor) -> bool:
 
 
 def _cannot_split(reason: str) -> UnsafeToReplay:
-    return UnsafeToReplay(f"a replay ran out of memory, and the batch cannot be split: {reason}. {MORE_MEMORY}")
+    return NoRoom(f"a replay ran out of memory, and the batch cannot be split: {reason}. {MORE_MEMORY}")

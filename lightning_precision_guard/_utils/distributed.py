@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .errors import NotFinite, NotRestored, UnsafeToReplay, explain_failure, is_cuda_error, is_out_of_memory, log
+from .errors import (
+    NoRoom,
+    NotFinite,
+    NotRestored,
+    UnsafeToReplay,
+    explain_failure,
+    is_cuda_error,
+    is_out_of_memory,
+    log,
+)
 from .torch_private import default_store
 
 _FAILED = "failed"
@@ -48,7 +57,8 @@ class _Failure(NamedTuple):
         if is_cuda_error(error):
             return _Failure(explain_failure(error), out_of_memory=False, is_harmless=False)
         is_harmless = not isinstance(error, (NotFinite, NotRestored))
-        return _Failure(explain_failure(error), is_out_of_memory(error), is_harmless)
+        out_of_memory = is_out_of_memory(error) or isinstance(error, NoRoom)
+        return _Failure(explain_failure(error), out_of_memory, is_harmless)
 
 
 class _Message(NamedTuple):

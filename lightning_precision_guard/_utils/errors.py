@@ -76,6 +76,10 @@ class NotFinite(UnsafeToReplay):
     """The error for weights, or an FP32 step, that are not finite, so that a check cannot show the cause."""
 
 
+class NoRoom(UnsafeToReplay):
+    """The error for a replay that has run out of memory, and cannot be made smaller."""
+
+
 class NotRestored(UnsafeToReplay):
     """The error for a replay that has left a trace after all."""
 
