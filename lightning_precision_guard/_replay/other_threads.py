@@ -31,6 +31,8 @@ _MOST_OBJECTS = 50_000
 _LONG = 256
 _MOST_ITEMS = 5_000
 _SINGLE_WAITS = ("wait", "join", "_wait_for_tstate_lock")
+# A thread uses these only to report its own death. They may be anyone's, as torch's hook is under DDP.
+_FOR_A_CRASH = ("_stderr", "_invoke_excepthook")
 _CONTAINERS = (dict, tuple, *SEQUENCES)
 _IMPLICIT_NAMES = (
     "__call__",
@@ -154,6 +156,8 @@ class ThreadReach:
         elif cls in _CONTAINERS and len(value) > _LONG:
             if len(value) <= _MOST_ITEMS:
                 self._long_containers.append(value)
+        elif issubclass(cls, threading.Thread):
+            self._visit_thread(value)
         elif _is_followed_by_name(cls):
             self._visit_instance(value)
         elif not _is_dead_end(cls):
@@ -178,6 +182,12 @@ class ThreadReach:
             attributes = attributes_of(value)
             self._objects[id(attributes)] = attributes
             self._add_by_name(attributes)
+
+    def _visit_thread(self, thread: threading.Thread) -> None:
+        attributes = attributes_of(thread)
+        self._objects[id(attributes)] = attributes
+        self._pending.append(type(thread))
+        self._pending += [value for name, value in list(attributes.items()) if name not in _FOR_A_CRASH]
 
     def _add_referents(self, value: Any) -> None:
         self._pending += referents_of(value, _MOST_ITEMS)
@@ -268,7 +278,7 @@ def _is_followed_by_name(cls: Any) -> bool:
     if issubclass(cls, (nn.Module, SimpleNamespace)):
         return True
     has_attributes = layout_of(cls).has_dict or bool(layout_of(cls).slots)
-    is_wrapper = issubclass(cls, (*_CONTAINERS, Mapping, threading.Thread))
+    is_wrapper = issubclass(cls, (*_CONTAINERS, Mapping))
     return has_attributes and not is_wrapper and origin_of_class(cls) in ("user", "library")
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import random
+import sys
 import threading
 import time
 import types
@@ -251,6 +252,15 @@ def test_a_thread_that_has_nothing_to_do_with_the_step_does_not_weaken_isolation
     for pairs in (all_effects, *alone):
         with bystander():
             assert_no_trace(pairs)
+
+
+def test_torchs_hook_for_exceptions_does_not_make_an_idle_thread_a_user_of_torch(all_effects, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # `init_process_group` leaves its own.
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.destroy_process_group()
+    with idle_pool():
+        assert_no_trace([("closure", "torch's stream from C")])
 
 
 def test_a_main_thread_that_waits_for_the_fit_does_not_weaken_isolation(all_effects):
