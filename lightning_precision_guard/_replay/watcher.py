@@ -144,16 +144,17 @@ class Watcher:
                     self._end_call(argument.__self__)
             except BaseException as error:
                 # Python drops a hook that raises, and the step's `finally` blocks must not run unwatched.
-                thread.line_watch.start(reinstall)
+                thread.line_watch.start(self._reinstall)
                 if isinstance(error, Exception):
                     stop(error)
                 raise
 
-        def reinstall(frame: FrameType, event: str) -> None:
-            if sys.getprofile() is None:
-                sys.setprofile(hook)
-
         return hook
+
+    def _reinstall(self, frame: FrameType, event: str) -> None:
+        # A hook that referred to itself would keep the replay's tensors alive until the next garbage collection.
+        if sys.getprofile() is None:
+            sys.setprofile(self._hook())
 
     def _unwatched(self, work: Callable[..., object], *args: Any) -> None:
         thread.isolating = False
