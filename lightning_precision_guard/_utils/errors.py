@@ -152,15 +152,15 @@ def explain_failure(error: BaseException) -> str:
     if isinstance(error, UnsafeToReplay):
         return str(error)
     place = place_among(reversed(list(walk_tb(error.__traceback__))))
-    if is_out_of_memory(error):
-        remedy = MORE_MEMORY
-    elif is_cuda_error(error):
+    where = f" at {place}" if place else ""
+    if is_out_of_memory(error):  # The allocator's text has figures that change, so each skip would warn anew.
+        return f"a replay ran out of memory{where}. {MORE_MEMORY}"
+    if is_cuda_error(error):
         remedy = "The device may now be unusable. CUDA_LAUNCH_BLOCKING=1 shows the line, and shadow=False ends replays"
     elif place:
         remedy = f"If the loss does not need that line, {GUARD_IT[0].lower()}{GUARD_IT[1:]}"
     else:
         remedy = "The logger 'lightning_precision_guard' shows the traceback at level DEBUG"
-    where = f" at {place}" if place else ""
     return f"a replay raised {describe_error(error)}{where}. {remedy}"
 
 
