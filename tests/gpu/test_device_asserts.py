@@ -120,7 +120,7 @@ def test_an_index_that_only_a_replay_gets_wrong_leads_to_a_recording():
     assert_same_bits(state, fit(Indexing, PrecisionGuard("tf32", shadow=False)).state)
 
 
-def test_a_split_batch_whose_rows_name_each_other_leads_to_a_recording():
+def test_a_split_batch_whose_rows_name_each_other_is_a_skip():
     class Neighbours(training.Healthy):
         def on_after_batch_transfer(self, batch, index):
             return [*batch, torch.arange(len(batch[0]), device=batch[0].device).flip(0)]
@@ -135,7 +135,8 @@ def test_a_split_batch_whose_rows_name_each_other_leads_to_a_recording():
     with Launches() as launches:
         fit(Neighbours, guard, max_steps=1)
     assert launches.failed == []
-    assert (guard.report.skipped, len(guard.report.checks)) == ([], 1)
+    (reason,) = guard.report.skipped
+    assert "ran out of memory, and the batch cannot be split" in reason
 
 
 class Classifier(training.Healthy):
