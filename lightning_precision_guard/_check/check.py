@@ -101,8 +101,11 @@ def run_check(
     if confirms == "repeated" and readings:
         history.note(differences, readings)
         trains = step.position.stage in UPDATING_STAGES
-        is_last = step.position.is_final and not step.position.has_next
-        is_confirmed = any(history.confirms(name, reading, trains, is_last) for name, reading in readings.items())
+        saves_outputs = options.pins_or_falls_back and not trains
+        is_last = step.position.is_final and (saves_outputs or not step.position.has_next)
+        is_confirmed = any(
+            history.confirms(name, reading, trains, is_last, saves_outputs) for name, reading in readings.items()
+        )
         wants_more = any(history.wants_more(name, reading, differences[name]) for name, reading in readings.items())
 
     own = _RankResult(

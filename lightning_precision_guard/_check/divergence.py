@@ -15,7 +15,7 @@ from .formats import half_weight_type
 from .measurement import Measurement
 from .noise_tests import gradient_noise_of_failure
 from .tolerances import is_gradient
-from .verdict import Difference, Reading, relative
+from .verdict import Difference, Reading, is_as_far, relative
 
 _AGREES = 1 / 3  # A gradient counts as unharmed if its error is within this share of its tolerance.
 
@@ -52,16 +52,23 @@ class Divergence:
     @property
     def pins(self) -> list[Pin]:
         """The pins that would cure the running job."""
-        if self.search.fix is None or self.search.in_full_graph or self.rebuilds or self.search.in_running_loop:
-            return []
-        return self.search.fix.pins
+        return [] if self.search.in_full_graph or self.rebuilds else self.search.pins
+
+    @property
+    def is_as_far_in_fp32(self) -> bool:
+        """Whether FP32 is about as far from float64 as the run is from FP32, in each value that differs."""
+        errors = self.float64_errors
+        return all(is_as_far(errors.get(name, 0.0), self.readings[name].error) for name in self.over_limit)
 
     @property
     def harms_training(self) -> bool:
         """Whether the divergence may harm training.
 
-        It does not if the gradient was measured and agrees with FP32, or if the step does not train.
+        It does not if the gradient was measured and agrees with FP32, or if the step does not train. Nor is
+        harm claimed where FP32 would be no better.
         """
+        if self.is_as_far_in_fp32:
+            return False
         if self.check.stage != "train" or self.is_epoch_end:
             return self.check.stage == "optimizer"
         if self.line_search or GRADIENT not in self.readings or any(map(is_gradient, self.over_limit)):
@@ -86,7 +93,10 @@ def locate(measurement: Measurement, check: Check, is_leader: bool, progress: Ca
     # No goal is under twice FP32's own error. Any change upstream draws that error anew, and an innocent layer may then
     # seem to help by luck.
     goals = {name: max(goal, 2 * float64_errors.get(name, 0.0)) for name, goal in goals.items()}
-    search = CulpritSearch(measurement, goals, limits, progress).run(is_leader)
+    ceilings = {
+        name: reading.ceiling for name, reading in readings.items() if name not in limits and not reading.has_flips
+    }
+    search = CulpritSearch(measurement, goals, limits, ceilings, progress).run(is_leader)
     return Divergence(
         check,
         over_limit,

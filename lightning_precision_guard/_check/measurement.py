@@ -305,6 +305,11 @@ class Measurement:
         return self._errors(self._differences(variant, hooks))
 
     @property
+    def errors(self) -> dict[str, float]:
+        """The error of each value as trained."""
+        return {name: reading.error for name, reading in self.readings.items()}
+
+    @property
     def over_limit(self) -> list[str]:
         """The names of the readings that are over their limits, the worst first."""
         over = [name for name, reading in self.readings.items() if reading.excess]

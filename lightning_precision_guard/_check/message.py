@@ -3,13 +3,14 @@
 import math
 from operator import itemgetter
 
+from .._locate.scopes import SAME_SHARE
 from .._locate.trials import Fix
 from .._options import Options
 from .._replay.replay_values import GRADIENT, LOSS, UPDATE
 from .._report.records import Check, Culprit
 from .._report.summary import suggested_fix
 from .._utils.user_code import is_installed, short_path
-from .._utils.wording import listed, percent
+from .._utils.wording import listed, percent, share_of_work
 from .divergence import Divergence
 from .tolerances import is_gradient
 
@@ -21,6 +22,7 @@ ACTIVITIES = {
     "optimizer": "the optimizer's update",
 }
 _MOST_VALUES_SHOWN = 3
+_NOTHING_FAST = 0.005  # A smaller share would be shown as 0%.
 
 
 def describe(
@@ -106,10 +108,6 @@ def _place(culprit: Culprit) -> str:
     return f"{culprit.name} ({short_path(culprit.file)}:{culprit.line})"
 
 
-def _share(share: float) -> str:
-    return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
-
-
 def _cause(divergence: Divergence) -> str:
     """Say which casts, lines or scopes the search found at fault."""
     search = divergence.search
@@ -153,8 +151,9 @@ def _quoted_sites(divergence: Divergence) -> str:
 def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
     """Return the advice, which is the narrowest change that is known to help."""
     search = divergence.search
-    if search.in_full_graph:
-        local = _local_fix(divergence, options)
+    fix = search.edit or search.fix
+    if fix and search.in_full_graph:
+        local = _local_fix(divergence, fix, options)
         return f"{_all_in_fp32(divergence, subject)}, or compile without fullgraph=True and {local}"
     # An optimizer's state carries an error on, so one step cannot show that a narrower fix is enough.
     if divergence.check.stage == "optimizer":
@@ -162,14 +161,14 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
     mixed = (
         f"use precision={mixed_precision(divergence.check.format)}, which keeps weights, buffers and batches in float32"
     )
-    if (search.fix or search.capped) and not divergence.rebuilds:
-        local = _local_fix(divergence, options)
+    if fix and not divergence.rebuilds:
+        local = _local_fix(divergence, fix, options)
         return f"{local}\n  or: {mixed}" if divergence.half_weights else local
     if divergence.half_weights:
         return mixed
     if search.whole_step:
         return "remove the step's own autocast and its casts to 16 bits"
-    if subject:
+    if subject or search.in_full_graph:
         return _all_in_fp32(divergence, subject)
     return f"put the sensitive lines inside `with strict_fp32():`, or {_all_in_fp32(divergence, subject)}"
 
@@ -190,31 +189,33 @@ def _all_in_fp32(divergence: Divergence, subject: str | None) -> str:
     return f'pass strict_stages=["{divergence.check.stage}"]'
 
 
-def _local_fix(divergence: Divergence, options: Options) -> str:
+def _local_fix(divergence: Divergence, fix: Fix, options: Options) -> str:
     """Return the advice that keeps only the code at fault in FP32.
 
-    It offers the edit that does what the pins do, and the marks that need no edit. Each has its own measured result.
+    The narrowest fix comes first, with its measured result. The marks follow, if they cure too, as they need no edit.
     """
     search = divergence.search
-    fix = search.edit or search.fix
     marks = search.marks
     by_marks, _, in_config = suggested_fix(search.culprits, vars(options)).partition("\n")
     in_config = f"\n{in_config}" if in_config else ""
-    if fix is None:
-        return by_marks + in_config
     edit = _edit(divergence, fix)
-    marks_cost_much_more = marks is not None and (marks.fast_share or 0) < (fix.fast_share or 0) / 2
-    if marks is None or (edit and marks_cost_much_more):
-        text = (edit or 'pass on_divergence="pin"') + f". {_result(divergence, fix)}"
-        is_all = search.is_whole_step and fix.fast_share == 0 and not search.whole_step
-        return f"{_all_in_fp32(divergence, None)}, as all matmul work is at fault\n  or: {text}" if is_all else text
-    if not edit:
-        pin = f'\n  or: pass on_divergence="pin", which pins only these lines, and {_work(divergence, fix)}'
-        is_cheaper = (fix.fast_share or 0) > (marks.fast_share or 0) + 0.02
-        text = f"{by_marks}. {_result(divergence, marks)}{in_config}"
-        return text + pin if is_cheaper else text
-    share = "" if _work(divergence, marks) == _work(divergence, fix) else f", and {_work(divergence, marks)}"
-    return f"{edit}. {_result(divergence, fix)}\n  or: {by_marks}{share}{in_config}"
+    share = fix.fast_share or 0
+    share_of_marks = marks.fast_share or 0 if marks else 0
+    marks_cost_more = share_of_marks < share - SAME_SHARE
+    if marks and not (edit or marks_cost_more):
+        return f"{by_marks}. {_result(divergence, marks)}{in_config}"
+    text = (edit or 'pass on_divergence="pin"') + f". {_result(divergence, fix)}"
+    if search.is_whole_step and _keeps_nothing_fast(fix) and not search.whole_step:
+        return f"{_all_in_fp32(divergence, None)}, as all matmul work is at fault\n  or: {text}"
+    if marks is None or (edit and share_of_marks < share / 2):
+        return text
+    if marks_cost_more:
+        by_marks += f", which keeps {'none' if _keeps_nothing_fast(marks) else 'less'} of the work fast"
+    return f"{text}\n  or: {by_marks}{in_config}"
+
+
+def _keeps_nothing_fast(fix: Fix) -> bool:
+    return fix.fast_share is not None and fix.fast_share < _NOTHING_FAST
 
 
 def _edit(divergence: Divergence, fix: Fix) -> str | None:
@@ -225,19 +226,23 @@ def _edit(divergence: Divergence, fix: Fix) -> str | None:
     lines = "the line" if len(search.sites) == 1 else "these lines"
     if is_users and any(site.operation == "call" for site in search.sites):
         lines = listed([pin.name for pin in fix.pins])
-    strict = f"put {lines} under `with strict_fp32():`" if is_users and not pin.overrides_casts else None
+    calls = [f"`{call}`" for pin in fix.pins for call in pin.spared_calls.splitlines()]
+    first = f"compute {listed(calls)} beforehand, and " if calls else ""
+    if calls:
+        lines = f"the rest of {lines}"
+    strict = f"{first}put {lines} under `with strict_fp32():`" if is_users and not pin.overrides_casts else None
     if search.autocast:
         file, line = search.autocast
         remove = f"remove the autocast that {short_path(file)}:{line} opens"
         return f"{remove}, or {strict}" if strict else f"{remove}, or keep {lines} out of it"
     if fix.pins[-1].narrows and not any(is_installed(pin.scope.file) for pin in fix.pins):
         where = listed([pin.name for pin in fix.pins])
-        remove = "remove the cast to 16 bits there, and " if search.has_cast else ""
+        remove = "remove the cast to 16 bits there, and " if search.has_written_cast else ""
         return f"{remove}compute {where} in float32, with .float(). Cast only the last result back to 16 bits"
-    if pin.overrides_casts and (search.has_cast or not divergence.half_weights):
+    if pin.overrides_casts and search.has_written_cast:
         return "remove the cast to 16 bits there, which strict_fp32 would not undo"
     if is_users and not strict:
-        return f"compute {lines} in float32, with .float() on the operands"
+        return f"{first}compute {lines} in float32, with .float() on the operands"
     return strict
 
 
@@ -245,9 +250,9 @@ def _work(divergence: Divergence, fix: Fix) -> str:
     """Say how much of the matmul work stays fast with a fix."""
     format = divergence.check.format.partition(" (emulated)")[0]
     stays = "as it is" if fix.fast_share == 1 else f"on {format}"  # A cast at fault may be all that is in 16 bits.
-    if fix.fast_share == 0:
+    if _keeps_nothing_fast(fix):
         return f"no matmul work stays on {format}, so this is no faster than FP32"
-    return "" if fix.fast_share is None else f"{_share(fix.fast_share)} of matmul work stays {stays}"
+    return "" if fix.fast_share is None else f"{share_of_work(fix.fast_share)} of matmul work stays {stays}"
 
 
 def _result(divergence: Divergence, fix: Fix) -> str:
@@ -262,6 +267,8 @@ def _result(divergence: Divergence, fix: Fix) -> str:
 
 
 def _effect(divergence: Divergence, training_agrees: bool) -> str:
+    if divergence.is_as_far_in_fp32:
+        return "unknown, as FP32 is about as far from the exact result."
     if any(map(is_gradient, divergence.over_limit)):
         return "training is harmed, as the weights get other updates."
     if divergence.harms_training:

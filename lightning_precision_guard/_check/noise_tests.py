@@ -15,7 +15,7 @@ from .._locate.scopes import Profile
 from .._locate.stacks import Selection
 from .._replay.gradients import fold
 from .._replay.near_ties import DiscreteChoices
-from .._replay.replay_values import GRADIENT, LOSS
+from .._replay.replay_values import GRADIENT, LOSS, UPDATE
 from .._replay.replayer import NO_HOOKS, ReplayHooks
 from .._replay.variants import AS_TRAINED, STRICT, Variant
 from .._utils.dispatcher import Arguments, Keywords, Operator
@@ -33,7 +33,7 @@ _DRAWS_OF_LAST_BITS = 16
 # A gradient's distance is tiny below this share of the loss. Only then are those draws worth making.
 _TINY_GRADIENT = 1e-4
 # The mantissa bits of noise that moves a weight to a neighbouring float32 at most.
-_LAST_BIT = 22
+_TO_NEIGHBOUR = 22
 # One draw rules that noise out as the cause of an error that is this many times what the draw moved.
 _FAR_ABOVE_NOISE = 100
 _FOLDED_FOR_NOISE = 2**14
@@ -54,8 +54,8 @@ class NoiseTests:
         self._test_zeros()
         if not self._step.precision.line_search:  # A line search cannot absorb noise, however harmless the source.
             self._test_weight_noise()
-        self._test_fp32_noise_of_gradient()
-        self._test_fp32_noise_of_loss()
+        self._test_fp32_noise()
+        self._test_float64()
         if self._is_wanted(lambda name, reading: True, given_too=True):
             self._test_ties(self._replay_in_fp32())
 
@@ -122,30 +122,33 @@ class NoiseTests:
             for reading, remaining in self._errors(AS_TRAINED, ReplayHooks(selector=cheap)):
                 reading.without_cheap_lines = remaining
 
-    def _test_fp32_noise_of_gradient(self) -> None:
-        """Measure how far a tiny gradient moves in FP32 when the weights change in their last bits.
+    def _test_fp32_noise(self) -> None:
+        """Measure how far a tiny gradient, and the loss, move in FP32 when the weights change in their last bits.
 
-        The gradient of a saturated loss is what is left of a cancellation, in FP32 too.
+        The gradient of a saturated loss is what is left of a cancellation, in FP32 too. After an ill-conditioned solve,
+        two FP32 runs are as far apart as the run is from FP32.
         """
         found = self._measurement.differences
         is_tiny = GRADIENT in found and LOSS in found and found[GRADIENT].distance < _TINY_GRADIENT * found[LOSS].size
         for seed in range(_DRAWS_OF_LAST_BITS):
             if not self._is_wanted(lambda name, reading: is_tiny and name == GRADIENT):
                 break
-            for reading, moved in self._errors(Variant(torch.float32, _LAST_BITS, seed)):
-                reading.fp32_noise = max(reading.fp32_noise, moved)
-
-    def _test_fp32_noise_of_loss(self) -> None:
-        """Measure how far the loss moves in FP32 when the weights change in their very last bit.
-
-        After an ill-conditioned solve, two FP32 runs are as far apart as the run is from FP32, and no pin would help.
-        """
+            _note_fp32_noise(self._errors(Variant(torch.float32, _LAST_BITS, seed)))
         for seed in range(_DRAWS):
             if not self._is_wanted(partial(_needs_fp32_noise, is_first_draw=seed == 0)):
                 break
-            for reading, moved in self._errors(Variant(torch.float32, _LAST_BIT, seed)):
-                if reading.is_loss:
-                    reading.fp32_noise = max(reading.fp32_noise, moved)
+            errors = self._errors(Variant(torch.float32, _TO_NEIGHBOUR, seed))
+            _note_fp32_noise([(reading, moved) for reading, moved in errors if reading.is_loss])
+
+    def _test_float64(self) -> None:
+        """Measure how far an optimizer's update in FP32 is from float64's.
+
+        A low-rank optimizer's basis can be arbitrary, so that any change of the last bits gives another update.
+        """
+        if self._is_wanted(lambda name, reading: name == UPDATE):
+            error = self._measurement.float64_errors().get(UPDATE, 0.0)
+            if UPDATE in self._readings and math.isfinite(error):
+                self._readings[UPDATE].float64_error = error
 
     def _replay_in_fp32(self) -> DiscreteChoices:
         """Replay in FP32 again, note each value's repeat error and the noise of its sum, and return the choices made.
@@ -184,6 +187,11 @@ class NoiseTests:
                 total = sum(choices.totals[name] for name in flipped)
                 for reading, remaining in errors:
                     reading.ties = Ties(choices.flips.total(), total, remaining)
+
+
+def _note_fp32_noise(errors: list[tuple[Reading, float]]) -> None:
+    for reading, moved in errors:
+        reading.fp32_noise = max(reading.fp32_noise, moved)
 
 
 def _needs_weight_noise(name: str, reading: Reading, is_first_draw: bool) -> bool:

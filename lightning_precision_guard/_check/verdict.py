@@ -78,6 +78,15 @@ DECISIVE_AT_THE_END = 2
 # times smaller. Other flags move an error from 16 bits a little, by chance.
 CURED = 2
 CURED_IN_PART = 10
+# Outputs with an error over this share of their tolerance are checked on further batches, which may well be worse.
+NEAR = 0.5
+# A fix may make another value's error this many times larger, or bring it to this share of its limit. Any change draws
+# the rounding anew, which moves a single number most. A prediction is what the user gets, so it may not grow.
+NO_WORSE = 1.15
+HARMLESS_SHARE: dict[Kind, float] = {"gradient": 1.0, "number": 0.5, "array": 0.1}
+# FP32 is as far from float64 as the run is from FP32 if its error is at least this share of the run's. The basis of a
+# randomized SVD is arbitrary in both.
+AS_FAR = 0.5
 # The most values of one stream whose history is kept.
 MOST_NAMES = 256
 
@@ -133,6 +142,8 @@ class Reading:
     """How far FP32 moves when the weights change in their last bits."""
     weight_noise: float = 0.0
     """How far FP32 moves when the weights move by one rounding to the reduced format."""
+    float64_error: float = 0.0
+    """How far FP32 is from float64."""
     without_cheap_lines: float = math.inf
     """The error with the cheapest lines in FP32."""
     sum_noise: float = 0.0
@@ -162,12 +173,22 @@ class Reading:
             Limit(self.noise_floor, f"one rounding of the weights moves it by {percent(self.weight_noise)} in FP32"),
             Limit(self.sum_noise, "it is near zero beside the terms that it sums"),
         ]
+        if is_as_far(self.float64_error, self.error):
+            reason = f"FP32 is itself {percent(self.float64_error)} from float64"
+            limits.append(Limit(self.float64_error / AS_FAR, reason))
         limit = max(limits, key=lambda limit: limit.value)
         if self.has_flips and self.ties and self.ties.are_harmless(self.errs_one_way):
             reason = f"{self.ties.flips} of {self.ties.choices:,} choices are near ties that fall the other way"
             from_flips = min(self.error - self.ties.remaining, MOST_FROM_FLIPS if self.kind == "number" else math.inf)
             return Limit(limit.value + from_flips, reason)
         return limit
+
+    @property
+    def ceiling(self) -> float:
+        """The largest error that a fix for another value may leave in this one."""
+        limit = self.limit
+        share = 1.0 if limit.reason else HARMLESS_SHARE[self.kind]
+        return max(NO_WORSE * self.error, share * limit.value)
 
     @property
     def has_flips(self) -> bool:
@@ -209,6 +230,11 @@ def is_cured(reading: Reading, remaining: float) -> bool:
     """Return whether a change has brought an error well under its limit, or has removed nearly all of it."""
     factor = CURED if remaining <= reading.limit.value else CURED_IN_PART
     return math.isfinite(remaining) and factor * remaining <= reading.error
+
+
+def is_as_far(float64_error: float, error: float) -> bool:
+    """Return whether FP32's own error against float64 is about as large as the run's error against FP32."""
+    return math.isfinite(error) and float64_error >= AS_FAR * error
 
 
 def is_few(flips: int, choices: int) -> bool:
@@ -279,14 +305,18 @@ class ErrorHistory:
             vote = readings[name].vote if name in readings else 0
             self.votes[name] = [*self.votes.get(name, ()), vote][-BATCHES:]
 
-    def confirms(self, name: str, reading: Reading, trains: bool, is_last: bool) -> bool:
-        """Return whether a reading confirms that the run diverges. Call :meth:`note` first."""
+    def confirms(self, name: str, reading: Reading, trains: bool, is_last: bool, saves_outputs: bool = False) -> bool:
+        """Return whether a reading confirms that the run diverges. Call :meth:`note` first.
+
+        With ``saves_outputs``, one batch is enough for a tensor, since a later cure would not take its values back.
+        """
         votes = self.votes.get(name, [reading.vote])
         is_unanimous = abs(sum(votes)) == len(votes)
         at_the_end = 1 if reading.tolerance.is_given else DECISIVE_AT_THE_END
         is_far_off = reading.excess >= DECISIVE and reading.error >= DECISIVE_OVER_NOISE * reading.limit.value
         is_off_at_the_end = is_last and is_unanimous and reading.excess >= at_the_end
-        if (is_far_off or is_off_at_the_end) and not reading.is_all_flips:
+        is_wrong_output = saves_outputs and reading.kind == "array" and reading.excess
+        if (is_far_off or is_off_at_the_end or is_wrong_output) and not reading.is_all_flips:
             return True
         has_enough_votes = abs(sum(votes)) >= VOTES
         # A validation may be rare and have one batch, so two will do if it has never agreed with FP32.
@@ -299,6 +329,9 @@ class ErrorHistory:
         sizes = self.sizes.get(name, [0.0])
         if reading.vote:
             return len(votes) < BATCHES or not {1, -1} <= set(votes)
+        is_near_tolerance = NEAR * reading.tolerance.value < reading.error <= reading.tolerance.value
+        if reading.kind == "array" and is_near_tolerance and len(votes) < BATCHES:
+            return True
         # The value may have hit a rounding floor, which its larger past sizes still hide.
         is_hidden = reading.error <= reading.tolerance.value < relative(found.distance, found.size)
         crosses_zero = min(sizes) <= 0 <= max(sizes)

@@ -12,9 +12,11 @@ from .._check.message import describe_gap
 from .._check.verdict import ErrorHistory
 from .._locate.scopes import WorkCount
 from .._policy import Policy
-from .._replay.replayer import Adjustments
+from .._replay.gradients import Gradient
+from .._replay.replayer import Adjustments, Replayer, ReplayHooks
 from .._replay.signals import signals_deferred
 from .._replay.step import Position, Step
+from .._replay.variants import STRICT
 from .._report.records import Check
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import PrecisionDivergenceError, describe_error, is_cuda_error, log
@@ -221,6 +223,14 @@ class Checker:
                 other_flags=other_flags,
                 progress=self._messenger.info,
             )
+
+    @signals_deferred()
+    def fp32_gradient(self, step: Step) -> Gradient:
+        """Return the gradient of a step that has just been checked, in FP32. Raises :class:`Aborted` if that fails."""
+        ranks = self._framework.ranks
+        replayer = Replayer(step, ranks, self._adjustments.get(_history_key(step.position)) or Adjustments())
+        with ranks.sync_errors():
+            return replayer.run(STRICT, hooks=ReplayHooks(keeps_whole_gradient=True)).gradient
 
     def _learn_from(self, step: Step, result: CheckResult) -> None:
         """Keep what a check has shown about the step itself, whatever its verdict."""

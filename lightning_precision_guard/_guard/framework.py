@@ -45,6 +45,8 @@ class Framework:
     output: FrameworkOutput
     optimizers: Callable[[], Iterable[Any]] = tuple
     scaler: Callable[[], GradScaler | None] = lambda: None
+    accumulated_batches: Callable[[], int] = lambda: 1
+    """Gives the number by which the framework divides a step's loss."""
     callbacks: Sequence[object] = ()
     """Other objects that may keep copies of the weights, such as a moving average."""
     step_functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)

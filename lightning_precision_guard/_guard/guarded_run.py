@@ -105,6 +105,8 @@ class GuardedRun:
             return function()
         precision = self._precision
         precision.follow_flags(position.number)
+        if self._marks.recent_starts:
+            self._marks.note_step(position.number)
         if self._losses.has_dropped:
             self._losses.clean_up()
         if self._switches_flags:
@@ -270,19 +272,20 @@ class GuardedRun:
 
         ``has_gradients`` is False for an optimizer that has yet to call its closure.
         """
-        if self._step_recording.pending or self._losses.in_transit:
-            self.check_pending_loss()
+        if self._step_recording.pending:
+            self._step_recording.check_pending()
         self._note_update()
+        step = self._current.step
+        if has_gradients and (step or self._is_own_loop):  # Outside a watched step, a Trainer updates for its Tuner.
+            self._losses.watch_gradients(optimizer, step, number, self._loop_uses_autocast)
+        if self._losses.in_transit:
+            self._losses.check_pending()
         if not has_gradients:
             return
         if recorder := self._step_recording.recorder or self._loop_recording.recorder:
             recorder.pause()  # It would copy all that the optimizer writes.
-        step = self._current.step
         if step:
             step.has_run_backward = True
-        # Outside a watched step, a Trainer updates only for its Tuner.
-        if (step or self._is_own_loop) and self._losses.last_number != number:
-            self._losses.watch_gradients(step, number, self._loop_uses_autocast)
         if number != self._last_updated_step:
             self._last_updated_step = number
             self._updated_steps += 1

@@ -117,11 +117,18 @@ class Reactor:
         else:
             decision = self._react_together(divergence, finding, ranks, step)
             self._cadence.cancel_follow_ups()  # Only together, or some would wait in checks that others have dropped.
-            if self._options.on_divergence == "pin" and position.stage in UPDATING_STAGES:
-                self._cadence.request_check(position.stream)  # The pins were chosen on one batch.
+            if decision.cure and decision.cure.kind == "pin":
+                self._confirm_on_other_batches(position, ranks)
         self._tally.log_and_publish(position)
         self._tell(decision, ranks, may_raise=not trouble.has_raised)
         return decision.cure is not None
+
+    def _confirm_on_other_batches(self, position: Position, ranks: RankGroup) -> None:
+        """Have the stream's next steps checked, as the pins were chosen on one batch."""
+        self._cadence.request_check(position.stream)
+        with suppress(Aborted):
+            if position.stage not in UPDATING_STAGES and not ranks.any("last batch", not position.has_next):
+                self._cadence.request_follow_ups(position)
 
     def share(self, position: Position, ranks: RankGroup) -> None:
         """Have all ranks react to what one of them has found alone. Call it on every rank."""
@@ -176,7 +183,7 @@ class Reactor:
         if decision.cure:
             self._cure(decision.cure, finding.step)
         if self._options.on_divergence == "pin":
-            self._marks.pin(new_pins((pin for rank in news for pin in rank.own_pins), self._state.pins))
+            self._marks.pin(new_pins((pin for rank in news for pin in rank.own_pins), self._state.pins), finding.step)
         if not decision.saves_files:
             self._tally.files.update_report()
             return decision
@@ -206,7 +213,7 @@ class Reactor:
         self._tally.has_cured = True
         for history in self._state.histories.values():  # The suspicions so far are about the run without the cure.
             history.votes.clear()
-        self._marks.pin(cure.pins)
+        self._marks.pin(cure.pins, step)
         if cure.kind == "withdrawal":
             self._precision.withdraw_tf32(step)
         elif cure.kind == "pin":
@@ -214,6 +221,7 @@ class Reactor:
         else:
             if cure.needs_whole_model:
                 self._writer.add_to_fix([WHOLE_MODEL])
+            self._marks.prepare_fallback(step)
             self._precision.fall_back(step)
             self._writer.set_nothing_fast()
 
@@ -227,7 +235,7 @@ class Reactor:
         if not (self.unshared and self.unshared.is_cured_by_flags):  # The others have to withdraw TF32 too.
             self.unshared = divergence
         if decision.cure:
-            self._cure_alone(decision.cure)
+            self._cure_alone(decision.cure, finding.step)
         if not self._state.report.diverged:
             self._writer.set_diverged(decision.message)
             self._writer.add_cause(divergence.search, keeps_earlier=False)
@@ -237,7 +245,7 @@ class Reactor:
             return replace(decision, message=decision.message + path)
         return replace(decision, notice="none")
 
-    def _cure_alone(self, cure: Cure) -> None:
+    def _cure_alone(self, cure: Cure, step: int) -> None:
         """Put a cure in force on this rank without saving it.
 
         The saved state decides which collectives a rank makes, so it has to stay the same on all ranks.
@@ -247,7 +255,7 @@ class Reactor:
             self._precision.withdraw_tf32_alone()
         elif cure.kind == "pin":
             self._own_pins += cure.pins
-            self._marks.pin_unsaved(cure.pins)
+            self._marks.pin_unsaved(cure.pins, step)
         else:
             self.awaits_fallback = True
 

@@ -86,7 +86,7 @@ class ReportWriter:
         report.culprits = list(dict.fromkeys(culprits))
         report.sites = list({(site.file, site.line): site for site in sites}.values())
         if search.fix:
-            self.add_to_fix([] if search.in_running_loop else search.fix.pins)
+            self.add_to_fix(search.pins)
             report.fast_share = search.fix.fast_share
         elif not keeps_earlier:
             report.fast_share = None

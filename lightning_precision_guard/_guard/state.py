@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from .._check.verdict import ErrorHistory, upgrade_history
-from .._report.plain import parse, to_plain
+from .._report.plain import parse, pins_to_plain, to_plain
 from .._report.records import Culprit, Pin, portable
 from .._report.report import Report, from_plain
 
@@ -47,7 +47,7 @@ class GuardState:
             del state["withdrew_tf32"]
         # The timing is left out, so that two runs from one seed write the same checkpoint.
         report = to_plain(replace(self.report, time_share=None))
-        return {"version": VERSION, **state, "report": report}
+        return {"version": VERSION, **state, "report": report, "pins": pins_to_plain(self.pins)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "GuardState":

@@ -119,7 +119,7 @@ class ScopeSearch:
         several = sum(len(scope.keys) for scope in found) > 1
         if around is None or not several:
             return found
-        only_layers = all(scope.module is not None and scope.defined_by is None for scope in found)
+        only_layers = all(scope.is_torch_layer for scope in found)
         if only_layers and around.module is not None:
             self.spread = True
             return [around]

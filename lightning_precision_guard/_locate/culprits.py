@@ -3,11 +3,10 @@
 import inspect
 import linecache
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._recording.playback import Playback
 from .._replay.replayer import ReplayHooks
 from .._replay.variants import AS_TRAINED, STRICT
 from .._report.records import Culprit, Pin, Site
@@ -15,19 +14,16 @@ from .._utils.distributed import Aborted
 from .._utils.errors import describe_error, log
 from .._utils.user_code import Function, is_installed
 from .bisection import Bisection, ScopeSearch
-from .pinner import line_pin
+from .fixes import FixSearch
 from .reasons import explain, operation_name
-from .recorded_pins import statement_lines
-from .scopes import Profile, Scope, function_culprit, keys_of
+from .scopes import Profile, Scope, keys_of
 from .stacks import Key, Line, is_line, lines_of
 from .trials import Fix, Measured, Trials
 
-# Two fixes whose shares of the step's work are this close are equally cheap, and the one that is easier to make wins.
-_SAME_WORK = 0.02
 # In a scope with at most this share of the work, lines that do little harm count too: the next batch may be worse.
 _SMALL_SCOPE = 0.3
 _MOST_PARENTS = 3
-_MOST_LATER_LINES = 4
+_WORTH_A_PIN = 2  # The least factor by which a partial cure has to reduce each error.
 
 
 @dataclass
@@ -40,6 +36,8 @@ class SearchResult:
     """The name of the function that holds each site."""
     fix: Fix | None = None
     """The narrowest pins that cure the step."""
+    pins: list[Pin] = field(default_factory=list)
+    """The fix as it is put in force, with 16-bit results where those do no harm. Empty if no pin reaches the code."""
     edit: Fix | None = None
     """The fix on the user's own lines, for a fault in a library. As a pin it would miss the calls made in inference."""
     marks: Fix | None = None
@@ -47,7 +45,9 @@ class SearchResult:
     whole_step: Fix | None = None
     """For a step that lowers precision itself, the pin that undoes all of that."""
     has_cast: bool = False
-    """Whether a cast that is written in the code is at fault."""
+    """Whether the code at fault makes 16-bit values itself, by a cast or a factory."""
+    has_written_cast: bool = False
+    """Whether a line at fault spells out a cast that the user could remove."""
     autocast: tuple[str, int] | None = None
     """The file and the line at which the step opens the autocast that is at fault."""
     is_whole_step: bool = False
@@ -58,8 +58,6 @@ class SearchResult:
     """Whether the search among scopes ran out of replays."""
     in_full_graph: bool = False
     """Whether the fault is in code compiled with ``fullgraph=True``."""
-    in_running_loop: bool = False
-    """Whether the fix is in the function that runs the training loop, whose running code no pin can change."""
     replays: int = 0
     failure: str = ""
     """Why there was no search."""
@@ -74,17 +72,23 @@ class CulpritSearch:
     """The search that replays parts of a step in FP32, until it finds a small part that removes the error.
 
     It aims to bring each error under its level in ``goals``. An error above its level in ``limits`` is not cured.
+    No fix may raise one of the other errors above its level in ``ceilings``.
     """
 
     def __init__(
-        self, measured: Measured, goals: dict[str, float], limits: dict[str, float], progress: Callable[[str], None]
+        self,
+        measured: Measured,
+        goals: dict[str, float],
+        limits: dict[str, float],
+        ceilings: dict[str, float],
+        progress: Callable[[str], None],
     ) -> None:
         self._measured = measured
         self._replayer = measured.replayer
         self._goals = goals
         self._step = measured.replayer.step
         self._profile = Profile(self._step.modules)
-        self._trials = Trials(measured, self._profile.stacks, limits, progress)
+        self._trials = Trials(measured, self._profile, limits, ceilings, progress)
 
     def run(self, is_leader: bool) -> SearchResult:
         """Run the search. Every rank must call this, and only the result of the leading rank has meaning."""
@@ -128,25 +132,40 @@ class CulpritSearch:
             if scope.module is None and scope.defined_by:
                 trials.pinner.know(scope.culprit, scope.defined_by)
         result = SearchResult()
+        if scopes and self._step.precision.uncast:
+            self._settle_for_part(trials.errors(keys_of(scopes)))
         if scopes and trials.are_under(trials.limits, keys_of(scopes)) is not False:
-            best = trials.errors(keys_of(scopes))
-            self._goals = {
-                name: min(max(goal, 1.5 * best.get(name, 0)), trials.limits[name]) for name, goal in self._goals.items()
-            }
+            self._goals = self._reachable_by(scopes)
             result = self._search(scopes)
         if self._replayer.lowers_itself or result.needs_override:
             outermost = {stack[-1] for stack in profile.operations}
             whole = [Pin(scope.culprit, overrides_casts=True) for scope in scopes if scope.keys <= outermost]
             result.whole_step = trials.fix(whole)
-        in_running_loop = result.fix is not None and any(map(self._is_in_running_loop, result.fix.pins))
-        return replace(result, in_running_loop=in_running_loop, replays=trials.replays)
+        return replace(result, replays=trials.replays)
 
-    def _is_in_running_loop(self, pin: Pin) -> bool:
-        playback = self._step.call.function
-        if not (isinstance(playback, Playback) and playback.is_still_running):
-            return False
-        code = inspect.unwrap(playback).__code__
-        return (pin.scope.file, pin.scope.line) == (code.co_filename, code.co_firstlineno)
+    def _settle_for_part(self, best: dict[str, float]) -> None:
+        """Raise the limits to what pins can reach, if that is most of the way. No pin undoes a framework's casts."""
+        errors = self._measured.errors
+        if all(_WORTH_A_PIN * best.get(name, math.inf) < errors[name] for name in self._trials.limits):
+            self._trials.limits = {name: max(limit, 1.5 * best[name]) for name, limit in self._trials.limits.items()}
+
+    def _reachable_by(self, scopes: Sequence[Scope]) -> dict[str, float]:
+        """Return the goals, raised towards the limits as far as a trial of these scopes misses them."""
+        best = self._trials.errors(keys_of(scopes))
+        limits = self._trials.limits
+        return {name: min(max(goal, 1.5 * best.get(name, 0)), limits[name]) for name, goal in self._goals.items()}
+
+    def _needed_as_marks(self, found: list[Scope]) -> list[Scope]:
+        """Leave out the scopes without which marks on the others meet the goals.
+
+        A mark upcasts its arguments once, and so sums their gradients in float32. A trial of operators does not, and
+        then seems to need the layer that gives the argument.
+        """
+        for scope in sorted(found, key=lambda scope: -scope.work):
+            others = [other for other in found if other is not scope]
+            if others and self._trials.fix([Pin(other.culprit) for other in others], self._goals):
+                found = others
+        return found
 
     def _search(self, scopes: list[Scope]) -> SearchResult:
         """Find the scopes at fault, the lines in them, and the narrowest pins that cure the step."""
@@ -155,11 +174,15 @@ class CulpritSearch:
         search = ScopeSearch(scopes, profile, Bisection(lambda chosen: trials.are_under(self._goals, keys_of(chosen))))
         found = search.run()
         is_narrow = not (search.spread or search.capped)
+        goals = self._goals
+        if is_narrow and self._replayer.half:
+            found = self._needed_as_marks(found)
+            self._goals = self._reachable_by(found)
         lines = self._find_lines(found) if is_narrow else []
         if lines:
             deeper = self._rounding_lines(lines)
             found = self._enclosing(deeper or lines, [] if deeper else found, scopes) or found
-            lines = deeper or lines
+            lines, found = self._where_harm_is_done(deeper or lines, found, scopes)
         if not lines and any(map(self._is_whole_step, found)):  # Naming the whole step would not help the user.
             return SearchResult(spread=search.spread or len(profile.operations) > 1, capped=search.capped)
         result = SearchResult(spread=search.spread, capped=search.capped)
@@ -167,27 +190,36 @@ class CulpritSearch:
         keys = lines or keys_of(found)
         result.in_full_graph = not profile.stacks.in_full_graph.isdisjoint(keys)
         self._find_casts(keys, result)
-        if found and not result.is_whole_step:
-            result.marks = trials.fix([Pin(scope.culprit) for scope in found])
-        own, at_fault = self._choices(lines, found, bool(result.marks))
-        result.edit = self._first_fix(own, result.has_cast)
-        if at_fault != own:
-            result.fix = self._first_fix(at_fault, result.has_cast)
-        result.fix = result.fix or result.edit
-        if not result.fix and profile.work_in(keys_of(found)) > profile.work_in(lines) + self._same_work:
-            result.fix = self._narrowing_later(lines)
-        result.fix = result.fix or result.marks
-        if not (result.fix or search.capped):
-            found, result.fix = self._fix_with_larger_scopes(found, search)
-            result.marks = result.fix if result.fix and not result.fix.pins[0].overrides_casts else None
+        found = self._find_fixes(lines, found, search, goals, result)
         result.culprits = [replace(scope.culprit, source=scope.source) for scope in found]
         if found and is_narrow:
-            self._add_sites(lines or self._callers(keys_of(found)), keys, result)
+            self._add_sites(lines or profile.callers(keys_of(found)), keys, result)
         return result
 
-    @property
-    def _same_work(self) -> float:
-        return _SAME_WORK * self._profile.total_work
+    def _find_fixes(
+        self, lines: list[Line], found: list[Scope], search: ScopeSearch, goals: dict[str, float], result: SearchResult
+    ) -> list[Scope]:
+        """Add the fixes to ``result``. Return the scopes at fault, which are larger ones if only those can be cured."""
+        profile = self._profile
+        fixes = FixSearch(self._trials, profile, self._replayer, goals)
+        if found and not result.is_whole_step:
+            result.marks = self._trials.fix([Pin(scope.culprit) for scope in found])
+        own, at_fault = fixes.pins_on(lines, found, bool(result.marks))
+        result.edit = fixes.weakest(own, result.has_cast)
+        if at_fault != own:
+            result.fix = fixes.weakest(at_fault, result.has_cast)
+        result.fix = result.fix or result.edit
+        if result.fix and result.marks and fixes.is_better(result.marks, result.fix):
+            result.fix = result.edit = None
+        if not result.fix and profile.work_in(keys_of(found)) > profile.work_in(lines) + profile.negligible_work:
+            result.fix = fixes.narrowing_later(lines)
+        result.fix = result.fix or result.marks
+        if not (result.fix or search.capped):
+            found, result.fix = self._fix_with_larger_scopes(found, search, fixes)
+            result.marks = result.fix if result.fix and not result.fix.pins[0].overrides_casts else None
+        if result.fix and not any(map(fixes.is_in_running_loop, result.fix.pins)):
+            result.pins = fixes.keeping_types(result.fix).pins
+        return found
 
     def _is_whole_step(self, scope: Scope) -> bool:
         """Return whether a scope is a step's own function, such as ``training_step``, which is not worth naming.
@@ -198,19 +230,10 @@ class CulpritSearch:
         function = inspect.unwrap(getattr(call.function, "__func__", call.function))
         return scope.defined_by is function and call.compares in ("loss", "logs")
 
-    def _lines_of(self, scopes: Sequence[Scope]) -> set[Line]:
-        """Return the lines inside these scopes, and for one of torch's layers or functions the line that calls it."""
-        keys = keys_of(scopes)
-        lines = set[Line]()
-        for stack in self._profile.stacks_in(keys):
-            last = max(place for place, key in enumerate(stack) if key in keys)
-            lines.update(lines_of(stack[:last]) or lines_of(stack)[:1])
-        return lines
-
     def _find_lines(self, scopes: Sequence[Scope]) -> list[Line]:
         """Return the fewest and cheapest lines that cure the step, in the order in which they run."""
         profile = self._profile
-        inside = self._lines_of(scopes)
+        inside = profile.lines_in(scopes)
         if not all(map(lines_of, profile.stacks_in(keys_of(scopes)))):
             return []
         # A layer may cure only because its float32 result makes a cheaper line after it float32 too.
@@ -223,12 +246,16 @@ class CulpritSearch:
         candidates.sort(
             key=lambda line: (sizes[line].work, line not in inside, -start[line], sizes[line].negated_depth)
         )
-        goals = self._goals
-        if work <= _SMALL_SCOPE * profile.total_work:
-            best = self._trials.errors(keys_of(scopes))
-            goals = {name: min(goal, max(goal / 5, 2 * best.get(name, goal))) for name, goal in goals.items()}
+        goals = self._goals_within(scopes)
         found = Bisection[Any](lambda chosen: self._trials.are_under(goals, chosen)).smallest_set(candidates)
         return [line for line in sizes if line in found and is_line(line)]
+
+    def _goals_within(self, scopes: Sequence[Scope]) -> dict[str, float]:
+        """Return the goals for the lines of some scopes. They are stricter where the scopes do little work."""
+        if self._profile.work_in(keys_of(scopes)) > _SMALL_SCOPE * self._profile.total_work:
+            return self._goals
+        best = self._trials.errors(keys_of(scopes))
+        return {name: min(goal, max(goal / 5, 2 * best.get(name, goal))) for name, goal in self._goals.items()}
 
     def _rounding_lines(self, lines: list[Line]) -> list[Line]:
         """Replace a library's lines that only pass a call on with the lines that round.
@@ -249,26 +276,47 @@ class CulpritSearch:
         found = Bisection[Any](lambda chosen: self._trials.are_under(self._goals, chosen)).smallest_set(candidates)
         return [line for line in profile.sizes() if line in found and is_line(line)]
 
+    def _where_harm_is_done(
+        self, lines: list[Line], found: list[Scope], scopes: list[Scope]
+    ) -> tuple[list[Line], list[Scope]]:
+        """Return the lines whose own rounding does the harm, and the scopes around them.
+
+        Under 16 bits, the code found so far may cure only because its float32 result widens the lines after it.
+        """
+        profile = self._profile
+        goals = self._goals_within(found)
+
+        def cures_alone(keys: Collection[Key]) -> bool | None:
+            return self._trials.are_under(goals, keys, is_confined=True)
+
+        if not self._replayer.half or (cures_alone(lines) and cures_alone(keys_of(found))):
+            return lines, found
+        sizes = profile.sizes()
+        most_work = min(profile.work_in(lines), profile.work_in(keys_of(found))) + profile.negligible_work
+        layers = [scope for scope in found if scope.is_torch_layer]
+        rounding = {line for stack in (*profile.rounders, *profile.casts) for line in lines_of(stack)}
+        candidates = [
+            key for key in sizes if key in keys_of(layers) or (key in rounding and sizes[key].work <= most_work)
+        ]
+        candidates.sort(key=sizes.__getitem__)
+        harmful = Bisection[Key](cures_alone).smallest_set(candidates) if cures_alone(candidates) else []
+        if not harmful or profile.work_in(harmful) > most_work:
+            return lines, found
+        layers = [scope for scope in layers if not scope.keys.isdisjoint(harmful)]
+        lines = [line for line in sizes if is_line(line) and (line in harmful or line in profile.lines_in(layers))]
+        return lines, self._enclosing(
+            lines, [scope for scope in found if scope in layers or not scope.is_torch_layer], scopes
+        )
+
     def _enclosing(self, lines: list[Line], found: list[Scope], scopes: list[Scope]) -> list[Scope]:
         """Return the scopes in ``found`` that hold any of the lines, and the smallest scope around each other line."""
-        kept = [scope for scope in found if not self._lines_of([scope]).isdisjoint(lines)]
+        kept = [scope for scope in found if not self._profile.lines_in([scope]).isdisjoint(lines)]
         for line in lines:
-            if line not in self._lines_of(kept):
+            if line not in self._profile.lines_in(kept):
                 outer_parts = [set(stack[stack.index(line) :]) for stack in self._profile.stacks_in([line])]
                 around = set.intersection(*outer_parts)
                 kept += [scope for scope in scopes if scope.keys <= around][:1]
         return kept
-
-    def _callers(self, keys: Sequence[Key] | frozenset[Key], only_users: bool = False) -> list[Line]:
-        """Return the nearest lines at or around these keys. ``only_users`` skips the lines of libraries."""
-        found: list[Line] = []
-        for stack in self._profile.stacks_in(keys):
-            first = min(place for place, key in enumerate(stack) if key in keys)
-            lines = lines_of(stack[first:])
-            if only_users:
-                lines = [line for line in lines if not is_installed(line.function.file)]
-            found += lines[:1]
-        return list(dict.fromkeys(found))
 
     def _find_casts(self, keys: Sequence[Key] | frozenset[Key], result: SearchResult) -> None:
         """Record in ``result`` whether the casts inside ``keys`` come from the step's own autocast or its code."""
@@ -280,79 +328,15 @@ class CulpritSearch:
         if function := next(openers, None):
             result.autocast = function.file, opened[function]
         result.has_cast = bool(stacks) and not (result.autocast or None in opened)
+        result.has_written_cast = not self._profile.written_casts.isdisjoint(stacks)
 
-    def _choices(self, lines: list[Line], scopes: list[Scope], marks_cure: bool) -> list[list[Pin]]:
-        """Return two lists of pins: on the user's nearest lines, and on the lines at fault themselves.
-
-        A list is empty if one of its lines cannot be pinned, or if marks on the scopes cure and the list costs more.
-        """
-        # One of torch's layers has no line of its own. It is pinned whole, and so for its other callers too.
-        layers = [scope for scope in scopes if scope.module is not None and scope.defined_by is None]
-        lines = [line for line in lines if line not in self._lines_of(layers)]
-        work = self._profile.work_in
-        most = min(work(lines), work(keys_of(scopes))) + self._same_work
-        choices = []
-        for chosen in (self._callers(lines, only_users=True), lines):
-            pins = [self._pin_of(line) for line in chosen]
-            is_fit = pins and all(pins) and (work(chosen) <= most or not marks_cure)
-            whole = (Pin(layer.culprit) for layer in layers)
-            choices.append(list(dict.fromkeys(filter(None, (*pins, *whole)))) if is_fit else [])
-        return choices
-
-    def _pin_of(self, line: Line) -> Pin | None:
-        if (function := self._profile.functions.get(line.function)) is None:
-            return None
-        culprit = function_culprit(function)
-        self._trials.pinner.know(culprit, function)
-        pin = line_pin(culprit, function, line.number)
-        if pin is None and self._is_in_running_loop(Pin(culprit)):
-            # The top level of a script has no source as a function, but a recording can still try its lines.
-            first_line = statement_lines(culprit.file, line.number).start
-            return Pin(culprit, linecache.getline(culprit.file, first_line).strip(), line=first_line)
-        return pin
-
-    def _first_fix(self, pins: list[Pin], has_cast: bool) -> Fix | None:
-        """Try the pins at each strength, from plain ``strict_fp32`` upwards, and return the first fix that cures.
-
-        ``has_cast`` skips the plain strength, which does not undo casts.
-        """
-        if not pins:
-            return None
-        strengths = [] if has_cast else [(False, False)]
-        if self._replayer.half:
-            strengths += [(True, False), (True, True)]
-        for overrides, narrows in strengths:
-            if fix := self._trials.fix([replace(pin, overrides_casts=overrides, narrows=narrows) for pin in pins]):
-                return fix
-        return None
-
-    def _narrowing_later(self, lines: list[Line]) -> Fix | None:
-        """Try pinning the next few lines too, with the last one casting its result back to 16 bits.
-
-        This cures a step in which the code after the lines at fault accepts only 16 bits.
-        """
-        if not (lines and self._replayer.half):
-            return None
-        last = lines[-1]
-        later = [
-            line
-            for line in self._profile.sizes()
-            if is_line(line) and line.function == last.function and line.number > last.number
-        ]
-        for count in range(1, min(len(later), _MOST_LATER_LINES) + 1):
-            chosen = [*lines, *sorted(later)[:count]]
-            *pins, final = [pin and replace(pin, overrides_casts=True) for pin in map(self._pin_of, chosen)]
-            if final is None or self._profile.work_in(chosen) > self._profile.work_in(lines) + self._same_work:
-                break
-            if fix := self._trials.fix([*dict.fromkeys(filter(None, pins)), replace(final, narrows=True)]):
-                return fix
-        return None
-
-    def _fix_with_larger_scopes(self, found: list[Scope], search: ScopeSearch) -> tuple[list[Scope], Fix | None]:
+    def _fix_with_larger_scopes(
+        self, found: list[Scope], search: ScopeSearch, fixes: FixSearch
+    ) -> tuple[list[Scope], Fix | None]:
         """Try pins on these scopes, then on larger ones around them. Return the first that cure, with the fix."""
         tried: list[Scope] = []
         while found and len(tried) <= _MOST_PARENTS and not any(map(self._is_whole_step, found)):
-            if fix := self._first_fix([Pin(scope.culprit) for scope in found], has_cast=not tried):
+            if fix := fixes.weakest([Pin(scope.culprit) for scope in found], has_cast=not tried):
                 return found, fix
             tried += found
             parent = search.parent(found, but=tried)
@@ -369,13 +353,14 @@ class CulpritSearch:
             rounding = [stack for stack in stacks if stack in profile.rounders]
             # A library's line may only pass the call on to the one that rounds.
             inner = lines_of(rounding[0])[0] if rounding and is_installed(line.function.file) else line
-            calls += [*self._callers([line], only_users=True)[:1], line]
-            is_cast = result.has_cast and not profile.casts.isdisjoint(stacks)
+            calls += [*profile.callers([line], only_users=True)[:1], line]
+            is_cast = result.has_cast and not profile.written_casts.isdisjoint(stacks)
             operations[inner] = "cast" if is_cast or not rounding else operation_name(profile.rounders[rounding[0]])
-        reason = explain(self._trials, profile.stacks, frozenset(keys), self._replayer.half, list(operations))
+        reason = explain(self._trials, profile.stacks, frozenset(keys), self._replayer, list(operations))
         sites = {line: _site(line, "call", "") for line in calls if line not in operations}
         sites |= {line: _site(line, name, reason.replace("{operation}", name)) for line, name in operations.items()}
-        result.sites = list(sites.values())
+        # A comprehension and the function around it share their line.
+        result.sites = list({(site.file, site.line): site for site in sites.values()}.values())
         result.functions = {site: self._name_of(line.function) for line, site in sites.items()}
 
     def _name_of(self, function: Function) -> str:

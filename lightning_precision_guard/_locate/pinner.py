@@ -16,8 +16,11 @@ from .._report.records import Culprit, Pin
 from .._strict import code_swaps, functions, lines
 from .._strict.casts import Strength
 from .._strict.code_swaps import codes_in
+from .._strict.mark_registry import STRICT_MARK, Mark
+from .._strict.mixed_writes import mixed_writes
 from .._strict.module_names import matching, named_modules
 from .._strict.modules import mark_module
+from .._strict.pin_start import PinStart
 from .._strict.rewrite import Statement, spellings
 from .._utils.torch_private import has_compiled_code
 from .._utils.user_code import find_functions
@@ -25,6 +28,12 @@ from .._utils.user_code import find_functions
 
 def display_name(function: Callable[..., Any]) -> str:
     return function.__qualname__.rpartition("<locals>.")[2]
+
+
+def strength_of(pin: Pin) -> Strength:
+    if not pin.overrides_casts:
+        return Strength.STRICT
+    return Strength.NARROWS if pin.narrows else Strength.OVERRIDES_CASTS
 
 
 def line_pin(scope: Culprit, function: FunctionType, line: int) -> Pin | None:
@@ -91,11 +100,11 @@ class Pinner:
         function = code_swaps.owner_of(function)
         self._functions[culprit] = [function] if culprit.target else list({function, *self._find(culprit)})
 
-    def mark_modules(self, pattern: str, undo: ExitStack, strength: Strength = Strength.STRICT) -> bool:
+    def mark_modules(self, pattern: str, undo: ExitStack, mark: Mark = STRICT_MARK) -> bool:
         """Mark the submodules that match a name or a glob, until ``undo`` closes. Return whether any matched."""
         found = [modules[name] for modules in self._modules for name in matching(pattern, modules)]
         for module in found:
-            mark_module(module, undo, strength)
+            mark_module(module, undo, mark)
         return bool(found)
 
     def resolve(self, path: str) -> Callable[..., Any]:
@@ -106,23 +115,24 @@ class Pinner:
         classes = {None, *(cls.__qualname__ for root in self._roots for cls in type(root).__mro__)}
         return [replace(pin, model=None) for pin in pins if pin.model in classes]
 
-    def pin(self, pin: Pin, undo: ExitStack) -> bool:
+    def pin(self, pin: Pin, undo: ExitStack, start: PinStart | None = None) -> bool:
         """Keep a pin in force until ``undo`` closes. Return False if its scope or its statement no longer exists."""
         scope = pin.scope
-        strength = Strength.STRICT
-        if pin.overrides_casts:
-            strength = Strength.NARROWS if pin.narrows else Strength.OVERRIDES_CASTS
+        spared_calls = frozenset(spellings(pin.spared_calls))
+        mark = Mark(strength_of(pin), pin_start=start or PinStart(), spared_calls=spared_calls)
+        if pin.widens:
+            undo.enter_context(mixed_writes)
         if scope.kind == "model":
             for root in self._roots:
-                mark_module(root, undo, strength)
+                mark_module(root, undo, mark)
             return True
         if scope.kind == "module":
-            return self.mark_modules(scope.name, undo, strength)
+            return self.mark_modules(scope.name, undo, mark)
         if scope not in self._functions:
             self._functions[scope] = self._find(scope)
         found = self._functions[scope]
         before = _codes(found)
-        results = [_pin_in(function, pin, strength, undo) for function in found]
+        results = [_pin_in(function, pin, mark, undo) for function in found]
         # Dynamo does not notice new code in a method that it has inlined.
         if _codes(found) != before and not self._for_replays and has_compiled_code():
             torch.compiler.reset()
@@ -189,28 +199,30 @@ def _definitions(function: FunctionType, scope: Culprit) -> list[CodeType]:
     return [code for code in found if code.co_firstlineno == scope.line] or found
 
 
-def _pin_in(function: Any, pin: Pin, strength: Strength, undo: ExitStack) -> bool:
+def _pin_in(function: Any, pin: Pin, mark: Mark, undo: ExitStack) -> bool:
     """Apply a pin to one live function, or to a local function in it. Return whether anything matched."""
     is_it = bool(pin.scope.target) or display_name(function) == pin.scope.name
     if is_it and pin.statement is None:
-        functions.mark_function(function, undo, strength)
+        functions.mark_function(function, undo, mark)
         return True
     wrapped = getattr(function, "__wrapped__", None)
-    if is_it and wrapped and _pin_in(wrapped, pin, strength, undo):
+    if is_it and wrapped and _pin_in(wrapped, pin, mark, undo):
         return True
     if not isinstance(function, FunctionType) or not (source := lines.source_of(function)):
         return False
-    edits: list[lines.Edit] = []
+    marks: list[Mark] = []
     for code in [source.code] if is_it else _definitions(function, pin.scope):
         statements = source.statements(code)
         if pin.statement is None:  # A function that is made anew at each call has no object to mark.
-            inner = min(strength, Strength.OVERRIDES_CASTS)
-            edits += [(statement.place, strength if statement.returns else inner) for statement in statements]
+            inner = mark._replace(strength=min(mark.strength, Strength.OVERRIDES_CASTS))
+            marks += [
+                (mark if statement.returns else inner)._replace(place=statement.place) for statement in statements
+            ]
         else:
             runs = _occurrences(spellings(pin.statement), statements)
             if pin.occurrences in (0, len(runs)):  # If their number has changed, all occurrences are pinned.
                 runs = runs[pin.occurrence :][:1]
-            edits += [(statement.place, strength) for run in runs for statement in run]
-    if edits:
-        lines.mark_statements(function, source, edits, undo)
-    return bool(edits)
+            marks += [mark._replace(place=statement.place) for run in runs for statement in run]
+    if marks:
+        lines.mark_statements(function, source, marks, undo)
+    return bool(marks)

@@ -8,15 +8,17 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._replay.near_ties import choices_in
 from .._replay.products import product_of
+from .._replay.replayer import Replayer
+from .._utils.containers import tensors_in
 from .._utils.dispatcher import Arguments, Keywords, Operator
-from .._utils.torch_private import current_backward_id, storage_key, tree_leaves
+from .._utils.torch_private import current_backward_id, storage_key, tree_leaves, view_base
 from .._utils.user_code import is_installed, short_path
 from .._utils.wording import percent
 from .stacks import CallStacks, Key, Line, Stack, lines_of
@@ -53,18 +55,18 @@ def _how_it_magnifies(operator: str) -> str:
     return "{name} on {place} {magnifies}."
 
 
-def explain(
-    trials: Trials, stacks: CallStacks, keys: frozenset[Key], half: torch.dtype | None, lines: list[Line]
-) -> str:
+def explain(trials: Trials, stacks: CallStacks, keys: frozenset[Key], replayer: Replayer, lines: list[Line]) -> str:
     """Return why the rounding inside ``keys`` does harm, or an empty string if the numbers show no reason.
 
     The text has "{operation}" in place of the operation that rounds.
     """
+    call = replayer.step.call
+    input_offsets = list(filter(None, map(_offset_of, tensors_in((call.args, call.kwargs)))))
     exact = _Samples(stacks, keys)
     trials.observe((), exact.keep)
     # A line that takes its type from its operands rounds only if those before it do.
-    for reduced in (keys, None) if half else (keys,):
-        tracer = _ErrorTracer(_Samples(stacks, keys), exact.kept, lines)
+    for reduced in (keys, None) if replayer.half else (keys,):
+        tracer = _ErrorTracer(_Samples(stacks, keys), exact.kept, lines, input_offsets)
         trials.observe(reduced, tracer.observe)
         if tracer.has_rounded:
             break
@@ -105,6 +107,13 @@ class _Samples:
             self.kept[key] = sample
 
 
+class _Offset(NamedTuple):
+    """How far a tensor's values lie from zero, and how much they vary."""
+
+    mean: float
+    deviation: float
+
+
 @dataclass
 class _Reason:
     """A possible reason. Of several, the one with the greatest weight is reported."""
@@ -117,13 +126,17 @@ class _Reason:
 class _ErrorTracer:
     """An observer that follows the error of the lines at fault from operator to operator."""
 
-    def __init__(self, samples: _Samples, exact: dict[Any, Tensor], lines: list[Line]) -> None:
+    def __init__(
+        self, samples: _Samples, exact: dict[Any, Tensor], lines: list[Line], input_offsets: list[_Offset]
+    ) -> None:
         self._samples = samples
         self._exact = exact
         self._lines = lines
         self._errors: dict[int, float] = {}
         self._best = _Reason()
-        self._offset = ""
+        self._input_offsets = input_offsets
+        self._offsets: list[_Offset] = []
+        """The offsets of the operands of the first matmul at fault that has any."""
         self._whole_numbers = ""
         self._own_errors: list[float] = []
         self.has_rounded = False
@@ -193,7 +206,7 @@ class _ErrorTracer:
         format, bits = _FORMATS[self._format(result)]
         if product_of(name):
             self._own_errors.append(error)
-            self._offset = self._offset or next(filter(None, map(_describe_offset, operands)), "")
+            self._offsets = self._offsets or list(filter(None, map(_offset_of, operands)))
         rounded_values: Iterable[Tensor | None] = []
         if product_of(name) and result.dtype == torch.float32:
             rounded_values = map(_sample, operands)
@@ -230,7 +243,23 @@ class _ErrorTracer:
         # A cancellation wins over whole numbers, as measured data, such as a scan's intensities, is often whole too.
         if self._whole_numbers and not (math.isinf(self._best.weight) or self._best.text.startswith("A cancellation")):
             return self._whole_numbers
-        return f"{self._best.text} {self._offset if self._best.may_centre else ''}".strip()
+        offset = next(filter(self._can_centre, self._offsets), None) if self._best.may_centre else None
+        if offset is None:
+            return self._best.text
+        mean, deviation = (f"{float(f'{value:.2g}'):,g}" for value in (offset.mean, offset.deviation))
+        return (
+            f"{self._best.text} The inputs lie about {mean} from zero and vary by {deviation}: try centring them first."
+        )
+
+    def _can_centre(self, offset: _Offset) -> bool:
+        """Return whether an operand's offset is the batch's own, or cancels out on a line that the user can edit.
+
+        The level of probabilities, of a kernel matrix or of a library's own values is a part of the result.
+        """
+        if any(other.mean / 2 < offset.mean < 2 * other.mean for other in self._input_offsets):
+            return True
+        is_users = not any(is_installed(line.function.file) for line in self._lines)
+        return is_users and self._best.text.startswith("A cancellation") and offset.mean > 1
 
 
 def _main(operator: Operator, args: Arguments, result: Any) -> Tensor | None:
@@ -267,17 +296,18 @@ def _has_whole_numbers_beyond(values: Tensor, bits: int) -> bool:
     return bool(is_whole and ((mantissas - mantissas.round()).abs()[values.abs() > 2**bits] > 1e-3).any())
 
 
-def _describe_offset(operand: Tensor) -> str:
-    """Return the advice to centre a matrix whose mean is far larger than its spread, or else an empty string."""
+def _offset_of(operand: Tensor) -> _Offset | None:
+    """Return the offset of a matrix whose mean is far larger than its spread, unless it is a weight."""
     if operand.dim() < 2 or operand.layout != torch.strided or operand.is_nested or not operand.is_floating_point():
-        return ""
+        return None
+    if isinstance(operand, nn.Parameter) or isinstance(view_base(operand), nn.Parameter):
+        return None
     for dim in (-2, -1):
         if operand.size(dim) >= 4:
             deviation, mean = (part.square().mean().sqrt().item() for part in torch.std_mean(operand.float(), dim))
             if mean > _FAR_FROM_ZERO * deviation > 0:
-                offset, spread = (f"{float(f'{value:.2g}'):,g}" for value in (mean, deviation))
-                return f"The inputs lie about {offset} from zero and vary by {spread}: try centring them first."
-    return ""
+                return _Offset(mean, deviation)
+    return None
 
 
 def _round(number: float) -> str:

@@ -2,8 +2,10 @@
 
 import inspect
 import linecache
+import math
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -19,13 +21,21 @@ from .._report.records import Culprit
 from .._strict import functions, strict_state
 from .._strict.code_swaps import codes_in
 from .._strict.mark_registry import runs_later
+from .._strict.module_names import matching
 from .._utils.dispatcher import Arguments, Keywords, Operator
 from .._utils.torch_private import current_backward_id
 from .._utils.user_code import Function, find_functions, is_installed
 from .pinner import display_name
 from .stacks import TORCH, TORCH_FUNCTIONS, CallStacks, Key, Line, Stack, is_line, lines_of
 
+SAME_SHARE = 0.02
 _MOST_SOURCE_LINES = 200
+_CAST_IN_SOURCE = re.compile(r"half|float16|dtype|\.(to|type|type_as)\(", re.IGNORECASE)
+# These only move, choose or make values, so they add no error in any type.
+_EXACT = re.compile(
+    r"(relu|neg|abs|clone|cat|stack|where|masked_fill|index|index_select|gather|flip|roll|repeat|tril|triu|clamp.*"
+    r"|a?m(ax|in)(imum)?|constant_pad_nd|_unsafe_view|(new_)?(zeros|ones|empty).*)_?"
+)
 # Operations with a matmul inside that torch's flop counter does not know.
 _HIDDEN_WORK: dict[str, Callable[..., int]] = {
     **dict.fromkeys(
@@ -52,6 +62,11 @@ class Scope:
     """The sort key among scopes of equal work. The one that is easiest to act on comes first."""
     module: nn.Module | None = None
     defined_by: Callable[..., Any] | None = None
+
+    @property
+    def is_torch_layer(self) -> bool:
+        """Whether it is one of torch's own layers, which have no line to blame or to pin."""
+        return self.module is not None and self.defined_by is None
 
     @property
     def source(self) -> str:
@@ -101,6 +116,12 @@ class Profile:
         """The name of each stack's first matmul or the like, or else of its first operator that gives 16 bits."""
         self.casts: set[Stack] = set()
         """The stacks at which 16-bit values are made from other types, by a cast in the code or by autocast."""
+        self.written_casts: set[Stack] = set()
+        """Those of the casts that can change a value, and that their line spells out."""
+        self.half_roundings: dict[tuple[Stack, Operator], torch.dtype] = {}
+        """The type of each operator's result, where that is rounded to 16 bits."""
+        self._last_is_half: dict[Stack, bool] = {}
+        """Whether the last forward result of each stack has 16 bits. The stack that ran last comes last."""
         self.functions: dict[Function, FunctionType] = {}
         """For each piece of code, its live function, or the function in whose body it is defined."""
         self._call_lines: dict[Key, Line] = {}
@@ -110,13 +131,21 @@ class Profile:
         if strict_state.thread.open_regions or not stack or not self.stacks.runs_python:
             return
         work = _work(operator, args, kwargs, result)
-        is_half = half_among([result]) and not operator.is_view
+        half = half_among([result])
+        is_half = half and not operator.is_view
         is_first_forward_work = work and _is_forward() and not self.work[stack]
         is_first_rounding = (work or is_half) and stack not in self.rounders
         if is_half and not half_among(arg for arg in args if not isinstance(arg, torch.dtype)):
             self.casts.add(stack)
+            if _is_written_cast(stack, args, result):
+                self.written_casts.add(stack)
         elif is_first_forward_work or is_first_rounding:
             self.rounders[stack] = operator.overloadpacket.__name__
+        if half and is_half and not _is_exact(operator, args):
+            self.half_roundings[stack, operator] = half
+        if _is_forward():
+            self._last_is_half.pop(stack, None)
+            self._last_is_half[stack] = bool(half)
         self.operations[stack] += 1
         self.work[stack] += work if _is_forward() else 0
 
@@ -130,6 +159,43 @@ class Profile:
 
     def work_in(self, keys: Iterable[Key]) -> int:
         return sum(self.work[stack] for stack in self.stacks_in(keys))
+
+    def gives_half(self, keys: Iterable[Key]) -> bool:
+        """Return whether the last result that is computed inside these keys has 16 bits."""
+        wanted = frozenset(keys)
+        found = (is_half for stack, is_half in reversed(self._last_is_half.items()) if not wanted.isdisjoint(stack))
+        return next(found, False)
+
+    def keys_named(self, culprit: Culprit) -> list[Key]:
+        """Return the keys of the function, or of the submodules, that a culprit names."""
+        if culprit.kind == "module":
+            return list(matching(culprit.name, self.modules))
+        return [key for key in self.functions if (key.file, key.line) == (culprit.file, culprit.line)]
+
+    def lines_in(self, scopes: Sequence[Scope]) -> set[Line]:
+        """Return the lines inside these scopes, and for one of torch's layers or functions the line that calls it."""
+        keys = keys_of(scopes)
+        lines = set[Line]()
+        for stack in self.stacks_in(keys):
+            last = max(place for place, key in enumerate(stack) if key in keys)
+            lines.update(lines_of(stack[:last]) or lines_of(stack)[:1])
+        return lines
+
+    def callers(self, keys: Collection[Key], only_users: bool = False) -> list[Line]:
+        """Return the nearest lines at or around these keys. ``only_users`` skips the lines of libraries."""
+        found: list[Line] = []
+        for stack in self.stacks_in(keys):
+            first = min(place for place, key in enumerate(stack) if key in keys)
+            lines = lines_of(stack[first:])
+            if only_users:
+                lines = [line for line in lines if not is_installed(line.function.file)]
+            found += lines[:1]
+        return list(dict.fromkeys(found))
+
+    @property
+    def negligible_work(self) -> float:
+        """The difference in work up to which two fixes are equally cheap, so that the easier one wins."""
+        return SAME_SHARE * self.total_work
 
     def sizes(self) -> dict[Key, Size]:
         """Return the size of each key, in the order of their first use."""
@@ -227,6 +293,24 @@ def _live_functions(ran: set[Key], roots: list[Any]) -> dict[Function, FunctionT
 
 def _is_markable(function: FunctionType, work: int) -> bool:
     return not runs_later(function) and (work > 0 or function.__code__.co_filename not in TORCH_FUNCTIONS)
+
+
+def _is_written_cast(stack: Stack, args: Arguments, result: Any) -> bool:
+    """Return whether a call that makes a 16-bit tensor is spelled out on its line, and can change a value."""
+    source = next((linecache.getline(line.function.file, line.number) for line in lines_of(stack)), "")
+    if not _CAST_IN_SOURCE.search(source):
+        return False
+    original = args[0] if args else None
+    if not (isinstance(original, torch.Tensor) and isinstance(result, torch.Tensor)) or original.is_floating_point():
+        return True
+    return not torch.equal(result.to(original), original)
+
+
+def _is_exact(operator: Operator, args: Arguments) -> bool:
+    name = operator.overloadpacket.__name__
+    if name.rstrip("_") in ("mul", "div"):
+        return any(isinstance(factor, (int, float)) and abs(math.frexp(factor)[0]) == 0.5 for factor in args[:2])
+    return bool(_EXACT.fullmatch(name))
 
 
 def _is_forward() -> bool:

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeGuard
 
@@ -140,7 +140,7 @@ class CallStacks:
 def _as_frames(recorded: Sequence[CallerFrame]) -> Any:
     """Return the innermost of a chain of objects that read as the frames of a recorded stack did."""
     frame = None
-    for code, line, scope, owner in reversed(recorded):
+    for code, line, scope, owner, _ in reversed(recorded):
         variables = {"self": owner}
         frame = SimpleNamespace(f_code=code, f_lineno=line, f_globals=scope, f_locals=variables, f_back=frame)
     return frame
@@ -171,3 +171,22 @@ class Selection:
         is_selected = self._keys.isdisjoint(self._stacks.current()) == self._inverts
         # The engine casts a gradient to the type of its tensor, which lies outside and which no pin would change.
         return is_selected and (self._stacks.runs_python or operator is not torch.ops.aten._to_copy.default)
+
+
+class Confinement:
+    """Gives the 16-bit type in which an operator outside ``keys`` rounded as trained, so that it does so again.
+
+    Otherwise one float32 result widens all that follows it, and the code that gives it seems to be at fault.
+    """
+
+    def __init__(
+        self, stacks: CallStacks, keys: frozenset[Key], roundings: Mapping[tuple[Stack, Any], torch.dtype]
+    ) -> None:
+        self._stacks = stacks
+        self._keys = keys
+        self._roundings = roundings
+
+    def __call__(self, operator: Any) -> torch.dtype | None:
+        stack = self._stacks.current()
+        is_outside = self._stacks.runs_python and self._keys.isdisjoint(stack)
+        return self._roundings.get((stack, operator)) if is_outside else None

@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from .._recording.playback import Playback
@@ -17,8 +17,8 @@ from .._utils.distributed import Aborted
 from .._utils.patching import assign
 from .pinner import Pinner
 from .recorded_pins import strength_of_pins
-from .scopes import WorkCount
-from .stacks import CallStacks, Key, Selection
+from .scopes import Profile, WorkCount
+from .stacks import Confinement, Key, Selection
 
 _SECONDS_BETWEEN_PROGRESS = 10
 
@@ -27,6 +27,9 @@ class Measured(Protocol):
     """What the search needs of a check's measurement."""
 
     replayer: Replayer
+
+    @property
+    def errors(self) -> dict[str, float]: ...
 
     def reference(self) -> Outcome: ...
 
@@ -48,6 +51,8 @@ class _Trial(NamedTuple):
     keys: frozenset[Key] | None = None
     inverts: bool = False
     pins: Sequence[Pin] = ()
+    is_confined: bool = False
+    """Whether the operators outside ``keys`` round as they do in training, even if their operands are now float32."""
 
 
 class Trials:
@@ -55,20 +60,28 @@ class Trials:
 
     Args:
         limits: The errors up to which the step counts as cured.
+        ceilings: The errors that no trial may exceed in the other values. A partial cure can undo errors that
+            cancelled.
         progress: Is called with a progress message during a long search.
     """
 
     def __init__(
-        self, measured: Measured, stacks: CallStacks, limits: Mapping[str, float], progress: Callable[[str], None]
+        self,
+        measured: Measured,
+        profile: Profile,
+        limits: Mapping[str, float],
+        ceilings: Mapping[str, float],
+        progress: Callable[[str], None],
     ) -> None:
         self._measured = measured
-        self._stacks = stacks
+        self._profile = profile
+        self._ceilings = ceilings
         self.limits = limits
         self._progress = progress
         self._ranks = measured.replayer.ranks
         step = measured.replayer.step
         self.pinner = Pinner(step.modules, [step.call.function], for_replays=True)
-        self._errors: dict[frozenset[Key], dict[str, float]] = {}
+        self._errors: dict[_Trial, dict[str, float]] = {}
         self.replays = 0
         self._progress_time = time.monotonic()
 
@@ -80,22 +93,29 @@ class Trials:
     def end(self) -> None:
         self._broadcast(None)
 
-    def errors(self, keys: Iterable[Key]) -> dict[str, float]:
+    def errors(self, keys: Iterable[Key], is_confined: bool = False) -> dict[str, float]:
         """Return the errors with the operators inside ``keys`` in FP32, or an empty dict if the step then raises."""
-        if (chosen := frozenset(keys)) not in self._errors:
+        trial = _Trial(frozenset(keys), is_confined=is_confined)
+        if trial not in self._errors:
             # A failed replay is tried again, so that a transient failure is not blamed on these keys.
-            self._errors[chosen] = self._lead(_Trial(chosen)) or self._lead(_Trial(chosen))
-        return self._errors[chosen]
+            self._errors[trial] = self._lead(trial) or self._lead(trial)
+        return self._errors[trial]
 
-    def are_under(self, levels: Mapping[str, float], keys: Iterable[Key]) -> bool | None:
+    def are_under(self, levels: Mapping[str, float], keys: Iterable[Key], is_confined: bool = False) -> bool | None:
         """Return whether the errors are within ``levels`` with ``keys`` in FP32, or None if the step then raises."""
-        return _are_under(levels, errors) if (errors := self.errors(keys)) else None
+        errors = self.errors(keys, is_confined)
+        return _are_under({**self._ceilings, **levels}, errors) if errors else None
 
-    def fix(self, pins: list[Pin]) -> Fix | None:
-        """Replay with these pins acting as they would in the real run. Return the result if they cure the step."""
+    def fix(self, pins: list[Pin], levels: Mapping[str, float] = {}) -> Fix | None:
+        """Replay with these pins acting as they would in the real run. Return the result if they cure the step.
+
+        ``levels`` may ask for smaller errors than the limits do.
+        """
+        pins = [replace(pin, widens=bool(self._measured.replayer.half)) for pin in pins]
         work = WorkCount()
         errors = self._lead(_Trial(pins=pins), work)
-        return Fix(pins, errors, work.fast_share) if errors and _are_under(self.limits, errors) else None
+        cures = errors and all(_are_under(wanted, errors) for wanted in (self.limits, self._ceilings, levels))
+        return Fix(pins, errors, work.fast_share) if cures else None
 
     def observe(self, reduced: Iterable[Key] | None, observer: Observer) -> None:
         """Pass ``observer`` each operator of a replay in which only those inside ``reduced`` round, or all if None."""
@@ -115,7 +135,11 @@ class Trials:
         return next((given for given in self._ranks.all_gather("trial", trial) if given is not None), None)
 
     def _replay(self, trial: _Trial, observer: Observer | None) -> dict[str, float]:
-        selector = None if trial.keys is None else Selection(self._stacks, trial.keys, trial.inverts)
+        stacks = self._profile.stacks
+        hooks = ReplayHooks(observer)
+        if trial.keys is not None:
+            confiner = Confinement(stacks, trial.keys, self._profile.half_roundings) if trial.is_confined else None
+            hooks = ReplayHooks(observer, Selection(stacks, trial.keys, trial.inverts), confiner=confiner)
         with suppress(Aborted), self._ranks.sync_errors(), ExitStack() as undo:
             undo.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "RNN module weights")  # A trial may hand cuDNN upcast copies of them.
@@ -125,7 +149,7 @@ class Trials:
             step = self._measured.replayer.step
             if isinstance(step.call.function, Playback):
                 assign(undo, step.call.function, "pin_strength", strength_of_pins(trial.pins, step.modules))
-            return self._measured.errors_of(AS_TRAINED, ReplayHooks(observer, selector))
+            return self._measured.errors_of(AS_TRAINED, hooks)
         return {}
 
 

@@ -48,7 +48,8 @@ class Callers:
 
 
 def _noted(frame: FrameType, owner: object) -> CallerFrame:
-    return CallerFrame(frame.f_code, frame.f_lineno, frame.f_globals, owner if isinstance(owner, nn.Module) else None)
+    module = owner if isinstance(owner, nn.Module) else None
+    return CallerFrame(frame.f_code, frame.f_lineno, frame.f_globals, module, frame.f_lasti)
 
 
 def function_of(frame: FrameType) -> FunctionType:

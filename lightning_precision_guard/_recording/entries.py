@@ -58,6 +58,8 @@ class CallerFrame(NamedTuple):
     scope: dict[str, Any]
     owner: object
     """The module whose method the frame runs, or None."""
+    instruction: int
+    """The offset of the running instruction, which tells the calls on one line apart."""
 
 
 class CallMode(NamedTuple):

@@ -180,7 +180,7 @@ class Journal:
         while self.snapshots:
             snapshot = self.snapshots[-1]
             try:
-                put_back(snapshot, self._changes.pop(id(snapshot), []), self.authorship, self._original_of)
+                put_back(snapshot, self._changes.pop(id(snapshot), []), self.authorship, self.original_of)
             except Exception as error:
                 failures.append(error)
             self.snapshots.pop()
@@ -189,7 +189,8 @@ class Journal:
         self._pending.clear()
         return failures
 
-    def _original_of(self, value: Any) -> Any:
+    def original_of(self, value: Any) -> Any:
+        """Return the object that a value stands in for in the replay, or else the value itself."""
         return self._originals.get(id(value), value)
 
     def _find(self, value: Any, opens: bool = False) -> Any:

@@ -40,6 +40,8 @@ Observer = Callable[[Operator, Arguments, Keywords, Any], None]
 """A callback that is given each operator that has run, with its arguments and its result."""
 Selector = Callable[[Operator | None], bool]
 """A callback that returns whether the operator that is about to run is to run in strict FP32."""
+Confiner = Callable[[Operator], torch.dtype | None]
+"""A callback that returns the 16-bit type to which the next operator's float32 operands are cast, if any."""
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _LOCAL = ("wait_tensor", "_wrap_tensor_autograd")
@@ -138,6 +140,7 @@ class ReplayMode(dispatcher.Mode):
         self.alteration: Alteration | None = None
         self.observer: Observer | None = None
         self.selector: Selector | None = None
+        self.confiner: Confiner | None = None
         self.half_use = HalfUse()
 
     def is_old(self, tensor: Tensor) -> bool:
@@ -229,6 +232,8 @@ class ReplayMode(dispatcher.Mode):
             kernel = partial(self._alter, traits)
         if not (traits.computes and (self.selector or undoes_casts())):
             return kernel(*args, **kwargs)
+        if self.confiner and (half := self.confiner(operator)):
+            return call_in(half, (torch.float32,), kernel, traits.written, args, kwargs)
         has_half = half_among(args) or (kwargs and half_among(kwargs.values()))
         if traits.is_pointwise and not has_half:
             return kernel(*args, **kwargs)

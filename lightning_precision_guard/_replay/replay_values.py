@@ -31,10 +31,12 @@ class ReplayValues:
         self._takes_gradient = takes_gradient
         self.values: dict[str, Value] = {}
         self._logged_metrics: dict[str, Any] = {}
+        self.log_calls = 0
         self._losses = 0
         self._seeded_outputs = 0
 
     def log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        self.log_calls += 1
         if self._compares != "logs":
             return
         if hasattr(type(value), "compute"):

@@ -35,8 +35,10 @@ from .._utils.torch_private import (
 from .comparable_attention import comparable_attention
 from .gradients import Backward, Gradient, fold
 from .half_kernels import HalfKernel, candidates
+from .journal import Journal
+from .matched_convolutions import match_convolutions
 from .node_numbers import advance_device_threads
-from .operators import HalfUse, Observer, Selector
+from .operators import Confiner, HalfUse, Observer, Selector
 from .replay_values import ReplayValues, Value
 from .sandbox import Sandbox
 from .signals import deliver_ctrl_c
@@ -76,6 +78,10 @@ class ReplayHooks:
     observer: Observer | None = None
     selector: Selector | None = None
     forward_only: bool = False
+    confiner: Confiner | None = None
+    keeps_whole_gradient: bool = False
+    at_end: Callable[[Journal, ReplayValues], None] | None = None
+    """Is called when the step has returned or raised, before its writes are put back."""
 
 
 NO_HOOKS = ReplayHooks()
@@ -150,13 +156,14 @@ class Replayer:
                     kernel.install(stack)
                     self.kept_half.add(kernel.name)
                 if compares_types:
-                    stack.enter_context(comparable_attention(self.half, self.kept_half.add))
+                    stack.enter_context(comparable_attention(self.half, self.kept_half.add, hooks.selector))
                 sandbox = Sandbox(step, self.ranks, self._overrides, tensor_for, compares_types)
                 sandbox.mode.observer = hooks.observer
                 sandbox.mode.selector = hooks.selector
+                sandbox.mode.confiner = hooks.confiner
                 if not variant.dtype:
                     sandbox.mode.half_use = self.adjustments.half_use
-                outcome = sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks.forward_only))
+                outcome = sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks))
                 if variant.dtype:
                     self.tf32_kernels |= sandbox.tf32_kernels
                 return outcome
@@ -181,7 +188,7 @@ class Replayer:
                 raise self.adjustments.cuda_error
 
     def _replay(
-        self, sandbox: Sandbox, variant: Variant, reference: Outcome | None, keys: dict[int, int], forward_only: bool
+        self, sandbox: Sandbox, variant: Variant, reference: Outcome | None, keys: dict[int, int], hooks: ReplayHooks
     ) -> Outcome:
         step = self.step
         mode = sandbox.mode
@@ -193,7 +200,7 @@ class Replayer:
         takes_gradient = (
             step.call.needs_grad
             and step.call.compares in ("loss", "result")
-            and not (step.replay.sharded or forward_only)
+            and not (step.replay.sharded or hooks.forward_only)
         )
         values = ReplayValues(step.call.compares, backward, takes_gradient)
         # A recording reaches what it needs by itself. The function that it stands for does not run.
@@ -209,6 +216,8 @@ class Replayer:
         mode.alteration = variant.alteration(step.modules, step.replay.perturbed)
         metrics = self._metrics() if step.call.compares in ("logs", "metrics") else {}
         with ExitStack() as stack:
+            if hooks.at_end:
+                stack.callback(hooks.at_end, sandbox.journal, values)
             assign(stack, thread, "values", values)
             assign(stack, thread, "reach", sandbox.reach)
             if hasattr(torch.jit, "optimized_execution"):
@@ -221,6 +230,10 @@ class Replayer:
                 stack.callback(reset_sharded_module, module)
             if variant.dtype:
                 self._make_strict(stack)
+            if variant.dtype == torch.float64:
+                match_convolutions(lambda: True, stack)
+            elif (selector := mode.selector) and self.half:
+                match_convolutions(partial(selector, None), stack)
             if half_use.has_literals:
                 stack.enter_context(
                     UpcastLiterals(lambda: thread.undoes_casts or bool(mode.selector and mode.selector(None)))
@@ -238,7 +251,8 @@ class Replayer:
         outcome = Outcome(values.values)
         if backward.ran and takes_gradient and reference is None:
             outcome.gradient, outcome.gradient_size = backward.gradient()
-            fold(outcome.gradient, _HUGE_TENSOR)
+            if not hooks.keeps_whole_gradient:
+                fold(outcome.gradient, _HUGE_TENSOR)
         elif backward.ran and takes_gradient:
             outcome.gradient_size = backward.distance()
         outcome.sizes = backward.sizes

@@ -8,7 +8,7 @@ from reprlib import repr as brief
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from .records import Pin, ReportData, portable
+from .records import STORED_IF_SET, Pin, ReportData, portable
 
 FORMAT = "lightning-precision-guard-report"
 VERSION = 2
@@ -25,6 +25,11 @@ def to_plain(report: ReportData, *, finite: bool = False) -> dict[str, Any]:
     With ``finite``, NaN and the infinities become strings, as strict JSON needs.
     """
     return {"format": FORMAT, "version": VERSION, **_dump(report, ReportData, finite)}
+
+
+def pins_to_plain(pins: list[Pin]) -> list[dict[str, Any]]:
+    """Return pins in builtin types, as a report stores them."""
+    return [_dump(pin, Pin, finite=False) for pin in pins]
 
 
 def parse_report(data: object) -> ReportData:
@@ -62,7 +67,8 @@ def _dump(value: Any, kind: Any, finite: bool) -> Any:
     if origin is dict:
         return {str(key): _dump(item, arguments[1], finite) for key, item in value.items()}
     if is_dataclass(kind):
-        return {name: _dump(getattr(value, name), hint, finite) for name, hint in _hints(kind).items()}
+        stored = [field.name for field in fields(kind) if field.metadata != STORED_IF_SET or getattr(value, field.name)]
+        return {name: _dump(getattr(value, name), _hints(kind)[name], finite) for name in stored}
     if origin is Literal:
         return str(value)
     value = kind(value)

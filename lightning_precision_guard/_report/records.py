@@ -10,6 +10,8 @@ from .precision_state import PrecisionState
 
 CulpritKind = Literal["function", "module", "model"]
 EventKind = Literal["start", "schedule", "flags", "pin", "fallback"]
+STORED_IF_SET = {"stored_if_set": True}
+"""The metadata of a field that is left out of a stored record while it has its default."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,9 @@ class Pin:
         model: The class of the model that the pin is for, in the report of a program that runs several.
         occurrences: How many statements had that spelling, or 0 if that is not known. If it changes, all of them are
             pinned.
+        spared_calls: The calls in the statement that are made before it and stay fast, one on each line.
+        widens: Whether it may give float32 where there were 16 bits. While it is in force, such a value can still be
+            written into a 16-bit tensor.
 
     Example:
         >>> from lightning_precision_guard import Culprit, Pin
@@ -180,6 +185,8 @@ class Pin:
     narrows: bool = False
     model: str | None = None
     occurrences: int = 0
+    spared_calls: str = field(default="", metadata=STORED_IF_SET)
+    widens: bool = field(default=False, metadata=STORED_IF_SET)
 
     @property
     def name(self) -> str:

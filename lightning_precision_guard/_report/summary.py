@@ -221,7 +221,7 @@ def describe_site(site: Site, file: str) -> str:
 def describe_share(report: ReportData) -> str:
     if report.fast_share is None:
         return ""
-    share = "over 99%" if 0.99 < report.fast_share < 1 else percent(report.fast_share)
+    share = wording.share_of_work(report.fast_share)
     return f"With the fix in, {share} of the matmul and convolution work stays in reduced precision."
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._flags.autocast import HALF_DTYPES, autocast_devices, recorded_without_autocast, switch_autocast
+from .._flags.autocast import HALF_DTYPES, autocast_devices, autocast_dtype, recorded_without_autocast, switch_autocast
 from .._utils.containers import tensors_in
 from .._utils.force_eager import constant_while_tracing
 from .._utils.frames import module_of
@@ -90,7 +90,7 @@ class CastOverride(StrictOperations):
     def __init__(self) -> None:
         super().__init__()
         self._last_cast_dtype: torch.dtype | None = None
-        self._last_operand_dtype: torch.dtype | None = None
+        self._last_operand_dtype = autocast_dtype()  # Autocast would have cast the operands to it.
 
     @never_compiled
     def __torch_function__(

@@ -2,32 +2,58 @@
 
 import inspect
 import itertools
+import sys
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
+
+from .._utils.user_code import GENERATED_FILE
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-_keys = itertools.count()
-_bodies_by_key: dict[int, Callable[..., Any]] = {}
-_wrappers_by_key: dict[int, Callable[..., Any]] = {}
+HELPERS = "_precision_guard_helpers_"
+"""The module from which swapped code imports its helpers. It exists only in a process that has swapped code.
+
+cloudpickle copies a function's code. Where this import fails, the copy runs as the user wrote it.
+"""
+
+_bodies_by_key: dict[str, Callable[..., Any]] = {}
+_wrappers_by_key: dict[str, Callable[..., Any]] = {}
 _bodies: dict[FunctionType, list[FunctionType]] = {}
 """For each intercepted function, the body of each interception, the earliest first."""
 
 _TRAMPOLINE = """
 def outer({cells}):
     def trampoline({parameters}):
-        if False:
+        try:
+            from {helpers} import call_intercepted as _call_, is_intercepted as _is_intercepted_
+        except ImportError:
+            pass
+        else:
+            if _is_intercepted_({key!r}):
+                return _call_({key!r}, ({positional}), {{{keywords}}})
+        def _original_():
             [{cells}]
-        from {module} import call_original as _call_original_
-        return _call_original_({key}, ({positional}), {{{keywords}}})
+        return _original_({positional} **{{{keywords}}})
     return trampoline
 """
 
 
-def call_original(key: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Pass an intercepted call to its wrapper, with the function's real body. The trampolines call this."""
+def offer_helpers(*helpers: Callable[..., Any]) -> None:
+    """Let swapped code import these functions from ``HELPERS``."""
+    module = sys.modules.setdefault(HELPERS, ModuleType(HELPERS))
+    vars(module).update({helper.__name__: helper for helper in helpers})
+
+
+def is_intercepted(key: str) -> bool:
+    """Return whether a trampoline's interception is in force. A copy of the trampoline may outlast it."""
+    return key in _wrappers_by_key
+
+
+def call_intercepted(key: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Pass an intercepted call to its wrapper, with the function's real body."""
     return _wrappers_by_key[key](_bodies_by_key[key], args, kwargs)
 
 
@@ -37,7 +63,8 @@ def intercept(function: FunctionType, wrapper: Callable[..., Any], undo: ExitSta
     The function's code is swapped, so calls are caught under every name that it has.
     """
     code = function.__code__
-    key = next(_keys)
+    key = uuid.uuid4().hex
+    offer_helpers(is_intercepted, call_intercepted)
     body = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
     _bodies_by_key[key] = body
@@ -76,8 +103,8 @@ def owner_of(body: _F) -> _F:
     return body
 
 
-def _trampoline(code: CodeType, key: int) -> CodeType:
-    """Build the code that replaces an intercepted function's code and calls :func:`call_original`.
+def _trampoline(code: CodeType, key: str) -> CodeType:
+    """Build the code that replaces an intercepted function's code and calls :func:`call_intercepted`.
 
     It keeps the free variables, as Python requires the same number, and the parameters, as dynamo remembers them.
     """
@@ -93,15 +120,17 @@ def _trampoline(code: CodeType, key: int) -> CodeType:
     source = _TRAMPOLINE.format(
         cells=", ".join(code.co_freevars),
         parameters=", ".join(parameters),
-        module=__name__,
+        helpers=HELPERS,
         key=key,
         positional="".join(f"{name}, " for name in (*positional, *var_positional)),
         keywords=", ".join([*(f"{name!r}: {name}" for name in keyword_only), *var_keyword]),
     )
     namespace: dict[str, Any] = {}
-    exec(compile(source, __file__, "exec"), namespace)
+    exec(compile(source, GENERATED_FILE, "exec"), namespace)
     trampoline: FunctionType = namespace["outer"](*code.co_freevars)
-    return trampoline.__code__.replace(co_name=code.co_name)
+    # The real code takes the place of the placeholder's, which has the same free variables.
+    constants = [code if isinstance(constant, CodeType) else constant for constant in trampoline.__code__.co_consts]
+    return trampoline.__code__.replace(co_name=code.co_name, co_consts=tuple(constants))
 
 
 class _Recompiled(NamedTuple):

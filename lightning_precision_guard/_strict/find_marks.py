@@ -86,7 +86,7 @@ def _marks_on(function: FunctionType, has_block: bool) -> Iterator[str]:
         yield name
     if has_block:
         yield f"a block in {name}"
-    for line in sorted({line for line, _ in counts.statements}):
+    for line in sorted({mark.place[0] for mark in counts.statement_marks if mark.place}):
         yield f"line {line} of {name}"
 
 

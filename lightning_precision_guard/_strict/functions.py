@@ -19,7 +19,7 @@ from . import mark_registry, scripting, strict_state
 from .casts import Strength
 from .code_swaps import intercept, owner_of
 from .execution import call_strictly, wrap_strictly
-from .mark_registry import Mark, check_markable
+from .mark_registry import STRICT_MARK, Mark, check_markable
 from .modules import is_metric_class, mark_module
 from .operations import StrictOperations
 
@@ -101,16 +101,16 @@ def _longest_module(path: str, parts: list[str], namespaces: dict[str, dict[str,
     raise ValueError(f"strict_functions: {path!r} does not exist, as there is no module {parts[0]!r}.")
 
 
-def mark_function(function: Any, undo: ExitStack, strength: Strength = Strength.STRICT) -> None:
+def mark_function(function: Any, undo: ExitStack, mark: Mark = STRICT_MARK) -> None:
     """Make a function strict until ``undo`` closes. Of several marks on one function, the strongest counts."""
     if isinstance(function, nn.Module):
-        mark_module(function, undo, strength)
+        mark_module(function, undo, mark)
     elif _is_autograd_function(function):
-        mark_function(function.forward, undo, strength)
-        mark_function(function.backward, undo, strength)
+        mark_function(function.forward, undo, mark)
+        mark_function(function.backward, undo, mark)
     else:
         function = owner_of(function)
-        mark_registry.add_to_function(function, [Mark(strength)], undo, on_change=partial(_update_redirect, function))
+        mark_registry.add_to_function(function, [mark], undo, on_change=partial(_update_redirect, function))
         undo.enter_context(watching_torchscript)
 
 
@@ -139,7 +139,9 @@ class _Redirect:
         if is_eager_torch and strict_state.thread.open_regions and not StrictOperations.active():
             return function(*args, **kwargs)
         # Somebody may have kept a built-in's wrapper, and call it after the last mark has ended.
-        strength = Strength.STRICT if self._marks.strength is None else self._marks.strength
+        strength = Strength.STRICT if self._marks.strength is None else self._marks.strength_now()
+        if strength is None:
+            return function(*args, **kwargs)
         return call_strictly(function, args, kwargs, strength)
 
 

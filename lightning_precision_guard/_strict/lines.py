@@ -1,33 +1,38 @@
 """Makes single statements of a live function strict, by swapping its code for a recompiled one."""
 
 import gc
-from collections.abc import Iterable
 from contextlib import ExitStack
 from types import CodeType, FunctionType
 
-from . import mark_registry
-from .casts import Strength
+import torch
+
+from . import execution, mark_registry
 from .code_swaps import (
     body_of,
     codes_in,
     counterpart,
     inner_codes,
     is_recompiled,
+    offer_helpers,
     original_code,
     owner_of,
     remember_recompiled,
 )
 from .functions import watching_torchscript
 from .mark_registry import Mark, Place
-from .rewrite import Source
-
-Edit = tuple[Place, Strength]
-"""A statement to make strict, and how strict."""
+from .rewrite import Edit, Source
 
 _sources: dict[FunctionType, Source] = {}
 """The source of each function that has marked statements. It is kept, as the file may change during a run."""
 _versions: dict[tuple[int, frozenset[Edit]], CodeType] = {}
 """Recompiled code, by the id of its original and its edits. With reuse, a compiler recognises pins that it has seen."""
+_marks_at: dict[tuple[str, Place], list[Mark]] = {}
+"""The marks on each statement, by its file and its place."""
+
+
+def is_pinned(file: str, place: Place) -> bool:
+    """Return whether a rewritten statement is to run in its strict form. The rewritten code calls this."""
+    return torch.compiler.is_compiling() or any(mark.applies_now for mark in _marks_at.get((file, place), ()))
 
 
 def source_of(function: FunctionType) -> Source | None:
@@ -36,7 +41,7 @@ def source_of(function: FunctionType) -> Source | None:
     return _sources.get(function) or Source.of(original_code(function))
 
 
-def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit], undo: ExitStack) -> None:
+def mark_statements(function: FunctionType, source: Source, marks: list[Mark], undo: ExitStack) -> None:
     """Make statements strict until ``undo`` closes. They may be those of a function that this one defines."""
     function = owner_of(function)
 
@@ -47,14 +52,19 @@ def mark_statements(function: FunctionType, source: Source, edits: Iterable[Edit
             _sources.pop(function, None)
         _install(function, source)
 
-    mark_registry.add_to_function(
-        function, [Mark(strength, place) for place, strength in edits], undo, on_change=update
-    )
+    offer_helpers(is_pinned, execution.strict_block, execution.overriding_casts, execution.narrowed, execution.evaluate)
+    for mark in marks:
+        assert mark.place is not None
+        at_place = _marks_at.setdefault((source.code.co_filename, mark.place), [])
+        at_place.append(mark)
+        undo.callback(at_place.remove, mark)
+    mark_registry.add_to_function(function, marks, undo, on_change=update)
     undo.enter_context(watching_torchscript)
 
 
 def _edits_of(function: FunctionType) -> frozenset[Edit]:
-    return frozenset(mark_registry.on_function(function).statements.items())
+    marks = mark_registry.on_function(function).statement_marks
+    return frozenset(Edit(mark.place, mark.strength, mark.spared_calls) for mark in marks if mark.place)
 
 
 def _install(function: FunctionType, source: Source) -> None:
@@ -94,7 +104,7 @@ def _version(original: CodeType, source: Source, edits: frozenset[Edit]) -> Code
     """Return the code for ``original`` with these edits, compiling it on first use."""
     if known := _versions.get((id(original), edits)):
         return known
-    compiled = source.compile(dict(sorted(edits)))  # Of two strengths at one place, the greater comes last.
+    compiled = source.compile(edits)
     for code in codes_in(compiled):
         is_named = not code.co_name.startswith("<")  # One line can hold several lambdas or comprehensions.
         if is_named and (own := counterpart(code, original)):

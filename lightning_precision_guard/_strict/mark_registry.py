@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import torch
+
 from .casts import Strength
+from .pin_start import PinStart
 
 Place = tuple[int, int]
 """The line and column at which a statement starts."""
@@ -20,6 +23,18 @@ class Mark(NamedTuple):
 
     strength: Strength
     place: Place | None = None
+    pin_start: PinStart | None = None
+    """When it was put in force, if it is a pin. Unlike other marks, a pin is not copied with its module."""
+    spared_calls: frozenset[str] = frozenset()
+    """The calls in the statement that are made before the region opens."""
+
+    @property
+    def applies_now(self) -> bool:
+        return not (self.pin_start and self.pin_start.is_after_running_graph())
+
+
+STRICT_MARK = Mark(Strength.STRICT)
+"""The mark of ``strict_fp32`` and of the ``strict_*`` options."""
 
 
 class MarkCounts:
@@ -39,10 +54,19 @@ class MarkCounts:
         return not self._counts
 
     @property
-    def statements(self) -> dict[Place, Strength]:
-        """The strength for each marked statement."""
-        weakest_first = sorted(self._counts, key=lambda mark: mark.strength)
-        return {mark.place: mark.strength for mark in weakest_first if mark.place is not None}
+    def statement_marks(self) -> list[Mark]:
+        return [mark for mark in self._counts if mark.place is not None]
+
+    @property
+    def strength_of_copies(self) -> Strength | None:
+        """The strength for all of the code without its pins, or None."""
+        return _strongest(mark for mark in self._counts if mark.pin_start is None)
+
+    def strength_now(self) -> Strength | None:
+        """Return the strength for a call that is about to be made, or None."""
+        if torch.compiler.is_compiling():
+            return self.strength
+        return _strongest(mark for mark in self._counts if mark.applies_now)
 
     def add(self, marks: Iterable[Mark], undo: ExitStack, on_change: Callable[[], None]) -> None:
         """Count the marks until ``undo`` closes. ``on_change`` is called now, and again once they have ended."""
@@ -58,7 +82,12 @@ class MarkCounts:
 
     def _set_counts(self, counts: Counter[Mark]) -> None:
         self._counts = counts
-        self.strength = max((mark.strength for mark in counts if mark.place is None), default=None)
+        self.strength = _strongest(counts)
+
+
+def _strongest(marks: Iterable[Mark]) -> Strength | None:
+    """Return the greatest strength among the marks that are on all of the code."""
+    return max((mark.strength for mark in marks if mark.place is None), default=None)
 
 
 # A module keeps the counts for its methods itself, so that they are copied, pickled and freed with it.

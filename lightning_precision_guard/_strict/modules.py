@@ -1,6 +1,7 @@
-"""Marks module instances as strict, in a way that survives a pickle or a deep copy."""
+"""Marks module instances as strict, in a way that survives a pickle or a deep copy. Pins are left out of those."""
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -14,7 +15,7 @@ from .._utils.user_code import FRAMEWORKS
 from . import export, scripting
 from .casts import Strength
 from .execution import call_strictly
-from .mark_registry import Mark, MarkCounts, runs_later
+from .mark_registry import STRICT_MARK, Mark, MarkCounts, runs_later
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -39,9 +40,9 @@ class StrictMethod(MarkCounts):
         self.own: Callable[..., Any] | None = vars(module).get(name)
         """What the instance had under this name before, if it did not use the method of its class."""
 
-    def mark(self, strength: Strength, undo: ExitStack) -> None:
+    def mark(self, mark: Mark, undo: ExitStack) -> None:
         """Add a mark until ``undo`` closes."""
-        self.add([Mark(strength)], undo, on_change=self._leave_if_unmarked)
+        self.add([mark], undo, on_change=self._leave_if_unmarked)
 
     def _leave_if_unmarked(self) -> None:
         """Give the module its own method back once the last mark has ended."""
@@ -58,7 +59,7 @@ class StrictMethod(MarkCounts):
             attributes[self.name] = self.own
 
     def __getstate__(self) -> dict[str, Any]:
-        strength = None if self.strength is None else int(self.strength)
+        strength = None if self.strength_of_copies is None else int(self.strength_of_copies)
         return {"module": self.module, "name": self.name, "own": self.own, "strength": strength}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -78,11 +79,12 @@ class StrictMethod(MarkCounts):
         return method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.strength is None:
+        strength = self.strength_now()
+        if strength is None:
             return self.__wrapped__(*args, **kwargs)
         if self.own is not None:
-            return call_strictly(self.own, args, kwargs, self.strength)
-        return call_strictly(getattr(type(self.module), self.name), (self.module, *args), kwargs, self.strength)
+            return call_strictly(self.own, args, kwargs, strength)
+        return call_strictly(getattr(type(self.module), self.name), (self.module, *args), kwargs, strength)
 
     def __getattr__(self, name: str) -> Any:
         """Give the wrapped method's attributes to code that inspects ``forward``, such as TorchScript and dynamo."""
@@ -107,7 +109,7 @@ class StrictMethod(MarkCounts):
 
 
 _StrictMethod = StrictMethod
-"""The name in pickles of release 0.1, which also have those of the three helpers below."""
+"""The name in pickles of release 0.1, which also have ``_MetricState`` and the names of the two hooks below."""
 
 
 def _pickled_as(name: str) -> Callable[[_F], _F]:
@@ -123,20 +125,51 @@ def _pickled_as(name: str) -> Callable[[_F], _F]:
 
 
 @_pickled_as("MetricState")
-class _MetricState:
-    """A replacement for a metric's ``__getstate__``, which would drop the marks on ``update`` and ``compute``."""
+class _StateOfCopies:
+    """A replacement for a module's ``__getstate__``, which keeps its marks and leaves its pins out.
 
-    def __init__(self, metric: nn.Module) -> None:
-        self.metric = metric
+    A metric's own would drop the marks on ``update`` and ``compute``.
+    """
 
-    def __call__(self) -> dict[str, Any]:
-        state: dict[str, Any] = type(self.metric).__getstate__(self.metric)
-        for name in _METRIC_METHODS:
-            strength = getattr(vars(self.metric).get(name), "strength", Strength.STRICT)
-            method = StrictMethod(self.metric, name, strength)
+    def __init__(self, module: nn.Module) -> None:
+        self.metric = module  # Stored pickles fix the name.
+
+    def __call__(self) -> Any:
+        module = self.metric
+        state = type(module).__getstate__(module)
+        if not isinstance(state, dict):
+            return state
+        state = _without_pinned_methods(state)
+        strength = getattr(vars(module).get("forward"), "strength_of_copies", Strength.STRICT)
+        if strength is None:
+            return _without_helpers(state)
+        for name in _METRIC_METHODS if is_metric(module) else ():
+            method = StrictMethod(module, name, strength)
             method.own = None  # The copy makes its own wrapper.
             state[name] = method
         return state
+
+
+_MetricState = _StateOfCopies
+
+
+def _without_pinned_methods(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a module's attributes with its own method in place of each one that only pins have made strict."""
+    cleaned = {}
+    for name, value in state.items():
+        if type(value) is not StrictMethod or value.strength_of_copies:
+            cleaned[name] = value
+        elif value.own is not None:
+            cleaned[name] = value.own
+    return cleaned
+
+
+def _without_helpers(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a module's attributes without the helpers that :func:`mark_module` has added."""
+    cleaned = {name: value for name, value in state.items() if name != "__getstate__"}
+    if hooks := state.get("_forward_pre_hooks"):
+        cleaned["_forward_pre_hooks"] = OrderedDict(item for item in hooks.items() if item[1] is not _keep_unfused)
+    return cleaned
 
 
 @_pickled_as("keep_unfused")
@@ -156,7 +189,7 @@ def _hooks_in(hooks: dict[int, Any]) -> list[Any]:
     return [hook for _, hook in hooks.items() if hook is not _keep_unfused or not scripting.is_asking()]
 
 
-def mark_module(module: nn.Module, undo: ExitStack, strength: Strength = Strength.STRICT) -> None:
+def mark_module(module: nn.Module, undo: ExitStack, mark: Mark = STRICT_MARK) -> None:
     """Make every way into the module strict: its methods, and its submodules, which others may call directly.
 
     The mark lasts until ``undo`` closes. Several marks on one module may end in any order.
@@ -166,9 +199,9 @@ def mark_module(module: nn.Module, undo: ExitStack, strength: Strength = Strengt
             if not isinstance(vars(member).get(name), StrictMethod):
                 getattr(member, name)  # A ScriptModule puts its method on the instance at the first access.
                 vars(member)[name] = StrictMethod(member, name)
-            vars(member)[name].mark(strength, undo)
-        if is_metric(member):
-            vars(member).setdefault("__getstate__", _MetricState(member))
+            vars(member)[name].mark(mark, undo)
+        if is_metric(member) or mark.pin_start:
+            vars(member).setdefault("__getstate__", _StateOfCopies(member))
     if isinstance(module, _FUSED_BY_PARENT) and _keep_unfused not in module._forward_pre_hooks.values():
         module.register_forward_pre_hook(_keep_unfused)
         vars(module._forward_pre_hooks)["values"] = partial(_hooks_in, module._forward_pre_hooks)
@@ -176,7 +209,7 @@ def mark_module(module: nn.Module, undo: ExitStack, strength: Strength = Strengt
 
 def _remove_helpers(module: nn.Module) -> None:
     """Remove the ``__getstate__`` and the hook that a module has for as long as its ``forward`` is marked."""
-    if isinstance(vars(module).get("__getstate__"), _MetricState):
+    if isinstance(vars(module).get("__getstate__"), _StateOfCopies):
         del vars(module)["__getstate__"]
     hooks = module._forward_pre_hooks
     for key in [key for key, hook in hooks.items() if hook is _keep_unfused]:

@@ -6,26 +6,26 @@ import ast
 import copy
 import linecache
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from . import execution
+from . import spared_calls
 from .casts import Strength
-from .code_swaps import codes_in, counterpart
+from .code_swaps import HELPERS, codes_in, counterpart
 from .mark_registry import Place
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _HEADERS = {ast.If: "test", ast.While: "test", ast.For: "iter", ast.Match: "subject"}
 _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
-_HAVE_VALUES = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return, ast.Expr)
 _READ_THE_FRAME = ("super", "locals", "vars", "dir", "eval", "exec")
-# Both variables are deleted before the user's code goes on, so `locals()` never shows them.
+# These two variables are deleted before the user's code goes on, so `locals()` never shows them.
 _HELPER = "_precision_guard_helper_"
 _VALUE = "_precision_guard_value_"
 _DROP_VALUE = f"{_VALUE} = None; del {_VALUE}"
+_SPARED = "_precision_guard_call_"
 
 
 class Statement(NamedTuple):
@@ -35,6 +35,14 @@ class Statement(NamedTuple):
     last_line: int
     spelling: str
     returns: bool
+
+
+class Edit(NamedTuple):
+    """A statement to make strict, and how."""
+
+    place: Place
+    strength: Strength
+    spared_calls: frozenset[str]
 
 
 class Source:
@@ -114,9 +122,9 @@ class Source:
             if _can_be_strict(node)
         ]
 
-    def compile(self, strengths: Mapping[Place, Strength]) -> CodeType:
-        """Compile the function with the statements at these places in strict blocks."""
-        code = self._compile(_Rewriter(strengths).visit(self._parse()))
+    def compile(self, edits: Iterable[Edit]) -> CodeType:
+        """Compile the function with these statements in strict blocks."""
+        code = self._compile(_Rewriter(self.code.co_filename, edits).visit(self._parse()))
         assert code is not None
         return code
 
@@ -207,31 +215,61 @@ def _needs_own_frame(value: ast.expr) -> bool:
 
 
 def _import_helper(name: str) -> str:
-    """Return the statement with which rewritten code imports a function of ``execution``."""
-    return f"from {execution.__name__} import {name} as {_HELPER}"
+    """Return the statement with which rewritten code imports one of its helpers."""
+    return f"from {HELPERS} import {name} as {_HELPER}"
 
 
 class _Rewriter(ast.NodeTransformer):
     """A transformer that puts chosen statements in strict blocks. Added nodes get the statement's line number."""
 
-    def __init__(self, strengths: Mapping[Place, Strength]) -> None:
-        self._strengths = strengths
+    def __init__(self, file: str, edits: Iterable[Edit]) -> None:
+        self._file = file
+        self._edits = list(edits)
 
     def visit(self, node: Any) -> Any:
         self.generic_visit(node)
-        if not isinstance(node, ast.stmt) or _place(node) not in self._strengths:
+        edits = [edit for edit in self._edits if isinstance(node, ast.stmt) and edit.place == _place(node)]
+        if not edits:
             return node
         self._place = _place(node)
-        self._strength = self._strengths[self._place]
+        self._strength = max(edit.strength for edit in edits)
         if isinstance(node, ast.While):
             return self._while_loop(node)
         if isinstance(node, ast.With):
             return self._with_statement(node)
         if type(node) in _HEADERS:
             return self._header(node, node, _HEADERS[type(node)])
-        if isinstance(node, _HAVE_VALUES) and node.value:
-            return self._statement_with_value(node)
-        return self._block([node])
+        as_written = copy.deepcopy(node)
+        if isinstance(node, spared_calls.HAVE_VALUES) and node.value:
+            spared = frozenset.intersection(*(edit.spared_calls for edit in edits))
+            return self._if_pinned(self._sparing(node, spared), [as_written])
+        return self._if_pinned(self._block([node]), [as_written])
+
+    def _if_pinned(self, strict: list[ast.stmt], as_written: list[ast.stmt]) -> list[ast.stmt]:
+        """Return statements that choose between the two forms of a statement, as a copy of the code has no pins."""
+        nodes = self._parse(
+            f"try: {_import_helper('is_pinned')}\n"
+            f"except ImportError: {_HELPER} = None\n"
+            f"if {_HELPER} is not None and {_HELPER}({self._file!r}, {self._place}): del {_HELPER}\n"
+            f"else: del {_HELPER}"
+        )
+        nodes[-1].body += strict
+        nodes[-1].orelse += as_written
+        return nodes
+
+    def _sparing(self, node: Any, spared: frozenset[str]) -> list[ast.stmt]:
+        """Rewrite a statement that has a value, and make the ``spared`` calls in it before its strict block."""
+        before: list[ast.stmt] = []
+        after: list[ast.stmt] = []
+
+        def variable_for(call: ast.Call) -> ast.expr:
+            name = f"{_SPARED}{len(before)}"
+            before.extend(self._parse(f"{name} = _", call))
+            after.extend(self._parse(f"{name} = None"))
+            return self._expression(name)
+
+        spared_calls.replace(node, spared, variable_for)
+        return [*before, *self._statement_with_value(node), *after]
 
     def _while_loop(self, node: ast.While) -> ast.stmt:
         """Move a loop's test into its body, where it can be in a strict block on each turn."""
@@ -274,8 +312,8 @@ class _Rewriter(ast.NodeTransformer):
             body[:0] = self._parse(_DROP_VALUE)
         if getattr(node, "orelse", None):
             node.orelse[:0] = self._parse(_DROP_VALUE)
-        block = self._block(self._evaluate(value, narrows))
-        return [*self._unless_compiling(block, value, narrows, []), node, *self._parse(_DROP_VALUE)]
+        strict = self._unless_compiling(self._block(self._evaluate(value, narrows)), value, narrows, [])
+        return [*self._if_pinned(strict, self._evaluate(value, narrows=False)), node, *self._parse(_DROP_VALUE)]
 
     def _evaluate(self, value: ast.expr, narrows: bool) -> list[ast.stmt]:
         """Return statements that compute ``value`` into a variable, and cast it back to 16 bits if ``narrows``."""

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from .._flags.autocast import HALF_DTYPES
+from .pin_start import PinStart
 
 
 class _StrictRunState:
@@ -16,6 +17,9 @@ class _StrictRunState:
 
     stage_is_strict = False
     """Whether the whole of the current stage runs in strict FP32, so that compiled code needs no region."""
+
+    fallback_start = PinStart()
+    """When the run fell back to FP32. An older graph is still recomputed under the framework's autocast."""
 
     flags_stay_strict = False
     """Whether the flags stay strict for the whole step, backward included, so that no autograd node needs a hook."""
@@ -56,7 +60,7 @@ def half_weights() -> torch.dtype | None:
 
 def strict_now() -> bool:
     """Return whether the caller is in a strict stage, a strict region or a full-precision replay."""
-    if run.stage_is_strict:
+    if run.stage_is_strict and not run.fallback_start.is_after_running_graph():
         return True
     # Dynamo cannot guard on a thread's state. Compiled code can skip it, as regions and replays run eagerly.
     if torch.compiler.is_compiling():

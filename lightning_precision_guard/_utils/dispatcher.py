@@ -3,10 +3,10 @@
 ``tests/utils/test_dispatcher.py`` says which one an upgrade broke.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
-from operator import or_
+from operator import attrgetter, or_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -282,3 +282,23 @@ def wrap_composites(wrappers: Mapping[str, Callable[..., Any]]) -> Callable[[], 
 
 def _as_kernel(wrapper: Callable[..., Any], operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
     return wrapper(operator, args, kwargs)
+
+
+def adjust_arguments(names: Iterable[str], adjust: Callable[[Arguments, Keywords], Arguments]) -> Callable[[], None]:
+    """Pass the arguments of some operators through ``adjust`` on their way to the kernel, and return the undo.
+
+    Args:
+        names: The operators with their overloads, such as "scatter_.src".
+        adjust: Returns the new positional arguments.
+    """
+    after_this_key = _C._dispatch_keyset_full_after(_Key.BackendSelect)
+
+    def kernel(operator: Operator, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with no_function_modes():
+            return operator.redispatch(keys & after_this_key, *adjust(args, kwargs), **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in names:
+        operator = attrgetter(name)(torch.ops.aten)
+        library.impl(operator, partial(kernel, operator), "BackendSelect", with_keyset=True)
+    return library._destroy

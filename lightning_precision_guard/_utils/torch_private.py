@@ -73,7 +73,10 @@ def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
 
 def version(tensor: Tensor) -> int:
     """Return a tensor's count of in-place writes, or 0 for an inference tensor, which keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # `is_inference` would miss a weight that was cast in inference mode, and again outside it.
+        return 0
 
 
 version_of_normal_tensor: Callable[[Tensor], int] = attrgetter("_version")

@@ -17,6 +17,9 @@ from .frames import live_frames
 
 Origin = Literal["user", "library", "torch", "python", "guard"]
 
+GENERATED_FILE = "<precision guard>"
+"""The file name of code that the guard writes."""
+
 _GUARD = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH = os.path.dirname(str(getattr(find_spec("torch"), "origin", "torch"))) + os.sep
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
@@ -48,7 +51,7 @@ class Function(NamedTuple):
 @lru_cache(maxsize=4096)
 def origin_of(file: str) -> Origin:
     """Return whose code a file holds. The models of the demo and the selftest count as the user's."""
-    if file.startswith(_GUARD):
+    if file.startswith((_GUARD, GENERATED_FILE)):
         return "user" if file in _OWN_MODELS else "guard"
     if file.startswith(_TORCH):
         return "torch"

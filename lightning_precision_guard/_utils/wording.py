@@ -14,6 +14,11 @@ def percent(share: float) -> str:
     return f"{value:.0f}%" if abs(value) >= 10 else f"{value:.2g}%"
 
 
+def share_of_work(share: float) -> str:
+    """Format the share of the work that stays fast, which is 100% only if nothing is pinned."""
+    return "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
 def listed(words: list[str]) -> str:
     """Join words as in "a, b and c"."""
     if len(words) < 2:

@@ -15,6 +15,7 @@ from lightning_precision_guard import strict_fp32
 from lightning_precision_guard._strict.casts import Strength
 from lightning_precision_guard._strict.execution import overriding_casts
 from lightning_precision_guard._strict.functions import mark_function
+from lightning_precision_guard._strict.mark_registry import Mark
 from tests.strict.tools import matrices, same
 
 HALF = torch.bfloat16
@@ -50,7 +51,7 @@ def half_default():
 def marked(function, *strengths):
     with ExitStack() as undo:
         for strength in strengths:
-            mark_function(function, undo, strength)
+            mark_function(function, undo, Mark(strength))
         yield
 
 

@@ -16,6 +16,7 @@ from torchmetrics import MeanSquaredError
 
 from lightning_precision_guard import emulate_tf32, strict_fp32
 from lightning_precision_guard._strict.casts import Strength
+from lightning_precision_guard._strict.mark_registry import Mark
 from lightning_precision_guard._strict.modules import mark_module
 from lightning_precision_guard._utils.patching import wrap
 from tests.strict.tools import same
@@ -35,8 +36,8 @@ def modules():
     with ExitStack() as undo:
         wrap(undo, modules["wrapped"], "forward", lambda forward, x: forward(x))
         mark_module(modules["pinned"], undo)
-        mark_module(modules["overrides_casts"], undo, Strength.OVERRIDES_CASTS)
-        mark_module(modules["narrows"], undo, Strength.NARROWS)
+        mark_module(modules["overrides_casts"], undo, Mark(Strength.OVERRIDES_CASTS))
+        mark_module(modules["narrows"], undo, Mark(Strength.NARROWS))
         yield modules
 
 
@@ -91,6 +92,6 @@ def test_each_kind_of_released_mark_loads_and_is_saved_under_the_new_name(folder
 def test_the_mark_on_a_copy_outlasts_a_later_pin(modules):
     module = copy.deepcopy(modules["pinned"])
     with ExitStack() as undo:
-        mark_module(module, undo, Strength.NARROWS)
+        mark_module(module, undo, Mark(Strength.NARROWS))
     with torch.autocast("cpu"):
         assert module(X).dtype == torch.float32

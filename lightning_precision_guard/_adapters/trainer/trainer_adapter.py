@@ -121,6 +121,7 @@ class TrainerAdapter:
         return replace(
             describe_lightning(trainer, trainer.precision_plugin, [self._module], output),
             optimizers=lambda: trainer.optimizers,
+            accumulated_batches=lambda: trainer.accumulate_grad_batches,
             callbacks=trainer.callbacks,  # type: ignore[attr-defined]
             step_functions={stage: getattr(self._module, method) for stage, method in _METHODS.items()},
         )

@@ -2,12 +2,15 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from ..._check.check import CheckResult
+from ..._replay.replayer import Replayer, ReplayHooks
 from ..._replay.signals import signals_deferred
 from ..._replay.step import Step
+from ..._replay.variants import AS_IT_RAN
 from ..._utils.distributed import Aborted, RankGroup
 from ..._utils.errors import describe_error, log, may_be_numerical
 from ..._utils.wording import listed
@@ -17,6 +20,7 @@ from ..precision import RunPrecision
 from ..reaction import Reactor, Trouble
 from ..steps import RealStep, StepBuilder
 from ..tally import Tally
+from .repeated_writes import RepeatedWrites
 
 _HALF_TYPE = re.compile("BFloat16|Half|float16")
 
@@ -127,6 +131,14 @@ class Diagnosis:
         if suspected_cure and not is_cured:
             self._warn_of_types(error, suspected_cure)
         return is_cured
+
+    @signals_deferred()
+    def repeat_failure(self, real_step: RealStep, ranks: RankGroup, writes: RepeatedWrites) -> None:
+        """Replay a step that has raised, before any cure, and show ``writes`` what it does until it raises."""
+        # A check of logged values would give each metric an empty state of its own.
+        step = self._steps.build(replace(real_step, call=replace(real_step.call, compares="outputs")))
+        with suppress(Aborted), ranks.sync_errors(), self._precision.flags_for(step.position.stage):
+            Replayer(step, ranks).run(AS_IT_RAN, hooks=ReplayHooks(at_end=writes.note))
 
     def _can_replay(self, step: Step, ranks: RankGroup) -> bool:
         lacks_shards = bool(step.replay.sharded) and not ranks.is_distributed

@@ -1,7 +1,8 @@
-"""Notices a loss that is not finite and has it diagnosed. In a run that cures, its batch may be dropped."""
+"""Has a loss or a gradient that is not finite diagnosed. In a run that cures, its batch may be dropped."""
 
 import math
 import weakref
+from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any, Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from ..context import RunContext
 from ..precision import RunPrecision
 from ..steps import RealStep
 from .diagnosis import Cause, Diagnosis
-from .dropped_batch import mute_backward, zero_gradients
+from .dropped_batch import are_gradients_finite, mute_backward, size_of_gradients, zero_gradients
 from .retry import Retries
 from .unexplained_loss import UnexplainedLoss
 
@@ -29,19 +30,20 @@ class _Suspect(NamedTuple):
     """The step to replay. None for a training loss that no replay can reach."""
     number: int
     kind: Literal["loss", "gradient"] = "loss"
+    loss: "weakref.ref[Tensor] | None" = None
 
 
 class _InTransit(NamedTuple):
-    """A loss on its way from a CUDA device to the host."""
+    """A number on its way from a CUDA device to the host."""
 
     copy: Tensor
+    stream: torch.cuda.Stream
     arrived: torch.cuda.Event
-    loss: "weakref.ref[Tensor]"
     suspect: _Suspect
 
 
 class LossWatch:
-    """Looks at the loss of every step, or at its gradient where it sees no loss.
+    """Looks at the loss of every step, and in a run that cures at its gradient too.
 
     On one CUDA device the host waits for the loss only once backward is queued, so the device stays busy. With several
     ranks a run that cures has to know before backward, whose collectives would spread a NaN to all of them.
@@ -63,8 +65,8 @@ class LossWatch:
         self._retries = retries
         self._unexplained_loss = unexplained_loss
         self.in_transit: list[_InTransit] = []
-        self.last_number = -1
-        """The latest step in which a loss that requires a gradient was seen."""
+        self._last_training_step: RealStep | None = None
+        """The latest step since the last update that gave a loss with a gradient."""
         self.has_dropped = False
         """Whether a batch was dropped since :meth:`clean_up`."""
         self._has_bad_gradients = False
@@ -72,7 +74,7 @@ class LossWatch:
         """The latest step in which something was not finite."""
         self._has_dropped_last_failed_step = False
         self._last_cause = Cause.OTHER
-        self._fruitless_in_a_row = 0
+        self._fruitless_in_a_row = {"loss": 0, "gradient": 0}
         self._other_diagnoses = 0
         self._skipped_batches = 0
         self._muting = undo.enter_context(ExitStack())
@@ -86,18 +88,11 @@ class LossWatch:
             return
         if not value.is_cpu and (not value.is_cuda or torch.cuda.is_current_stream_capturing()):
             return
-        if loss.requires_grad:
-            self.last_number = number
-        if not value.is_cpu and not (self._precision.can_cure and self._framework.ranks.is_distributed):
-            self._send_to_host(loss, value, _Suspect(real_step, number))
-            return
-        # A mode that traces the step must not take this for a part of it.
-        with no_function_modes(), no_dispatch_modes():
-            is_finite = math.isfinite(value.item())
-        if is_finite:
-            self._fruitless_in_a_row = 0
-        elif self._must_drop(_Suspect(real_step, number)):
-            self._mute(loss)
+        if loss.requires_grad and real_step:
+            self._last_training_step = real_step
+        if value.is_cuda and real_step:  # Any other loss is about to be differentiated, and is examined after that.
+            self._receive()
+        self._look_at(value, _Suspect(real_step, number, loss=weakref.ref(loss)))
 
     def watch_loop_loss(self, loss: Any, number: int, has_autocast: bool) -> None:
         """Look at a loss that the user's loop has computed itself, where no replay can reach it."""
@@ -110,25 +105,18 @@ class LossWatch:
         is_checked = precision.has_shadow and "train" not in precision.strict_stages
         return precision.can_cure and is_checked and (self._options.pins_or_falls_back or not has_autocast)
 
-    def watch_gradients(self, real_step: RealStep | None, number: int, has_autocast: bool) -> None:
-        """Look at the gradients of a step whose backward pass the guard did not see. This waits for the device."""
+    def watch_gradients(self, optimizer: Any, real_step: RealStep | None, number: int, has_autocast: bool) -> None:
+        """Look at the gradients that an optimizer is about to use. They can be NaN where the loss is finite."""
+        last_step = self._last_training_step
+        self._last_training_step = None
         # A scaler itself skips a gradient that is not finite.
         if self._framework.scaler() is not None or not self._protects_updates(has_autocast):
             return
-        if real_step and not real_step.gives_loss:
-            real_step = None
-        weights = self._weights()
-        gradients = [local_shard(weight.grad) for weight in weights if weight.grad is not None]
-        dense = [gradient for gradient in gradients if type(gradient) is Tensor and not gradient.is_sparse]
-        if not dense or (dense[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            return
         with no_function_modes(), no_dispatch_modes():
-            sums = [gradient.sum().abs().to(dense[0].device, torch.float32) for gradient in dense]
-            is_finite = math.isfinite(torch.stack(sums).sum().item())
-        if is_finite:
-            self._fruitless_in_a_row = 0
-        elif self._must_drop(_Suspect(real_step, number, "gradient")):
-            zero_gradients(weights)
+            size = size_of_gradients(optimizer)
+        if size is not None and (size.is_cpu or size.is_cuda):
+            step = real_step if real_step and real_step.gives_loss else last_step
+            self._look_at(size, _Suspect(step, number, "gradient"))
 
     def watch_skipped_batch(self, real_step: RealStep) -> None:
         """Diagnose the 1st, 2nd, 4th ... training step that returns None, as many do for a loss that is not finite."""
@@ -137,29 +125,43 @@ class LossWatch:
             with real_step.start.rewound():
                 self._diagnosis.of_result(real_step, self._framework.ranks.local())
 
-    def _send_to_host(self, loss: Tensor, value: Tensor, suspect: _Suspect) -> None:
-        """Start copying a CUDA loss to the host, without waiting for it."""
+    def _look_at(self, value: Tensor, suspect: _Suspect) -> None:
+        """Examine a number now, or start to copy it from a CUDA device without waiting for it."""
+        if value.is_cpu or (self._precision.can_cure and self._framework.ranks.is_distributed):
+            self._examine(value, suspect)
+            return
         with no_function_modes():
             copy = value.detach().to("cpu", non_blocking=True)
+        stream = torch.cuda.current_stream(value.device)
         arrived = torch.cuda.Event()
-        arrived.record(torch.cuda.current_stream(value.device))
-        if suspect.real_step:  # Any other loss is about to be differentiated, and is examined after that.
-            self._receive()
-        self.in_transit.append(_InTransit(copy, arrived, weakref.ref(loss), suspect))
+        arrived.record(stream)
+        self.in_transit.append(_InTransit(copy, stream, arrived, suspect))
 
     def _receive(self) -> None:
-        """Wait for the losses in transit and examine them. Device work that was queued after them runs on."""
+        """Wait for the numbers in transit and examine them. Device work that was queued after them runs on."""
+        for last_of_stream in {sent.stream: sent.arrived for sent in self.in_transit}.values():
+            last_of_stream.synchronize()
         while self.in_transit:
             sent = self.in_transit.pop(0)
-            sent.arrived.synchronize()
-            with no_function_modes(), no_dispatch_modes():
-                is_finite = math.isfinite(sent.copy.item())
-            if is_finite:
-                self._fruitless_in_a_row = 0
-            elif self._must_drop(sent.suspect):
-                self._has_bad_gradients = True
-                if (loss := sent.loss()) is not None:  # Its backward pass may be yet to come.
-                    self._mute(loss)
+            self._has_bad_gradients |= self._examine(sent.copy, sent.suspect)
+
+    def _examine(self, value: Tensor, suspect: _Suspect) -> bool:
+        """React if a loss or the size of a gradient is not finite, and return whether its batch is dropped."""
+        # A mode that traces the step must not take this for a part of it.
+        with no_function_modes(), no_dispatch_modes():
+            is_finite = math.isfinite(value.item())
+            if not is_finite and suspect.kind == "gradient":  # The size of finite gradients may overflow.
+                is_finite = are_gradients_finite(self._weights())
+        if is_finite:
+            self._fruitless_in_a_row[suspect.kind] = 0
+            return False
+        if not self._must_drop(suspect):
+            return False
+        if suspect.loss is None:
+            zero_gradients(self._weights())
+        elif (loss := suspect.loss()) is not None:
+            mute_backward(loss, self._weights(), self._muting)
+        return True
 
     def check_pending(self) -> None:
         """Examine the losses in transit, and zero the gradients if their batch is dropped.
@@ -173,9 +175,13 @@ class LossWatch:
             self._has_bad_gradients = False
             zero_gradients(self._weights())
 
-    def drop_gradients(self) -> None:
-        """Leave out a batch whose backward pass has already run."""
-        zero_gradients(self._weights())
+    def replace_gradients(self, gradient: Mapping[int, Tensor]) -> None:
+        """Undo a backward pass that has run. Each weight then gets the entry of ``gradient`` for its id, or zeros."""
+        weights = self._weights()
+        zero_gradients(weights)
+        for weight in weights:
+            if weight.grad is not None and id(weight) in gradient:
+                weight.grad.detach().add_(gradient[id(weight)].to(weight.grad.dtype))
         self.has_dropped = True
 
     def clean_up(self) -> None:
@@ -183,9 +189,6 @@ class LossWatch:
         self.has_dropped = False
         self._muting.close()  # Backward removes these hooks itself, unless it has raised.
         self._retries.carried_state.repair(ExitStack())
-
-    def _mute(self, loss: Tensor) -> None:
-        mute_backward(loss, self._weights(), self._muting)
 
     def _weights(self) -> list[Tensor]:
         weights = [weight for module in self._framework.modules for weight in module.parameters()]
@@ -199,7 +202,8 @@ class LossWatch:
         if step and not (self._precision.can_cure and step.position.stage == "train"):
             self._explain(step)
             return False
-        if step is None and self._last_failed_step == suspect.number:  # A watched loss of this step has decided.
+        follows_loss = step is None or suspect.kind == "gradient"
+        if follows_loss and self._last_failed_step == suspect.number:  # A watched loss of this step has decided.
             return self._has_dropped_last_failed_step
         with ExitStack() as undo_repair:
             self._retries.carried_state.repair(undo_repair)  # What the step has spoiled would make it fail in FP32 too.
@@ -233,9 +237,9 @@ class LossWatch:
     def _diagnose(self, step: RealStep, kind: Literal["loss", "gradient"]) -> Cause:
         """Replay the step from its start, and return the cause of its failure.
 
-        After a few diagnoses that bring no cure, the last answer is reused until a loss is finite again.
+        After a few diagnoses that bring no cure, the last answer is reused until the value is finite again.
         """
-        if self._fruitless_in_a_row >= _MOST_FRUITLESS_DIAGNOSES:
+        if self._fruitless_in_a_row[kind] >= _MOST_FRUITLESS_DIAGNOSES:
             return self._last_cause
         ranks = self._framework.ranks
         if ranks.is_distributed:  # Ranks whose losses fail together decide together, as their step may communicate.
@@ -245,6 +249,6 @@ class LossWatch:
         with step.start.rewound() if step.start else nullcontext():
             diagnosed = self._diagnosis.of_result(step, ranks, kind, may_drop=True)
         if not diagnosed.is_cured:
-            self._fruitless_in_a_row += 1
+            self._fruitless_in_a_row[kind] += 1
         self._last_cause = diagnosed.cause
         return diagnosed.cause

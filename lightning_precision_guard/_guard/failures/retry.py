@@ -15,6 +15,7 @@ from ..tally import Tally
 from .carried_state import CarriedState
 from .ddp_collectives import DdpCollectives
 from .diagnosis import Diagnosis
+from .repeated_writes import RepeatedWrites
 from .step_start import ModelParts, StepStart
 
 _T = TypeVar("_T")
@@ -78,9 +79,12 @@ class Retries:
         has_communicated = bool(self._ddp and ddp_before and self._ddp.has_step_communicated(ddp_before))
         end = StepStart(self._framework.device, self._parts, arguments, self._steps_write_batches)
         start.restore()
-        if self._find_cure(step, failure, why_no_retry, has_communicated):
+        writes = RepeatedWrites(start.is_argument)
+        if self._find_cure(step, failure, why_no_retry, has_communicated, writes):
             traceback.clear_frames(failure.__traceback__)  # The frames keep the activations alive.
             with ExitStack() as undo:
+                undo.callback(writes.take_back)
+                writes.skip_logged_values(self._framework, undo)
                 if self._ddp and ddp_before:
                     self._ddp.skip_repeated_broadcasts(ddp_before, undo)
                 try:
@@ -100,10 +104,12 @@ class Retries:
         self._check_when_listed = self._tally.latest_check
         self.carried_state = CarriedState(self._parts.modules)
 
-    def _find_cure(self, step: RealStep, failure: Exception, why_no_retry: str, has_communicated: bool) -> bool:
+    def _find_cure(
+        self, step: RealStep, failure: Exception, why_no_retry: str, has_communicated: bool, writes: RepeatedWrites
+    ) -> bool:
         """Diagnose a step that raised, and return whether a cure was put in force, so that it can be taken again.
 
-        Ranks that have failed at the same place decide together.
+        Ranks that have failed at the same place decide together. ``writes`` is shown what the attempt has written.
         """
         ranks = self._framework.ranks
         if ranks.is_distributed:
@@ -113,4 +119,6 @@ class Retries:
                 ranks = ranks.local()
                 if has_communicated and not why_no_retry:
                     why_no_retry = _HAS_COMMUNICATED
+        if not why_no_retry:
+            self._diagnosis.repeat_failure(step, ranks, writes)
         return self._diagnosis.of_exception(step, failure, why_no_retry, ranks)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..._replay.rng import RandomState
 from ..._replay.snapshots import Entries, Items, TensorValues
-from ..._utils.torch_private import is_wrapper_subclass, set_version, version_of_normal_tensor
+from ..._utils.torch_private import is_wrapper_subclass, set_version, storage_key, version_of_normal_tensor
 
 _MOST_PARTS = 512
 _MOST_INFERENCE_BYTES = 2**27
@@ -48,6 +48,7 @@ class StepStart:
         self._training = list(map(_TRAINING, parts.modules))
         self._requires_grad = list(map(_REQUIRES_GRAD, parts.parameters))
         self._containers, tensors = _contents(arguments)
+        self._tensors = tensors
         self._versioned = list(filterfalse(Tensor.is_inference, tensors))
         self._versions = list(map(version_of_normal_tensor, self._versioned))
         self._values: dict[int, TensorValues] = {}
@@ -65,6 +66,12 @@ class StepStart:
     def has_lost_arguments(self) -> bool:
         """Whether a tensor of the arguments has been overwritten, and no copy of it was kept."""
         return any(id(tensor) not in self._values for tensor in self.written)
+
+    def is_argument(self, value: object) -> bool:
+        """Return whether a container, or a tensor's memory, is a part of the step's arguments."""
+        if isinstance(value, Tensor):
+            return storage_key(value) in map(storage_key, self._tensors)
+        return any(value is container for container, _ in self._containers)
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
