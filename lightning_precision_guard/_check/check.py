@@ -38,6 +38,8 @@ class CheckResult(NamedTuple):
     is_confirmed: bool = False
     needs_half: bool = False
     """Whether some of the step cannot run in float32."""
+    iterates_otherwise: bool = False
+    """Whether an optimizer makes another number of matmuls than in FP32, on any rank."""
 
 
 class _RankResult(NamedTuple):
@@ -49,6 +51,7 @@ class _RankResult(NamedTuple):
     wants_more: bool
     check: Check
     has_next: bool
+    iterates_otherwise: bool
 
     @property
     def severity(self) -> tuple[bool, bool, float]:
@@ -100,16 +103,17 @@ def run_check(
     is_confirmed = math.isinf(excess) if confirms == "infinite" else excess > 0
     if confirms == "repeated" and readings:
         history.note(differences, readings)
-        trains = step.position.stage in UPDATING_STAGES
-        saves_outputs = options.pins_or_falls_back and not trains
-        is_last = step.position.is_final and (saves_outputs or not step.position.has_next)
-        is_confirmed = any(
-            history.confirms(name, reading, trains, is_last, saves_outputs) for name, reading in readings.items()
-        )
+        is_confirmed = any(_confirms(measurement, name, options) for name in readings)
         wants_more = any(history.wants_more(name, reading, differences[name]) for name, reading in readings.items())
 
     own = _RankResult(
-        bool(readings), is_confirmed, excess, wants_more, measurement.as_check(format), step.position.has_next
+        bool(readings),
+        is_confirmed,
+        excess,
+        wants_more,
+        measurement.as_check(format),
+        step.position.has_next,
+        measurement.iterates_otherwise,
     )
     results: list[_RankResult] = ranks.all_gather("result", own)
     leader = max(range(len(results)), key=lambda rank: results[rank].severity)
@@ -134,7 +138,20 @@ def run_check(
         adjustments=measurement.replayer.adjustments,
         is_confirmed=worst.is_confirmed,
         needs_half=measurement.needs_half,
+        iterates_otherwise=any(result.iterates_otherwise for result in results),
     )
+
+
+def _confirms(measurement: Measurement, name: str, options: Options) -> bool:
+    """Return whether one reading confirms a divergence, given the history that already holds it."""
+    position = measurement.step.position
+    reading = measurement.readings[name]
+    trains = position.stage in UPDATING_STAGES
+    # A later cure would not take back what an evaluation has returned or logged by then.
+    saves_results = options.pins_or_falls_back and not trains
+    is_last = position.is_final and (saves_results or not position.has_next)
+    is_one_enough = (saves_results and reading.kind == "array") or measurement.iterates_otherwise
+    return measurement.history.confirms(name, reading, trains, is_last, is_one_enough)
 
 
 def _verify_and_test_noise(measurement: Measurement) -> None:

@@ -77,6 +77,8 @@ class Measurement:
         self.replayer = Replayer(step, ranks, copy.copy(adjustments) or Adjustments())
         self._refusals = 0
         self.defeats_scaler = False
+        self.iterates_otherwise = False
+        """Whether an optimizer makes another number of matmuls than in FP32, as an iteration that stalls does."""
         self._raised: Exception | None = None
         self._foresees_failure = False
         self.differences: dict[str, Difference] = {}
@@ -277,6 +279,8 @@ class Measurement:
         reference = self.reference()
         try:
             outcome = self.replayer.run(variant, reference, hooks)
+            if is_first:
+                self.iterates_otherwise = self.step.call.compares == "update" and outcome.products != reference.products
             if is_first and outcome.sizes:
                 self._find_lost_gradients(gradient_sizes(outcome, reference))
             return compare(outcome, reference, self._weights)

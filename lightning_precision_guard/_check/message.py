@@ -7,6 +7,7 @@ from .._locate.scopes import SAME_SHARE
 from .._locate.trials import Fix
 from .._options import Options
 from .._replay.replay_values import GRADIENT, LOSS, UPDATE
+from .._replay.step import UPDATING_STAGES
 from .._report.records import Check, Culprit
 from .._report.summary import suggested_fix
 from .._utils.user_code import is_installed, short_path
@@ -267,7 +268,8 @@ def _result(divergence: Divergence, fix: Fix) -> str:
 
 
 def _effect(divergence: Divergence, training_agrees: bool) -> str:
-    if divergence.is_as_far_in_fp32:
+    updates_weights = divergence.check.stage in UPDATING_STAGES and not divergence.is_epoch_end
+    if updates_weights and divergence.is_as_far_in_fp32:
         return "unknown, as FP32 is about as far from the exact result."
     if any(map(is_gradient, divergence.over_limit)):
         return "training is harmed, as the weights get other updates."

@@ -180,7 +180,8 @@ class NoiseTests:
 
         An accuracy, a sampled token or a mined triplet jumps when a near tie falls the other way.
         """
-        if self._is_wanted(lambda name, reading: bool(choices)):
+        # Whether an optimizer's iteration has converged is a choice too, but then its flip is the fault.
+        if self._is_wanted(lambda name, reading: bool(choices) and not self._measurement.iterates_otherwise):
             errors = self._errors(AS_TRAINED, ReplayHooks(choices.impose))
             flipped = [name for name, flips in choices.flips.items() if flips]
             if all(is_few(choices.flips[name], choices.totals[name]) for name in flipped):

@@ -305,18 +305,17 @@ class ErrorHistory:
             vote = readings[name].vote if name in readings else 0
             self.votes[name] = [*self.votes.get(name, ()), vote][-BATCHES:]
 
-    def confirms(self, name: str, reading: Reading, trains: bool, is_last: bool, saves_outputs: bool = False) -> bool:
+    def confirms(self, name: str, reading: Reading, trains: bool, is_last: bool, is_one_enough: bool = False) -> bool:
         """Return whether a reading confirms that the run diverges. Call :meth:`note` first.
 
-        With ``saves_outputs``, one batch is enough for a tensor, since a later cure would not take its values back.
+        With ``is_one_enough``, no other batch has to agree.
         """
         votes = self.votes.get(name, [reading.vote])
         is_unanimous = abs(sum(votes)) == len(votes)
         at_the_end = 1 if reading.tolerance.is_given else DECISIVE_AT_THE_END
         is_far_off = reading.excess >= DECISIVE and reading.error >= DECISIVE_OVER_NOISE * reading.limit.value
         is_off_at_the_end = is_last and is_unanimous and reading.excess >= at_the_end
-        is_wrong_output = saves_outputs and reading.kind == "array" and reading.excess
-        if (is_far_off or is_off_at_the_end or is_wrong_output) and not reading.is_all_flips:
+        if (is_far_off or is_off_at_the_end or (is_one_enough and reading.excess)) and not reading.is_all_flips:
             return True
         has_enough_votes = abs(sum(votes)) >= VOTES
         # A validation may be rare and have one batch, so two will do if it has never agreed with FP32.

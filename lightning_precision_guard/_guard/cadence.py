@@ -29,6 +29,8 @@ class Cadence:
         self._last_checked_evaluation: dict[str, int] = {}
         self.training_streams: set[str] = set()
         """The streams in which a training step has been checked."""
+        self.quiet_steps = range(0)
+        """Some coming steps that the schedule leaves out. Testing a step against them takes no Python call."""
         self.has_checked_evaluation = False
         """Whether an evaluation was due since this was last reset."""
 
@@ -41,11 +43,12 @@ class Cadence:
             # A run that resumes from an unchecked one, or leaves FP32 by its schedule, should not wait 500 steps.
             is_overdue = self._every == "auto" and not (self._has_tried_a_check or self._state.histories)
             is_requested = position.stream in self._requested_streams
-            return follows_up or is_requested or is_overdue or self._is_scheduled(position.number)
+            is_scheduled = position.number not in self.quiet_steps and self.is_scheduled(position.number)
+            return follows_up or is_requested or is_overdue or is_scheduled
         if position.starts is None:
             return follows_up
         if position.starts == "step":  # A teacher, say, is called without gradients in every training step.
-            return follows_up or self._is_scheduled(position.number)
+            return follows_up or self.is_scheduled(position.number)
         is_due = self.is_evaluation_due(position.stream, position.number) or position.starts == "last evaluation"
         self.has_checked_evaluation |= is_due
         return is_due or follows_up
@@ -59,19 +62,23 @@ class Cadence:
         earlier = self._evaluations[stream]
         self._evaluations[stream] += 1
         if self._every == "auto":
-            is_due = earlier < _FIRST_EVALUATIONS or self._is_scheduled(earlier)
+            is_due = earlier < _FIRST_EVALUATIONS or self._next_scheduled(earlier) == earlier
         else:
             is_due = earlier == 0 or step - self._last_checked_evaluation[stream] >= self._every
         if is_due:
             self._last_checked_evaluation[stream] = step
         return is_due or stream in self._requested_streams
 
-    def _is_scheduled(self, number: int) -> bool:
-        if self._every != "auto":
-            return number % self._every == 0
-        if number <= _DENSE_UNTIL:
-            return number & (number - 1) == 0  # Zero, or a power of two.
-        return number % _SPARSE_EVERY == 0
+    def is_scheduled(self, step: int) -> bool:
+        self.quiet_steps = range(step, self._next_scheduled(step))
+        return not self.quiet_steps
+
+    def _next_scheduled(self, number: int) -> int:
+        """Return the first number from this one on that the schedule checks."""
+        if self._every == "auto" and number <= _DENSE_UNTIL:
+            return number and 1 << (number - 1).bit_length()  # Zero, or a power of two.
+        every = _SPARSE_EVERY if self._every == "auto" else self._every
+        return number + -number % every
 
     def note_attempt(self, stream: str | None = None) -> None:
         """Record that a check was tried, whether or not it could be made."""

@@ -75,6 +75,8 @@ class Checker:
         self._unexplained_loss = unexplained_loss
         self._adjustments: dict[str, Adjustments] = {}
         self._has_found_scoring_gap = False
+        self.latest_result: CheckResult | None = None
+        """The result of the latest check that compared anything. It holds no divergence."""
         self.replays_hooks_and_casts = True
         """Whether checks include the batch hooks and casts before a step. False once such a replay has failed."""
 
@@ -168,6 +170,7 @@ class Checker:
         if not (step.precision.is_reduced or self._tally.latest_check):
             self._messenger.info(f"the step lowers precision to {result.check.format} itself, so the shadow is on.")
         self._tally.add_check(step, result.check)
+        self.latest_result = result._replace(divergence=None)
         self._plan_next_checks(step, ranks, result.check, is_wanted)
         if result.wants_follow_up and is_wanted:
             self._cadence.request_follow_ups(step.position)

@@ -276,7 +276,8 @@ class GuardedRun:
             self._step_recording.check_pending()
         self._note_update()
         step = self._current.step
-        if has_gradients and (step or self._is_own_loop):  # Outside a watched step, a Trainer updates for its Tuner.
+        # Outside a watched step, a Trainer updates only for its Tuner.
+        if has_gradients and self._precision.protects_updates and (step or self._is_own_loop):
             self._losses.watch_gradients(optimizer, step, number, self._loop_uses_autocast)
         if self._losses.in_transit:
             self._losses.check_pending()

@@ -59,6 +59,8 @@ class RunPrecision:
         """Whether steps are replayed at all."""
         self.can_cure = False
         """Whether a divergence could change the precision now. It is the same on all ranks."""
+        self.protects_updates = False
+        """Whether a batch may be dropped when its loss or its gradient is not finite."""
         self.rounds_training = False
         """Whether the policy or the framework reduces the precision of a training step."""
         assign(flags.undo, strict_state.run, "half_weights", None)
@@ -257,10 +259,11 @@ class RunPrecision:
         self._fast_stages = set() if self._flags.strict else set(filter(self.is_fast, get_args(Stage)))
 
     def _update_summaries(self) -> None:
-        """Recompute ``has_shadow``, ``can_cure`` and ``rounds_training``, which are read often and seldom change."""
+        """Recompute the attributes that are read at every step and seldom change."""
         can_withdraw = self._options.may_cure and self.flags_after_withdrawal is not None
         self.has_shadow = self._why_no_shadow() is None
         self.can_cure = self._options.pins_or_falls_back or can_withdraw
+        self.protects_updates = self.can_cure and self.has_shadow and "train" not in self.strict_stages
         self.rounds_training = self.is_reduced and self.is_fast("train") and self._framework.dtype != torch.float64
 
     def _why_no_shadow(self) -> str | None:

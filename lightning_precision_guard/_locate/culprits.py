@@ -192,7 +192,7 @@ class CulpritSearch:
         self._find_casts(keys, result)
         found = self._find_fixes(lines, found, search, goals, result)
         result.culprits = [replace(scope.culprit, source=scope.source) for scope in found]
-        if found and is_narrow:
+        if (found or lines) and is_narrow:
             self._add_sites(lines or profile.callers(keys_of(found)), keys, result)
         return result
 

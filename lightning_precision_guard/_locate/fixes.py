@@ -81,11 +81,14 @@ class FixSearch:
         """
         if not pins:
             return None
-        strengths = [] if has_cast else [(False, False)]
+        attempts = [] if has_cast else [pins]
         if self._replayer.half:
-            strengths += [(True, False), (True, True)]
-        for overrides, narrows in strengths:
-            if fix := self._trials.fix([replace(pin, overrides_casts=overrides, narrows=narrows) for pin in pins]):
+            overriding = [replace(pin, overrides_casts=True) for pin in pins]
+            attempts.append(overriding)
+            attempts.append([replace(pin, narrows=_is_last(pin, pins)) for pin in overriding])
+            attempts.append([replace(pin, narrows=True) for pin in overriding])
+        for attempt in dict.fromkeys(map(tuple, attempts)):
+            if fix := self._trials.fix(list(attempt)):
                 return self._sparing_calls(fix)
         return None
 
@@ -120,8 +123,7 @@ class FixSearch:
         """Have the last pin of each function give 16 bits where its code did, unless the wider type is what cures."""
         levels = self._levels(fix, _SHARE_OF_GOAL)
         for index, pin in enumerate(fix.pins):
-            is_last = all(other.line <= pin.line for other in fix.pins if other.scope == pin.scope)
-            if is_last and not pin.narrows and self._profile.gives_half(self._keys_of(pin)):
+            if _is_last(pin, fix.pins) and not pin.narrows and self._profile.gives_half(self._keys_of(pin)):
                 narrowing = replace(pin, overrides_casts=True, narrows=True)
                 fix = self._trials.fix(_with(fix, index, narrowing), levels) or fix
         return fix
@@ -154,6 +156,11 @@ class FixSearch:
             if fix := self._trials.fix([*dict.fromkeys(filter(None, pins)), replace(final, narrows=True)]):
                 return fix
         return None
+
+
+def _is_last(pin: Pin, pins: Sequence[Pin]) -> bool:
+    """Return whether no other pin comes after this one in its function."""
+    return all(other.line <= pin.line for other in pins if other.scope == pin.scope)
 
 
 def _with(fix: Fix, index: int, pin: Pin) -> list[Pin]:

@@ -142,6 +142,8 @@ class ReplayMode(dispatcher.Mode):
         self.selector: Selector | None = None
         self.confiner: Confiner | None = None
         self.half_use = HalfUse()
+        self.products = 0
+        """The number of matmuls, convolutions and the like so far."""
 
     def is_old(self, tensor: Tensor) -> bool:
         """Return whether a tensor's memory may be older than the replay."""
@@ -176,6 +178,7 @@ class ReplayMode(dispatcher.Mode):
             if dispatcher.is_higher_order(func):
                 return func(*args, **kwargs)
             traits = _traits_of(func)
+        self.products += traits.is_product
         with no_function_modes():
             may_be_selected = self.selector and traits.computes and (self._compares_types or not traits.is_pointwise)
             if traits.is_plain and not (self.alteration or self.observer or may_be_selected):

@@ -145,12 +145,14 @@ def _as_value(leaf: Any) -> Value | None:
 
 def loss_in(result: Any) -> Tensor | None:
     """Return the result if it is one number, or else its ``loss`` entry or its first item."""
-    if not is_tensor(result):
+    if type(result) is not Tensor and not is_tensor(result):  # The first test saves each step a call.
         try:
             result = _loss_entry(result)
         except Exception:  # This runs on the real step's result too, whose own lookup may raise anything.
             return None
-    return result if is_tensor(result) and result.numel() == 1 and result.is_floating_point() else None
+        if not is_tensor(result):
+            return None
+    return result if result.numel() == 1 and result.is_floating_point() else None
 
 
 def _loss_entry(result: Any) -> Any:

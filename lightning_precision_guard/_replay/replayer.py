@@ -69,6 +69,8 @@ class Outcome:
     sizes: dict[int, Tensor] = field(default_factory=dict)
     distances: dict[int, Tensor] = field(default_factory=dict)
     """The norms and the distances of the single weights' gradients, where they are known."""
+    products: int = 0
+    """The number of matmuls, convolutions and the like."""
 
 
 @dataclass(frozen=True)
@@ -248,7 +250,7 @@ class Replayer:
                         thread.autocasts.setdefault(None, 0)
                     result = function(*args, **kwargs)
                 values.finish(result, metrics)
-        outcome = Outcome(values.values)
+        outcome = Outcome(values.values, products=mode.products)
         if backward.ran and takes_gradient and reference is None:
             outcome.gradient, outcome.gradient_size = backward.gradient()
             if not hooks.keeps_whole_gradient:

@@ -39,7 +39,7 @@ class SeveralLines(Healthy):
         squares = (shifted * shifted) @ AVERAGE  # at fault
         scale = batch[0].abs().mean()
         mean = shifted @ AVERAGE  # at fault
-        return scale * (squares - mean**2).square().mean()
+        return scale * (squares - mean**2).square().mean()  # rounds too in 16 bits
 
 
 class InAComprehension(Healthy):
@@ -64,7 +64,7 @@ class OnlyInBackward(Healthy):
     def training_step(self, batch, batch_idx):
         prediction = self(batch[0])
         copies = prediction.mean(1, keepdim=True) @ torch.ones(1, 2)  # at fault
-        difference = 3000.1 * copies[:, 0] - 2999.1 * copies[:, 1]
+        difference = 3000.1 * copies[:, 0] - 2999.1 * copies[:, 1]  # rounds too in 16 bits
         return (difference - difference.detach()).sum() + (prediction - batch[1]).square().mean()
 
 
@@ -180,5 +180,5 @@ class NarrowedLater(Healthy):
 
     def training_step(self, batch, batch_idx):
         angles = torch.arange(1001, 1129).view(16, 8) * torch.tensor(0.5)  # at fault
-        waves = 3 * angles.sin()
+        waves = 3 * angles.sin()  # rounds too in 16 bits
         return (self(waves) - batch[1]).square().mean()

@@ -332,6 +332,10 @@ class Three(torch.nn.Module):
 STRENGTHS = [{}, {"overrides_casts": True}, {"overrides_casts": True, "narrows": True}]
 
 
+def pinned_type(strength):
+    return HALF if strength.get("narrows") else FULL
+
+
 @pytest.mark.parametrize("strength", STRENGTHS, ids=len)
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @pytest.mark.parametrize("kind", ["entry", "inlined", "module", "submodule"])
@@ -343,7 +347,7 @@ def test_a_pin_reaches_code_that_was_compiled_before(kind, backend, strength):
     with precision_policy("inherit"):
         assert types(compiled, x) == [HALF] * 3
         with pinned(pin_of(Three.forward if "module" in kind else three, "b =", **strength)):
-            assert types(compiled, x) == types(compiled, x) == [HALF, FULL, HALF]
+            assert types(compiled, x) == types(compiled, x) == [HALF, pinned_type(strength), HALF]
         assert types(compiled, x) == [HALF] * 3
 
 
@@ -357,7 +361,7 @@ def test_the_lines_around_a_pin_stay_compiled(strength):
         return graph.forward
 
     with precision_policy("inherit"), pinned(pin_of(Three.forward, "b =", **strength)):
-        assert types(torch.compile(Three(), backend=backend)) == [HALF, FULL, HALF]
+        assert types(torch.compile(Three(), backend=backend)) == [HALF, pinned_type(strength), HALF]
     assert operations == ["matmul"] * 3
 
 

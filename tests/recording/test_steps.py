@@ -151,11 +151,12 @@ def test_the_default_reaction_withdraws_tf32_before_the_weights_change():
     class Watching(Recorded):
         def on_train_batch_end(self, outputs, batch, batch_idx):
             if batch_idx == 0:
-                self.has_moved = not torch.equal(self.net[0].weight, Healthy().net[0].weight)
+                self.first_gradient = self.net[0].weight.grad.clone()
 
     _, [warning] = train(module := Watching(is_fragile=True), policy="auto", on_divergence="auto")
-    assert "is off from here on. The batch is left out of the update." in str(warning)
-    assert not module.has_moved
+    assert "is off from here on. Nothing was trained with the fault." in str(warning)
+    train(in_fp32 := Watching(is_fragile=True), policy="fp32")
+    torch.testing.assert_close(module.first_gradient, in_fp32.first_gradient)
 
 
 @pytest.mark.parametrize("on_divergence", ["auto", "pin"])

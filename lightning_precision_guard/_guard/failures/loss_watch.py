@@ -21,6 +21,7 @@ from .retry import Retries
 from .unexplained_loss import UnexplainedLoss
 
 _MOST_FRUITLESS_DIAGNOSES = 3
+_Kind = Literal["loss", "gradient"]
 
 
 class _Suspect(NamedTuple):
@@ -29,8 +30,8 @@ class _Suspect(NamedTuple):
     real_step: RealStep | None
     """The step to replay. None for a training loss that no replay can reach."""
     number: int
-    kind: Literal["loss", "gradient"] = "loss"
-    loss: "weakref.ref[Tensor] | None" = None
+    kind: _Kind
+    loss: "weakref.ref[Tensor] | None"
 
 
 class _InTransit(NamedTuple):
@@ -88,35 +89,29 @@ class LossWatch:
             return
         if not value.is_cpu and (not value.is_cuda or torch.cuda.is_current_stream_capturing()):
             return
-        if loss.requires_grad and real_step:
+        if real_step and loss.requires_grad and self._precision.can_cure:
             self._last_training_step = real_step
         if value.is_cuda and real_step:  # Any other loss is about to be differentiated, and is examined after that.
             self._receive()
-        self._look_at(value, _Suspect(real_step, number, loss=weakref.ref(loss)))
+        self._look_at(value, "loss", real_step, number, weakref.ref(loss))
 
     def watch_loop_loss(self, loss: Any, number: int, has_autocast: bool) -> None:
         """Look at a loss that the user's loop has computed itself, where no replay can reach it."""
-        if self._protects_updates(has_autocast):
+        if self._precision.protects_updates and (not has_autocast or self._options.pins_or_falls_back):
             self.watch(loss, None, number)
-
-    def _protects_updates(self, has_autocast: bool) -> bool:
-        """Return whether a batch may be dropped when its loss or gradient is not finite."""
-        precision = self._precision
-        is_checked = precision.has_shadow and "train" not in precision.strict_stages
-        return precision.can_cure and is_checked and (self._options.pins_or_falls_back or not has_autocast)
 
     def watch_gradients(self, optimizer: Any, real_step: RealStep | None, number: int, has_autocast: bool) -> None:
         """Look at the gradients that an optimizer is about to use. They can be NaN where the loss is finite."""
         last_step = self._last_training_step
         self._last_training_step = None
         # A scaler itself skips a gradient that is not finite.
-        if self._framework.scaler() is not None or not self._protects_updates(has_autocast):
+        if self._framework.scaler() is not None or (has_autocast and not self._options.pins_or_falls_back):
             return
         with no_function_modes(), no_dispatch_modes():
             size = size_of_gradients(optimizer)
         if size is not None and (size.is_cpu or size.is_cuda):
             step = real_step if real_step and real_step.gives_loss else last_step
-            self._look_at(size, _Suspect(step, number, "gradient"))
+            self._look_at(size, "gradient", step, number)
 
     def watch_skipped_batch(self, real_step: RealStep) -> None:
         """Diagnose the 1st, 2nd, 4th ... training step that returns None, as many do for a loss that is not finite."""
@@ -125,17 +120,30 @@ class LossWatch:
             with real_step.start.rewound():
                 self._diagnosis.of_result(real_step, self._framework.ranks.local())
 
-    def _look_at(self, value: Tensor, suspect: _Suspect) -> None:
+    def _look_at(
+        self,
+        value: Tensor,
+        kind: _Kind,
+        real_step: RealStep | None,
+        number: int,
+        loss: "weakref.ref[Tensor] | None" = None,
+    ) -> None:
         """Examine a number now, or start to copy it from a CUDA device without waiting for it."""
         if value.is_cpu or (self._precision.can_cure and self._framework.ranks.is_distributed):
-            self._examine(value, suspect)
+            # A mode that traces the step must not take this for a part of it.
+            with no_function_modes(), no_dispatch_modes():
+                is_finite = math.isfinite(value.item())
+            if is_finite:
+                self._fruitless_in_a_row[kind] = 0
+            else:
+                self._react(_Suspect(real_step, number, kind, loss))
             return
         with no_function_modes():
             copy = value.detach().to("cpu", non_blocking=True)
         stream = torch.cuda.current_stream(value.device)
         arrived = torch.cuda.Event()
         arrived.record(stream)
-        self.in_transit.append(_InTransit(copy, stream, arrived, suspect))
+        self.in_transit.append(_InTransit(copy, stream, arrived, _Suspect(real_step, number, kind, loss)))
 
     def _receive(self) -> None:
         """Wait for the numbers in transit and examine them. Device work that was queued after them runs on."""
@@ -143,17 +151,16 @@ class LossWatch:
             last_of_stream.synchronize()
         while self.in_transit:
             sent = self.in_transit.pop(0)
-            self._has_bad_gradients |= self._examine(sent.copy, sent.suspect)
+            with no_function_modes(), no_dispatch_modes():
+                is_finite = math.isfinite(sent.copy.item())
+            if is_finite:
+                self._fruitless_in_a_row[sent.suspect.kind] = 0
+            else:
+                self._has_bad_gradients |= self._react(sent.suspect)
 
-    def _examine(self, value: Tensor, suspect: _Suspect) -> bool:
-        """React if a loss or the size of a gradient is not finite, and return whether its batch is dropped."""
-        # A mode that traces the step must not take this for a part of it.
-        with no_function_modes(), no_dispatch_modes():
-            is_finite = math.isfinite(value.item())
-            if not is_finite and suspect.kind == "gradient":  # The size of finite gradients may overflow.
-                is_finite = are_gradients_finite(self._weights())
-        if is_finite:
-            self._fruitless_in_a_row[suspect.kind] = 0
+    def _react(self, suspect: _Suspect) -> bool:
+        """React to a loss or the size of a gradient that is not finite, and return whether its batch is dropped."""
+        if suspect.kind == "gradient" and are_gradients_finite(self._weights()):  # Only their size has overflowed.
             return False
         if not self._must_drop(suspect):
             return False
@@ -234,7 +241,7 @@ class LossWatch:
             self._other_diagnoses += 1
             self._diagnosis.of_result(step, self._framework.ranks.local())
 
-    def _diagnose(self, step: RealStep, kind: Literal["loss", "gradient"]) -> Cause:
+    def _diagnose(self, step: RealStep, kind: _Kind) -> Cause:
         """Replay the step from its start, and return the cause of its failure.
 
         After a few diagnoses that bring no cure, the last answer is reused until the value is finite again.

@@ -1,6 +1,7 @@
 """Checks an optimizer's own work, where that has matmuls."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
@@ -21,11 +22,12 @@ from .sampling import sample
 
 _LOOK_AHEAD = 64
 _LOOK_AHEAD_AT = (0, 128, 1024, 8192)  # A preconditioner may start after a warm-up.
+_LOOK_AGAIN = 32  # The updates after which to see whether another optimizer has joined those of torch.
 _UPDATES = 2  # The second shows what the first has left in the state, such as a new preconditioner.
 # An error feeds back through the state, and can grow from a tenth of its tolerance to NaN between two checks.
 _NEAR = 0.1
-_RECHECK_AFTER = 8
-_MOST_RECHECKS = 16
+_MOST_RECHECKS = 64
+_FIRST_CHECKS = 16  # An iteration may fail on a few steps only, so the first heavy ones are all checked.
 
 
 class OptimizerProbe(Probe):
@@ -39,6 +41,8 @@ class OptimizerProbe(Probe):
         self.next_update = 0
 
     def before_update(self, optimizer: Any, number: int, count: int) -> None:
+        if count >= _LOOK_AGAIN and all(map(_is_torchs_own, (optimizer, *self._framework.optimizers()))):
+            self.next_update = count + _LOOK_AGAIN
         if id(optimizer) not in self._checks:
             self._checks[id(optimizer)] = (
                 None if _is_torchs_own(optimizer) else _OptimizerChecks(optimizer, self._tools)
@@ -86,14 +90,14 @@ class _OptimizerChecks:
         self._steps = tools.steps
         self._cadence = tools.cadence
         self._checker = tools.checker
-        self._tally = tools.tally
+        self._writer = tools.context.writer
         self._stream = f"optimizer {type(optimizer).__name__}"
         self._count = -1
         self._last_number = -1
         self._heavy_steps: _HeavySteps | None = None
         """None until the optimizer is known to have matmuls."""
         self._is_check_waiting = False
-        self._recheck_at = -1
+        self._checks = 0
         self._rechecks = 0
 
     def before_update(self, optimizer: Any, number: int) -> None:
@@ -108,22 +112,24 @@ class _OptimizerChecks:
                 self._is_check_waiting = True
                 self._heavy_steps = self._look_ahead(self._describe(optimizer, position))
             return
-        self._is_check_waiting |= self._count == self._recheck_at or self._cadence.is_due(position)
+        self._is_check_waiting |= self._cadence.is_due(position)
         if self._is_check_waiting and self._count % self._heavy_steps.period == self._heavy_steps.offset:
-            self._is_check_waiting = False
-            self._check(self._describe(optimizer, position))
+            self._checks += 1
+            is_in_doubt = self._check(self._describe(optimizer, position))
+            self._rechecks += is_in_doubt
+            self._is_check_waiting = self._checks < _FIRST_CHECKS or (is_in_doubt and self._rechecks <= _MOST_RECHECKS)
 
-    def _check(self, step: Step) -> None:
-        """Check an update, and plan another check soon if its error is near the tolerance."""
-        before = self._tally.latest_check
+    def _check(self, step: Step) -> bool:
+        """Check an update, and return whether the next heavy one should be checked too."""
+        before = self._checker.latest_result
         self._checker.check(step)
-        check = self._tally.latest_check
-        if check is None or check is before:
-            return
-        is_near = (check.grad_error or 0) > _NEAR * (check.grad_tolerance or 1)
-        if is_near and self._rechecks < _MOST_RECHECKS:
-            self._recheck_at = self._count + _RECHECK_AFTER
-            self._rechecks += 1
+        result = self._checker.latest_result
+        if result is None or result is before or result.check is None:
+            return False
+        check = result.check
+        if (result.iterates_otherwise or check.suspicious) and not self._writer.has_diverged:
+            self._writer.add_unchecked(f"{step.call.title} between its checks, which TF32 may spoil on some steps")
+        return result.iterates_otherwise or (check.grad_error or 0) > _NEAR * (check.grad_tolerance or 1)
 
     def _look_ahead(self, step: Step) -> _HeavySteps | None:
         """Replay many updates, and return the steps on which the optimizer has most matmuls, or None if it has none."""
@@ -134,7 +140,9 @@ class _OptimizerChecks:
             return None
         amounts = [later - earlier for earlier, later in pairwise(work.totals)]
         heavy = [index for index, amount in enumerate(amounts, 1) if amount > min(amounts)]
-        period = heavy[-1] - heavy[-2] if len(heavy) > 1 else max(heavy, default=1)
+        # The first heavy step may be a set-up. An iteration of varying length has no period, and so gets 1.
+        gaps = [later - earlier for earlier, later in pairwise(heavy)]
+        period = math.gcd(*(gaps[1:] or gaps)) or max(heavy, default=1)
         own = _HeavySteps((self._count + max(heavy, default=0)) % period, period)
         of_rank_zero: _HeavySteps = self._ranks.all_gather("heavy steps", own)[0]
         return of_rank_zero

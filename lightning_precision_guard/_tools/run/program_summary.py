@@ -166,16 +166,21 @@ def _fix(records: list[RunResult], report: Report, options: Options, pins_file: 
     parts = list(dict.fromkeys(advice))
     if len(beyond_pins) < len(faulty):
         by_pins = [f"set {VARIABLE}=pins={pins_file}"] if pins_file else []
-        alternatives = [*_marks(report, options), *by_pins] or ["pass --on-divergence pin"]
+        alternatives = [*_marks(report, "".join(one.message for one in faulty), options), *by_pins] or [
+            "pass --on-divergence pin"
+        ]
         parts.insert(0, "\n  or: ".join(alternatives))
     return "\n  and: ".join(parts)
 
 
-def _marks(report: Report, options: Options) -> list[str]:
-    if not report.culprits or any(pin.overrides_casts for pin in report.pins):  # No mark undoes a cast.
-        return []
-    by_name = summary.suggested_fix(report.culprits, vars(options))
+def _marks(report: Report, warnings: str, options: Options) -> list[str]:
+    """Return the edit and the marks for the whole program, as far as the warnings have found that they cure."""
+    advice = []
     own_files = {short_path(site.file) for site in report.sites if not is_installed(site.file)}
-    if all(pin.statement and pin.scope.file in own_files for pin in report.pins):
-        return [f"put {listed([*dict.fromkeys(pin.name for pin in report.pins)])} under `with strict_fp32():`", by_name]
-    return [by_name]
+    are_whole_lines = all(pin.statement and pin.scope.file in own_files and not pin.spared_calls for pin in report.pins)
+    if report.pins and are_whole_lines and "under `with strict_fp32():`" in warnings:
+        advice.append(f"put {listed([*dict.fromkeys(pin.name for pin in report.pins)])} under `with strict_fp32():`")
+    offers = [f'"{culprit.target}"' if culprit.target else "with @strict_fp32" for culprit in report.culprits]
+    if offers and all(offer in warnings for offer in offers):
+        advice.append(summary.suggested_fix(report.culprits, vars(options)))
+    return advice

@@ -42,7 +42,7 @@ def test_the_run_goes_on(reaction):
     assert "The step is taken again." in told
     assert [event.kind for event in report.events] == ["start", reaction]
     assert [culprit.name for culprit in report.culprits] == ["covariance"]
-    assert model.draws == [*plain.draws[:4], *plain.draws[3:]]
+    assert model.draws == plain.draws
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=2e-3)
 
 
