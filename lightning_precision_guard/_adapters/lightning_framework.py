@@ -15,13 +15,14 @@ from torch import nn
 
 from .._guard import Framework, FrameworkOutput
 from .._utils.distributed import RankGroup
+from .._utils.errors import USES_TRANSFORMER_ENGINE
 from .replay_overrides import overrides
 
 _NO_REPLAY = {
     "FSDPStrategy": "FSDP1's flat parameters cannot be replayed safely, so only the policy and logging apply",
     "DeepSpeedStrategy": "DeepSpeed's engine cannot be replayed safely, so only the policy and logging apply",
     "XLAAccelerator": "XLA's lazy graphs cannot be replayed, and do not follow torch's TF32 flags",
-    "TransformerEnginePrecision": "Transformer Engine keeps its FP8 scales where a replay would change them",
+    "TransformerEnginePrecision": f"the run uses {USES_TRANSFORMER_ENGINE}",
 }
 _DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 

@@ -18,8 +18,8 @@ from .._replay.variants import AS_TRAINED, Variant
 from .._report.records import Check
 from .._utils.distributed import Aborted, RankGroup
 from .divergence import Divergence, locate
-from .measurement import Measurement
-from .noise_tests import MANTISSA_BITS, NoiseTests
+from .measurement import MANTISSA_BITS, Measurement
+from .noise_tests import NoiseTests
 from .verdict import ErrorHistory, is_cured
 
 
@@ -92,8 +92,8 @@ def run_check(
     """
     history = history or ErrorHistory()
     measurement = Measurement(step, ranks, history, options, failure, adjustments)
-    if not (step.precision.is_reduced or measurement.lowers_precision()):
-        return CheckResult(None, None, False, [], measurement.replayer.adjustments, is_reduced=False)
+    if not (step.precision.is_reduced or measurement.has_float8 or measurement.lowers_precision()):
+        return CheckResult(None, None, False, measurement.unchecked, measurement.replayer.adjustments, is_reduced=False)
     measurement.run(partial(_verify_and_test_noise, measurement))
 
     readings = measurement.readings

@@ -3,13 +3,22 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._replay.replay_values import GRADIENT, LOSS, Value
+from .._replay.replay_values import GRADIENT, LOSS, OPERATIONS, UPDATE, VARIATION, Value
 from .._replay.replayer import Outcome
 from .verdict import Difference
+
+_FEW_PRODUCTS = 16  # A short step does not count as slow for a few more matmuls.
+# Probabilities and their logarithms are under this level. Those of an untrained model hardly vary, which is no fault.
+_HIGH_LEVEL = 16
+_FEWEST_TO_VARY = 4
+# A variation has a reading if it is between these shares of the output's norm.
+_CONSTANT = 1e-4
+_SMALL_VARIATION = 0.1
 
 
 def compare(outcome: Outcome, reference: Outcome, weights: Mapping[str, int] = {}) -> dict[str, Difference]:
@@ -39,7 +48,32 @@ def compare(outcome: Outcome, reference: Outcome, weights: Mapping[str, int] = {
         differences[name] = Difference(_finite_or_inf(abs(got - wanted)), abs(wanted), got, wanted)
     for name in arrays:
         differences[name] = Difference(_finite_or_inf(next(floats)), next(floats))
+    for name in [name for name in arrays if name in reference.values and name != UPDATE]:
+        if variation := _variation(outcome.values[name], reference.values[name], differences[name]):
+            differences[VARIATION + name] = variation
+    more_products = max(0, outcome.products - reference.products)
+    differences[OPERATIONS] = Difference(
+        more_products, max(reference.products, _FEW_PRODUCTS), outcome.products, reference.products
+    )
     return differences
+
+
+def _variation(value: Any, expected: Any, whole: Difference) -> Difference | None:
+    """Return the difference of what varies in an output that lies high above zero, or None for any other output.
+
+    The output is centred along the dimension in which it varies least, such as the horizon of a forecast.
+    """
+    is_dense = expected.layout == torch.strided and expected.is_floating_point()
+    if not (is_dense and math.isfinite(whole.distance) and whole.size > _HIGH_LEVEL * math.sqrt(expected.numel())):
+        return None
+    expected = expected.to(torch.promote_types(expected.dtype, torch.float32))
+    difference = value - expected
+    dims = [dim for dim in range(expected.dim()) if expected.size(dim) >= _FEWEST_TO_VARY]
+    centred = (tensor - tensor.mean(dim, keepdim=True) for dim in dims for tensor in (difference, expected))
+    norms = _to_host([torch.linalg.vector_norm(tensor) for tensor in centred])
+    found = map(Difference, norms[::2], norms[1::2])
+    varying = [one for one in found if _CONSTANT * whole.size < one.size < _SMALL_VARIATION * whole.size]
+    return min(varying, key=lambda one: one.size, default=None)
 
 
 def gradient_sizes(outcome: Outcome, reference: Outcome) -> dict[int, tuple[float, float]]:

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .. import _flags
 from .._locate.culprits import CulpritSearch, SearchResult
 from .._policy import Policy
 from .._replay.replay_values import GRADIENT
+from .._replay.step import HOOK
 from .._report.records import Check, Culprit, Pin
 from .._utils.errors import describe_error
 from .._utils.user_code import origin_of
@@ -44,6 +45,10 @@ class Divergence:
     is_epoch_end: bool
     flags: Policy
     """The flags that the step ran under. They are kept here, as they change when the step ends and with a cure."""
+    title: str = ""
+    """The name of the hook that differs, if it is one."""
+    switched_kernels: list[str] = field(default_factory=list)
+    """The Triton kernels that use TF32 in training, which only their own switch turns off."""
     has_own_autocast: bool = False
     """Whether the user's code has opened the autocast around the step, which no fallback would turn off."""
     is_cured_by_flags: bool = False
@@ -53,6 +58,11 @@ class Divergence:
     def pins(self) -> list[Pin]:
         """The pins that would cure the running job."""
         return [] if self.search.in_full_graph or self.rebuilds else self.search.pins
+
+    @property
+    def is_in_triton(self) -> bool:
+        """Whether no part of torch's own work is at fault, and a Triton kernel may be."""
+        return bool(self.switched_kernels) and not (self.search.sites or self.search.culprits or self.search.spread)
 
     @property
     def is_as_far_in_fp32(self) -> bool:
@@ -112,6 +122,8 @@ def locate(measurement: Measurement, check: Check, is_leader: bool, progress: Ca
         failure=describe_error(measurement.failure) if measurement.failure else None,
         entry=_entry(step.call.function),
         half_weights=bool(half_weight_type(step.modules) or step.precision.uncast),
+        title=step.call.title if step.position.stage == HOOK else "",
+        switched_kernels=sorted(measurement.replayer.switched_kernels),
         line_search=step.precision.line_search,
         has_own_autocast=step.precision.has_own_autocast,
     )

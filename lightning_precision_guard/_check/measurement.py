@@ -10,11 +10,13 @@ from types import FunctionType
 import torch
 
 from .._options import Options
-from .._replay.replay_values import GRADIENT, LOSS, UPDATE
+from .._replay.replay_values import GRADIENT, LOSS, OPERATIONS, UPDATE
 from .._replay.replayer import NO_HOOKS, Adjustments, Outcome, Replayer, ReplayHooks
 from .._replay.step import Step
 from .._replay.variants import AS_TRAINED, DOUBLE, STRICT, Variant
 from .._report.records import Check
+from .._report.summary import IN_REFERENCE_TOO
+from .._strict import float8
 from .._strict.module_names import plain_name
 from .._utils.distributed import Aborted, RankGroup
 from .._utils.errors import (
@@ -25,13 +27,17 @@ from .._utils.errors import (
     is_prevented_assert,
     may_be_numerical,
 )
+from .._utils.frames import nearest_frame
 from .._utils.patching import assign
 from .._utils.torch_private import local_shard
+from .._utils.user_code import is_plumbing
 from .distance import compare, gradient_sizes
 from .formats import format_name
-from .tolerances import WEIGHT_GRADIENT, Tolerances, is_gradient, is_loss
+from .tolerances import MORE_OPERATIONS, WEIGHT_GRADIENT, Tolerances, is_gradient, is_loss
 from .verdict import Difference, ErrorHistory, Kind, Reading, relative
 
+MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
+_FLOAT8_BITS = 3
 _SMALLEST_BATCH_SHARE = 1 / 64
 _SMALLEST_SCALE = 2**-14
 _MOST_METRICS = 32
@@ -50,6 +56,27 @@ def _has_finite_weights(step: Step) -> bool:
     tensors = [tensor for module in step.modules for tensor in (*module.parameters(), *module.buffers())]
     shards = [(local_shard(t.detach()), t.requires_grad) for t in tensors if t.layout == torch.strided]
     return not any((~shard.isfinite() if trains else shard.isnan()).any() for shard, trains in shards)
+
+
+def _kind_of(name: str, found: Difference) -> Kind:
+    if is_gradient(name):
+        return "gradient"
+    # Like a sequence of tokens, the length of a loop may be wholly due to one flip.
+    return "array" if found.value is None or name == OPERATIONS else "number"
+
+
+class _LineChanges:
+    """An observer that counts how often the step's operators move on to another line of its own."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._place: object = None
+
+    def observe(self, *call: object) -> None:
+        frame = nearest_frame(lambda frame: not is_plumbing(frame.f_code.co_filename))
+        place = frame and (frame.f_code, frame.f_lineno)
+        self.count += place != self._place
+        self._place = place
 
 
 class Measurement:
@@ -75,6 +102,7 @@ class Measurement:
         self._options = options
         self.failure = failure
         self.replayer = Replayer(step, ranks, copy.copy(adjustments) or Adjustments())
+        self.has_float8 = float8.may_use_float8(step.modules)
         self._refusals = 0
         self.defeats_scaler = False
         self.iterates_otherwise = False
@@ -101,8 +129,13 @@ class Measurement:
         return self.replayer.half if is_main else None
 
     @property
+    def mantissa_bits(self) -> int:
+        """The number of mantissa bits of the step's coarsest format."""
+        return _FLOAT8_BITS if self.has_float8 else MANTISSA_BITS[self.half]
+
+    @property
     def tolerances(self) -> Tolerances:
-        return Tolerances(self._options, bool(self.half), self.step.precision.line_search)
+        return Tolerances(self._options, bool(self.half), self.step.precision.line_search, self.has_float8)
 
     def lowers_precision(self) -> bool:
         """Return whether the step computes anything in 16 bits on any rank.
@@ -231,6 +264,8 @@ class Measurement:
         gradient = differences.get(GRADIENT)
         if self.replayer.scale_loss and self.ranks.any("overflow", gradient and math.isinf(gradient.distance)):
             differences = self._without_scaler(differences)
+        if not self._takes_more_steps(differences.get(OPERATIONS)):
+            differences.pop(OPERATIONS, None)
         self.differences = {name: found for name, found in differences.items() if math.isfinite(found.size)}
         if len(self.differences) < len(differences) and not _has_finite_weights(self.step):
             raise NotFinite("the weights are already not finite, so this step cannot show what made them so")
@@ -242,12 +277,32 @@ class Measurement:
         self.readings.clear()
         for name, error in self._errors(self.differences).items():
             _, _, value, reference = self.differences[name]
-            kind: Kind = "gradient" if is_gradient(name) else "array" if value is None else "number"
+            kind = _kind_of(name, self.differences[name])
             direction = 0 if value is None or reference is None else (value > reference) - (value < reference)
             errs_one_way = self.history.errs_one_way(name, direction)
             self.readings[name] = Reading(
                 kind, error, tolerances.of(name), direction, is_loss(name), errs_one_way=errs_one_way
             )
+
+    def _takes_more_steps(self, operations: Difference | None) -> bool:
+        """Return whether the step makes several times as many matmuls as in FP32, because its own code runs longer.
+
+        A fused kernel that exists for one type only changes that number too, but not the lines that run.
+        """
+        is_over = (
+            operations
+            and math.isfinite(operations.distance)
+            and operations.distance > MORE_OPERATIONS.value * operations.size
+        )
+        if not self.ranks.any("more operations", is_over):
+            return False
+        counts = []
+        for variant in (STRICT, AS_TRAINED):
+            lines = _LineChanges()
+            self.replayer.run(variant, hooks=ReplayHooks(lines.observe, forward_only=True))
+            counts.append(lines.count)
+        in_fp32, as_trained = counts
+        return bool(is_over) and as_trained >= 2 * in_fp32
 
     def _without_scaler(self, scaled: dict[str, Difference]) -> dict[str, Difference]:
         """Return the differences to judge for a step whose scaled gradient has overflowed.
@@ -289,6 +344,7 @@ class Measurement:
             if variant.dtype or type(error) is not type(self.failure) or is_out_of_memory(error):
                 raise
         values = compare(reference, reference)
+        del values[OPERATIONS]
         nothing = {LOSS: Difference(math.inf, 1.0)}
         return {name: found._replace(distance=math.inf, value=math.nan) for name, found in values.items()} or nothing
 
@@ -350,8 +406,7 @@ class Measurement:
         kept = [f"{name} refuses float32, so it stays in {half}" for name in sorted(self.replayer.kept_half)]
         if self.replayer.adjustments.keeps_casts:
             kept.append(f"the step fails without its own casts, so they stay in {half}")
-        kept += [f"tl.dot in the Triton kernel {name} may use TF32" for name in sorted(self.replayer.tf32_kernels)]
-        return [f"{text} in the FP32 reference" for text in kept]
+        return [f"{text} {IN_REFERENCE_TOO}" for text in (*kept, *sorted(self.replayer.opaque))]
 
     @property
     def needs_half(self) -> bool:
@@ -362,6 +417,8 @@ class Measurement:
         """Return the record of this measurement. ``format`` names the format that the framework reduces to."""
         if own := None if self.step.precision.half else self.replayer.half:
             format = format_name(own, emulated=False) if self.half else f"{format} and {format_name(own, False)}"
+        if self.has_float8:
+            format = "float8"
         readings = self.readings
         tolerances = self.tolerances
         loss = self.differences.get(LOSS)

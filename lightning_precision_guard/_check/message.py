@@ -6,7 +6,7 @@ from operator import itemgetter
 from .._locate.scopes import SAME_SHARE
 from .._locate.trials import Fix
 from .._options import Options
-from .._replay.replay_values import GRADIENT, LOSS, UPDATE
+from .._replay.replay_values import GRADIENT, LOSS, OPERATIONS, UPDATE, VARIATION
 from .._replay.step import UPDATING_STAGES
 from .._report.records import Check, Culprit
 from .._report.summary import suggested_fix
@@ -47,7 +47,8 @@ def describe(
         headline = f"{subject} under {check.format} differs from FP32."
     else:
         rank = f" on rank {check.rank}" if several_ranks else ""
-        headline = f"{ACTIVITIES[check.stage]} under {check.format} differs from FP32 at step {check.step}{rank}."
+        activity = divergence.title or ACTIVITIES[check.stage]
+        headline = f"{activity} under {check.format} differs from FP32 at step {check.step}{rank}."
     lines = [
         headline,
         _readings(divergence),
@@ -91,7 +92,11 @@ def _readings(divergence: Divergence) -> str:
             tolerance = f"tolerance {percent(reading.tolerance.value)}"
             if reading.limit.reason and not reading.excess:
                 tolerance += f"; it passes, as {reading.limit.reason}"
-            if found.value is None:
+            if name == OPERATIONS:
+                parts.append(f"{found.value:,.0f} matmuls, FP32 {found.reference:,.0f}")
+            elif found.value is None and " " in name and not is_gradient(name):
+                parts.append(f"{name}: {error} ({tolerance})")
+            elif found.value is None:
                 parts.append(f"{_label(name)} {error} ({tolerance})")
             else:
                 parts.append(f"{_label(name)} {found.value:.3g}, FP32 {found.reference:.3g} ({error}, {tolerance})")
@@ -114,6 +119,9 @@ def _cause(divergence: Divergence) -> str:
     search = divergence.search
     if search.failure:
         return f"unknown, as the search failed: {search.failure}."
+    if divergence.is_in_triton:
+        kernels = listed(divergence.switched_kernels)
+        return f"tl.dot in the Triton kernel {kernels}, which uses TF32 whatever torch's flags say."
     if divergence.casts:
         casts = f"Lightning's cast of {listed(divergence.casts)} to {divergence.check.format}"
         return f"{casts}, and {_quoted_sites(divergence)}" if search.sites else f"{casts}."
@@ -153,6 +161,8 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
     """Return the advice, which is the narrowest change that is known to help."""
     search = divergence.search
     fix = search.edit or search.fix
+    if divergence.is_in_triton:
+        return 'pass input_precision="ieee" to tl.dot, or set TRITON_F32_DEFAULT=ieee'
     if fix and search.in_full_graph:
         local = _local_fix(divergence, fix, options)
         return f"{_all_in_fp32(divergence, subject)}, or compile without fullgraph=True and {local}"
@@ -183,6 +193,8 @@ def _all_in_fp32(divergence: Divergence, subject: str | None) -> str:
     """Return the advice that runs the whole call or stage in FP32."""
     if subject:
         return "run the call inside `with strict_fp32():`"
+    if divergence.title:
+        return "decorate the hook with @strict_fp32"
     if divergence.is_epoch_end:
         return 'pass strict_stages=["epoch_end"]'
     if divergence.check.stage == "train" and divergence.check.format.startswith("TF32"):
@@ -262,7 +274,11 @@ def _result(divergence: Divergence, fix: Fix) -> str:
     if name in (LOSS, GRADIENT, UPDATE):
         subject = f"{_label(name)} error"
     else:
-        subject = f"error in the {name}" if is_gradient(name) else f"error in {name}"
+        subject = (
+            f"error in the {name}"
+            if is_gradient(name) or name.startswith((OPERATIONS, VARIATION))
+            else f"error in {name}"
+        )
     error = f"The {subject} is then {percent(fix.remaining[name])}"
     return ", and ".join(filter(None, (error, _work(divergence, fix)))) + "."
 
@@ -271,10 +287,14 @@ def _effect(divergence: Divergence, training_agrees: bool) -> str:
     updates_weights = divergence.check.stage in UPDATING_STAGES and not divergence.is_epoch_end
     if updates_weights and divergence.is_as_far_in_fp32:
         return "unknown, as FP32 is about as far from the exact result."
+    if divergence.over_limit == [OPERATIONS]:
+        return "the step is slower, as its own code runs longer than in FP32. An adaptive solver does that."
     if any(map(is_gradient, divergence.over_limit)):
         return "training is harmed, as the weights get other updates."
     if divergence.harms_training:
         return "training may be harmed, and not only the logged loss."
+    if divergence.title:
+        return "what the hook stores, logs or hands on is wrong."
     if divergence.check.stage == "predict":
         return "the predictions are wrong."
     if divergence.check.stage == "train" and not divergence.is_epoch_end:

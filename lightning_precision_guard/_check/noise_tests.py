@@ -23,7 +23,6 @@ from .._utils.distributed import Aborted
 from .measurement import Measurement
 from .verdict import CHEAP_SHARE, MOST_NOISE, ZERO, Reading, Ties, is_few, is_zero, noise_of_sum, relative
 
-MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
 # The most draws of weight noise. In a small model, or at a kink of the loss, one draw often moves little by chance.
 _DRAWS = 3
 # The mantissa bits of the noise that stands for FP32's own rounding.
@@ -108,7 +107,7 @@ class NoiseTests:
                 break
             # Folding the reference's gradient frees memory for the noisy weights.
             fold(measurement.reference().gradient, _FOLDED_FOR_NOISE)
-            for reading, moved in self._errors(Variant(torch.float32, MANTISSA_BITS[measurement.half], seed)):
+            for reading, moved in self._errors(Variant(torch.float32, measurement.mantissa_bits, seed)):
                 reading.weight_noise = max(reading.weight_noise, moved)
         excused = [
             reading
@@ -212,7 +211,7 @@ def gradient_noise_of_failure(measurement: Measurement) -> float:
     errors: dict[str, float] = {}
     if measurement.ranks.any("failure", measurement.failure is not None and GRADIENT in measurement.readings):
         with suppress(Aborted), measurement.ranks.sync_errors():
-            errors = measurement.errors_of(Variant(torch.float32, MANTISSA_BITS[measurement.half], 0))
+            errors = measurement.errors_of(Variant(torch.float32, measurement.mantissa_bits, 0))
     if GRADIENT not in errors:
         return 0.0
     return replace(measurement.readings[GRADIENT], weight_noise=errors[GRADIENT]).noise_floor

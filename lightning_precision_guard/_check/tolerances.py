@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 
 from .._options import Options
-from .._replay.replay_values import GRADIENT, LOSS, UPDATE
+from .._replay.replay_values import GRADIENT, LOSS, OPERATIONS, UPDATE, VARIATION
 from .verdict import Tolerance
 
 WEIGHT_GRADIENT = "gradient of "
 """The prefix of the name of one weight's gradient."""
+MORE_OPERATIONS = Tolerance(1.5)
+"""The tolerance for the number of matmuls, which may be two and a half times that of FP32."""
+_OF_VARIATION = 0.02  # It is below that of the output itself, as a model's skill is a small part of what varies.
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,13 @@ class Tolerances:
     Args:
         has_half_products: Whether the step's matmuls run in 16 bits.
         line_search: Whether its optimizer is L-BFGS.
+        has_float8: Whether any of its layers run in float8.
     """
 
     options: Options
     has_half_products: bool
     line_search: bool
+    has_float8: bool = False
 
     @property
     def loss(self) -> Tolerance:
@@ -30,7 +35,9 @@ class Tolerances:
 
     @property
     def gradient(self) -> Tolerance:
-        if self.has_half_products:
+        if self.has_float8:
+            default = 0.5
+        elif self.has_half_products:
             default = 0.3
         elif self.line_search and self.options.may_cure:
             default = 0.01  # L-BFGS does not make up for the steps that noise has cost it, so a cure has to come early.
@@ -42,14 +49,20 @@ class Tolerances:
     def metric(self) -> Tolerance:
         """The tolerance for a logged value that has none of its own."""
         given = self.options.metric_tolerance
-        return _given_or(given if isinstance(given, float) else None, 0.05)
+        return _given_or(given if isinstance(given, float) else None, 0.2 if self.has_float8 else 0.05)
 
     def of(self, name: str) -> Tolerance:
         if is_gradient(name):
             return self.gradient
         if is_loss(name):
             return self.loss
-        return _given_or(self.options.tolerance_of(name), self.metric.value)
+        output = name.removeprefix(VARIATION)
+        default = self.metric.value
+        if name == OPERATIONS:
+            return MORE_OPERATIONS
+        if output != name and not self.has_float8:
+            default = _OF_VARIATION
+        return _given_or(self.options.tolerance_of(output), default)
 
     def is_off(self, name: str) -> bool:
         return not (is_gradient(name) or is_loss(name)) and self.of(name).value == math.inf

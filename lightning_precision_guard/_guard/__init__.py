@@ -4,12 +4,13 @@ These names are all that an adapter imports from the core.
 """
 
 from .._replay import stubs
-from .._replay.step import Call, Position
+from .._replay.step import HOOK, Call, Position
 from .framework import Framework, FrameworkOutput, RawBatch, RunSettings
 from .guard import Guard
 from .guarded_run import GuardedRun
 
 __all__ = [
+    "HOOK",
     "Call",
     "Framework",
     "FrameworkOutput",

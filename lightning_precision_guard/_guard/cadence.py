@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Literal
 
-from .._replay.step import UPDATING_STAGES, Position
+from .._replay.step import HOOK, UPDATING_STAGES, Position
 from .state import GuardState
 
 _DENSE_UNTIL = 256
@@ -24,6 +24,8 @@ class Cadence:
         self._state = state
         self._has_tried_a_check = False
         self._follow_ups = Counter[str]()
+        self.has_follow_ups = False
+        """Whether any stream awaits a follow-up."""
         self._requested_streams: set[str] = set()
         self._evaluations = Counter[str]()
         self._last_checked_evaluation: dict[str, int] = {}
@@ -41,7 +43,7 @@ class Cadence:
             if position.starts is None:
                 return False
             # A run that resumes from an unchecked one, or leaves FP32 by its schedule, should not wait 500 steps.
-            is_overdue = self._every == "auto" and not (self._has_tried_a_check or self._state.histories)
+            is_overdue = self._every == "auto" and not (self._has_tried_a_check or self._has_earlier_checks())
             is_requested = position.stream in self._requested_streams
             is_scheduled = position.number not in self.quiet_steps and self.is_scheduled(position.number)
             return follows_up or is_requested or is_overdue or is_scheduled
@@ -50,8 +52,12 @@ class Cadence:
         if position.starts == "step":  # A teacher, say, is called without gradients in every training step.
             return follows_up or self.is_scheduled(position.number)
         is_due = self.is_evaluation_due(position.stream, position.number) or position.starts == "last evaluation"
-        self.has_checked_evaluation |= is_due
+        self.has_checked_evaluation |= is_due and position.stage != HOOK
         return is_due or follows_up
+
+    def _has_earlier_checks(self) -> bool:
+        """Return whether the saved state has any check of a step. Those of hooks differ between the ranks."""
+        return any(not stream.startswith(HOOK) for stream in self._state.histories)
 
     def may_be_due(self, position: Position) -> bool:
         """Return whether the step at this position could be checked, without counting it."""
@@ -82,10 +88,11 @@ class Cadence:
 
     def note_attempt(self, stream: str | None = None) -> None:
         """Record that a check was tried, whether or not it could be made."""
-        self._has_tried_a_check = True
+        self._has_tried_a_check |= not (stream or "").startswith(HOOK)
         if stream is not None:
             self._follow_ups[stream] -= 1
             self._requested_streams.discard(stream)
+            self.has_follow_ups = max(self._follow_ups.values()) > 0
 
     def request_check(self, stream: str) -> None:
         """Have the stream's next training step or evaluation checked."""
@@ -99,6 +106,8 @@ class Cadence:
         """Have the next batches of a stream checked too, to confirm or clear a suspicion."""
         is_training = position.stage in UPDATING_STAGES
         self._follow_ups[position.stream] = _TRAINING_FOLLOW_UPS if is_training else _EVALUATION_FOLLOW_UPS
+        self.has_follow_ups = True
 
     def cancel_follow_ups(self) -> None:
         self._follow_ups.clear()
+        self.has_follow_ups = False

@@ -15,7 +15,7 @@ from .._policy import Policy
 from .._replay.gradients import Gradient
 from .._replay.replayer import Adjustments, Replayer, ReplayHooks
 from .._replay.signals import signals_deferred
-from .._replay.step import Position, Step
+from .._replay.step import HOOK, Position, Step
 from .._replay.variants import STRICT
 from .._report.records import Check
 from .._utils.distributed import Aborted, RankGroup
@@ -242,12 +242,14 @@ class Checker:
         self._reactor.needs_half |= result.needs_half
         for text in result.unchecked:
             if self._writer.add_unchecked(text):
-                self._messenger.info(f"{text}. The code around it is checked.")
+                self._messenger.info(f"{text}. The code around it is checked." if result.is_reduced else f"{text}.")
         self._tally.note_cost()
         if advice := self._tally.cost.advice(step.position.number):
             self._messenger.info(advice)
 
     def _note_nothing_to_compare(self, step: Step) -> None:
+        if step.position.stage == HOOK:
+            self._writer.add_unchecked(step.call.title)
         if step.call.is_beside_steps:
             return
         stage = step.position.stage

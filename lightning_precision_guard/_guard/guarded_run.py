@@ -20,6 +20,7 @@ from .failures.retry import Retries
 from .failures.unexplained_loss import UnexplainedLoss
 from .framework import RawBatch
 from .framework_casts import FrameworkCasts
+from .hook_checks import HookChecks
 from .loop_recording import LoopRecording
 from .marks import RunMarks
 from .precision import RunPrecision
@@ -76,11 +77,12 @@ class GuardedRun:
         recorded_checks = RecordedChecks(context, steps, checker, self._losses)
         self._step_recording = StepRecording(context.framework, checker, recorded_checks)
         self._loop_recording = LoopRecording(context.framework, cadence, checker, recorded_checks, tally)
+        self._hook_checks = HookChecks(context, precision, steps, checker, tally)
         flags.undo.callback(self._loop_recording.end)
         self._precision = precision
         self._marks = marks
         self._steps = steps
-        self._cadence = cadence
+        self.cadence = cadence
         self._tally = tally
         self._checker = checker
 
@@ -115,7 +117,7 @@ class GuardedRun:
             return function()
 
         step = self._loop_step(call, position) if self._is_own_loop else RealStep(call, position)
-        if self._cadence.is_due(position) and not self._check_by_running_again(step, raw_batch):
+        if self.cadence.is_due(position) and not self._check_by_running_again(step, raw_batch):
             function = partial(self._step_recording.record, function, step)
         outer_step = self._current.step
         self._current.step = step
@@ -171,6 +173,13 @@ class GuardedRun:
                 position = replace(position, starts=None)
         step = partial(self.call, function, call, position, is_watched=is_watched)
         return loop.call(step, call, needs_grad=trains)
+
+    def call_hook(self, real_call: Callable[[], _T], hook: Callable[..., object], name: str, position: Position) -> _T:
+        """Run one of the user's hooks, and check what it rounds if that is due. Any rank may call it alone."""
+        is_recorded = self._step_recording.recorder or self._loop_recording.recorder
+        if thread.replaying or is_recorded or not (self._precision.has_shadow and self.cadence.is_due(position)):
+            return real_call()
+        return self._hook_checks.call(real_call, hook, name, position)
 
     def explain(self, failure: BaseException) -> None:
         """Say whether precision is why the present step has raised, when it is too late to take it again."""
@@ -346,16 +355,7 @@ class GuardedRun:
         hooks_round = precision.is_fast("transfer") and precision.is_fast(position.stage)
         if not (self._framework.casts_weights or hooks_round):
             return False
-        return self._checker.replays_hooks_and_casts and self._cadence.may_be_due(position)
-
-    def note_epoch_end_hook(self, name: str, stage: str) -> None:
-        """Name a hook of the user's as unchecked, if it runs in reduced precision.
-
-        Under 16 bits it always counts, as it may compute on the 16-bit results that the steps have collected.
-        """
-        precision = self._precision
-        if (precision.half or precision.has_tf32_in("epoch_end")) and not precision.is_strict(stage):
-            self._context.writer.add_unchecked(name)
+        return self._checker.replays_hooks_and_casts and self.cadence.may_be_due(position)
 
     def _note_unwatched_loss(self) -> None:
         coverage = self._tally.coverage

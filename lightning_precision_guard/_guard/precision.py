@@ -14,10 +14,11 @@ from .._flags.device_state import precision_state
 from .._flags.override import FlagOverride, overriding
 from .._options import Stage
 from .._policy import FP32, Policy, switches_set_to, without_tf32
+from .._replay.step import HOOK
 from .._replay.thread_state import in_shadow, thread
 from .._report.precision_state import PrecisionState, describe_measurement
 from .._report.records import Event
-from .._strict import strict_state
+from .._strict import float8, strict_state
 from .._strict.region import HALF_WEIGHTS, is_marked
 from .._utils.force_eager import outside_dynamo
 from .._utils.patching import assign
@@ -52,6 +53,7 @@ class RunPrecision:
         self.strict_stages = _strict_stages(context)
         """The stages for which the flags are kept strict and the framework's autocast is off."""
         self.half = self._framework.half
+        self.has_float8 = False
         self.measured: PrecisionState
         self.any_tf32 = False
         """Whether any rank's device rounds float32 under the policy."""
@@ -79,7 +81,7 @@ class RunPrecision:
     def _start_line(self) -> str:
         if reason := self._why_no_shadow():
             shadow = f"shadow off: {reason}"
-        elif not (self.half or (self.is_reduced and self.is_fast(self._context.main_stage))):
+        elif not (self.half or self.has_float8 or (self.is_reduced and self.is_fast(self._context.main_stage))):
             shadow = "shadow off: nothing runs in reduced precision here, unless a step lowers it itself"
         elif self._framework.cannot_replay:
             shadow = f"shadow off: {self._framework.cannot_replay}"
@@ -111,6 +113,9 @@ class RunPrecision:
         """Note the type of the weights. Call it whenever the framework's modules have changed."""
         framework = self._framework
         self.half = framework.half
+        if not self.has_float8 and float8.may_use_float8(framework.modules):
+            self.has_float8 = True
+            self._flags.undo.enter_context(float8.bypass)  # For strict stages, and for a fallback.
         self._update_summaries()
         if framework.casts_weights:
             strict_state.run.half_weights = self.half
@@ -158,13 +163,18 @@ class RunPrecision:
     @property
     def is_reduced(self) -> bool:
         """Whether anything rounds on any rank, outside the strict stages."""
-        return self.any_tf32 or bool(self.half)
+        return self.any_tf32 or bool(self.half) or self.has_float8
 
     @property
     def has_tf32(self) -> bool:
         """Whether this rank's device rounds float32 under the policy."""
         measured = self.measured
         return measured.tf32_active or (measured.has_tf32 and (measured.tf32_matmul or measured.tf32_conv))
+
+    @property
+    def device_has_tf32(self) -> bool:
+        """Whether this rank's device would round float32 if the flags allowed it."""
+        return self.measured.has_tf32 or self.has_tf32 or self._options.emulate
 
     def flags_for(self, stage: str) -> AbstractContextManager[None]:
         """Return a context with the flags for a step, a backward pass, a transfer or the optimizer's work."""
@@ -256,7 +266,7 @@ class RunPrecision:
     def _set_stage_flags(self) -> None:
         """Set the flags that the present stage has between its steps."""
         self._flags.set_strict(self.is_strict(self._stage))
-        self._fast_stages = set() if self._flags.strict else set(filter(self.is_fast, get_args(Stage)))
+        self._fast_stages = set() if self._flags.strict else {*filter(self.is_fast, get_args(Stage)), HOOK}
 
     def _update_summaries(self) -> None:
         """Recompute the attributes that are read at every step and seldom change."""

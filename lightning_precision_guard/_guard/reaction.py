@@ -325,6 +325,8 @@ def _training_agrees(checks: list[Check]) -> bool:
 
 
 def _why_no_fallback(divergence: Divergence) -> str:
+    if divergence.is_in_triton:
+        return "Triton does not follow torch's flags"
     if divergence.half_weights:
         return "The weights are 16-bit"
     if divergence.has_own_autocast:

@@ -49,7 +49,7 @@ class StepBuilder:
         scaler = framework.scaler()
         precision = StepPrecision(
             half=half,
-            is_reduced=self._precision.has_tf32_in(stage) or bool(half),
+            is_reduced=self._precision.has_tf32_in(stage) or bool(half) or self._precision.has_float8,
             has_own_autocast=real_step.autocast is not None and self._precision.half is None,
             scale_loss=scaler.scale if scaler is not None and scaler.is_enabled() else None,
             line_search=stage == "train" and any(map(_does_line_search, framework.optimizers())),

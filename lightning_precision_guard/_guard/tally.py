@@ -7,6 +7,7 @@ from .._replay.step import Position, Step
 from .._report.records import WHOLE_MODEL, Check
 from .._report.run_result import RunResult
 from .._report.summary import closing_line
+from .._utils.errors import USES_TRANSFORMER_ENGINE
 from .context import RunContext
 from .cost import Cost
 from .coverage import Coverage
@@ -54,6 +55,8 @@ class Tally:
         """Record that a check was due and could not be made, and warn once for each reason."""
         is_new = self._writer.add_skip(reason)
         self._skips += 1
+        if USES_TRANSFORMER_ENGINE in reason:
+            self._writer.add_unchecked("the FP8 of Transformer Engine")
         if step:
             self.coverage.note_skip(step)
         self.publish()

@@ -16,9 +16,10 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import flop_registry
 
+from .._replay.exact_operators import is_exact
 from .._replay.upcast_operators import half_among
 from .._report.records import Culprit
-from .._strict import functions, strict_state
+from .._strict import float8, functions, strict_state
 from .._strict.code_swaps import codes_in
 from .._strict.mark_registry import runs_later
 from .._strict.module_names import matching
@@ -31,11 +32,6 @@ from .stacks import TORCH, TORCH_FUNCTIONS, CallStacks, Key, Line, Stack, is_lin
 SAME_SHARE = 0.02
 _MOST_SOURCE_LINES = 200
 _CAST_IN_SOURCE = re.compile(r"half|float16|dtype|\.(to|type|type_as)\(", re.IGNORECASE)
-# These only move, choose or make values, so they add no error in any type.
-_EXACT = re.compile(
-    r"(relu|neg|abs|clone|cat|stack|where|masked_fill|index|index_select|gather|flip|roll|repeat|tril|triu|clamp.*"
-    r"|a?m(ax|in)(imum)?|constant_pad_nd|_unsafe_view|(new_)?(zeros|ones|empty).*)_?"
-)
 # Operations with a matmul inside that torch's flop counter does not know.
 _HIDDEN_WORK: dict[str, Callable[..., int]] = {
     **dict.fromkeys(
@@ -242,7 +238,9 @@ class Profile:
         module = self.modules[name]
         method = inspect.unwrap(getattr(type(module), "update", None) or type(module).forward)
         code = getattr(method, "__code__", None)
-        if code is None or code.co_filename.startswith(TORCH):  # The user's line tells more than one of torch.nn's.
+        if (
+            code is None or code.co_filename.startswith(TORCH) or float8.is_layer(module)
+        ):  # The user's line tells more than one of torch.nn's.
             call = self._call_lines.get(name) or Line(Function.of(code or type(module).__call__.__code__), 1)
             place = call.function.file, call.number
             method = None
@@ -310,7 +308,7 @@ def _is_exact(operator: Operator, args: Arguments) -> bool:
     name = operator.overloadpacket.__name__
     if name.rstrip("_") in ("mul", "div"):
         return any(isinstance(factor, (int, float)) and abs(math.frexp(factor)[0]) == 0.5 for factor in args[:2])
-    return bool(_EXACT.fullmatch(name))
+    return is_exact(name)
 
 
 def _is_forward() -> bool:

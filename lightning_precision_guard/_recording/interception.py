@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from .._replay.thread_state import thread
+from .._strict import float8
 from .._utils.patching import SharedContext, override_method
 from .._utils.torch_private import (
     CUSTOM_FUNCTION_BASE,
@@ -116,7 +117,7 @@ def _patch_whole_calls() -> Callable[[], None]:
     """Patch the calls that have to be single entries, since their work cannot be seen, and return the undo."""
     undo = ExitStack()
     scripted = [getattr(torch.jit, name) for name in ("ScriptModule", "ScriptFunction") if hasattr(torch.jit, name)]
-    for cls in (compiled_module_class(), *scripted):
+    for cls in (compiled_module_class(), *scripted, *float8.layer_classes()):
         override_method(undo, cls, "__call__", partial(_as_whole_call, lambda owner: True))
     for cls in _FUSED_LAYERS:
         override_method(undo, cls, "__call__", partial(_as_whole_call, lambda layer: not layer.training))

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +54,7 @@ class Recorder:
         since_update: The first autograd sequence number after the last update.
         function: The step's function, inside which all calls are made. None for a loop that is the user's own.
         on_backward: Called after each backward pass.
+        start: The frame in which the recording starts. The default is the caller's.
     """
 
     def __init__(
@@ -62,13 +64,14 @@ class Recorder:
         since_update: int,
         function: Callable[..., Any] | None,
         on_backward: Callable[[BackwardCall], None],
+        start: FrameType | None = None,
     ) -> None:
         self._modules = modules
         self._generators = default_generators(device)
         self._function = function
         self._on_backward = on_backward
-        self._callers = Callers(sys._getframe(1), is_inside=function is not None)
-        self._slots = Slots(since_update, _running_line)
+        self._callers = Callers(start or sys._getframe(1), is_inside=function is not None)
+        self._slots = Slots(since_update, running_line)
         self._entries: list[Entry] = []
         self._interception = Interception(self)
         self._entries_until_pruning = _PRUNE_AFTER_ENTRIES
@@ -353,5 +356,5 @@ def _switches_off(fingerprint: tuple[str, ...]) -> Policy:
     return Policy("fp32" if policy.matmul == "fp32" else "inherit", "fp32" if policy.conv == "fp32" else "inherit")
 
 
-def _running_line() -> str:
+def running_line() -> str:
     return place_among((frame, frame.f_lineno) for frame in live_frames()) or "the step"

@@ -11,7 +11,6 @@ from torch import Tensor
 from .._strict import strict_state
 from .._utils.dispatcher import Arguments, Keywords, Operator, call_composite, wrap_composites
 from .._utils.patching import SharedContext
-from .operators import Selector
 from .upcast_operators import keeping_casts
 
 _DROPOUT = 4  # The position of `dropout_p`.
@@ -20,16 +19,14 @@ _DROPOUT = 4  # The position of `dropout_p`.
 class _AttentionState(threading.local):
     """The arguments of :func:`comparable_attention` for this thread's replay."""
 
-    replay: tuple[torch.dtype | None, Callable[[str], None], Selector | None] | None = None
+    replay: tuple[torch.dtype | None, Callable[[str], None]] | None = None
 
 
 _thread = _AttentionState()
 
 
 @contextmanager
-def comparable_attention(
-    half: torch.dtype | None, note_kept: Callable[[str], None], selector: Selector | None
-) -> Iterator[None]:
+def comparable_attention(half: torch.dtype | None, note_kept: Callable[[str], None]) -> Iterator[None]:
     """Run attention without dropout on this thread, so that replays in different types can be compared.
 
     The type decides which kernel runs, and each kernel draws different dropout masks.
@@ -37,10 +34,9 @@ def comparable_attention(
     Args:
         half: The type in which the reference runs a call for which no float32 kernel is enabled.
         note_kept: Called with the name of such a call.
-        selector: Says which calls the search runs in float32.
     """
     with _wrapped:
-        _thread.replay = half, note_kept, selector
+        _thread.replay = half, note_kept
         try:
             yield
         finally:
@@ -51,11 +47,11 @@ def _attend(operator: Operator, args: Arguments, kwargs: Keywords) -> Any:
     """Run one attention call. In a replay, turn its dropout off and give it operands that an enabled kernel takes."""
     if _thread.replay is None:
         return call_composite(operator, args, kwargs)
-    half, note_kept, selector = _thread.replay
+    half, note_kept = _thread.replay
     query = args[0]
     args = tuple(0.0 if position == _DROPOUT else value for position, value in enumerate(args))
     # The operands are upcast before torch chooses its kernel. cuDNN's would take float32 operands for fp16.
-    if len({item.dtype for item in args[:3]}) > 1 or (half and selector and selector(None)):
+    if len({item.dtype for item in args[:3]}) > 1 or (half and strict_state.thread.is_selected()):
         args = tuple(item.float() if isinstance(item, Tensor) and item.is_floating_point() else item for item in args)
     if not (strict_state.thread.is_reference and query.is_cuda):
         return call_composite(operator, args, kwargs)

@@ -95,14 +95,14 @@ def is_known_function(function: Any) -> bool:
     if module is None:
         cls: Any = type(owner)
         return is_known_class(cls) or _is_query(cls.__module__, function.__name__)
-    return is_pure_module(module) or _is_query(module, function.__name__) or _is_tensor_kernel(function)
+    return is_pure_module(module) or _is_query(module, function.__name__) or is_tensor_kernel(function)
 
 
 def _is_query(module: str, name: str) -> bool:
     return name in _QUERIES.get(_package_of(module), ())
 
 
-def _is_tensor_kernel(function: Any) -> bool:
+def is_tensor_kernel(function: Any) -> bool:
     """Return whether a function of a torch extension takes tensors, by the signature that pybind11 gives it.
 
     Such a kernel, as flash attention's, has to bear being run twice, since activation checkpointing does that too.

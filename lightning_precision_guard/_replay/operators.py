@@ -5,6 +5,7 @@ and runs the operators that the search selects in FP32.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,9 +16,11 @@ from torch import Tensor
 from .._flags.autocast import HALF_DTYPES
 from .._flags.override import FlagOverride
 from .._policy import FP32
+from .._strict.float8 import FLOAT8_DTYPES
 from .._utils import dispatcher
 from .._utils.dispatcher import Arguments, Keywords, Operator, no_function_modes
 from .._utils.distributed import RankGroup
+from .._utils.patching import assign
 from .._utils.torch_private import (
     is_wrapper_subclass,
     local_shard,
@@ -27,9 +30,10 @@ from .._utils.torch_private import (
     tree_map_only,
     view_base,
 )
-from .._utils.user_code import Function
+from .._utils.user_code import Function, current_place
 from .device_asserts import testing_kernel_of
 from .journal import Journal
+from .opaque_kernels import computes_floats, is_custom
 from .products import product_of
 from .snapshots import TensorState, TensorValues
 from .thread_state import Stop, refuse, stop, thread, unwatched
@@ -50,6 +54,7 @@ _NEED_EQUAL_SHAPES = ("allreduce", "all_reduce", "allgather", "_allgather", "all
 # Fused kernels are left as they are, since replays run them without dropout. So are draws of whole numbers.
 _NOT_DRAWN_IN_FLOAT32 = ("rnn", "lstm", "gru", "attention", "randint", "randperm")
 _FROM_OUTSIDE = torch.ops.aten.lift_fresh.default
+_READS_BITS = torch.ops.aten.view.dtype
 _OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -84,6 +89,7 @@ class _Traits(NamedTuple):
     """Whether it is torch's own, and does more than make a view or communicate."""
     is_pointwise: bool
     is_product: bool
+    is_custom: bool
 
 
 # The key is the operator's id, since hashing an operator runs Python code. Each entry's kernel keeps its operator
@@ -112,6 +118,7 @@ def _traits_of(operator: Operator) -> _Traits:
         computes=operator.namespace == "aten" and (not is_view or name.startswith("to.")),
         is_pointwise=torch.Tag.pointwise in operator.tags,
         is_product=product_of(operator.overloadpacket.__name__) is not None,
+        is_custom=is_custom(operator),
     )
     return _traits[id(operator)]
 
@@ -142,6 +149,9 @@ class ReplayMode(dispatcher.Mode):
         self.selector: Selector | None = None
         self.confiner: Confiner | None = None
         self.half_use = HalfUse()
+        self.opaque: set[str] = set()
+        """A description of each thing that may have rounded, and that a reference cannot make strict."""
+        self._custom_operator: Operator | None = None
         self.products = 0
         """The number of matmuls, convolutions and the like so far."""
 
@@ -179,6 +189,8 @@ class ReplayMode(dispatcher.Mode):
                 return func(*args, **kwargs)
             traits = _traits_of(func)
         self.products += traits.is_product
+        if self._custom_operator and func is _READS_BITS:
+            self.note_raw_access()
         with no_function_modes():
             may_be_selected = self.selector and traits.computes and (self._compares_types or not traits.is_pointwise)
             if traits.is_plain and not (self.alteration or self.observer or may_be_selected):
@@ -190,7 +202,10 @@ class ReplayMode(dispatcher.Mode):
                         raise
                 else:
                     results = [result] if type(result) is Tensor else _results(result)
-                    is_half = traits.computes and results and results[0].dtype in HALF_DTYPES
+                    dtype = results[0].dtype if traits.computes and results else None
+                    is_half = dtype in HALF_DTYPES
+                    if dtype in FLOAT8_DTYPES:
+                        self._note_float8()
                     if not (is_half and undoes_casts()):
                         if traits.is_fresh:
                             self._born.update(map(storage_key, results))
@@ -222,6 +237,28 @@ class ReplayMode(dispatcher.Mode):
                 self.observer(func, args, kwargs, result)
             return result
 
+    def note_raw_access(self) -> None:
+        """Note that the running code handles a tensor's memory itself. In a custom operator, that may round."""
+        if self._custom_operator:
+            self.opaque.add(f"the custom operator {dispatcher.name_of(self._custom_operator)} may round")
+
+    def _note_float8(self) -> None:
+        if thread.undoes_casts:
+            self.opaque.add(f"{current_place() or 'the step'} computes in float8")
+
+    def _call_custom(self, operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+        """Run an operator that is not torch's own. The operations inside one that is written in Python are seen."""
+        with ExitStack() as undo:
+            assign(undo, self, "_custom_operator", operator)
+            undo.enter_context(dispatcher.callers_keys(operator.name()))
+            if dispatcher.is_written_in_python(operator) or dispatcher.is_composite(operator):
+                with dispatcher.resumed(self):
+                    return dispatcher.call_kernel(operator, args, kwargs)
+            result = operator(*args, **kwargs)
+            if computes_floats(args, result):
+                self.note_raw_access()
+            return result
+
     def _note_half(self, traits: _Traits, dtype: torch.dtype) -> None:
         self.half_use.dtypes |= {dtype}
         self.half_use.has_products |= traits.is_product
@@ -229,6 +266,8 @@ class ReplayMode(dispatcher.Mode):
     def _call(self, operator: Operator, traits: _Traits, args: Arguments, kwargs: Keywords) -> Any:
         """Run an operator in the precision that the variant and the search's selector ask for."""
         kernel: Kernel = traits.kernel
+        if traits.is_custom:
+            return self._call_custom(operator, *args, **kwargs)
         if traits.draws_floats and self._compares_types:
             kernel = partial(_draw_in_float32, traits)
         elif self.alteration and not (traits.is_view or traits.communicates):

@@ -18,6 +18,9 @@ from .gradients import Backward
 LOSS = "<loss>"
 GRADIENT = "<gradient>"
 UPDATE = "<update>"
+OPERATIONS = "number of matmuls"
+VARIATION = "variation of "
+"""The start of the name of an output's variation."""
 
 Value = Tensor | float
 
@@ -31,6 +34,7 @@ class ReplayValues:
         self._takes_gradient = takes_gradient
         self.values: dict[str, Value] = {}
         self._logged_metrics: dict[str, Any] = {}
+        self._parts: dict[str, list[Tensor]] = {}
         self.log_calls = 0
         self._losses = 0
         self._seeded_outputs = 0
@@ -47,6 +51,10 @@ class ReplayValues:
     def log_dict(self, dictionary: Any, *args: Any, **kwargs: Any) -> None:
         for name, value in dictionary.items():
             self.log(name, value)
+
+    def add_part(self, name: str, tensor: Tensor) -> None:
+        """Keep one of several tensors of one shape, which are compared together."""
+        self._parts.setdefault(name, []).append(tensor.detach().clone())
 
     def manual_backward(self, *args: Any, **kwargs: Any) -> None:
         """Stand in for the framework's ``backward``. The gradient is the sum over all calls, at the same weights."""
@@ -81,6 +89,8 @@ class ReplayValues:
                     loss = _projection(result)
             if loss is not None and differentiates:
                 self.backward.run(loss, last=True)
+        for name, parts in self._parts.items():
+            self.keep(name, torch.stack(parts))
         self._compute_metrics(metrics)
 
     def _has_own_losses(self, result: Any) -> bool:

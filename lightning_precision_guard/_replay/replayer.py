@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from .._flags.autocast import HALF_DTYPES, autocast_devices, no_autocast
 from .._flags.override import overriding
 from .._policy import FP32, INHERIT
-from .._strict import strict_state
+from .._strict import float8, strict_state
 from .._strict.module_names import named_modules
 from .._strict.modules import is_metric
 from .._strict.operations import StrictOperations
@@ -113,8 +113,10 @@ class Replayer:
     """Whether one of the variants is in float64."""
     kept_half: set[str] = field(default_factory=set)
     """The names of the kernels that stayed in 16 bits in a reference."""
-    tf32_kernels: set[str] = field(default_factory=set)
-    """The names of the Triton kernels that may have used TF32 in a reference."""
+    opaque: set[str] = field(default_factory=set)
+    """A description of each thing that may round alike in all replays."""
+    switched_kernels: set[str] = field(default_factory=set)
+    """The names of the Triton kernels that use TF32 in training, and not in a reference."""
     suspect_kernels: list[HalfKernel] | None = None
     """The calls that may have refused float32, if a reference raised."""
     scale_loss: Callable[[Tensor], Tensor] | None = field(init=False)
@@ -157,8 +159,12 @@ class Replayer:
                 for kernel in self.adjustments.half_kernels:
                     kernel.install(stack)
                     self.kept_half.add(kernel.name)
+                if float8.layer_classes():
+                    stack.enter_context(float8.bypass)
+                if hooks.selector:
+                    assign(stack, strict_state.thread, "is_selected", partial(hooks.selector, None))
                 if compares_types:
-                    stack.enter_context(comparable_attention(self.half, self.kept_half.add, hooks.selector))
+                    stack.enter_context(comparable_attention(self.half, self.kept_half.add))
                 sandbox = Sandbox(step, self.ranks, self._overrides, tensor_for, compares_types)
                 sandbox.mode.observer = hooks.observer
                 sandbox.mode.selector = hooks.selector
@@ -166,8 +172,8 @@ class Replayer:
                 if not variant.dtype:
                     sandbox.mode.half_use = self.adjustments.half_use
                 outcome = sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks))
-                if variant.dtype:
-                    self.tf32_kernels |= sandbox.tf32_kernels
+                self.opaque |= sandbox.mode.opaque
+                self.switched_kernels |= sandbox.switched_kernels
                 return outcome
         except BaseException as error:
             is_about_code = variant == STRICT and reference is None and _may_be_about_types(error)
@@ -234,12 +240,10 @@ class Replayer:
                 self._make_strict(stack)
             if variant.dtype == torch.float64:
                 match_convolutions(lambda: True, stack)
-            elif (selector := mode.selector) and self.half:
-                match_convolutions(partial(selector, None), stack)
+            elif mode.selector and self.half:
+                match_convolutions(strict_state.thread.is_selected, stack)
             if half_use.has_literals:
-                stack.enter_context(
-                    UpcastLiterals(lambda: thread.undoes_casts or bool(mode.selector and mode.selector(None)))
-                )
+                stack.enter_context(UpcastLiterals(lambda: thread.undoes_casts or strict_state.thread.is_selected()))
             with sandbox.watching(), torch.set_grad_enabled(step.call.needs_grad and not step.replay.sharded):
                 if prepare:
                     args = (prepare(args[0]), *args[1:])

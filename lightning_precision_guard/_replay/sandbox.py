@@ -63,12 +63,12 @@ class Sandbox:
         self.journal = Journal(overrides, tensor_for, Authorship(others, (step.call.args, step.call.kwargs)))
         sharded = [weight for module in step.modules for weight in module.parameters()] if step.replay.sharded else []
         self.mode = ReplayMode(self.journal, ranks, sharded, compares_types)
-        self._watcher = Watcher(self.journal, self.mode.before_write)
+        self._watcher = Watcher(self.journal, self.mode)
 
     @property
-    def tf32_kernels(self) -> set[str]:
-        """The names of the Triton kernels that the replay has launched and that may use TF32."""
-        return self._watcher.tf32_kernels
+    def switched_kernels(self) -> set[str]:
+        """The names of the Triton kernels that use TF32 in training, and that the replay has run without it."""
+        return self._watcher.switched_kernels
 
     def run(self, replay: Callable[[], _T]) -> _T:
         """Call ``replay``, and put back all that it changed. It has to run the user's code inside :meth:`watching`."""

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 UPDATING_STAGES = ("train", "optimizer")
 """The stages whose errors reach the weights, and which run at every step."""
+HOOK = "hook"
+"""The stage of a check of one of the user's hooks."""
 
 Compared = Literal["loss", "logs", "result", "outputs", "metrics", "update"]
 """What a check compares between the replays.
@@ -48,8 +50,8 @@ class Call:
 
     @property
     def is_beside_steps(self) -> bool:
-        """Whether this is work that the run does between its steps: an optimizer's update, or an epoch's metrics."""
-        return self.compares in ("metrics", "update")
+        """Whether this is work that the run does between its steps: an update, an epoch's metrics, or a hook."""
+        return bool(self.title)
 
 
 @dataclass

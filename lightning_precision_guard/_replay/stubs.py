@@ -34,6 +34,7 @@ def _route(method: str) -> Callable[..., None]:
 log_value = _route("log")
 log_values = _route("log_dict")
 run_backward = _route("manual_backward")
+add_part = _route("add_part")
 
 
 class MethodOverride(functools.partial[Any]):

@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.errors import UnsafeToReplay
+from .._strict import float8, strict_state
+from .._utils.errors import USES_TRANSFORMER_ENGINE, UnsafeToReplay
 from .._utils.torch_private import plain_torch
 from .._utils.user_code import origin_of_globals
 from . import operators, side_effects, triton_launches
 from .bytecode import usage_of
 from .journal import Journal
-from .known_code import is_known_class, is_pure_module
+from .known_code import is_known_class, is_pure_module, is_tensor_kernel
 from .layouts import is_triton_module
 from .thread_state import Stop, refuse, stop, thread
 
@@ -68,20 +69,21 @@ class Watcher:
 
     Args:
         journal: Gets each function that starts.
-        before_raw_write: Gets each tensor whose memory is handed to NumPy or to an extension.
+        mode: Is told of each tensor whose memory is handed to NumPy or to an extension, and of each such kernel.
     """
 
-    def __init__(self, journal: Journal, before_raw_write: Callable[[Tensor], None]) -> None:
+    def __init__(self, journal: Journal, mode: operators.ReplayMode) -> None:
         self._journal = journal
-        self._before_raw_write = before_raw_write
+        self._mode = mode
+        self._undo = ExitStack()
         self._on_call: dict[int, _OnCall | None] = {}
         self._augmented: dict[int, frozenset[str]] = {}
         self._entered: list[CodeType] = []
         self._paused_in: FrameType | None = None
         self.default_dtype: torch.dtype | None = None
         """The default dtype from before the replay, if the replay has set it."""
-        self.tf32_kernels: set[str] = set()
-        """The names of the launched Triton kernels that may use TF32, whatever torch's flags say."""
+        self.switched_kernels: set[str] = set()
+        """The names of the Triton kernels that use TF32 in training, and that this replay has run without it."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -97,6 +99,7 @@ class Watcher:
         finally:
             thread.isolating = False
             sys.setprofile(previous if callable(previous) else None)
+            self._undo.close()
             gc.callbacks.remove(on_collection)
             if isinstance(previous, cProfile.Profile):
                 previous.enable()
@@ -171,6 +174,8 @@ class Watcher:
         action = None
         if is_triton_module(scope.get("__name__")):
             action = Watcher._pause_for_triton
+        elif str(scope.get("__name__")).partition(".")[0] == float8.TRANSFORMER_ENGINE:
+            action = Watcher._refuse_transformer_engine
         elif f"{scope.get('__name__')}.".startswith(_UNWATCHED):
             action = Watcher._pause if code.co_name == _IMPORT or origin != "python" else None
         elif origin == "python" and side_effects.is_refused_function(frame):
@@ -198,6 +203,9 @@ class Watcher:
 
     def _refuse(self, frame: FrameType) -> None:
         side_effects.refuse_function(frame)
+
+    def _refuse_transformer_engine(self, frame: FrameType) -> None:
+        stop(UnsafeToReplay(f"the step uses {USES_TRANSFORMER_ENGINE}"))
 
     def _note_augmented_locals(self, frame: FrameType) -> None:
         """Note the lists that a returning function may have resized under a local name, as by ``items += more``."""
@@ -233,7 +241,10 @@ class Watcher:
         owner = function.__self__
         if name in _RAW_ACCESS and isinstance(owner, Tensor):
             if name == "numpy" or origin_of_globals(frame.f_globals) in ("user", "library"):
-                self._before_raw_write(owner)
+                self._mode.before_write(owner)
+                self._mode.note_raw_access()
+        elif is_tensor_kernel(function) and not is_pure_module(str(function.__module__)):
+            self._mode.opaque.add(f"the kernel {function.__module__}.{name} may round")
         elif name in _RESIZE_LISTS:
             self._journal.authorship.may_resize_any_list = True
         elif name == "_set_default_dtype":
@@ -251,9 +262,13 @@ class Watcher:
     def _pause_for_triton(self, frame: FrameType) -> None:
         tensors = triton_launches.tensor_arguments(frame)
         for tensor in tensors:
-            self._before_raw_write(tensor)
+            self._mode.before_write(tensor)
         if tensors and (kernel := triton_launches.tf32_kernel_in(frame)):
-            self.tf32_kernels.add(kernel)
+            if not kernel.has_switch:
+                self._mode.opaque.add(f"tl.dot in the Triton kernel {kernel.name} may use TF32")
+            elif strict_state.thread.is_reference and kernel.name not in self.switched_kernels:
+                self.switched_kernels.add(kernel.name)
+                kernel.make_strict(self._undo)
         self._pause(frame)
 
     def _resume(self, frame: FrameType, result: Any) -> None:

@@ -22,6 +22,9 @@ UNEXPLAINED_LOSS = "a training loss that was not finite"
 _LOSS_GAPS = {UNCHECKED_LOSS, UNWATCHED_LOSS, UNCHECKED_LATE_LOSS, UNEXPLAINED_LOSS}
 UNCHECKED_LOSS_AT = "a training loss whose backward pass is at"  # The line follows.
 
+IN_REFERENCE_TOO = "in the FP32 reference"
+"""The ending of an entry of ``report.unchecked`` for a kernel that may round in both replays."""
+
 _NOTHING = "-"
 _HARMLESS = "harmless rounding"  # Version 1 recorded no reasons.
 
@@ -68,6 +71,10 @@ def lacks_loss_check(report: ReportData) -> bool:
     return any(gap in _LOSS_GAPS or gap.startswith(UNCHECKED_LOSS_AT) for gap in report.unchecked)
 
 
+def _has_unchecked_kernel(report: ReportData) -> bool:
+    return any(gap.endswith(IN_REFERENCE_TOO) for gap in report.unchecked)
+
+
 def passes(report: ReportData) -> bool:
     """Return whether the report shows that the run agrees with FP32, as ``--check`` demands."""
     return bool(report.checks) and not report.diverged and not lacks_loss_check(report)
@@ -88,6 +95,8 @@ def verdict(report: ReportData) -> str:
     if suspicious:
         over = f"{suspicious} of {count(total, 'check')} went over tolerance"
         return f"No divergence was confirmed{under}: {over}, and further batches did not confirm it."
+    if _has_unchecked_kernel(report):
+        return f"A kernel was not checked. The code around it agrees with FP32 in {count(total, 'check')}."
     return f"No divergence in {count(total, 'check')} of {' and '.join(formats)} against FP32."
 
 
@@ -99,6 +108,8 @@ def closing_line(report: ReportData, checks: Mapping[str, int], skips: int, time
         found = "nothing was compared"
     elif lacks_loss_check(report):
         found = "but a training loss was never compared with FP32"
+    elif _has_unchecked_kernel(report):
+        found = "a kernel was not checked, and the code around it agrees with FP32"
     else:
         found = "no divergence"
     parts = [f"done, {found}"]

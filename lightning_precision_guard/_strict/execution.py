@@ -18,7 +18,7 @@ from .._utils.errors import warn_from_user_line
 from .._utils.force_eager import force_eager
 from .._utils.frames import calling_frame
 from .._utils.torch_private import saved_tensor_hooks
-from . import backward, export, scripting, strict_state, traced_export, upcast
+from . import backward, export, float8, scripting, strict_state, traced_export, upcast
 from .casts import CastOverride, RecordedCastOverride, Strength
 from .graph_breaks import NEEDS_GRAPH_BREAK, never_compiled
 from .mark_registry import WRAPPER_TAG, check_markable
@@ -39,7 +39,15 @@ class Region:
         mode: The function mode that gives it this strength, or None if an outer region's mode does so already.
     """
 
-    __slots__ = ("_autocast_devices", "_compiler_context", "_flag_override", "_saved_tensor_hooks", "mode", "strength")
+    __slots__ = (
+        "_autocast_devices",
+        "_bypasses_float8",
+        "_compiler_context",
+        "_flag_override",
+        "_saved_tensor_hooks",
+        "mode",
+        "strength",
+    )
 
     def __init__(self, strength: Strength, mode: StrictOperations | None) -> None:
         self.strength = strength
@@ -57,6 +65,9 @@ class Region:
         self._flag_override = FlagOverride(FP32)
         switch_autocast(self._autocast_devices, False)
         strict_state.thread.open_regions += 1
+        self._bypasses_float8 = bool(float8.layer_classes())
+        if self._bypasses_float8:
+            float8.bypass.__enter__()
         if self._saved_tensor_hooks:
             self._saved_tensor_hooks.__enter__()
         if self.mode:
@@ -71,6 +82,8 @@ class Region:
         finally:
             if self._saved_tensor_hooks:
                 self._saved_tensor_hooks.__exit__(None, None, None)
+            if self._bypasses_float8:
+                float8.bypass.__exit__()
             strict_state.thread.open_regions -= 1
             switch_autocast(self._autocast_devices, True)
             self._flag_override.release()
@@ -289,7 +302,7 @@ def _call_under_mode(
 def _is_covered(outer_mode: StrictOperations | None) -> bool:
     """Return whether the run or an outer region already does all that a new region would."""
     if outer_mode is None:
-        return strict_state.run.flags_stay_strict and _flags.all_strict()
+        return strict_state.run.flags_stay_strict and _flags.all_strict() and not float8.layer_classes()
     return strict_state.thread.open_regions > 0 and saved_tensor_hooks() is None and _flags.all_strict()
 
 

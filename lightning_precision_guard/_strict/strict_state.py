@@ -40,6 +40,9 @@ class _StrictThreadState(threading.local):
     is_reference = False
     """Whether the thread is in a replay that runs wholly in full precision."""
 
+    is_selected: Callable[[], bool] = staticmethod(bool)
+    """Returns whether the running code is a part that a trial of the search computes in FP32."""
+
 
 run = _StrictRunState()
 """The state of the process. A guard writes it, and puts the defaults back when its run ends."""

@@ -150,7 +150,7 @@ def may_hide_matmuls(operator: Operator) -> bool:
     """Return whether the operator is a composite other than plain arithmetic, or a custom one written in Python."""
     if is_composite(operator):
         return not _C._should_allow_numbers_as_tensors(name_of(operator).removeprefix("aten::"))
-    return type(operator) is OpOverload and operator._defined_in_python
+    return is_written_in_python(operator)
 
 
 def _has_kernel(name: str, key: Any) -> bool:
@@ -302,3 +302,7 @@ def adjust_arguments(names: Iterable[str], adjust: Callable[[Arguments, Keywords
         operator = attrgetter(name)(torch.ops.aten)
         library.impl(operator, partial(kernel, operator), "BackendSelect", with_keyset=True)
     return library._destroy
+
+
+def is_written_in_python(operator: Operator) -> bool:
+    return type(operator) is OpOverload and bool(operator._defined_in_python)

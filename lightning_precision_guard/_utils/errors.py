@@ -13,6 +13,7 @@ from .user_code import is_plumbing, place_among
 log = logging.getLogger("lightning_precision_guard")
 MORE_MEMORY = "Leave more memory free, or pass shadow=False"
 GUARD_IT = "Put it under `if not in_shadow():`, or move it to a hook"
+USES_TRANSFORMER_ENGINE = "Transformer Engine, whose FP8 scales a replay would change"
 _CUDA_ERROR = re.compile(r"(CUDA|HIP)( driver)? error|Triton Error \[|device-side assert|illegal memory access")
 # An address, or a replay's scratch folder, would make the same error look new each time.
 _VARYING_PARTS = re.compile(r" at 0x\w+")

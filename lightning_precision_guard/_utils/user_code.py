@@ -25,7 +25,7 @@ _TORCH = os.path.dirname(str(getattr(find_spec("torch"), "origin", "torch"))) + 
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 # These packages only run the user's code, so their own functions and methods are never marked or blamed.
 FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
-_METRIC_BASE = ("torchmetrics", "metric.py")
+_PLUMBING_IN_LIBRARIES = (("torchmetrics", "metric.py"), ("torchao", "float8"))
 _OWN_MODELS = (
     os.path.join(_GUARD, "_tools", "demo", "demo_model.py"),
     os.path.join(_GUARD, "_tools", "selftest", "models.py"),
@@ -66,7 +66,7 @@ def _path_from_package(file: str) -> tuple[str, ...]:
 
     A framework is a library wherever it was imported from, such as a source checkout.
     """
-    for package in (*FRAMEWORKS, "torchmetrics"):
+    for package in (*FRAMEWORKS, "torchmetrics", "torchao"):
         init_file = getattr(sys.modules.get(package), "__file__", None)
         if not isinstance(init_file, str):
             continue
@@ -102,7 +102,7 @@ def is_plumbing(file: str) -> bool:
     """Return whether a file belongs to torch, Python, the guard or a framework, whose lines are never blamed."""
     if origin_of(file) == "library":
         path = _path_from_package(file)
-        return path[0] in FRAMEWORKS or path == _METRIC_BASE
+        return path[0] in FRAMEWORKS or path[:2] in _PLUMBING_IN_LIBRARIES
     return origin_of(file) != "user"
 
 

@@ -17,10 +17,10 @@ from ... import in_shadow
 from ..._guard import Call, Framework, FrameworkOutput, Guard, GuardedRun, Position, RunSettings
 from ..._utils.force_eager import outside_dynamo
 from ..._utils.patching import wrap
-from ..._utils.user_code import has_own_method
 from .. import lightning_private
 from ..lightning_framework import casts_weights, describe_lightning, file_prefix
 from .raw_batches import RawBatches
+from .watched_hooks import WatchedHooks
 
 STATE_KEY = "PrecisionGuard"
 _METHODS = {"train": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -30,12 +30,6 @@ _COMPARES: dict[str, Literal["loss", "logs", "outputs"]] = {
     "validate": "logs",
     "test": "logs",
     "predict": "outputs",
-}
-_EPOCH_END_HOOKS = {
-    "train": "on_train_epoch_end",
-    "validate": "on_validation_epoch_end",
-    "test": "on_test_epoch_end",
-    "predict": "on_predict_epoch_end",
 }
 
 
@@ -65,6 +59,7 @@ class TrainerAdapter:
         self._raw_batches: RawBatches | None = None
         self._step_context: Callable[[], Any]
         self._takes_batches = True
+        self._hooks = WatchedHooks(trainer, main_stage)
         self.is_manual = False
 
         self._undo = guard.open(settings)
@@ -84,6 +79,8 @@ class TrainerAdapter:
         run = self._guard.run or self._begin()
         run.enter_stage(stage, self._step_number)
         self._stage = stage
+        self._hooks.stage = stage
+        self._hooks.loops += 1
         self._is_in_batch = False
         self._started_streams = set()
         self.is_manual = not self._module.automatic_optimization
@@ -103,8 +100,8 @@ class TrainerAdapter:
             self._switch_flags_around_steps(run)
         if options.shadow:
             lightning_private.before_metrics_compute(trainer, self._undo, partial(self._end_epoch, run))
-            self._name_epoch_end_hooks(run)
             self._keep_raw_batches(run)
+            self._hooks.install(run, self._undo)
             if not self._module.automatic_optimization:
                 wrap(self._undo, trainer.precision_plugin, "optimizer_step", partial(_step_optimizer, run))
         return run
@@ -139,12 +136,6 @@ class TrainerAdapter:
             wrap(self._undo, plugin, "optimizer_step", run.with_flags("optimizer"))
         if has_strict_parts:
             wrap(self._undo, self._trainer.strategy, "batch_to_device", run.with_flags("transfer"))
-
-    def _name_epoch_end_hooks(self, run: GuardedRun) -> None:
-        stages = ("train", "validate") if self.main_stage == "train" else (self.main_stage,)
-        for stage in stages:
-            if has_own_method(self._module, _EPOCH_END_HOOKS[stage]):
-                run.note_epoch_end_hook(_EPOCH_END_HOOKS[stage], stage)
 
     def _keep_raw_batches(self, run: GuardedRun) -> None:
         """Install the wrappers that copy batches for checks, if Lightning's cast or a user's hook changes them."""
@@ -198,6 +189,7 @@ class TrainerAdapter:
                 self.start_epoch()
             position = self._training_position(self._number)
             self._last_training_step = self._number
+            self._hooks.step = self._number
         else:
             position = self._evaluation_position(self._number)
         call = Call(
