@@ -35,9 +35,7 @@ class Tolerances:
 
     @property
     def gradient(self) -> Tolerance:
-        if self.has_float8:
-            default = 0.5
-        elif self.has_half_products:
+        if self.has_half_products or self.has_float8:
             default = 0.3
         elif self.line_search and self.options.may_cure:
             default = 0.01  # L-BFGS does not make up for the steps that noise has cost it, so a cure has to come early.
@@ -49,7 +47,7 @@ class Tolerances:
     def metric(self) -> Tolerance:
         """The tolerance for a logged value that has none of its own."""
         given = self.options.metric_tolerance
-        return _given_or(given if isinstance(given, float) else None, 0.2 if self.has_float8 else 0.05)
+        return _given_or(given if isinstance(given, float) else None, 0.15 if self.has_float8 else 0.05)
 
     def of(self, name: str) -> Tolerance:
         if is_gradient(name):

@@ -18,6 +18,7 @@ from .._replay.step import HOOK
 from .._replay.thread_state import in_shadow, thread
 from .._report.precision_state import PrecisionState, describe_measurement
 from .._report.records import Event
+from .._report.summary import UNCHECKED_FP8
 from .._strict import float8, strict_state
 from .._strict.region import HALF_WEIGHTS, is_marked
 from .._utils.force_eager import outside_dynamo
@@ -116,6 +117,8 @@ class RunPrecision:
         if not self.has_float8 and float8.may_use_float8(framework.modules):
             self.has_float8 = True
             self._flags.undo.enter_context(float8.bypass)  # For strict stages, and for a fallback.
+            if self._options.shadow and float8.has_transformer_engine(framework.modules):
+                self._context.writer.add_unchecked(UNCHECKED_FP8)
         self._update_summaries()
         if framework.casts_weights:
             strict_state.run.half_weights = self.half

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .._replay.step import Position, Step
 from .._report.records import WHOLE_MODEL, Check
 from .._report.run_result import RunResult
-from .._report.summary import closing_line
+from .._report.summary import UNCHECKED_FP8, closing_line
 from .._utils.errors import USES_TRANSFORMER_ENGINE
 from .context import RunContext
 from .cost import Cost
@@ -56,7 +56,7 @@ class Tally:
         is_new = self._writer.add_skip(reason)
         self._skips += 1
         if USES_TRANSFORMER_ENGINE in reason:
-            self._writer.add_unchecked("the FP8 of Transformer Engine")
+            self._writer.add_unchecked(UNCHECKED_FP8)
         if step:
             self.coverage.note_skip(step)
         self.publish()

@@ -252,7 +252,7 @@ class ReplayMode(dispatcher.Mode):
             assign(undo, self, "_custom_operator", operator)
             undo.enter_context(dispatcher.callers_keys(operator.name()))
             if dispatcher.is_written_in_python(operator) or dispatcher.is_composite(operator):
-                with dispatcher.resumed(self):
+                with dispatcher.resumed(self), dispatcher.with_function_modes():  # A pin inside needs its mode.
                     return dispatcher.call_kernel(operator, args, kwargs)
             result = operator(*args, **kwargs)
             if computes_floats(args, result):

@@ -22,6 +22,7 @@ UNEXPLAINED_LOSS = "a training loss that was not finite"
 _LOSS_GAPS = {UNCHECKED_LOSS, UNWATCHED_LOSS, UNCHECKED_LATE_LOSS, UNEXPLAINED_LOSS}
 UNCHECKED_LOSS_AT = "a training loss whose backward pass is at"  # The line follows.
 
+UNCHECKED_FP8 = "the FP8 of Transformer Engine"
 IN_REFERENCE_TOO = "in the FP32 reference"
 """The ending of an entry of ``report.unchecked`` for a kernel that may round in both replays."""
 

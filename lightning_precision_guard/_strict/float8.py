@@ -1,7 +1,7 @@
 """Keeps torchao's float8 layers out of float8 in strict code. Their weights are stored in a wider type."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,12 +25,17 @@ def is_layer(module: nn.Module) -> bool:
     return isinstance(module, tuple(layer_classes()))
 
 
-def may_use_float8(roots: Iterable[nn.Module]) -> bool:
+def may_use_float8(roots: Sequence[nn.Module]) -> bool:
     """Return whether a model has any float8 layer of torchao's, or any layer of Transformer Engine's."""
-    if _HOME not in sys.modules and TRANSFORMER_ENGINE not in sys.modules:
+    modules = (module for root in roots for module in root.modules())
+    return (_HOME in sys.modules and any(map(is_layer, modules))) or has_transformer_engine(roots)
+
+
+def has_transformer_engine(roots: Sequence[nn.Module]) -> bool:
+    if TRANSFORMER_ENGINE not in sys.modules:
         return False
     classes = {base for root in roots for module in root.modules() for base in type(module).__mro__}
-    return any(cls in layer_classes() or cls.__module__.partition(".")[0] == TRANSFORMER_ENGINE for cls in classes)
+    return any(cls.__module__.partition(".")[0] == TRANSFORMER_ENGINE for cls in classes)
 
 
 def _with_bypass(original: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -53,6 +53,7 @@ CONTAINERS: dict[str, str] = {
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 no_function_modes = _C.DisableTorchFunction
+with_function_modes = _C._EnableTorchFunction
 no_dispatch_modes = _C._DisableTorchDispatch
 
 

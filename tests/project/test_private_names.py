@@ -44,7 +44,7 @@ _C._parse_dispatch_key ops.aten.mm.default._defined_in_python ops.aten.mm.defaul
 _subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor ops.aten._safe_softmax
 ops.aten._softmax_backward_data _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._RestorePythonTLSSnapshot
 _dynamo.utils.getfile autograd.function._SingleLevelFunction _dynamo.eval_frame.OptimizedModule
-_C._push_on_torch_function_stack _C._pop_torch_function_stack"""
+_C._push_on_torch_function_stack _C._pop_torch_function_stack _C._EnableTorchFunction"""
 TORCHSCRIPT = """_C._is_tracing _jit_internal.get_closure _jit_internal._qualified_name _sources.parse_def
 jit._script._script_impl jit._trace.make_module jit._recursive.concrete_type_store.type_store
 _C.ScriptModule._get_method _C.ScriptModule._method_names _C._create_function_from_graph"""

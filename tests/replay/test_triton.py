@@ -1,6 +1,7 @@
 """Triton's launches are isolated and named. Triton is imitated here, by a module of that name."""
 
 import ctypes
+import os
 import sys
 import types
 
@@ -11,7 +12,7 @@ import torch
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
 from tests.helpers import FragileFunction, Healthy, fit
 
-TRITON = """
+TRITON = '''
 class Kernel:
     def __getitem__(self, grid):
         return lambda *args, **kwargs: self.run(*args, **kwargs)
@@ -26,6 +27,20 @@ class JITFunction(Kernel):
 
     def run(self, *args, **kwargs):
         self.fn(*map(address_of, args), **{name: address_of(value) for name, value in kwargs.items()})
+
+
+class Compiled(JITFunction):
+    """Like Triton, it reads the default precision once, and keeps what it has compiled."""
+
+    def __init__(self, fn):
+        self.fn = fn
+        self.device_caches = {}
+
+    def run(self, values):
+        import os
+
+        if self.device_caches.setdefault(0, os.environ.get("TRITON_F32_DEFAULT", "tf32")) == "tf32":
+            values.numpy().view("int32")[...] &= ~0x1FFF
 
 
 class Autotuner(Kernel):
@@ -51,7 +66,7 @@ def address_of(value):
 
 def dot(*args, **kwargs):
     pass
-"""
+'''
 triton = tl = types.ModuleType("triton")
 exec(TRITON, vars(triton))
 
@@ -169,3 +184,23 @@ def test_such_a_kernel_does_not_rule_out_a_fallback():
     fit(launching(with_dot, FragileFunction), guard)
     assert guard.report.unchecked
     assert "fallback" in [event.kind for event in guard.report.events]
+
+
+@pytest.mark.parametrize("offset", [0, 3000])
+def test_a_kernel_is_compiled_once_more_for_the_reference_where_triton_has_a_switch(offset):
+    kernel = triton.Compiled(with_dot.fn)
+
+    class Launching(Healthy):
+        def loss(self, x, y):
+            shifted = y + offset
+            kernel[(1,)](shifted)
+            return super().loss(x, shifted - offset)
+
+    guard = PrecisionGuard(emulate=True)
+    told = fit(Launching(), guard)
+    assert (guard.report.unchecked, kernel.device_caches, os.environ.get("TRITON_F32_DEFAULT")) == (
+        [],
+        {0: "tf32"},
+        None,
+    )
+    assert ["cause: tl.dot in the Triton kernel with_dot" in str(warning) for warning in told] == [True] * bool(offset)

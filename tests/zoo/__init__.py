@@ -46,19 +46,19 @@ WHOLE_RUN_FAULTS = [
     "buffer_cast_uncached",
     "cancelling_product",
     "ema_half",
+    "epoch_end_score",
     "lost_updates",
     "matcher_refuses",
     "maxsim_sum",
     "metric_state",
     "optimizer_tf32",
+    "predict_unscale",
     "scaler_collapse",
     "transfer_hook",
 ]
 UNSEEN_FAULTS = [
     "cdist_self_distance",
-    "epoch_end_score",
     "phonons",
-    "predict_unscale",
     "rollout",
 ]
 HEALTHY_TWINS = [

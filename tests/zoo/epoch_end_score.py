@@ -14,6 +14,7 @@ from tests.zoo.parts import loaders
 SOURCE = "https://github.com/datamol-io/graphium/issues/406"
 FORMAT = "16-mixed"
 CULPRIT = "on_validation_epoch_end"
+FIX = {"strict_functions": "torchmetrics.functional.regression.mae.mean_absolute_error"}
 SHOWS_IN = "metric"
 VAL_METRIC = "val_mae"
 HIGHER_IS_BETTER = False

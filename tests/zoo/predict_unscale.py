@@ -13,6 +13,7 @@ from tests.zoo.parts import loaders
 SOURCE = "https://github.com/amazon-science/chronos-forecasting/pull/532"
 FORMAT = "bf16-mixed"
 CULPRIT = "denormalise"
+FIX = {"strict_functions": "tests.zoo.predict_unscale.denormalise"}
 SHOWS_IN = "prediction"
 VAL_METRIC = "forecast_mae"
 HIGHER_IS_BETTER = False

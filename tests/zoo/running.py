@@ -130,6 +130,8 @@ def evaluate(name, format=None, device="cpu", seed=0):
     row = Row(name, format, report.diverged, [culprit.name for culprit in report.culprits], case.VAL_METRIC, result)
     if report.skipped or not report.checks:
         row.problems.append(f"{len(report.checks)} checks; skipped: {report.skipped}")
+    if report.unchecked and not is_fault:
+        row.problems.append(f"unchecked: {report.unchecked}")
     if is_fault and (reason := why_harmless(case, device)):
         is_fault, row.note = False, f"no fault here: {reason}"
 

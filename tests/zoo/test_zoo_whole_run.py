@@ -25,7 +25,7 @@ def test_fault_warns_and_the_fix_in_the_warning_ends_it(name, seed):
 def test_healthy_twin_is_silent_and_unchanged(name, seed):
     case = load(name)
     on, off = train(case, case.FORMAT, seed=seed), train(case, case.FORMAT, seed=seed, shadow=False)
-    assert (on.warnings, bool(on.report.checks), on.metric) == ([], True, off.metric)
+    assert (on.warnings, on.report.unchecked, bool(on.report.checks), on.metric) == ([], [], True, off.metric)
     assert all(map(torch.equal, on.model.state_dict().values(), off.model.state_dict().values()))
 
 
@@ -39,7 +39,3 @@ def test_tf32_for_training_alone_needs_no_detection(name, seed):
     run = train(case, "tf32", seed=seed, policy="tf32-train")
     assert run.warnings == []
     assert is_as_good(case, run.metric, train(case, "fp32", seed=seed).metric)
-
-
-def test_an_epochs_end_is_named_as_unchecked():
-    assert "on_validation_epoch_end" in train(load("epoch_end_score"), "16-mixed").report.unchecked

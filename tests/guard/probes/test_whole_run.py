@@ -230,16 +230,12 @@ def test_the_closing_line_says_what_was_covered(caplog):
         def validation_step(self, batch, batch_idx):
             pass
 
-        def on_validation_epoch_end(self):
-            self.log("score", 1.0)
-
     with caplog.at_level("INFO"):
         fit(Partly(), guard := guarded(), validate=True)
-    assert guard.report.unchecked == ["on_validation_epoch_end", "the validate step, which gives nothing to compare"]
-    closing = (
-        r"done, no divergence; 3 checks \(3 train\) took [\d.]+% of the time; unchecked: on_validation_epoch_end; "
+    assert guard.report.unchecked == ["the validate step, which gives nothing to compare"]
+    assert re.search(
+        r"done, no divergence; 3 checks \(3 train\) took [\d.]+% of the time; unchecked: the val", caplog.text
     )
-    assert re.search(closing, caplog.text)
     fit(Partly(), guard := guarded(policy="tf32-train"))
     assert guard.report.unchecked == []
 
