@@ -1,7 +1,7 @@
 """Describes what a Trainer and a Fabric have in common to the guarded run."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,11 +16,10 @@ from torch import nn
 from .._guard import Framework, FrameworkOutput
 from .._utils.distributed import RankGroup
 from .._utils.errors import USES_TRANSFORMER_ENGINE
+from .deepspeed_engine import with_engines
 from .replay_overrides import overrides
 
 _NO_REPLAY = {
-    "FSDPStrategy": "FSDP1's flat parameters cannot be replayed safely, so only the policy and logging apply",
-    "DeepSpeedStrategy": "DeepSpeed's engine cannot be replayed safely, so only the policy and logging apply",
     "XLAAccelerator": "XLA's lazy graphs cannot be replayed, and do not follow torch's TF32 flags",
     "TransformerEnginePrecision": f"the run uses {USES_TRANSFORMER_ENGINE}",
 }
@@ -28,17 +27,22 @@ _DTYPES = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
 
 def describe_lightning(
-    owner: Trainer | Fabric, plugin: Precision, modules: list[nn.Module], output: FrameworkOutput
+    owner: Trainer | Fabric,
+    plugin: Precision,
+    modules: list[nn.Module],
+    wrappers: Callable[[], Iterable[nn.Module]],
+    output: FrameworkOutput,
 ) -> Framework:
     """Describe a Trainer or a Fabric, with its precision plugin."""
     parts = (owner.strategy, owner.accelerator, plugin)
     class_names = [cls.__name__ for part in parts for cls in type(part).__mro__]
     precision = str(plugin.precision)
-    return Framework(
+    framework = Framework(
         ranks=RankGroup(owner.global_rank, owner.world_size),
         device=owner.strategy.root_device,
         modules=modules,
         output=output,
+        wrappers=wrappers,
         scaler=partial(getattr, plugin, "scaler", None),
         precision="" if precision == "32-true" else precision,
         dtype=next((dtype for word, dtype in _DTYPES.items() if word in precision), torch.float32),
@@ -49,11 +53,22 @@ def describe_lightning(
         overrides=overrides,
         cannot_replay=next((reason for name, reason in _NO_REPLAY.items() if name in class_names), None),
     )
+    return with_engines(framework) if "DeepSpeedStrategy" in class_names else framework
 
 
 def casts_weights(plugin: Precision) -> bool:
     """Return whether a precision plugin casts the weights and the batch to 16 bits."""
-    return str(plugin.precision).endswith("16-true")
+    endings = ("16-true", "16-mixed") if _is_a(plugin, "DeepSpeedPrecision") else "16-true"
+    return str(plugin.precision).endswith(endings)
+
+
+def casts_buffers(plugin: Precision) -> bool:
+    """Return whether a precision plugin, or the strategy that it serves, casts the buffers to 16 bits."""
+    return casts_weights(plugin) or (_is_a(plugin, "FSDPPrecision") and "16" in plugin.precision)
+
+
+def _is_a(plugin: Precision, class_name: str) -> bool:
+    return any(cls.__name__ == class_name for cls in type(plugin).__mro__)
 
 
 def file_prefix(loggers: Iterable[Logger]) -> str | None:

@@ -6,13 +6,16 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from .._replay.sharding import fsdp1
 from .._utils.frames import calling_object
 from .._utils.patching import assign, wrap
 from .._utils.torch_private import demands_full_graph
+from .deepspeed_engine import is_engine
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -22,6 +25,19 @@ if TYPE_CHECKING:
 def logging_step(trainer: "Trainer") -> int:
     """Return the step that Lightning logs against. Unlike ``global_step``, it counts several optimizers once."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def _is_needed_in_replays(wrapper: nn.Module) -> bool:
+    """Return whether a strategy's wrapper gathers the weights or casts, and so is a part of the step."""
+    return fsdp1.is_unit(wrapper) or is_engine(wrapper)
+
+
+def step_through_wrapper(trainer: "Trainer", method: str) -> Callable[..., Any] | None:
+    """Return a function that calls a step as the strategy does, or None if a replay can call the step directly."""
+    strategy = trainer.strategy
+    if strategy.model is None or not _is_needed_in_replays(strategy.model):
+        return None
+    return partial(strategy._forward_redirection, strategy.model, trainer.lightning_module, method)
 
 
 def on_any_exception(trainer: "Trainer", undo: ExitStack, handle: Callable[[BaseException | None], None]) -> None:
@@ -190,6 +206,12 @@ def original_of(wrapper: nn.Module) -> nn.Module:
     return module
 
 
+def strategy_wrapper_of(wrapper: nn.Module) -> nn.Module:
+    """Return what Fabric's wrapper calls: the strategy's wrapper, or else the user's module."""
+    module: nn.Module = vars(wrapper)["_modules"]["_forward_module"]
+    return module
+
+
 class _Passthrough(nn.Module):
     """A module that only calls its child, in place of a strategy's wrapper."""
 
@@ -202,14 +224,17 @@ class _Passthrough(nn.Module):
 
 
 def bypassing_strategy(wrapper: Any) -> dict[str, Any]:
-    """Return the attributes that make Fabric's wrapper call the bare module.
+    """Return the attributes that make Fabric's wrapper call its module as a replay needs.
 
     With them there is no DDP, and no demand for ``fabric.backward``.
     """
     original = wrapper._original_module
     # Where the two differ, Fabric routes methods such as `training_step` through its autocast.
     outer = original if wrapper._forward_module is original else _Passthrough(original)
-    if demands_full_graph(compiler := vars(wrapper._forward_module).get("dynamo_ctx")):
+    inside_compile = getattr(wrapper._forward_module, "_orig_mod", wrapper._forward_module)
+    if _is_needed_in_replays(inside_compile):
+        outer = inside_compile
+    elif demands_full_graph(compiler := vars(wrapper._forward_module).get("dynamo_ctx")):
         outer = compiler(outer)  # This runs eagerly, and shows the search where no pin can go.
     modules = {"_forward_module": outer, "_original_module": original}
     return {"_modules": modules, "_register_backward_hook": lambda tensor: tensor}

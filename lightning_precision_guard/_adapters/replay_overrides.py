@@ -10,6 +10,7 @@ import torch
 
 from .._guard import stubs
 from . import lightning_private
+from .deepspeed_engine import engine_overrides, is_engine_class
 
 _BY_CLASS: dict[str, dict[str, Any]] = {
     "LightningModule": {
@@ -26,6 +27,7 @@ _BY_CLASS: dict[str, dict[str, Any]] = {
         "clip_gradients": lambda *args, **kwargs: torch.zeros(()),
         "no_backward_sync": lambda *args, **kwargs: nullcontext(),
     },
+    "DeepSpeedOptimizer": {"step": stubs.no_op_step, "zero_grad": stubs.no_op},
     # A replay's gradients are unscaled already.
     "GradScaler": dict.fromkeys(("unscale_", "step", "update"), stubs.no_op),
 }
@@ -40,6 +42,8 @@ def overrides(value: object) -> Mapping[str, Any]:
 def _overrides_for(cls: type) -> Callable[[Any], dict[str, Any]]:
     if lightning_private.is_fabric_module(cls):
         return lightning_private.bypassing_strategy
-    bases = (base for base in cls.__mro__ if re.match(r"torch\.|.*lightning", str(base.__module__)))
+    if is_engine_class(cls):
+        return engine_overrides
+    bases = (base for base in cls.__mro__ if re.match(r"torch\.|deepspeed\.|.*lightning", str(base.__module__)))
     table = next((_BY_CLASS[base.__name__] for base in bases if base.__name__ in _BY_CLASS), {})
     return lambda value: table

@@ -54,9 +54,9 @@ class _RankResult(NamedTuple):
     iterates_otherwise: bool
 
     @property
-    def severity(self) -> tuple[bool, bool, float]:
-        """The key by which the ranks' results are ordered, the worst last."""
-        return self.has_reading, self.is_confirmed, self.excess
+    def severity(self) -> tuple[bool, bool, float, float]:
+        """The key by which the ranks' results are ordered, the worst last. Sharded ranks share one gradient."""
+        return self.has_reading, self.is_confirmed, self.excess, self.check.loss_error or 0.0
 
 
 def run_check(

@@ -8,7 +8,7 @@ from .. import _flags
 from .._locate.culprits import CulpritSearch, SearchResult
 from .._policy import Policy
 from .._replay.replay_values import GRADIENT
-from .._replay.step import HOOK
+from .._replay.step import HOOK, Caster
 from .._report.records import Check, Culprit, Pin
 from .._utils.errors import describe_error
 from .._utils.user_code import origin_of
@@ -51,6 +51,7 @@ class Divergence:
     """The Triton kernels that use TF32 in training, which only their own switch turns off."""
     has_own_autocast: bool = False
     """Whether the user's code has opened the autocast around the step, which no fallback would turn off."""
+    caster: Caster = "Lightning"
     is_cured_by_flags: bool = False
     """Whether a replay without the TF32 that the guard's policy allows was free of the difference."""
 
@@ -121,9 +122,10 @@ def locate(measurement: Measurement, check: Check, is_leader: bool, progress: Ca
         float64_errors=float64_errors,
         failure=describe_error(measurement.failure) if measurement.failure else None,
         entry=_entry(step.call.function),
-        half_weights=bool(half_weight_type(step.modules) or step.precision.uncast),
+        half_weights=bool(half_weight_type(step.modules) or step.framework_casts),
         title=step.call.title if step.position.stage == HOOK else "",
         switched_kernels=sorted(measurement.replayer.switched_kernels),
+        caster=step.precision.caster,
         line_search=step.precision.line_search,
         has_own_autocast=step.precision.has_own_autocast,
     )

@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from .._flags.autocast import HALF_DTYPES
-from .._utils.torch_private import gathered_dtype
+from .._replay.sharding import gathered_dtype, sharded_parts
 
 
 def half_weight_type(modules: Sequence[nn.Module]) -> torch.dtype | None:
     """Return the 16-bit type that any of the weights has or is gathered in, or None."""
     dtypes: list[torch.dtype | None] = [weight.dtype for module in modules for weight in module.parameters()]
-    dtypes += [gathered_dtype(part) for module in modules for part in module.modules()]
+    dtypes += map(gathered_dtype, sharded_parts(modules))
     return next((dtype for dtype in dtypes if dtype in HALF_DTYPES), None)
 
 

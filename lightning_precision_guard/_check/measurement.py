@@ -378,7 +378,7 @@ class Measurement:
     def harmful_casts(self) -> list[str]:
         """Return the names of the tensors whose cast by the framework alone brings an error over its limit."""
         found = []
-        for name in self.ranks.all_gather("casts", list(self.step.precision.uncast))[0][:_MOST_CASTS]:
+        for name in self.ranks.all_gather("casts", self.step.framework_casts)[0][:_MOST_CASTS]:
             with suppress(Aborted), self.ranks.sync_errors():
                 errors = self.errors_of(Variant(torch.float32, keeps_cast=name))
                 if any(errors.get(over, 0) > self.readings[over].limit.value for over in self.over_limit):
@@ -406,7 +406,9 @@ class Measurement:
         kept = [f"{name} refuses float32, so it stays in {half}" for name in sorted(self.replayer.kept_half)]
         if self.replayer.adjustments.keeps_casts:
             kept.append(f"the step fails without its own casts, so they stay in {half}")
-        return [f"{text} {IN_REFERENCE_TOO}" for text in (*kept, *sorted(self.replayer.opaque))]
+        texts = [f"{text} {IN_REFERENCE_TOO}" for text in (*kept, *sorted(self.replayer.opaque))]
+        lacks_gradient = self.step.call.needs_grad and not self.step.replay.takes_gradient
+        return [*texts, "the gradient under ZeRO-3"] if lacks_gradient else texts
 
     @property
     def needs_half(self) -> bool:

@@ -123,7 +123,7 @@ def _cause(divergence: Divergence) -> str:
         kernels = listed(divergence.switched_kernels)
         return f"tl.dot in the Triton kernel {kernels}, which uses TF32 whatever torch's flags say."
     if divergence.casts:
-        casts = f"Lightning's cast of {listed(divergence.casts)} to {divergence.check.format}"
+        casts = f"{divergence.caster}'s cast of {listed(divergence.casts)} to {divergence.check.format}"
         return f"{casts}, and {_quoted_sites(divergence)}" if search.sites else f"{casts}."
     if search.sites:
         return _quoted_sites(divergence)
@@ -169,9 +169,7 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
     # An optimizer's state carries an error on, so one step cannot show that a narrower fix is enough.
     if divergence.check.stage == "optimizer":
         return _all_in_fp32(divergence, subject)
-    mixed = (
-        f"use precision={mixed_precision(divergence.check.format)}, which keeps weights, buffers and batches in float32"
-    )
+    mixed = f"{_use_autocast(divergence)}, which keeps weights, buffers and batches in float32"
     if fix and not divergence.rebuilds:
         local = _local_fix(divergence, fix, options)
         return f"{local}\n  or: {mixed}" if divergence.half_weights else local
@@ -182,6 +180,15 @@ def _fix(divergence: Divergence, options: Options, subject: str | None) -> str:
     if subject or search.in_full_graph:
         return _all_in_fp32(divergence, subject)
     return f"put the sensitive lines inside `with strict_fp32():`, or {_all_in_fp32(divergence, subject)}"
+
+
+def _use_autocast(divergence: Divergence) -> str:
+    """Return the advice that replaces the casts of the weights and the inputs by autocast."""
+    if divergence.caster == "FSDP":
+        return "use torch.autocast in place of FSDP's mixed-precision policy"
+    if divergence.caster == "DeepSpeed":
+        return f'enable "torch_autocast" in place of "{divergence.check.format}" in DeepSpeed\'s config'
+    return f"use precision={mixed_precision(divergence.check.format)}"
 
 
 def mixed_precision(format: str) -> str:

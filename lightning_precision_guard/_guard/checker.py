@@ -302,7 +302,9 @@ class Checker:
         """
         try:
             with self._timed_under_flags(step, step.position.stage), giving_memory_back(step.device):
-                is_uncheckable = self._framework.cannot_replay or step.replay.sharded or count_work(step, ranks, work)
+                framework = self._framework
+                updates_shards = step.call.compares == "update" and (step.replay.sharded or framework.has_engine)
+                is_uncheckable = framework.cannot_replay or updates_shards or count_work(step, ranks, work)
             if not ranks.any("half", is_uncheckable):
                 return ranks.any("work", work.fast)
         except Aborted as aborted:

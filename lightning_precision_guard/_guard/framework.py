@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from .._check.formats import half_weight_type
 from .._flags.autocast import HALF_DTYPES
 from .._options import Options
+from .._replay.sharding import sharded_parts
 from .._replay.step import Uncast
 from .._report.run_result import RunResult
 from .._utils.distributed import RankGroup
@@ -43,6 +44,12 @@ class Framework:
     modules: list[nn.Module]
     """The root modules. The adapter may add to the list during the run."""
     output: FrameworkOutput
+    wrappers: Callable[[], Iterable[nn.Module]] = tuple
+    """Gives what a strategy has put around the root modules, such as FSDP1's root or DeepSpeed's engine."""
+    partitions_weights: Callable[[], bool] = lambda: False
+    """Says whether ZeRO-3 shards the weights. A replay would then have no room for their gradient."""
+    has_engine: bool = False
+    """Whether an engine keeps the gradients and the master weights, where the guard does not reach them."""
     optimizers: Callable[[], Iterable[Any]] = tuple
     scaler: Callable[[], GradScaler | None] = lambda: None
     accumulated_batches: Callable[[], int] = lambda: 1
@@ -78,7 +85,12 @@ class Framework:
     @property
     def half(self) -> torch.dtype | None:
         """The 16-bit type of the framework's autocast, or of any weight."""
-        return self.dtype if self.dtype in HALF_DTYPES else half_weight_type(self.modules)
+        return self.dtype if self.dtype in HALF_DTYPES else half_weight_type([*self.modules, *self.wrappers()])
+
+    @property
+    def sharded(self) -> list[nn.Module]:
+        """The modules that FSDP has sharded."""
+        return sharded_parts([*self.wrappers(), *self.modules])
 
     @property
     def model_name(self) -> str | None:

@@ -35,19 +35,22 @@ class FrameworkCasts:
         self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
 
     def convert_module(self, cast: Callable[[nn.Module], nn.Module], root: nn.Module) -> nn.Module:
-        """Call the framework's cast of a module, and record the original buffers and plain attributes."""
+        """Call the framework's cast of a module, and record the original buffers and plain attributes.
+
+        DeepSpeed and FSDP1 cast the buffers only after this.
+        """
         buffers = [
             _CastBuffer(f"{prefix}.{name}".lstrip("."), module, name, buffer)
             for prefix, module in root.named_modules()
             for name, buffer in module.named_buffers(recurse=False)
         ]
-        converted = cast(root)
         for buffer in buffers:
             before = buffer.original
             is_plain = type(before) is Tensor and before.layout == torch.strided and not before.is_meta
-            was_cast = before.dtype not in HALF_DTYPES and getattr(buffer.module, buffer.name).dtype in HALF_DTYPES
-            if is_plain and was_cast and before.numel() <= _LARGEST_BUFFER:
-                self._buffers.append(buffer._replace(original=before.cpu()))
+            may_be_cast = before.is_floating_point() and before.dtype not in HALF_DTYPES
+            if is_plain and may_be_cast and before.numel() <= _LARGEST_BUFFER:
+                self._buffers.append(buffer._replace(original=before.detach().to("cpu", copy=True)))
+        converted = cast(root)
         for module in root.modules():
             attributes = _plain_attributes(module)
             if module is not root and not is_metric(module) and None in attributes.values():

@@ -144,7 +144,7 @@ class GuardedRun:
         """Check a step before it runs. Return False if its code is not safe to run again, so that it is recorded."""
         stream = real_step.position.stream
         step = self._steps.build(real_step)
-        can_record = not (step.replay.sharded or self._framework.cannot_replay)  # FSDP2 frees what a recording reads.
+        can_record = not (step.replay.sharded or self._framework.cannot_replay)  # FSDP frees what a recording reads.
         if can_record and (stream in self._step_recording.streams or not step.call.can_run_again):
             return False
         if not step.call.can_run_again:
@@ -206,6 +206,10 @@ class GuardedRun:
             ValueError: If all modules are there, and a name or a given pin matches nothing.
         """
         self._marks.apply(has_all_modules)
+        self.follow_weights()
+
+    def follow_weights(self) -> None:
+        """Note the type in which the framework now keeps or gathers the weights."""
         self._precision.follow_weights()
 
     def finish(self, completed: bool) -> None:
@@ -250,7 +254,8 @@ class GuardedRun:
         self._note_update()
         step = self._current.step
         # A recording's check finds a loss that is not finite too, and names its line.
-        is_recorded = self._step_recording.recorder or self._step_recording.pending or self._loop_recording.recorder
+        recording = self._step_recording.recorder or self._step_recording.pending or self._loop_recording.recorder
+        is_recorded = recording and not self._framework.has_engine  # It would be too late to drop an engine's batch.
         if step and step.gives_loss:
             step.has_run_backward = True
             if not is_recorded:

@@ -39,10 +39,9 @@ class RecordedChecks:
         # A rank may have nothing to check, as when its step returns None.
         barrier = f"recorded/{position.barrier or position.number}/{position.part}"
         step = self._steps.build(RealStep(call, replace(position, barrier=barrier), playback.autocast_dtype))
-        playback.allows_grad = not step.replay.sharded
         step = self._steps.with_hooks_and_casts(step, None) if self._checker.replays_hooks_and_casts else step
         can_recompute = self._is_whole_gradient(position)
-        trouble = Trouble(has_gradients=trains and not can_recompute)
+        trouble = Trouble(has_gradients=trains and not (can_recompute or self._framework.has_engine))
         checked = self._checker.check(step, has_other_way=has_other_way, trouble=trouble)
         if checked in (Checked.COMPARED, Checked.CURED):
             self._name_gaps(playback)
@@ -54,7 +53,11 @@ class RecordedChecks:
         """Return whether the weights' gradients come from this backward pass alone, and are not scaled."""
         framework = self._framework
         is_first = position.starts == "step" and position.part == 0
-        return is_first and framework.ranks.world_size == 1 and framework.scaler() is None
+        return (
+            is_first
+            and framework.ranks.world_size == 1
+            and not (framework.scaler() or framework.has_engine or framework.sharded)
+        )
 
     def _fp32_gradient(self, step: Step) -> dict[int, Tensor]:
         """Return what a step's backward pass would have given in FP32, or nothing if that cannot be computed."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._replay.sharding import gathers_in_half
 from .._replay.step import Call, Position, ReplayOptions, Step, StepPrecision, Uncast
 from .._utils.errors import log
 from .failures.step_start import StepStart
@@ -47,15 +48,16 @@ class StepBuilder:
         stage = real_step.position.stage
         half = real_step.autocast or self._precision.half
         scaler = framework.scaler()
+        sharded = framework.sharded
         precision = StepPrecision(
             half=half,
             is_reduced=self._precision.has_tf32_in(stage) or bool(half) or self._precision.has_float8,
             has_own_autocast=real_step.autocast is not None and self._precision.half is None,
             scale_loss=scaler.scale if scaler is not None and scaler.is_enabled() else None,
             line_search=stage == "train" and any(map(_does_line_search, framework.optimizers())),
+            caster="DeepSpeed" if framework.has_engine else "FSDP" if gathers_in_half(sharded) else "Lightning",
         )
-        sharded = [part for module in framework.modules for part in module.modules() if hasattr(type(part), "reshard")]
-        replay = ReplayOptions(framework.muted(), framework.overrides, sharded)
+        replay = ReplayOptions(framework.muted(), framework.overrides, sharded, not framework.partitions_weights())
         return Step(real_step.call, real_step.position, framework.modules, framework.device, precision, replay)
 
     def build_beside_steps(self, call: Call, position: Position) -> Step:

@@ -132,7 +132,7 @@ class CulpritSearch:
             if scope.module is None and scope.defined_by:
                 trials.pinner.know(scope.culprit, scope.defined_by)
         result = SearchResult()
-        if scopes and self._step.precision.uncast:
+        if scopes and self._step.framework_casts:
             self._settle_for_part(trials.errors(keys_of(scopes)))
         if scopes and trials.are_under(trials.limits, keys_of(scopes)) is not False:
             self._goals = self._reachable_by(scopes)
@@ -300,7 +300,8 @@ class CulpritSearch:
         ]
         candidates.sort(key=sizes.__getitem__)
         harmful = Bisection[Key](cures_alone).smallest_set(candidates) if cures_alone(candidates) else []
-        if not harmful or profile.work_in(harmful) > most_work:
+        # Lines that are needed even so do round harmfully, and the others only have to take their wider result.
+        if not harmful or set(lines) <= set(harmful) or profile.work_in(harmful) > most_work:
             return lines, found
         layers = [scope for scope in layers if not scope.keys.isdisjoint(harmful)]
         lines = [line for line in sizes if is_line(line) and (line in harmful or line in profile.lines_in(layers))]

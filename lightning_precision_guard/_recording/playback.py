@@ -64,8 +64,6 @@ class Playback:
         self._keeps_graphs = any(entry.function is torch.autograd.grad for entry in entries)
         self._playing: Entry | None = None
         self.real_values = real_values
-        self.allows_grad = True
-        """False for a model whose replays must not build a graph."""
         self.played_values: dict[Slot, Tensor] = {}
         """The values of the result's slots in the latest replay."""
         self.pin_strength: PinStrength = lambda frames: None
@@ -107,7 +105,7 @@ class Playback:
         values = {slot: self._input_for(slot) for slot in self._inputs}
         for setting, entries in groupby(self._entries, self._setting_of):
             with ExitStack() as stack:
-                _enter(setting, self.allows_grad, stack)
+                _enter(setting, stack)
                 self.play(entries, values)
         self.played_values = {slot: values[slot].detach() for slot in self.real_values}
         return self._finish(mapped(self._result, Slot, values.__getitem__))
@@ -154,10 +152,10 @@ class Playback:
                     values.pop(slot, None)
 
 
-def _enter(setting: _Setting, allows_grad: bool, stack: ExitStack) -> None:
+def _enter(setting: _Setting, stack: ExitStack) -> None:
     """Put the grad mode, the autocast, the flags and the strictness of some calls in force."""
     mode = setting.mode
-    stack.enter_context(torch.set_grad_enabled(mode.has_grad and allows_grad))
+    stack.enter_context(torch.set_grad_enabled(mode.has_grad))
     stack.enter_context(no_autocast())
     for device, dtype in mode.autocast:
         stack.enter_context(torch.autocast(device, dtype))

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.amp import grad_scaler
 
 from .. import _flags
 from .._flags.autocast import autocast_devices
@@ -35,6 +34,12 @@ _MOST_ENTRIES = 200_000
 _PRUNE_AFTER_ENTRIES = 20_000
 _PRUNE_AFTER_MODULE_CALLS = 8
 _PRUNE_AFTER_INPUT_BYTES = 2**26
+
+
+_LOSS_SCALERS = (
+    *("torch.amp.grad_scaler", "torch.distributed.fsdp.sharded_grad_scaler"),
+    *("deepspeed.runtime.engine", "deepspeed.runtime.base_optimizer", "deepspeed.runtime.fp16."),
+)
 
 
 class BackwardCall(NamedTuple):
@@ -239,8 +244,8 @@ class Recorder:
             self._give_up(error)
             return
         self._entries.append(entry)
-        if entry.frames and entry.frames[0].scope is vars(grad_scaler) and len(tensors) == 2 and outputs:
-            self._unscaled[entry.outputs[0]] = tensors[0]
+        if _scales_loss(entry) and tensors and outputs:
+            self._unscaled[entry.outputs[0]] = self._unscaled.get(entry.reads[0], tensors[0])
         self._entries_until_pruning -= 1
         if self._entries_until_pruning == 0:
             self._prune()
@@ -315,6 +320,12 @@ class Recorder:
             return Playback(needed, template, finish, real, self._function)
         loop_frame, outer_frames = self._callers.loop_frame(sys._getframe())
         return Playback(needed, template, finish, real, function_of(loop_frame), outer_frames, is_in_loop(loop_frame))
+
+
+def _scales_loss(entry: Entry) -> bool:
+    """Return whether a call is one by which a gradient scaler, or DeepSpeed's engine, scales a loss."""
+    caller = entry.frames[0].scope.get("__name__", "") if entry.frames else ""
+    return str(caller).startswith(_LOSS_SCALERS)
 
 
 def _read_by(entries: list[Entry]) -> set[Slot]:

@@ -42,6 +42,7 @@ class Backward:
         scale: Applies the run's loss scaling.
         before_write: Called with each leaf that is not in ``keys``, before its ``grad`` is set.
         keeps_sizes: Whether to note the norm of each weight's gradient, beside its distance.
+        folds_from: The number of elements from which a tensor of a reference's gradient is folded. See :func:`fold`.
     """
 
     def __init__(
@@ -50,14 +51,19 @@ class Backward:
         reference: Gradient | None,
         scale: Callable[[Tensor], Tensor] | None,
         before_write: Callable[[Tensor], None],
-        keeps_sizes: bool = False,
+        keeps_sizes: bool,
+        folds_from: float,
     ) -> None:
         self._keys = keys
         self._reference = reference
+        self.is_reference = reference is None
         self._scale = scale
         self._before_write = before_write
         self._gradient: Gradient = {}
+        self._folded: Gradient = {}
         self._keeps_sizes = keeps_sizes
+        self._folds_from = folds_from
+        self._recomputes = False
         self.distances: dict[int, Tensor] = {}
         self.sizes: dict[int, Tensor] = {}
         self._factor: Tensor | None = None
@@ -107,34 +113,45 @@ class Backward:
         if not self._is_last:
             self._done_by_step.update(nodes)
         with ExitStack() as undo:
-            recomputes = self.depth or any("Checkpoint" in type(node).__name__ for node in nodes)
-            if self._is_last and self._reference and not (self._gradient or recomputes):
-                self._compare_on_arrival(leaves, undo)
             assign(undo, self, "depth", self.depth + 1)
-            found: Sequence[Tensor | None] = ()
-            if leaves:
-                found = engine(roots, seeds, retain, create_graph, tuple(leaves), True, accumulate_grad=False)
+            assign(undo, self, "_recomputes", any("Checkpoint" in type(node).__name__ for node in nodes))
+            self._differentiate(engine, (roots, seeds, retain, create_graph, inputs), leaves)
+        return ()
+
+    def _differentiate(self, engine: Callable[..., Any], arguments: tuple[Any, ...], leaves: list[Any]) -> None:
+        """Run one backward pass, and take what it gives the leaves. ``arguments`` end with the pass's ``inputs``."""
+        if not leaves:
+            return
+        with ExitStack() as undo:
+            if self._is_last and self.depth == 1 and not (self._gradient or self._recomputes):
+                self._take_on_arrival(leaves, undo)
+            found = engine(*arguments[:-1], tuple(leaves), True, accumulate_grad=False)
         for leaf, gradient in zip(leaves, found, strict=True):
             if gradient is not None and isinstance(leaf, Tensor):
                 self._receive(leaf, gradient)
-        return ()
 
-    def _compare_on_arrival(self, leaves: list[Any], undo: ExitStack) -> None:
-        """Add hooks that compare each large gradient as soon as it is computed, and then free it.
+    def _take_on_arrival(self, leaves: list[Any], undo: ExitStack) -> None:
+        """Add hooks that compare or fold each large gradient as soon as it is computed, and then free it.
 
-        That way two whole gradients never coexist.
+        That way no whole gradient of a large model is ever held.
         """
 
-        def compare(key: int, gradient: Tensor | None) -> Tensor | None:
+        def take(key: int, gradient: Tensor | None) -> Tensor | None:
             if gradient is None or type(gradient) is not Tensor or gradient.layout != torch.strided:
                 return None
             with no_dispatch_modes():
-                self._compare(key, _comparable(self._unscaled(gradient)))
+                part = comparable(self._unscaled(gradient))
+                if self.is_reference:
+                    self.sizes[key] = _norm(part)
+                    self._folded[key] = _folded(part)
+                else:
+                    self._compare(key, part)
                 return gradient.new_zeros(()).expand(gradient.shape)
 
+        smallest = self._folds_from if self.is_reference else _WORTH_A_HOOK
         for leaf in leaves:
-            if id(leaf) in self._keys and leaf.numel() >= _WORTH_A_HOOK:
-                hook = in_replay_only(partial(compare, self._keys[id(leaf)]), lambda gradient: None)
+            if id(leaf) in self._keys and leaf.numel() >= smallest:
+                hook = in_replay_only(partial(take, self._keys[id(leaf)]), lambda gradient: None)
                 undo.enter_context(leaf.register_hook(hook))
 
     def _compare(self, key: int, own: Tensor) -> None:
@@ -153,7 +170,7 @@ class Backward:
             leaf.grad = gradient.clone() if leaf.grad is None else leaf.grad + gradient
             return
         self.ran = True
-        if key in self.distances:
+        if key in self.distances or key in self._folded:
             return
         gradient = self._unscaled(gradient)
         earlier = self._gradient.get(key)
@@ -164,13 +181,14 @@ class Backward:
         self._gradient[key] = gradient
 
     def _take(self) -> Gradient:
-        return {key: _comparable(self._gradient.pop(key)) for key in list(self._gradient)}
+        return {key: comparable(self._gradient.pop(key)) for key in list(self._gradient)}
 
     def gradient(self) -> tuple[Gradient, Tensor]:
         """Return the gradient and its norm."""
         gradient = self._take()
-        self.sizes = dict(zip(gradient, _norms(list(gradient.values())), strict=True))
-        return gradient, _total(list(self.sizes.values()))
+        self.sizes.update(zip(gradient, _norms(list(gradient.values())), strict=True))
+        fold(gradient, self._folds_from)
+        return gradient | self._folded, _total(list(self.sizes.values()))
 
     def distance(self) -> Tensor:
         """Return the norm of the gradient's difference from the reference's. A missing part counts as zero."""
@@ -180,7 +198,7 @@ class Backward:
         return _total([*self.distances.values(), *_norms(missing)])
 
 
-def fold(gradient: Gradient, smallest: int) -> None:
+def fold(gradient: Gradient, smallest: float) -> None:
     """Shrink each tensor of at least ``smallest`` elements to a thirteenth of its size.
 
     Distances from such a tensor are estimates, good to a few percent.
@@ -204,7 +222,7 @@ def _folded(tensor: Tensor) -> Tensor:
     return total
 
 
-def _comparable(gradient: Tensor) -> Tensor:
+def comparable(gradient: Tensor) -> Tensor:
     """Return a gradient as a plain local tensor of at least 32 bits, in the strided or the COO layout."""
     is_subclass = type(gradient) is not Tensor
     gradient = gradient.detach()

@@ -4,7 +4,7 @@ It saves tensors before they are written, holds collectives back, upcasts the re
 and runs the operators that the search selects in FP32.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +23,6 @@ from .._utils.distributed import RankGroup
 from .._utils.patching import assign
 from .._utils.torch_private import (
     is_wrapper_subclass,
-    local_shard,
     plain_torch,
     storage_key,
     tree_leaves,
@@ -129,19 +128,15 @@ class ReplayMode(dispatcher.Mode):
     Args:
         journal: Gets the elements of each older tensor before they are first written.
         ranks: The ranks that replay together. A collective waits until all of them have announced the same one.
-        sharded_weights: FSDP2's weights, which must not be written.
         compares_types: Whether the replays differ in their types. All then draw in float32, since one seed gives other
             numbers in another type, which would read as a precision error.
     """
 
-    def __init__(
-        self, journal: Journal, ranks: RankGroup, sharded_weights: Iterable[Tensor], compares_types: bool
-    ) -> None:
+    def __init__(self, journal: Journal, ranks: RankGroup, compares_types: bool) -> None:
         super().__init__()
         self._journal = journal
         self._ranks = ranks
         self._compares_types = compares_types
-        self._sharded = {storage_key(local_shard(weight)) for weight in sharded_weights}
         self._born: set[int] = set()
         self._saved: set[object] = set()
         self.alteration: Alteration | None = None
@@ -223,8 +218,6 @@ class ReplayMode(dispatcher.Mode):
             if not thread.isolating:
                 return traits.kernel(*args, **kwargs)
             for tensor in traits.written(args, kwargs) if traits.writes else ():
-                if storage_key(tensor) in self._sharded and not traits.communicates:
-                    refuse("writes to sharded weights")
                 self._safely(self.before_write, tensor, not traits.is_view)
             if traits.may_draw and id(torch.default_generator) not in self._journal.found:
                 self._safely(self._journal.reach, torch.default_generator)

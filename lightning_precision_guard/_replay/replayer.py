@@ -1,5 +1,6 @@
 """Runs a step again in a sandbox, in one variant."""
 
+import math
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -28,12 +29,11 @@ from .._utils.torch_private import (
     empty_metric_state,
     flatten_new_rnn_weights,
     has_scripted_state,
+    is_freed,
     next_sequence_number,
-    reset_sharded_module,
-    settle_sharded_module,
 )
 from .comparable_attention import comparable_attention
-from .gradients import Backward, Gradient, fold
+from .gradients import Backward, Gradient
 from .half_kernels import HalfKernel, candidates
 from .journal import Journal
 from .matched_convolutions import match_convolutions
@@ -41,6 +41,9 @@ from .node_numbers import advance_device_threads
 from .operators import Confiner, HalfUse, Observer, Selector
 from .replay_values import ReplayValues, Value
 from .sandbox import Sandbox
+from .sharding import CAST_INPUTS, install_twins
+from .sharding.backward import ShardedBackward
+from .sharding.twins import TwinPrecision, Twins
 from .signals import deliver_ctrl_c
 from .snapshots import is_leaf
 from .splitting import fails_when_split, leading_samples
@@ -52,6 +55,7 @@ from .variants import STRICT, Variant
 
 _SMALL_TENSOR = 2**16
 _HUGE_TENSOR = 2**20
+_LARGE_SHARD = 2**14
 _SECONDS_TO_WAIT_FOR_A_TURN = 5
 _HAVE_AUTOGRAD_THREADS = ("cuda", "xpu", "mps")
 _turn = threading.RLock()
@@ -146,13 +150,10 @@ class Replayer:
             raise self.adjustments.cuda_error
         if step.replay.sharded and self.ranks.world_size > 1 and not self.ranks.is_distributed:
             raise UnsafeToReplay("the weights are sharded, and not all ranks came to the check. Call it on every rank")
-        for module in step.replay.sharded:
-            settle_sharded_module(module)
         compares_types = (bool(self.half) or self.has_float64) and variant.is_comparable
         uncast = {
             id(cast): original for name, (cast, original) in step.precision.uncast.items() if name != variant.keeps_cast
         }
-        tensor_for = partial(self._tensor_for, variant, keys, uncast if variant.dtype else {})
         first_number = next_sequence_number()
         try:
             with _taking_turns(), overriding(FP32 if variant.dtype else INHERIT), ExitStack() as stack:
@@ -165,16 +166,22 @@ class Replayer:
                     assign(stack, strict_state.thread, "is_selected", partial(hooks.selector, None))
                 if compares_types:
                     stack.enter_context(comparable_attention(self.half, self.kept_half.add))
+                twins = install_twins(step.replay.sharded, _twin_precision(variant), stack)
+                tensor_for = partial(self._tensor_for, variant, keys, uncast if variant.dtype else {}, twins)
                 sandbox = Sandbox(step, self.ranks, self._overrides, tensor_for, compares_types)
                 sandbox.mode.observer = hooks.observer
                 sandbox.mode.selector = hooks.selector
                 sandbox.mode.confiner = hooks.confiner
                 if not variant.dtype:
                     sandbox.mode.half_use = self.adjustments.half_use
-                outcome = sandbox.run(partial(self._replay, sandbox, variant, reference, keys, hooks))
+                backward = self._backward_for(sandbox, variant, reference, keys, twins, hooks)
+                outcome = sandbox.run(partial(self._replay, sandbox, variant, backward, hooks))
                 self.opaque |= sandbox.mode.opaque
                 self.switched_kernels |= sandbox.switched_kernels
-                return outcome
+            if step.replay.sharded and outcome.gradient_size is not None:
+                sizes = self.ranks.all_gather("gradient", outcome.gradient_size.item())
+                outcome.gradient_size = torch.tensor(math.hypot(*sizes), dtype=torch.float64, device="cpu")
+            return outcome
         except BaseException as error:
             is_about_code = variant == STRICT and reference is None and _may_be_about_types(error)
             if is_about_code:
@@ -195,24 +202,34 @@ class Replayer:
             if self.adjustments.cuda_error:
                 raise self.adjustments.cuda_error
 
-    def _replay(
-        self, sandbox: Sandbox, variant: Variant, reference: Outcome | None, keys: dict[int, int], hooks: ReplayHooks
-    ) -> Outcome:
+    def _backward_for(
+        self,
+        sandbox: Sandbox,
+        variant: Variant,
+        reference: Outcome | None,
+        keys: dict[int, int],
+        twins: Twins,
+        hooks: ReplayHooks,
+    ) -> Backward:
+        gradient = reference.gradient if reference else None
+        scale = None if variant.dtype else self.scale_loss
+        save = partial(sandbox.mode.before_write, values=False)
+        may_underflow = torch.float16 in (self.step.precision.half, *self.adjustments.half_use.dtypes)
+        if self.step.replay.sharded:
+            return ShardedBackward(twins, keys, gradient, scale, save, may_underflow, _LARGE_SHARD)
+        folds_from = math.inf if hooks.keeps_whole_gradient else _HUGE_TENSOR
+        return Backward(keys, gradient, scale, save, may_underflow, folds_from)
+
+    def _replay(self, sandbox: Sandbox, variant: Variant, backward: Backward, hooks: ReplayHooks) -> Outcome:
         step = self.step
         mode = sandbox.mode
         half_use = self.adjustments.half_use
-        scale = None if variant.dtype else self.scale_loss
-        save = partial(mode.before_write, values=False)
-        may_underflow = torch.float16 in (step.precision.half, *half_use.dtypes)
-        backward = Backward(keys, reference.gradient if reference else None, scale, save, may_underflow)
-        takes_gradient = (
-            step.call.needs_grad
-            and step.call.compares in ("loss", "result")
-            and not (step.replay.sharded or hooks.forward_only)
-        )
+        has_gradient = step.call.needs_grad and step.call.compares in ("loss", "result")
+        takes_gradient = has_gradient and step.replay.takes_gradient and not hooks.forward_only
         values = ReplayValues(step.call.compares, backward, takes_gradient)
         # A recording reaches what it needs by itself. The function that it stands for does not run.
         function = step.call.function if step.call.verify else sandbox.reach(step.call.function)
+        function = sandbox.reach(step.call.through_wrapper) or function
         args, kwargs = sandbox.reach((step.call.args, step.call.kwargs))
         if step.device.type == "cuda" and variant.dtype and step.precision.half:
             # cuDNN wants the upcast weights in one buffer. An alteration would undo that, so none is set yet.
@@ -234,17 +251,15 @@ class Replayer:
             for scripted in _scripted_modules(step):  # Their weights lie where the journal does not look.
                 sandbox.reach(list(scripted.parameters()))
             assign(stack, thread, "autocasts", mode.half_use.autocasts)
-            for module in step.replay.sharded:
-                stack.callback(reset_sharded_module, module)
             if variant.dtype:
-                self._make_strict(stack)
+                self._make_strict(stack, self.adjustments.keeps_casts or variant.keeps_cast == CAST_INPUTS)
             if variant.dtype == torch.float64:
                 match_convolutions(lambda: True, stack)
             elif mode.selector and self.half:
                 match_convolutions(strict_state.thread.is_selected, stack)
             if half_use.has_literals:
                 stack.enter_context(UpcastLiterals(lambda: thread.undoes_casts or strict_state.thread.is_selected()))
-            with sandbox.watching(), torch.set_grad_enabled(step.call.needs_grad and not step.replay.sharded):
+            with sandbox.watching(), torch.set_grad_enabled(step.call.needs_grad):
                 if prepare:
                     args = (prepare(args[0]), *args[1:])
                 if (share := self.adjustments.batch_share) < 1:
@@ -255,29 +270,28 @@ class Replayer:
                     result = function(*args, **kwargs)
                 values.finish(result, metrics)
         outcome = Outcome(values.values, products=mode.products)
-        if backward.ran and takes_gradient and reference is None:
+        if backward.ran and takes_gradient and backward.is_reference:
             outcome.gradient, outcome.gradient_size = backward.gradient()
-            if not hooks.keeps_whole_gradient:
-                fold(outcome.gradient, _HUGE_TENSOR)
         elif backward.ran and takes_gradient:
             outcome.gradient_size = backward.distance()
         outcome.sizes = backward.sizes
         outcome.distances = backward.distances
         return outcome
 
-    def _make_strict(self, stack: ExitStack) -> None:
+    def _make_strict(self, stack: ExitStack, keeps_casts: bool) -> None:
         """Make this thread's replay a reference, which computes in float32, until ``stack`` closes."""
         assign(stack, strict_state.thread, "is_reference", True)
-        assign(stack, thread, "undoes_casts", not self.adjustments.keeps_casts)
+        assign(stack, thread, "undoes_casts", not keeps_casts)
         assign(stack, thread, "half_nodes", set())
         if torch.get_default_dtype() in HALF_DTYPES:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
-        gathers_half_weights = self.step.replay.sharded and self.step.precision.half  # FSDP2 does so.
-        if self.adjustments.keeps_casts or gathers_half_weights:
+        if keeps_casts:
             stack.enter_context(StrictOperations())
 
-    def _tensor_for(self, variant: Variant, keys: dict[int, int], uncast: dict[int, Tensor], tensor: Tensor) -> Tensor:
+    def _tensor_for(
+        self, variant: Variant, keys: dict[int, int], uncast: dict[int, Tensor], twins: Twins, tensor: Tensor
+    ) -> Tensor:
         """Return the tensor that the replay is to use for ``tensor``, and note in ``keys`` whose gradient it gets.
 
         That is the tensor itself, unless it has an original in ``uncast``, is upcast, has a graph that the real step
@@ -287,11 +301,12 @@ class Replayer:
             raise UnsafeToReplay("lazy parameters were not yet initialised. Checks start once each has been used")
         if id(tensor) in uncast:
             return uncast[id(tensor)].to(tensor.device, torch.float32, copy=True)
+        if twins.ids and (id(tensor) in twins.ids or is_freed(tensor)):
+            return tensor
         upcasts = bool(variant.dtype) and tensor.dtype in HALF_DTYPES
         leaf = tensor
         replacement = tensor
-        is_sharded = self.step.replay.sharded and isinstance(tensor, nn.Parameter)
-        if (upcasts or not is_leaf(tensor) or tensor.is_inference()) and not is_sharded:
+        if upcasts or not is_leaf(tensor) or tensor.is_inference():
             leaf = tensor.detach().to(torch.float32 if upcasts else tensor.dtype, copy=tensor.is_inference())
             if type(tensor) is nn.Parameter:
                 leaf = nn.Parameter(leaf, requires_grad=False)
@@ -342,6 +357,12 @@ def _taking_turns() -> Iterator[None]:
     finally:
         if has_turn:
             _turn.release()
+
+
+def _twin_precision(variant: Variant) -> TwinPrecision:
+    """Return how FSDP works in a variant. In a reference it gathers the shards as they are, or upcast."""
+    is_as_trained = variant.dtype is None
+    return TwinPrecision(variant.shard_conversion(), is_as_trained, is_as_trained or variant.keeps_cast == CAST_INPUTS)
 
 
 def _scripted_modules(step: Step) -> list[nn.Module]:

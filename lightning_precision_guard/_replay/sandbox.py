@@ -61,8 +61,7 @@ class Sandbox:
         others = OtherThreads()
         self._streams = GlobalStreams(others)
         self.journal = Journal(overrides, tensor_for, Authorship(others, (step.call.args, step.call.kwargs)))
-        sharded = [weight for module in step.modules for weight in module.parameters()] if step.replay.sharded else []
-        self.mode = ReplayMode(self.journal, ranks, sharded, compares_types)
+        self.mode = ReplayMode(self.journal, ranks, compares_types)
         self._watcher = Watcher(self.journal, self.mode)
 
     @property

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from .sharding import CAST_INPUTS
+
 UPDATING_STAGES = ("train", "optimizer")
 """The stages whose errors reach the weights, and which run at every step."""
 HOOK = "hook"
@@ -23,6 +25,8 @@ Compared = Literal["loss", "logs", "result", "outputs", "metrics", "update"]
 - ``"metrics"``: what the torchmetrics objects compute from the state that they have.
 - ``"update"``: a returned update of the weights.
 """
+
+Caster = Literal["Lightning", "FSDP", "DeepSpeed"]
 
 Uncast = Mapping[str, tuple[Tensor, Tensor]]
 """Tensors that a framework has cast to 16 bits, by name, each with its original."""
@@ -41,6 +45,8 @@ class Call:
     """The precision that the framework puts around the call."""
     prepare: Callable[[Any], Any] | None = None
     """The hooks that make the batch from the first argument. They run outside ``context``."""
+    through_wrapper: Callable[..., Any] | None = None
+    """Calls ``function`` inside a strategy's wrapper that it needs, such as one that gathers the weights."""
     can_run_again: bool = True
     """False if the adapter knows that the function must not be called twice, so that its steps are recorded."""
     verify: Callable[[Any], None] | None = None
@@ -92,6 +98,8 @@ class StepPrecision:
     """Whether the optimizer does a line search, which needs a more exact loss."""
     uncast: Uncast = field(default_factory=dict)
     """The cast tensors whose originals the FP32 reference gets."""
+    caster: Caster = "Lightning"
+    """Who casts the weights and the inputs, if they have 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +111,9 @@ class ReplayOptions:
     overrides: Callable[[Any], Mapping[str, Any]] = lambda value: {}
     """Gives the attributes that an object has in a replay instead of its own, such as a module's ``log``."""
     sharded: Sequence[Any] = ()
-    """The FSDP2 modules. If there are any, the replay takes no gradient."""
+    """The modules that FSDP has sharded. If there are any, all ranks have to replay together."""
+    takes_gradient: bool = True
+    """False for a model whose gradient would not fit on one rank."""
     rebuilds: Sequence[nn.Module] = ()
     """The modules whose cached tensors the replays make anew, through ``overrides``.
 
@@ -127,3 +137,9 @@ class Step:
     replay: ReplayOptions = ReplayOptions()
     plain_step: "Step | None" = None
     """The step without its batch hooks and casts, which is checked instead if this one cannot be replayed."""
+
+    @property
+    def framework_casts(self) -> list[str]:
+        """The names of the casts to 16 bits that the framework makes, and that the FP32 reference does without."""
+        inputs = [CAST_INPUTS] if self.precision.caster == "FSDP" else []
+        return [*inputs, *self.precision.uncast]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._flags.autocast import HALF_DTYPES
 from .._utils.torch_private import storage_key
 
 
@@ -49,6 +50,21 @@ class Variant:
                 tensor.copy_(noise(tensor))
         return None
 
+    def shard_conversion(self) -> Callable[[Tensor], Tensor]:
+        """Return what this variant does to each shard of the weights, before FSDP gathers it."""
+        generators: dict[torch.device, torch.Generator] = {}
+
+        def convert(shard: Tensor) -> Tensor:
+            if self.dtype is None or type(shard) is not Tensor:
+                return shard
+            if shard.dtype in HALF_DTYPES:
+                shard = shard.float()
+            if self.weight_noise_bits and _is_plain_float32(shard):
+                return _with_noise(shard, self.weight_noise_bits, self.noise_seed, generators)
+            return shard
+
+        return convert
+
 
 AS_TRAINED = Variant()
 AS_IT_RAN = Variant(is_comparable=False)
@@ -69,6 +85,13 @@ def _weights_of(modules: Sequence[nn.Module]) -> list[Tensor]:
     return [weight for name, weight in named if weight.requires_grad or "weight" in name.split(".")[-1]]
 
 
+def _with_noise(exact: Tensor, bits: int, seed: int, generators: dict[torch.device, torch.Generator]) -> Tensor:
+    """Return a copy that is as far off as rounding to ``bits`` would put it. Each device has its own generator."""
+    reach = 0.75 * 2.0 ** -(bits + 1)
+    generator = generators.setdefault(exact.device, torch.Generator(exact.device).manual_seed(seed))
+    return torch.empty_like(exact).uniform_(1 - reach, 1 + reach, generator=generator).mul_(exact)
+
+
 class _WeightNoise:
     """A function that returns each weight with noise, and any other tensor as it is.
 
@@ -77,7 +100,7 @@ class _WeightNoise:
 
     def __init__(self, weights: Sequence[Tensor], bits: int, seed: int) -> None:
         self._noisy: dict[int, Tensor | None] = dict.fromkeys(map(storage_key, weights))
-        self._reach = 0.75 * 2.0 ** -(bits + 1)
+        self._bits = bits
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
 
@@ -87,7 +110,5 @@ class _WeightNoise:
         if (noisy := self._noisy[key]) is None:
             # The whole storage gets the noise, so that views agree and an RNN's weights stay flat.
             exact = tensor.as_strided((tensor.untyped_storage().nbytes() // 4,), (1,), 0)
-            generator = self._generators.setdefault(exact.device, torch.Generator(exact.device).manual_seed(self._seed))
-            noise = torch.empty_like(exact).uniform_(1 - self._reach, 1 + self._reach, generator=generator)
-            noisy = self._noisy[key] = noise.mul_(exact)
+            noisy = self._noisy[key] = _with_noise(exact, self._bits, self._seed, self._generators)
         return noisy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -25,12 +25,13 @@ from .known_code import is_known_class, is_pure_module, is_tensor_kernel
 from .layouts import is_triton_module
 from .thread_state import Stop, refuse, stop, thread
 
-# Imports, compilers and FSDP2 are not watched, since what they do has to last and is tied to state in C. FSDP2 is reset
-# by its own means.
+# Imports, compilers and FSDP are not watched, since what they do has to last or is tied to state in C. FSDP's state is
+# put back by `sharding`.
 _UNWATCHED = (
     *("importlib._bootstrap", "torch._inductor.", "torch.utils.cpp_extension"),
     *("torch.distributed.fsdp.", "torch.distributed._composable.fsdp."),
 )
+_CALL_THE_MODEL = ("forward", "wrapped_method")  # FSDP's functions that go on to the user's code.
 _IMPORT = "_find_and_load"
 _RAW_ACCESS = ("numpy", "data_ptr", "_to_dlpack")
 _RESIZE_LISTS = ("heappush", "heappop", "delitem", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
@@ -176,7 +177,7 @@ class Watcher:
             action = Watcher._pause_for_triton
         elif str(scope.get("__name__")).partition(".")[0] == float8.TRANSFORMER_ENGINE:
             action = Watcher._refuse_transformer_engine
-        elif f"{scope.get('__name__')}.".startswith(_UNWATCHED):
+        elif f"{scope.get('__name__')}.".startswith(_UNWATCHED) and code.co_name not in _CALL_THE_MODEL:
             action = Watcher._pause if code.co_name == _IMPORT or origin != "python" else None
         elif origin == "python" and side_effects.is_refused_function(frame):
             action = Watcher._refuse

@@ -4,6 +4,8 @@ Each message carries a tag that says where its sender is. A rank that fails anyw
 rank's next exchange is always answered, and all ranks leave a failed check at the same exchange.
 """
 
+import hashlib
+import pickle
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +24,7 @@ from .errors import (
     is_out_of_memory,
     log,
 )
-from .torch_private import default_store
+from .torch_private import collective_device, default_store
 
 _FAILED = "failed"
 _PATIENT_SECONDS = 10.0
@@ -66,6 +68,13 @@ class _Message(NamedTuple):
 
     tag: object
     payload: Any
+
+
+def _is_same_on_all_ranks(message: _Message) -> bool:
+    digest = int.from_bytes(hashlib.blake2b(pickle.dumps(message), digest_size=7).digest(), "big")
+    extremes = torch.tensor([digest, -digest], device=collective_device())
+    dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    return extremes.tolist() == [digest, -digest]
 
 
 def _reason_to_abort(messages: list[_Message], tag: object) -> Aborted | None:
@@ -123,11 +132,15 @@ class RankGroup:
         raise self._aborted
 
     def _exchange(self, message: _Message) -> list[_Message]:
-        """Send a message to all ranks, and return the message of each."""
+        """Send a message to all ranks, and return the message of each.
+
+        Nearly always all ranks send the same. Then a few bytes show that, however many ranks there are.
+        """
         RankGroup._exchanges += 1
-        received: list[Any] = [None] * self.world_size
+        received = [message] * self.world_size
         with torch.inference_mode(False):
-            dist.all_gather_object(received, message)
+            if not _is_same_on_all_ranks(message):
+                dist.all_gather_object(received, message)
         return received
 
     def any(self, question: str, answer: object) -> bool:

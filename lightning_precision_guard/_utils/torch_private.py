@@ -125,6 +125,12 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def collective_device() -> str:
+    """Return the type of device on which the default process group exchanges small values."""
+    device: str = torch.distributed.distributed_c10d._get_object_coll_device()
+    return device
+
+
 def collectives_started() -> int:
     """Return how many collectives the default group has started, or 0 for a backend that does not count them."""
     try:
@@ -143,42 +149,10 @@ def local_shard(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _parameter_groups(state: Any) -> list[Any]:
-    """Return the parameter groups of an FSDP2 state. Older releases have one at most."""
-    groups: list[Any] | None = getattr(state, "_fsdp_param_groups", None)
-    if groups:
-        return groups
-    return [state._fsdp_param_group] if state._fsdp_param_group else []
-
-
-def settle_sharded_module(module: Any) -> None:
-    """Reshard an FSDP2 module and add its ``state_dict`` hooks, which are changes that a sandbox must not undo.
-
-    A root stays gathered after a forward pass, and the first forward pass ever adds those hooks.
-    """
-    module.reshard()
-    for group in _parameter_groups(module._get_fsdp_state()):
-        group._register_state_dict_hooks()
-
-
-def reset_sharded_module(module: Any) -> None:
-    """Put an FSDP2 module in the state that it has between two steps, also after a forward pass that raised."""
-    state = module._get_fsdp_state()
-    idle = type(state._training_state).IDLE
-    state._training_state = idle
-    state._state_ctx.iter_forward_root = None
-    getattr(state, "_modules_to_run_forward", set()).clear()
-    for group in _parameter_groups(state):
-        group._training_state = idle
-        group._post_forward_indices.clear()
-        group.comm_ctx.__dict__.get("post_forward_order", []).clear()
-        group.wait_for_unshard()
-    module.reshard()
-
-
-def gathered_dtype(module: Any) -> torch.dtype | None:
-    """Return the dtype to which an FSDP2 module's ``MixedPrecisionPolicy`` casts its weights, if any."""
-    return module._get_fsdp_state()._mp_policy.param_dtype if hasattr(type(module), "reshard") else None
+def is_freed(tensor: Tensor) -> bool:
+    """Return whether a tensor's memory has been given back, as FSDP does with the weights that it has gathered."""
+    is_plain = tensor.layout == torch.strided and not (tensor.is_nested or is_wrapper_subclass(type(tensor)))
+    return is_plain and tensor.numel() > 0 and _C._has_storage(tensor) and tensor.untyped_storage().nbytes() == 0
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -384,6 +358,11 @@ def has_scripted_state(module: Any) -> bool:
     """Return whether a TorchScript module assigns an attribute, or reads a list or a dict that it may change."""
     graphs = (str(module._c._get_method(name).inlined_graph) for name in module._c._method_names())
     return any(re.search(r"prim::SetAttr|(\[\]|Dict\(.*\)) = prim::GetAttr", graph) for graph in graphs)
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the table of a module's own parameters."""
+    return module._parameters
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:

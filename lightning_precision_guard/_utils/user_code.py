@@ -25,7 +25,10 @@ _TORCH = os.path.dirname(str(getattr(find_spec("torch"), "origin", "torch"))) + 
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 # These packages only run the user's code, so their own functions and methods are never marked or blamed.
 FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric")
-_PLUMBING_IN_LIBRARIES = (("torchmetrics", "metric.py"), ("torchao", "float8"))
+_PLUMBING_IN_LIBRARIES = (
+    *(("torchmetrics", "metric.py"), ("torchao", "float8")),
+    *(("deepspeed", "runtime"), ("deepspeed", "comm"), ("deepspeed", "utils")),
+)
 _OWN_MODELS = (
     os.path.join(_GUARD, "_tools", "demo", "demo_model.py"),
     os.path.join(_GUARD, "_tools", "selftest", "models.py"),

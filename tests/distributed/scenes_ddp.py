@@ -7,14 +7,17 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
+from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torchmetrics import MeanSquaredError
 from torchmetrics.clustering import DaviesBouldinScore
 
 from lightning_precision_guard import in_shadow, strict_fp32
 from lightning_precision_guard._utils import distributed
 from tests.adapters.fabric.loops import fragile_loss, healthy_loss, tf32_allowed
-from tests.distributed.stage import BARE, Model, fit, fragile_on_rank_1, loop, off_and_on, rank
+from tests.distributed.stage import BARE, TIMEOUT, Model, fit, fragile_on_rank_1, loop, off_and_on, rank
 from tests.guard.probes.test_half_state import Gain
 from tests.guard.probes.test_whole_run import Centring
 from tests.helpers import FragileModule, batch, factorised, nan_if_rounded, variance_by_moments
@@ -389,3 +392,19 @@ SCENES["fabric-auto"] = partial(loop, fragile_on_rank_1, **BARE)
 for road, reaction in product(("trainer", "fabric"), ("auto", "pin", "fallback")):
     SCENES[f"{road}-{reaction}-raises_on_one"] = partial(retried, road, reaction, [1])
     SCENES[f"{road}-{reaction}-raises_on_all"] = partial(retried, road, reaction, [0, 1], talks=True)
+
+
+def split_layers(model, mesh):
+    return parallelize_module(model, mesh["tensor_parallel"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
+def tensor_parallel(**options):
+    def make_model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8))
+
+    strategy = ModelParallelStrategy(split_layers, data_parallel_size=1, tensor_parallel_size=2, timeout=TIMEOUT)
+    return loop(lambda model, x, y: healthy_loss(model, *batch()), make_model=make_model, strategy=strategy, **options)
+
+
+SCENES["tensor_parallel"] = off_and_on(tensor_parallel)

@@ -1,55 +1,31 @@
-"""The scenes that test_sharded.py reads."""
+"""The scenes that test_sharded.py reads. Each is played under every way of sharding that the job is given."""
 
 from functools import partial
 
 import torch
-from lightning.fabric.strategies import ModelParallelStrategy as FabricModelParallel
-from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_precision_guard import in_shadow, strict_fp32
-from tests.adapters.fabric.loops import fragile_loss, healthy_loss, network
-from tests.distributed.stage import TIMEOUT, Model, fit, fragile_on_rank_1, loop, off_and_on, rank
+from tests.adapters.fabric.loops import fragile_loss, healthy_loss
+from tests.distributed.sharded_runs import layers, train
+from tests.distributed.stage import BARE, fragile_on_rank_1, off_and_on, rank
+from tests.distributed.strategies import FSDP, ZERO
 from tests.helpers import batch, variance_by_moments
 
-SIZES = {"data_parallel_size": 2, "tensor_parallel_size": 1, "timeout": TIMEOUT}
+IN_BF16 = {"gathers": torch.bfloat16}
 
 
-def shard(model, mesh, **options):
-    """The batch norm and the last layer stay with the root, which FSDP2 leaves gathered after a forward pass."""
-    fully_shard(model[0], mesh=mesh["data_parallel"], **options)
-    return fully_shard(model, mesh=mesh["data_parallel"], **options)
+def fragile_gradient(model, x, y):
+    """The second term is zero. Only its gradient depends on the variance."""
+    difference = model(x) - y
+    variance = variance_by_moments(difference)
+    return difference.square().mean() + ((variance - variance.detach()) * variance.detach()).mean()
 
 
-class Sharded(Model):
-    def configure_model(self):
-        shard(self.net, self.device_mesh)
-
-
-def on_trainer(loss_of, make_model=network, precision="32-true", **options):
-    model = Sharded(loss_of)
-    model.net = make_model()
-    settings = {"strategy": ModelParallelStrategy(**SIZES), "precision": precision, "max_epochs": 2}
-    return fit(model, trainer=settings, validate=True, **options)
-
-
-def on_fabric(loss_of, **options):
-    return loop(loss_of, strategy=FabricModelParallel(shard, **SIZES), **options)
-
-
-class FailsInReplays(nn.Tanh):
-    def forward(self, x):
-        if in_shadow() and rank() == 1:
-            raise OSError("no replays here")
-        return super().forward(x)
-
-
-def failing_network():
-    model = network()
-    model[2] = FailsInReplays()
-    return model
+def same_batch(model, x, y):
+    """Both ranks have the same loss, as a check records only the worse one's."""
+    x, y = batch()
+    return (model.eval()(x) - y).square().mean()
 
 
 def marked_loss(model, x, y):
@@ -68,78 +44,171 @@ def with_a_teacher_call(model, x, y):
     return (prediction - target).square().mean()
 
 
-def gathering_in_bf16(**options):
-    def body(run):
-        run.train()
-        x = batch()[0].bfloat16()
-        with torch.no_grad():
-            return (strict_fp32(lambda: run.model.eval()(x))() - run.model(x)).abs().max().item()
-
-    def make_model():
-        model = network()
-        model[1] = nn.LayerNorm(32)
-        return model
-
-    strategy = FabricModelParallel(partial(shard, mp_policy=MixedPrecisionPolicy(torch.bfloat16)), **SIZES)
-    return loop(make_model=make_model, strategy=strategy, body=body, emulate=False, **options)
+class FailsInReplays(nn.Tanh):
+    def forward(self, x):
+        if in_shadow() and rank() == 1:
+            raise OSError("no replays here")
+        return super().forward(x)
 
 
-def split_layers(model, mesh):
-    return parallelize_module(model, mesh["tensor_parallel"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+class FailsInBackwardOfReplays(nn.Tanh):
+    def forward(self, x):
+        y = super().forward(x)
+        if in_shadow() and rank() == 1 and y.requires_grad:
+            y.register_hook(lambda gradient: 1 / 0)
+        return y
 
 
-def tensor_parallel(**options):
-    def make_model():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 8))
-
-    strategy = FabricModelParallel(split_layers, data_parallel_size=1, tensor_parallel_size=2, timeout=TIMEOUT)
-    return loop(lambda model, x, y: healthy_loss(model, *batch()), make_model=make_model, strategy=strategy, **options)
+class NoRoomForReplays(nn.Tanh):
+    def forward(self, x):
+        if in_shadow() and rank() == 1 and len(x) > 8:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return super().forward(x)
 
 
-def accumulating_by_hand(**options):
-    def body(run):
-        @run.guard.watch
-        def last(x, y):
-            run.fabric.backward(healthy_loss(run.model, x, y))
-            run.optimizer.step()
-            run.model.zero_grad()
+class FragileLater(nn.Tanh):
+    """From its third call on, rounding makes it NaN or has it raise."""
 
-        for step in range(3):
+    calls = 0
+    raises = False
+
+    def forward(self, x):
+        self.calls += self.training
+        if self.calls < 3:
+            return super().forward(x)
+        variance = variance_by_moments(x)
+        if self.raises and (variance < 0).any():
+            raise ValueError("a variance is negative")
+        return super().forward(x) + 1e-3 * variance.sqrt()
+
+
+class RaisesLater(FragileLater):
+    raises = True
+
+
+class Phases(nn.Module):
+    """The sines of large numbers, which bf16 ruins if the inputs or the frequencies are rounded."""
+
+    def __init__(self, frequency, offset):
+        super().__init__()
+        self.register_buffer("frequencies", frequency * torch.linspace(1, 2, 8))
+        self.offset = offset
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        phases = (x.float() - self.offset) * self.frequencies.float()
+        return self.linear(phases.sin().to(self.linear.weight.dtype))
+
+
+class Timesteps(nn.Sequential):
+    def forward(self, x):
+        return self[0](self[1](x))
+
+
+def timesteps(frequency=1, offset=0):
+    torch.manual_seed(0)
+    return Timesteps(nn.Linear(8, 8), Phases(frequency, offset))
+
+
+def large_inputs(model, x, y):
+    return (model(x.float() + 1000) - y).square().mean()
+
+
+def whole_numbers(model, x, y):
+    return (model(x.round()) - y).square().mean()
+
+
+def in_float32_and_in_bf16(run):
+    """The first check of a run in float32, and that of one that gathers its weights in bf16."""
+    return [run(strategy=strategy).report.checks[0] for strategy in ({}, IN_BF16)]
+
+
+def accumulating_in_a_watched_function(run):
+    @run.guard.watch
+    def last(x, y):
+        run.fabric.backward(healthy_loss(run.model, x, y))
+        run.optimizer.step()
+        run.model.zero_grad()
+
+    for step in range(3):
+        with run.fabric.no_backward_sync(run.model):
             run.fabric.backward(healthy_loss(run.model, *batch(seed=step)))
-            last(*batch(seed=step + 10))
-
-    return on_fabric(healthy_loss, body=body, **options)
+        last(*batch(seed=step + 10))
 
 
-def resumed_from_a_sharded_checkpoint():
+def stepping_in_backward(run):
+    """FSDP2 calls a weight's hook once its gradient is reduced."""
+    steps = []
+    for weight in run.model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda weight: steps.append(weight.data.mul_(0.99)))
+    run.train()
+    return len(steps)
+
+
+def resumed_from_a_sharded_checkpoint(road, kind):
+    folder = f"checkpoint-{road}-{kind}"
+    strategy = {"state_dict_type": "sharded"} if kind in ("fsdp1", "flat") else {}
+    run = partial(train, road, kind, fragile_loss, strategy=strategy, on_divergence="pin")
+    if road == "trainer":
+        return run(saves=folder), run(resumes=folder)
+
     def save(run):
         run.train()
-        run.fabric.save("sharded", {"model": run.model, "guard": run.guard})
+        run.fabric.save(folder, {"model": run.model, "guard": run.guard.state_dict()})
 
     def load(run):
-        state = {"model": run.model, "guard": run.guard}
-        run.fabric.load("sharded", state)
+        state = {"model": run.model, "guard": run.guard.state_dict()}
+        run.fabric.load(folder, state)
         run.guard.load_state_dict(state["guard"])
         run.train()
 
-    return [on_fabric(fragile_loss, body=body, on_divergence="pin") for body in (save, load)]
+    return run(body=save), run(body=load)
 
 
-SCENES = {
-    "sharded-fabric-accumulating": off_and_on(accumulating_by_hand),
-    "sharded-fabric-resumed": resumed_from_a_sharded_checkpoint,
-    "sharded-fabric-mid_step": off_and_on(partial(on_fabric, with_a_teacher_call, watch=False)),
-    "sharded-gathering_in_bf16": off_and_on(gathering_in_bf16),
-    "sharded-tensor_parallel": off_and_on(tensor_parallel),
-}
-for name, run in {"sharded-trainer": on_trainer, "sharded-fabric": on_fabric}.items():
-    SCENES |= {
-        f"{name}-tf32": off_and_on(partial(run, two_views)),
-        f"{name}-bf16-mixed": off_and_on(partial(run, healthy_loss, emulate=False, precision="bf16-mixed")),
-        f"{name}-bf16-true": off_and_on(partial(run, healthy_loss, emulate=False, precision="bf16-true")),
-        f"{name}-failing": off_and_on(partial(run, healthy_loss, make_model=failing_network)),
-        f"{name}-fault": off_and_on(partial(run, fragile_on_rank_1)),
-        f"{name}-pin": partial(run, fragile_loss, on_divergence="pin"),
-        f"{name}-marked": partial(run, marked_loss),
+def scenes_of(road, kind):
+    run = partial(train, road, kind)
+    scenes = {
+        "tf32": off_and_on(partial(run, two_views)),
+        "bf16-mixed": off_and_on(partial(run, precision="bf16-mixed")),
+        "accumulation": off_and_on(partial(run, accumulates=2)),
+        "failing": off_and_on(partial(run, make_model=partial(layers, FailsInReplays))),
+        "fault": off_and_on(partial(run, fragile_on_rank_1)),
     }
+    if kind == "zero3":
+        return {**scenes, "half_fault": partial(run, fragile_loss, precision="bf16-mixed")}
+    scenes |= {
+        "bf16-true": off_and_on(partial(run, precision="bf16-true")),
+        "checkpointing": off_and_on(partial(run, make_model=partial(layers, reentrant=road == "fabric"))),
+        "failing_backward": off_and_on(partial(run, make_model=partial(layers, FailsInBackwardOfReplays))),
+        "out_of_memory": off_and_on(partial(run, make_model=partial(layers, NoRoomForReplays))),
+        "gradient": partial(run, fragile_gradient, on_divergence="pin", check_every_n_steps=1),
+        "marked": partial(run, marked_loss),
+        "nan": partial(run, make_model=partial(layers, FragileLater), check_every_n_steps=100, **BARE),
+        "raises": partial(run, make_model=partial(layers, RaisesLater), check_every_n_steps=100, **BARE),
+        "resumed": partial(resumed_from_a_sharded_checkpoint, road, kind),
+    }
+    if road == "fabric":
+        scenes["mid_step"] = off_and_on(partial(run, with_a_teacher_call, watch=False))
+        scenes["recorded"] = partial(run, fragile_gradient, watch=False, on_divergence="pin", check_every_n_steps=1)
+    if kind in FSDP:
+        scenes["policy"] = off_and_on(partial(run, strategy=IN_BF16))
+        scenes["unrounded"] = partial(in_float32_and_in_bf16, partial(run, same_batch))
+    if kind in FSDP and road == "fabric":
+        scenes["by_hand"] = off_and_on(partial(run, body=accumulating_in_a_watched_function))
+        scenes["cast_inputs"] = partial(run, large_inputs, partial(timesteps, offset=1000), strategy=IN_BF16)
+    if (kind, road) == ("fsdp2", "fabric"):
+        scenes["hooks"] = off_and_on(partial(run, body=stepping_in_backward))
+    if kind in ZERO:
+        fp16 = {"precision": "16-mixed", "strategy": {"initial_scale_power": 8}}
+        scenes["fp16"] = off_and_on(partial(run, **fp16))
+        scenes["offload"] = off_and_on(partial(run, precision="bf16-mixed", strategy={"offload_optimizer": True}))
+        casts_buffers = {"precision": "bf16-mixed", "strategy": {"config": {"data_types": {"buffer_dtype": "bf16"}}}}
+        scenes["cast_buffer"] = partial(run, whole_numbers, partial(timesteps, frequency=1001), **casts_buffers)
+    if kind in ZERO and road == "fabric":
+        scenes["recorded_fp16"] = off_and_on(partial(run, watch=False, **fp16))
+    return scenes
+
+
+def scenes_for(kinds):
+    roads = [(road, kind) for kind in kinds for road in ("trainer", "fabric")]
+    return {f"{kind}-{road}-{name}": scene for road, kind in roads for name, scene in scenes_of(road, kind).items()}

@@ -269,3 +269,9 @@ def test_all_ranks_follow_one_whose_nan_no_replay_explains(ranks):
     assert all(a.equal(b) and a.isfinite().all() for a, b in zip(first.value, second.value, strict=True))
     assert ["the loss at step 3 on rank 1 is not finite" in text for text in first.told + second.told] == [True]
     assert [run.report.events[-1].text for run in (first, second)] == ["TF32 withdrawn"] * 2
+
+
+def test_tensor_parallel_training_is_bit_identical(ranks):
+    for run in ranks("tensor_parallel"):
+        assert run.is_unchanged
+        assert [0 < check.loss_error < 0.05 for check in run.report.checks] == [True] * 4

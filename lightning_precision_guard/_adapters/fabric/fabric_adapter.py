@@ -24,7 +24,7 @@ from ..._utils.nearby import objects_near
 from ..._utils.patching import wrap
 from ..._utils.user_code import has_own_method
 from .. import lightning_private
-from ..lightning_framework import casts_weights, describe_lightning, file_prefix
+from ..lightning_framework import casts_buffers, casts_weights, describe_lightning, file_prefix
 from ..loop.call_site import enclosing, stage_of_call
 from ..loop.loop_adapter import LoopAdapter
 from ..loop.step_counter import StepCounter
@@ -63,6 +63,7 @@ class FabricAdapter(LoopAdapter):
         self._looking_for_modules = ExitStack()
         self._streams_met: set[str] = set()
         self._wrappers_met: WeakSet[nn.Module] = WeakSet()
+        self._strategy_wrappers: WeakSet[nn.Module] = WeakSet()
 
     def to_plain(self) -> dict[str, Any]:
         """Return everything that outlasts the Fabric, in built-in types. Stored pickles fix the keys."""
@@ -78,7 +79,7 @@ class FabricAdapter(LoopAdapter):
     def __getstate__(self) -> dict[str, Any]:
         """Return the state for a spawned process, which opens the run anew at its first use."""
         of_this_process = ("undo", "watched_functions", "optimizers", "set_up", "modules")
-        of_this_run = ("_hooks", "_routes_wrappers", "_looking_for_modules", "_wrappers_met")
+        of_this_run = ("_hooks", "_routes_wrappers", "_looking_for_modules", "_wrappers_met", "_strategy_wrappers")
         return {name: value for name, value in vars(self).items() if name not in (*of_this_process, *of_this_run)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -114,7 +115,7 @@ class FabricAdapter(LoopAdapter):
         self.fabric = fabric
         self.precision = fabric.strategy.precision
         self._keeps_hooks = keeps_hooks
-        self._is_mixed = "mixed" in self.precision.precision
+        self._is_mixed = "mixed" in self.precision.precision and not casts_weights(self.precision)
 
     def leave_fabric(self, completed: bool) -> None:
         self.close(completed)
@@ -164,7 +165,7 @@ class FabricAdapter(LoopAdapter):
             loggers=lambda: [(type(logger).__name__, partial(_log_values, logger)) for logger in fabric.loggers],
             file_prefix=lambda: file_prefix(fabric.loggers),
         )
-        return describe_lightning(fabric, self.precision, self.modules, output)
+        return describe_lightning(fabric, self.precision, self.modules, lambda: self._strategy_wrappers, output)
 
     def close(self, completed: bool) -> None:
         has_logged = self.guard.run is not None and self.fabric is not None and self.fabric.is_global_zero
@@ -184,7 +185,7 @@ class FabricAdapter(LoopAdapter):
     # Its modules
 
     def convert_module(self, stock: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
-        if self.guard.options.shadow and self.precision and casts_weights(self.precision):
+        if self.guard.options.shadow and self.precision and casts_buffers(self.precision):
             module = self.guard.casts.convert_module(stock, module)
         else:
             module = stock(module)
@@ -197,6 +198,24 @@ class FabricAdapter(LoopAdapter):
             self._look_for_wrappers()
         self.begin()
         return module
+
+    def setup_module(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        module = stock(*args, **kwargs)
+        self._note_strategy_wrapper(module)
+        return module
+
+    def setup_module_and_optimizers(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        module, optimizers, *_ = result = stock(*args, **kwargs)
+        self._note_strategy_wrapper(module)
+        self.optimizers.update(optimizers)
+        return result
+
+    def _note_strategy_wrapper(self, module: nn.Module) -> None:
+        """Keep what the strategy has made of a module. It may have sharded the weights, or cast them."""
+        if module not in self._strategy_wrappers:
+            self._strategy_wrappers.add(module)
+            if self.guard.run:
+                self.guard.run.follow_weights()
 
     def has_all_modules(self) -> bool:
         """Return whether the guard has met every set-up module. A late ``attach`` meets each at its first use."""
@@ -219,6 +238,7 @@ class FabricAdapter(LoopAdapter):
             return
         self._wrappers_met.add(wrapper)
         module = lightning_private.original_of(wrapper)
+        self._note_strategy_wrapper(lightning_private.strategy_wrapper_of(wrapper))
         if self.set_up.add(module, wrapper):
             self.note_new_module()
         # On one device Fabric calls these directly, and on several through a `forward` that it has swapped.

@@ -20,6 +20,7 @@ _PRECISION_METHODS = (
     "post_backward",
     "optimizer_step",
 )
+_STRATEGY_METHODS = ("setup_optimizer", "setup_module", "setup_module_and_optimizers")
 
 
 class Hook:
@@ -59,11 +60,12 @@ class Hook:
 
 
 def install(strategy: Strategy, listener: object, undo: ExitStack) -> None:
-    """Route the methods of a strategy's precision plugin, and its ``setup_optimizer``, to the listener."""
+    """Route the methods of a strategy's precision plugin, and those with which it sets up, to the listener."""
     precision = strategy.precision
     for name in _PRECISION_METHODS:
         patch(undo, precision, name, Hook(listener, name, getattr(precision, name)))
-    patch(undo, strategy, "setup_optimizer", Hook(listener, "setup_optimizer", strategy.setup_optimizer))
+    for name in _STRATEGY_METHODS:
+        patch(undo, strategy, name, Hook(listener, name, getattr(strategy, name)))
 
 
 def listener_of(precision: object) -> Any:

@@ -20,14 +20,11 @@ from ..._utils.distributed import RankGroup
 from ..._utils.force_eager import eagerly
 from ..._utils.patching import override_method, replace_all
 from ..._utils.torch_private import current_backward_id
+from ..deepspeed_engine import is_engine, with_engines
 from ..replay_overrides import overrides
 from .loop_adapter import LoopAdapter
 from .step_counter import StepCounter
 
-_NO_REPLAY = {
-    "FullyShardedDataParallel": "FSDP1 cannot be replayed safely, so only the policy and logging apply",
-    "DeepSpeedEngine": "DeepSpeed's engine cannot be replayed safely, so only the policy and logging apply",
-}
 _TWO_GUARDS = "Another LoopGuard is open in this process. Keep one, and pass it a list of all the models."
 _NOTHING_SEEN = "PrecisionGuard: done, nothing was compared: neither the model nor a watched function was called."
 
@@ -128,9 +125,8 @@ class TorchAdapter(LoopAdapter):
         ranks = RankGroup(dist.get_rank(), dist.get_world_size()) if is_distributed else RankGroup()
         weights = [weight for module in self.modules for weight in module.parameters()]
         is_double = bool(weights) and all(weight.dtype == torch.float64 for weight in weights)
-        class_names = {type(part).__name__ for module in self.modules for part in module.modules()}
         loggers = [("log", self._log)] if self._log else []
-        return Framework(
+        framework = Framework(
             ranks=ranks if ranks.try_barrier("start", patient=True) else ranks.local(),
             device=next((weight.device for weight in weights if not weight.is_cpu), torch.get_default_device()),
             modules=self.modules,
@@ -140,8 +136,9 @@ class TorchAdapter(LoopAdapter):
             watched_functions=self.watched_functions,
             dtype=torch.float64 if is_double else torch.float32,
             overrides=self._overrides,
-            cannot_replay=next((reason for name, reason in _NO_REPLAY.items() if name in class_names), None),
+            wrappers=lambda: self.modules,
         )
+        return with_engines(framework) if any(map(is_engine, self.modules)) else framework
 
     def _routing_calls(self, cls: type, original: Callable[..., Any]) -> Callable[..., Any]:
         """Return a ``__call__`` for a class, under which the calls of the guarded models of that class are steps."""

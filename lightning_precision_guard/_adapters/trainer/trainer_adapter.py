@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ... import in_shadow
@@ -18,7 +18,7 @@ from ..._guard import Call, Framework, FrameworkOutput, Guard, GuardedRun, Posit
 from ..._utils.force_eager import outside_dynamo
 from ..._utils.patching import wrap
 from .. import lightning_private
-from ..lightning_framework import casts_weights, describe_lightning, file_prefix
+from ..lightning_framework import casts_buffers, casts_weights, describe_lightning, file_prefix
 from .raw_batches import RawBatches
 from .watched_hooks import WatchedHooks
 
@@ -58,6 +58,7 @@ class TrainerAdapter:
         self._started_streams: set[str] = set()
         self._raw_batches: RawBatches | None = None
         self._step_context: Callable[[], Any]
+        self._through_wrapper: Callable[..., Any] | None = None
         self._takes_batches = True
         self._hooks = WatchedHooks(trainer, main_stage)
         self.is_manual = False
@@ -65,7 +66,7 @@ class TrainerAdapter:
         self._undo = guard.open(settings)
         lightning_private.on_any_exception(trainer, self._undo, self._abort)
         guard.mark_early([module])  # The first hooks and the Tuner run under the policy too.
-        if guard.options.shadow and casts_weights(trainer.precision_plugin):
+        if guard.options.shadow and casts_buffers(trainer.precision_plugin):
             wrap(self._undo, trainer.precision_plugin, "convert_module", guard.casts.convert_module)
         if main_stage != "train":
             load = partial(guard.load_state_dict, keep_report=True)
@@ -85,6 +86,7 @@ class TrainerAdapter:
         self._started_streams = set()
         self.is_manual = not self._module.automatic_optimization
         self._step_context = getattr(self._trainer.precision_plugin, f"{_PREFIXES[stage]}_step_context")
+        self._through_wrapper = lightning_private.step_through_wrapper(self._trainer, _METHODS[stage])
         parameters = inspect.signature(getattr(self._module, _METHODS[stage])).parameters
         self._takes_batches = "dataloader_iter" not in parameters  # A second run would use the iterator up.
 
@@ -116,12 +118,16 @@ class TrainerAdapter:
             root_folder=trainer.default_root_dir,
         )
         return replace(
-            describe_lightning(trainer, trainer.precision_plugin, [self._module], output),
+            describe_lightning(trainer, trainer.precision_plugin, [self._module], self._wrappers, output),
             optimizers=lambda: trainer.optimizers,
             accumulated_batches=lambda: trainer.accumulate_grad_batches,
             callbacks=trainer.callbacks,  # type: ignore[attr-defined]
             step_functions={stage: getattr(self._module, method) for stage, method in _METHODS.items()},
         )
+
+    def _wrappers(self) -> list[nn.Module]:
+        model = self._trainer.strategy.model
+        return [] if model is None else [model]
 
     def _switch_flags_around_steps(self, run: GuardedRun) -> None:
         """Give backward, the optimizer and the batch transfer their own flags, where those around them are wrong.
@@ -199,6 +205,7 @@ class TrainerAdapter:
             _COMPARES[stage],
             needs_grad=trains,
             context=self._step_context,
+            through_wrapper=self._through_wrapper,
             can_run_again=self._takes_batches,
         )
         raw_batch = self._raw_batches.take() if self._raw_batches else None

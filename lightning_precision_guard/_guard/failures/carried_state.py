@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._utils.containers import Path, leaves
+from ..._utils.torch_private import is_freed
 
 _LARGEST_COPY = 2**18
 _MOST_ITEMS = 64
@@ -65,7 +66,9 @@ def _is_not_small_container(value: Any) -> bool:
 def _is_plain_float_tensor(value: object) -> bool:
     if type(value) is not Tensor or value.dtype not in _FLOATS:
         return False
-    return value.layout == torch.strided and not (value.is_meta or value.is_nested or value.is_inference())
+    return value.layout == torch.strided and not (
+        value.is_meta or value.is_nested or value.is_inference() or is_freed(value)
+    )
 
 
 def _repair_tensor(tensor: Tensor, saved: Tensor | float | None, undo: ExitStack) -> None:

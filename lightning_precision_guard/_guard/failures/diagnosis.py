@@ -105,7 +105,7 @@ class Diagnosis:
         """Return whether an exception of the real step is worth a replay."""
         if error is self._last_error or not may_be_numerical(error):
             return False
-        return self._can_replay(self._steps.build(real_step), self._all_ranks.local())
+        return real_step.call.can_run_again and not self._cannot_replay
 
     def of_late_exception(self, real_step: RealStep, error: BaseException) -> None:
         """Diagnose an exception on this rank alone, when it is too late to take the step again."""

@@ -57,7 +57,7 @@ class LostUpdatesProbe(Probe):
         self._reactor = tools.reactor
         self._weights: dict[str, _TensorSample] = {}
         self._averages: dict[str, _TensorSample] = {}
-        if not self._framework.cannot_replay:
+        if not (self._framework.cannot_replay or self._framework.has_engine):  # An engine has float32 master weights.
             self.next_update = _LOOKS[0]
 
     def before_update(self, optimizer: Any, number: int, count: int) -> None:

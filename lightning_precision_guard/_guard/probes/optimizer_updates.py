@@ -66,9 +66,16 @@ class OptimizerProbe(Probe):
 
 
 def _is_torchs_own(optimizer: object) -> bool:
-    """Return whether the optimizer's step is torch's. Of those only Muon has matmuls, in bf16 by design."""
+    """Return whether the optimizer's step is torch's, or one of DeepSpeed's kernels for the same rules.
+
+    Of those only Muon has matmuls, in bf16 by design.
+    """
+    if str(type(optimizer).__module__).startswith("deepspeed.runtime.") and hasattr(
+        optimizer, "optimizer"
+    ):  # ZeRO wraps the user's optimizer.
+        return _is_torchs_own(optimizer.optimizer)
     step = getattr(type(optimizer), "step", None)
-    return str(getattr(step, "__module__", "")).startswith("torch.")
+    return str(getattr(step, "__module__", "")).startswith(("torch.", "deepspeed.ops."))
 
 
 def _title(optimizer: object) -> str:
