@@ -300,9 +300,10 @@ class CulpritSearch:
         ]
         candidates.sort(key=sizes.__getitem__)
         harmful = Bisection[Key](cures_alone).smallest_set(candidates) if cures_alone(candidates) else []
-        # Lines that are needed even so do round harmfully, and the others only have to take their wider result.
-        if not harmful or set(lines) <= set(harmful) or profile.work_in(harmful) > most_work:
+        if not harmful or profile.work_in(harmful) > most_work:
             return lines, found
+        if set(lines) <= set(harmful):  # They are at fault themselves, and other scopes only take their wider result.
+            return [line for line in sizes if line in harmful and line in {*lines, *profile.lines_in(found)}], found
         layers = [scope for scope in layers if not scope.keys.isdisjoint(harmful)]
         lines = [line for line in sizes if is_line(line) and (line in harmful or line in profile.lines_in(layers))]
         return lines, self._enclosing(

@@ -6,8 +6,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from .._replay.sharding import fsdp1
-from .._utils.torch_private import buffers_of, is_wrapper_subclass, parameters_of, version
+from .._replay.sharding import may_be_managed
+from .._utils.torch_private import buffers_of, is_wrapper_subclass, version
 
 _LARGEST_BUFFER = 2**24
 _SMALL_BUFFER = 2**14
@@ -21,14 +21,11 @@ class ModuleState:
     """The attributes and buffers of some modules. A call may change them, as a spectral norm or a queue does."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
-        # A replay gives FSDP a state of its own, and the layers other weights.
-        modules = [module for root in roots for module in root.modules() if not fsdp1.is_unit(module)]
+        modules = [module for root in roots for module in root.modules()]
         tables = [table for module in modules for table in (vars(module), buffers_of(module))]
         buffers = [buffer for module in modules for buffer in buffers_of(module).values() if _can_copy(buffer)]
         self._tables = {id(table): (table, dict(table)) for table in tables}
         self._buffers = [(buffer, version(buffer), buffer.detach().clone()) for buffer in buffers]
-        # During a step, FSDP1 also keeps views of the weights among the attributes.
-        self._weight_names = {id(vars(module)): set(parameters_of(module)) for module in modules}
         self._changes: list[tuple[dict[str, Any], str, Any]] = []
 
     def forget_unwritten_buffers(self) -> None:
@@ -43,13 +40,13 @@ class ModuleState:
         ]
 
     def changed_attributes(self) -> set[Attribute]:
-        """Return the attributes that differ now."""
+        """Return the attributes that differ now, apart from FSDP's, of which a replay has its own."""
         return {
             (id(table), name)
             for table, saved in self._tables.values()
             for name in table.keys() | saved.keys()
             if table.get(name, _ABSENT) is not saved.get(name, _ABSENT)
-            and name not in self._weight_names.get(id(table), ())
+            and not may_be_managed(table, table.get(name), saved.get(name))
         }
 
     def plan_to_restore(self, attributes: set[Attribute]) -> None:

@@ -360,11 +360,6 @@ def has_scripted_state(module: Any) -> bool:
     return any(re.search(r"prim::SetAttr|(\[\]|Dict\(.*\)) = prim::GetAttr", graph) for graph in graphs)
 
 
-def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    """Return the table of a module's own parameters."""
-    return module._parameters
-
-
 def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """Return the dict in which a module keeps its own buffers."""
     return module._buffers

@@ -24,8 +24,7 @@ def fragile_gradient(model, x, y):
 
 def same_batch(model, x, y):
     """Both ranks have the same loss, as a check records only the worse one's."""
-    x, y = batch()
-    return (model.eval()(x) - y).square().mean()
+    return (model.eval()(batch()[0].to(x)) - batch()[1]).square().mean()
 
 
 def marked_loss(model, x, y):
@@ -97,7 +96,7 @@ class Phases(nn.Module):
 
     def forward(self, x):
         phases = (x.float() - self.offset) * self.frequencies.float()
-        return self.linear(phases.sin().to(self.linear.weight.dtype))
+        return self.linear(phases.sin().to(x.dtype))
 
 
 class Timesteps(nn.Sequential):

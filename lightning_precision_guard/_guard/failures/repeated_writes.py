@@ -15,9 +15,10 @@ from torch import Tensor
 from ..._replay import stubs
 from ..._replay.journal import Journal
 from ..._replay.replay_values import ReplayValues
+from ..._replay.sharding import may_be_managed
 from ..._replay.snapshots import Elements, Entries, Items, ObjectSnapshot, TensorValues, are_same
 from ..._utils.patching import wrap
-from ..._utils.torch_private import plain_torch
+from ..._utils.torch_private import is_freed, plain_torch
 from ..framework import Framework
 
 _ABSENT = object()
@@ -47,7 +48,8 @@ class RepeatedWrites:
         if isinstance(snapshot, Entries):
             now = snapshot.read()
             for key in snapshot.changed_keys():
-                if key not in snapshot.overridden and key != "training":
+                is_fsdps = may_be_managed(now, now.get(key), snapshot.saved.get(key))
+                if not (is_fsdps or key in snapshot.overridden or key == "training"):
                     self._note_entry(snapshot, key, journal.original_of(now.get(key, _ABSENT)))
         elif isinstance(snapshot, Items):
             self._note_items(snapshot, list(map(journal.original_of, snapshot.read())))
@@ -113,7 +115,7 @@ def _differ(before: Any, after: Any) -> bool:
         return False
     if isinstance(before, Tensor) and isinstance(after, Tensor):
         is_comparable = before.layout == after.layout == torch.strided and before.device == after.device
-        return is_comparable and not torch.equal(before, after)
+        return is_comparable and not (is_freed(before) or is_freed(after) or torch.equal(before, after))
     if isinstance(before, Number) and isinstance(after, Number):
         return before != after
     return (

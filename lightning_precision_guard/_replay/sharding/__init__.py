@@ -8,8 +8,9 @@ Private names of FSDP are used in this package alone. ``tests/project/test_priva
 broke.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,6 +30,12 @@ def is_sharded(module: nn.Module) -> bool:
 
 def sharded_parts(roots: Iterable[nn.Module]) -> list[nn.Module]:
     return list(dict.fromkeys(part for root in roots for part in root.modules() if is_sharded(part)))
+
+
+def may_be_managed(table: Mapping[Any, Any], *values: object) -> bool:
+    """Return whether an entry of a dict that has had these values may be FSDP's to change, and not the step's."""
+    holds_weights = any(isinstance(value, nn.Parameter) or fsdp1.is_gathered_view(value) for value in values)
+    return holds_weights or fsdp1.is_wrappers_table(table)
 
 
 def gathered_dtype(unit: nn.Module) -> torch.dtype | None:

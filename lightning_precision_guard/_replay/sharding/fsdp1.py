@@ -1,5 +1,6 @@
 """Twins of the flat parameters that ``FullyShardedDataParallel`` has sharded."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._utils.patching import patch
+from ..._utils.torch_private import view_base
 from ..snapshots import Entries
 from .twins import TwinPrecision, Twins, save_attributes, with_own_containers
 
@@ -16,6 +18,16 @@ _OF_THE_REAL_STEP = ("_saved_grad_shard", "_post_backward_hook_state", "_post_ba
 
 def is_unit(module: nn.Module) -> bool:
     return hasattr(type(module), "summon_full_params")
+
+
+def is_wrappers_table(table: Mapping[Any, Any]) -> bool:
+    """Return whether a dict holds the attributes of a wrapper."""
+    return "_exec_order_data" in table
+
+
+def is_gathered_view(value: object) -> bool:
+    """Return whether this is a layer's part of a flat parameter, whose memory may have been freed."""
+    return isinstance(value, Tensor) and hasattr(view_base(value), "_is_flat_param")
 
 
 def gathered_dtype(unit: Any) -> torch.dtype | None:
