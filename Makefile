@@ -6,6 +6,7 @@ PYTEST_ARGS ?= -n 2 --dist loadfile
 OUT ?= gpu-check-results
 BIN := $(VENV)/bin
 LIBRARIES := .venv-libraries
+DEEPSPEED := .venv-deepspeed
 
 # Some tests of each folder of the source. Together they should take no more than two minutes on two cores.
 QUICK_TESTS := \
@@ -45,7 +46,7 @@ QUICK_TESTS := \
 	tests/tools/test_doctor.py \
 	tests/utils
 
-.PHONY: test test-quick coverage gpu-check demo lint docs dist check-wheel test-versions test-libraries
+.PHONY: test test-quick coverage gpu-check demo lint docs dist check-wheel test-versions test-libraries test-deepspeed
 
 test: $(VENV)/.dev
 	bash .ci/test $(BIN)/python $(PYTEST_ARGS)
@@ -94,6 +95,16 @@ $(LIBRARIES)/.installed: pyproject.toml tests/libraries/requirements.txt
 	$(PYTHON) -m venv $(LIBRARIES)
 	$(LIBRARIES)/bin/python -m pip install --quiet "$(TORCH)"
 	$(LIBRARIES)/bin/python -m pip install --quiet "$(TORCH)" --editable . --requirement tests/libraries/requirements.txt
+	touch $@
+
+# DeepSpeed on two CPU processes. It installs without compiling, but its tests take minutes, so .ci/run leaves them out.
+test-deepspeed: $(DEEPSPEED)/.installed
+	OMP_NUM_THREADS=1 $(DEEPSPEED)/bin/python -m pytest tests/distributed/test_sharded.py -k zero
+
+$(DEEPSPEED)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(DEEPSPEED)
+	$(DEEPSPEED)/bin/python -m pip install --quiet "$(TORCH)"
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(DEEPSPEED)/bin/python -m pip install --quiet "$(TORCH)" --editable ".[test]" deepspeed==0.20.4
 	touch $@
 
 $(VENV)/.base: pyproject.toml

@@ -23,9 +23,7 @@ def print_table(benchmark, setting):
 
 def main(argv=None):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; the default is all but long_run_slow"
-    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; the default is all")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--effort", type=float, default=1.0, help="scales the number of steps")
     parser.add_argument("--models", nargs="+", choices=Setting.names, default=Setting.names, help="the default is all")
@@ -43,7 +41,7 @@ def main(argv=None):
     with tf32_hardware():  # A process imports some things at its first step, whoever takes it.
         fit(Variant(tiny, [PrecisionGuard()]), 1, args.device)
     setting = Setting(args.device, args.effort, args.small or args.device == "cpu", tuple(args.models))
-    only_by_name = {"long_run_slow"} if has_tf32_gpu else {"long_run_slow", "gpu"}
+    only_by_name = set() if has_tf32_gpu else {"gpu"}
     for name in args.names or [name for name in BENCHMARKS if name not in only_by_name]:
         print_table(BENCHMARKS[name], setting)
 

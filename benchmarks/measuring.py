@@ -147,7 +147,7 @@ def typical_ratio(times, base):
     return statistics.median(own / other for own, other in zip(times[2:-1], base[2:-1], strict=True))
 
 
-def interleaved_ratios(make_variants, repeats, steps, turn, device, ratio=typical_ratio):
+def interleaved_ratios(make_variants, repeats, steps, turn, device):
     """Each variant beside the first, as text: the median of several repeats, and their range.
 
     Two like variants can differ by a few percent for a whole run, so the repeats start afresh and rotate the order.
@@ -158,7 +158,7 @@ def interleaved_ratios(make_variants, repeats, steps, turn, device, ratio=typica
         first = index % len(variants)
         times = interleave(variants[first:] + variants[:first], steps, turn, device)
         base, *others = times[-first:] + times[:-first]
-        ratios.append([ratio(own, base) for own in others])
+        ratios.append([typical_ratio(own, base) for own in others])
     return [summarized(own) for own in zip(*ratios, strict=True)]
 
 

@@ -112,9 +112,11 @@ def resnet18(small=True):
     return Classifier(network, torch.randn(batch, 3, side, side), torch.randint(1000, (batch,)))
 
 
-def transformer(small=True):
+def transformer(small=True, depth=4):
     shape, width = ((8, 64), 128) if small else ((32, 512), 512)
-    layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, activation="gelu", batch_first=True) for _ in range(4)]
+    layers = [
+        nn.TransformerEncoderLayer(width, 4, 4 * width, activation="gelu", batch_first=True) for _ in range(depth)
+    ]
     network = nn.Sequential(nn.Embedding(1000, width), *layers, nn.Linear(width, 1000))
     return Classifier(network, torch.randint(1000, shape), torch.randint(1000, shape))
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .._replay.sharding import fsdp1
+from .._guard import is_fsdp1_wrapper
 from .._utils.frames import calling_object
 from .._utils.patching import assign, wrap
-from .._utils.torch_private import demands_full_graph
+from .._utils.torch_private import demands_full_graph, without_compile
 from .deepspeed_engine import is_engine
 
 if TYPE_CHECKING:
@@ -29,13 +29,13 @@ def logging_step(trainer: "Trainer") -> int:
 
 def _is_needed_in_replays(wrapper: nn.Module) -> bool:
     """Return whether a strategy's wrapper gathers the weights or casts, and so is a part of the step."""
-    return fsdp1.is_unit(wrapper) or is_engine(wrapper)
+    return is_fsdp1_wrapper(wrapper) or is_engine(wrapper)
 
 
 def step_through_wrapper(trainer: "Trainer", method: str) -> Callable[..., Any] | None:
     """Return a function that calls a step as the strategy does, or None if a replay can call the step directly."""
     strategy = trainer.strategy
-    if strategy.model is None or not _is_needed_in_replays(strategy.model):
+    if strategy.model is None or not _is_needed_in_replays(without_compile(strategy.model)):
         return None
     return partial(strategy._forward_redirection, strategy.model, trainer.lightning_module, method)
 
@@ -231,7 +231,7 @@ def bypassing_strategy(wrapper: Any) -> dict[str, Any]:
     original = wrapper._original_module
     # Where the two differ, Fabric routes methods such as `training_step` through its autocast.
     outer = original if wrapper._forward_module is original else _Passthrough(original)
-    inside_compile = getattr(wrapper._forward_module, "_orig_mod", wrapper._forward_module)
+    inside_compile = without_compile(wrapper._forward_module)
     if _is_needed_in_replays(inside_compile):
         outer = inside_compile
     elif demands_full_graph(compiler := vars(wrapper._forward_module).get("dynamo_ctx")):

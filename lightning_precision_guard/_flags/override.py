@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import attrgetter
 from typing import Literal
 
 import torch
@@ -14,6 +15,8 @@ from . import switches
 
 BlockPolicyName = Literal["tf32", "fp32", "medium", "inherit", "high", "highest", "ieee"]
 """The policies that a ``with`` block can apply. The last three are torch's words for "tf32" and "fp32"."""
+
+_SPAN = attrgetter("span")
 
 overrides_lock = threading.RLock()
 _overrides: list["FlagOverride"] = []
@@ -34,7 +37,7 @@ class FlagOverride:
     def __init__(self, policy: Policy, span: Literal["block", "run", "part"] = "block") -> None:
         with overrides_lock:
             self.found = switches.snapshot()
-            if span == "part" and (blocks := _blocks_inside_run()):
+            if span == "part" and "block" in map(_SPAN, _overrides) and (blocks := _blocks_inside_run()):
                 policy = _limited_by(blocks, policy)
             self.policy = policy
             self.span = span

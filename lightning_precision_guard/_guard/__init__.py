@@ -4,6 +4,7 @@ These names are all that an adapter imports from the core.
 """
 
 from .._replay import stubs
+from .._replay.sharding.fsdp1 import is_unit as is_fsdp1_wrapper
 from .._replay.step import HOOK, Call, Position
 from .framework import Framework, FrameworkOutput, RawBatch, RunSettings
 from .guard import Guard
@@ -19,5 +20,6 @@ __all__ = [
     "Position",
     "RawBatch",
     "RunSettings",
+    "is_fsdp1_wrapper",
     "stubs",
 ]

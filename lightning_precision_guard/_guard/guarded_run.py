@@ -82,7 +82,7 @@ class GuardedRun:
         self._precision = precision
         self._marks = marks
         self._steps = steps
-        self.cadence = cadence
+        self._cadence = cadence
         self._tally = tally
         self._checker = checker
 
@@ -117,7 +117,7 @@ class GuardedRun:
             return function()
 
         step = self._loop_step(call, position) if self._is_own_loop else RealStep(call, position)
-        if self.cadence.is_due(position) and not self._check_by_running_again(step, raw_batch):
+        if self._cadence.is_due(position) and not self._check_by_running_again(step, raw_batch):
             function = partial(self._step_recording.record, function, step)
         outer_step = self._current.step
         self._current.step = step
@@ -177,7 +177,7 @@ class GuardedRun:
     def call_hook(self, real_call: Callable[[], _T], hook: Callable[..., object], name: str, position: Position) -> _T:
         """Run one of the user's hooks, and check what it rounds if that is due. Any rank may call it alone."""
         is_recorded = self._step_recording.recorder or self._loop_recording.recorder
-        if thread.replaying or is_recorded or not (self._precision.has_shadow and self.cadence.is_due(position)):
+        if thread.replaying or is_recorded or not (self._precision.has_shadow and self._cadence.is_due(position)):
             return real_call()
         return self._hook_checks.call(real_call, hook, name, position)
 
@@ -347,6 +347,11 @@ class GuardedRun:
         context = self._context
         return bool(self._precision.strict_stages) or context.options.pins_or_falls_back or context.state.fell_back
 
+    @property
+    def quiet_steps(self) -> range:
+        """Some coming training steps in which nothing is checked."""
+        return range(0) if self._cadence.has_follow_ups else self._cadence.quiet_steps
+
     def has_checks_in(self, stage: str) -> bool:
         """Return whether something rounds in this run, and the steps of this stage are checked."""
         precision = self._precision
@@ -360,7 +365,7 @@ class GuardedRun:
         hooks_round = precision.is_fast("transfer") and precision.is_fast(position.stage)
         if not (self._framework.casts_weights or hooks_round):
             return False
-        return self._checker.replays_hooks_and_casts and self.cadence.may_be_due(position)
+        return self._checker.replays_hooks_and_casts and self._cadence.may_be_due(position)
 
     def _note_unwatched_loss(self) -> None:
         coverage = self._tally.coverage

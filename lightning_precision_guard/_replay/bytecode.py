@@ -17,6 +17,8 @@ class NameUsage(NamedTuple):
 
     names: frozenset[str]
     """Its globals and attributes, its strings, and its own name."""
+    imports: tuple[str, ...]
+    """The modules that it imports inside its body."""
     stored: frozenset[str]
     """The globals, closure variables and attributes that it may assign."""
     computes_names: bool
@@ -36,6 +38,7 @@ def usage_of(code: CodeType) -> NameUsage:
     targets = _in_place_targets(instructions)
     return NameUsage(
         names=frozenset((*code.co_names, *strings, code.co_name)),
+        imports=tuple(one.argval for one in instructions if one.opname == "IMPORT_NAME"),
         stored=frozenset(stored | strings),
         computes_names=not _COMPUTED_ACCESS.isdisjoint(code.co_names),
         augmented=frozenset(target for target in targets if target is not None),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,15 @@ from torch.autograd.graph import GradientEdge
 from .._flags.autocast import no_autocast
 from .._utils.dispatcher import no_dispatch_modes
 from .._utils.patching import assign
-from .._utils.torch_private import graph_nodes, local_shard, next_sequence_number, norms, sequence_number
+from .._utils.torch_private import (
+    graph_nodes,
+    has_gradient_hooks,
+    is_foreign_node_type,
+    local_shard,
+    next_sequence_number,
+    norms,
+    sequence_number,
+)
 from .thread_state import in_replay_only, thread
 
 Gradient = dict[int, Tensor]
@@ -63,7 +71,9 @@ class Backward:
         self._folded: Gradient = {}
         self._keeps_sizes = keeps_sizes
         self._folds_from = folds_from
-        self._recomputes = False
+        self._nodes: list[Any] = []
+        self.around_builtin_pass: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Gives the context for a pass that has only torch's own nodes, and no hooks from before the replay."""
         self.distances: dict[int, Tensor] = {}
         self.sizes: dict[int, Tensor] = {}
         self._factor: Tensor | None = None
@@ -109,12 +119,12 @@ class Backward:
         create_graph, inputs = rest[:2]
         leaves = list(inputs) or _leaves(nodes, roots)
         # A graph that is older than the replay has to be retained, since the real step needs it.
-        retain = retain or any(sequence_number(node) < self._first_node for node in nodes)
+        retain = retain or min(map(sequence_number, nodes), default=self._first_node) < self._first_node
         if not self._is_last:
             self._done_by_step.update(nodes)
         with ExitStack() as undo:
             assign(undo, self, "depth", self.depth + 1)
-            assign(undo, self, "_recomputes", any("Checkpoint" in type(node).__name__ for node in nodes))
+            assign(undo, self, "_nodes", nodes)
             self._differentiate(engine, (roots, seeds, retain, create_graph, inputs), leaves)
         return ()
 
@@ -123,7 +133,12 @@ class Backward:
         if not leaves:
             return
         with ExitStack() as undo:
-            if self._is_last and self.depth == 1 and not (self._gradient or self._recomputes):
+            kinds = set(map(type, self._nodes))
+            _, _, retains, *_ = arguments
+            if not (retains or any(map(is_foreign_node_type, kinds)) or any(map(has_gradient_hooks, leaves))):
+                undo.enter_context(self.around_builtin_pass())
+            recomputes = any("Checkpoint" in kind.__name__ for kind in kinds)
+            if self._is_last and self.depth == 1 and not (self._gradient or recomputes):
                 self._take_on_arrival(leaves, undo)
             found = engine(*arguments[:-1], tuple(leaves), True, accumulate_grad=False)
         for leaf, gradient in zip(leaves, found, strict=True):

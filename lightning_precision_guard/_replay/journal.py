@@ -9,6 +9,7 @@ import gc
 import inspect
 import pathlib
 import random
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -154,12 +155,19 @@ class Journal:
             self._globals(scope)
             if "globals" in usage.names:
                 self._open(scope)
+            self._pending += [(None, None, sys.modules[name], False) for name in usage.imports if name in sys.modules]
         for name in usage.names - (self._computed if opens else self._names):
             self._names.add(name)
             if opens:
                 self._computed.add(name)
             self._pending += [(held, name, held.saved.get(name), opens) for held in self._by_name.get(name, ())]
-        self.reach(None)
+        if self._pending:
+            with plain_torch():
+                self.reach(None)
+
+    def has_named(self, names: Iterable[str]) -> bool:
+        """Return whether any function that has started to run uses one of these names."""
+        return not self._names.isdisjoint(names)
 
     def save(self, snapshot: Any) -> Any:
         self.snapshots.append(snapshot)

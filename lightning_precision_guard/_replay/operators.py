@@ -22,6 +22,7 @@ from .._utils.dispatcher import Arguments, Keywords, Operator, no_function_modes
 from .._utils.distributed import RankGroup
 from .._utils.patching import assign
 from .._utils.torch_private import (
+    current_backward_id,
     is_wrapper_subclass,
     plain_torch,
     storage_key,
@@ -148,7 +149,13 @@ class ReplayMode(dispatcher.Mode):
         """A description of each thing that may have rounded, and that a reference cannot make strict."""
         self._custom_operator: Operator | None = None
         self.products = 0
-        """The number of matmuls, convolutions and the like so far."""
+        """The number of matmuls, convolutions and the like so far, outside backward passes."""
+        self._has_met_subclass = False
+
+    @property
+    def only_isolates(self) -> bool:
+        """Whether the mode has no other job than to isolate plain tensors, and to undo the step's casts."""
+        return not (self.alteration or self.observer or self.selector or self._has_met_subclass)
 
     def is_old(self, tensor: Tensor) -> bool:
         """Return whether a tensor's memory may be older than the replay."""
@@ -178,12 +185,14 @@ class ReplayMode(dispatcher.Mode):
         if thread.stopped_by:
             raise Stop
         if types and any(is_wrapper_subclass(cls) and not dispatcher.is_symbolic(cls) for cls in types):
+            self._has_met_subclass = True
             return NotImplemented  # The subclass goes first, and what it does to its plain tensors comes back here.
         if (traits := _traits.get(id(func))) is None:
             if dispatcher.is_higher_order(func):
                 return func(*args, **kwargs)
             traits = _traits_of(func)
-        self.products += traits.is_product
+        if traits.is_product and current_backward_id() == -1:
+            self.products += 1
         if self._custom_operator and func is _READS_BITS:
             self.note_raw_access()
         with no_function_modes():

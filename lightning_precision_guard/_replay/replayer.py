@@ -42,7 +42,7 @@ from .operators import Confiner, HalfUse, Observer, Selector
 from .replay_values import ReplayValues, Value
 from .sandbox import Sandbox
 from .sharding import CAST_INPUTS, install_twins
-from .sharding.backward import ShardedBackward
+from .sharding.sharded_backward import ShardedBackward
 from .sharding.twins import TwinPrecision, Twins
 from .signals import deliver_ctrl_c
 from .snapshots import is_leaf
@@ -55,7 +55,7 @@ from .variants import STRICT, Variant
 
 _SMALL_TENSOR = 2**16
 _HUGE_TENSOR = 2**20
-_LARGE_SHARD = 2**14
+_LARGE_SHARD = 2**12
 _SECONDS_TO_WAIT_FOR_A_TURN = 5
 _HAVE_AUTOGRAD_THREADS = ("cuda", "xpu", "mps")
 _turn = threading.RLock()
@@ -218,7 +218,9 @@ class Replayer:
         if self.step.replay.sharded:
             return ShardedBackward(twins, keys, gradient, scale, save, may_underflow, _LARGE_SHARD)
         folds_from = math.inf if hooks.keeps_whole_gradient else _HUGE_TENSOR
-        return Backward(keys, gradient, scale, save, may_underflow, folds_from)
+        backward = Backward(keys, gradient, scale, save, may_underflow, folds_from)
+        backward.around_builtin_pass = sandbox.around_builtin_backward
+        return backward
 
     def _replay(self, sandbox: Sandbox, variant: Variant, backward: Backward, hooks: ReplayHooks) -> Outcome:
         step = self.step

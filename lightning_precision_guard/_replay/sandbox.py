@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._utils import dispatcher
 from .._utils.distributed import RankGroup
 from .._utils.errors import NotRestored, describe_error, log
 from .._utils.patching import SharedContext, assign
@@ -25,6 +26,7 @@ from .operators import ReplayMode
 from .other_threads import OtherThreads
 from .restore import GlobalStreams
 from .signals import deliver_ctrl_c
+from .snapshots import Items
 from .step import Step
 from .stubs import Muted
 from .thread_state import patch_for_replays, thread
@@ -32,6 +34,7 @@ from .watcher import Watcher
 
 _T = TypeVar("_T")
 _SMALL_BUFFER = 2**16
+_HOOKS_INTO_BACKWARD = ("register_hook", "register_prehook", "register_hooks", "_push_saved_tensors_default_hooks")
 
 _PATCHES = [*side_effects.PATCHES, *gradients.PATCHES, *upcast_operators.PATCHES]
 _patched = SharedContext(lambda: patch_for_replays(_PATCHES))
@@ -124,7 +127,8 @@ class Sandbox:
         self.journal.allow_for(layers)
         for muted in self._step.replay.muted:
             self.journal.substitute(muted, Muted(muted))
-        self.reach((*GLOBAL_HOOKS, warnings.filters, *self._step.modules))
+        self.journal.authorship.track(self.journal.save(Items(warnings.filters)))
+        self.reach((*GLOBAL_HOOKS, *self._step.modules))
         for buffer in (buffer for module in self._step.modules for buffer in module.buffers()):
             # An extension may write running statistics to a buffer without an operator that the dispatch mode sees.
             if buffer.numel() <= _SMALL_BUFFER:
@@ -138,6 +142,18 @@ class Sandbox:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with self.mode, self._watcher.watching():
+            yield
+
+    @contextmanager
+    def around_builtin_backward(self) -> Iterator[None]:
+        """Stop watching for a backward pass through torch's own nodes, unless the step has hooked into it.
+
+        Those nodes write nothing that is older than the replay, and watching takes longer than a small model's kernels.
+        """
+        if self.journal.has_named(_HOOKS_INTO_BACKWARD) or not self.mode.only_isolates:
+            yield
+            return
+        with self._watcher.suspended(), dispatcher.suspended(self.mode):
             yield
 
     def _wait_for_device(self) -> None:

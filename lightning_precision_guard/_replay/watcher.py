@@ -40,6 +40,8 @@ _WATCHED_CALLS = frozenset((*side_effects.WATCHED_CALLS, *_RAW_ACCESS, *_RESIZE_
 _GENERATORS = (torch.Generator, random.Random)
 
 _OnCall = Callable[["Watcher", FrameType], None]
+_guards_code: dict[int, CodeType] = {}
+"""The guard's own functions that replays have run, by id. Their calls need no attention."""
 
 
 def _pausing_for_collections() -> Callable[[str, object], None]:
@@ -77,7 +79,7 @@ class Watcher:
         self._journal = journal
         self._mode = mode
         self._undo = ExitStack()
-        self._on_call: dict[int, _OnCall | None] = {}
+        self._on_call: dict[int, _OnCall | None] = dict.fromkeys(_guards_code)
         self._augmented: dict[int, frozenset[str]] = {}
         self._entered: list[CodeType] = []
         self._paused_in: FrameType | None = None
@@ -104,6 +106,16 @@ class Watcher:
             gc.callbacks.remove(on_collection)
             if isinstance(previous, cProfile.Profile):
                 previous.enable()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Take the profile hook off, for a block in which no code of the step's can run."""
+        hook = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            yield
+        finally:
+            sys.setprofile(hook)
 
     def _hook(self) -> Callable[[FrameType, str, Any], None]:
         """Return the profile hook.
@@ -172,6 +184,10 @@ class Watcher:
         code = frame.f_code
         scope = frame.f_globals
         origin = origin_of_globals(scope)
+        if origin == "guard" and code.co_filename == scope.get("__file__"):  # Generated code would pile up there.
+            _guards_code[id(code)] = code
+            self._on_call[id(code)] = None
+            return
         action = None
         if is_triton_module(scope.get("__name__")):
             action = Watcher._pause_for_triton
@@ -188,10 +204,7 @@ class Watcher:
         elif origin != "guard":
             usage = usage_of(code)
             is_foreign = origin in ("user", "library")
-            with plain_torch():
-                self._journal.enter(usage, scope if is_foreign else None)
-                for name in code.co_names if is_foreign else ():
-                    self._journal.reach(sys.modules.get(name))  # It may import the module inside its body.
+            self._journal.enter(usage, scope if is_foreign else None)
             if is_foreign and usage.augmented and self._journal.authorship.others:
                 self._augmented[id(code)] = usage.augmented
             # torch's `__getattr__` and `__setattr__` only use the name that their caller has spelled out.

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +31,7 @@ _PassKey = tuple[int, int]
 """The id of a backward pass, and that of a thread which runs nodes of it."""
 
 _NO_BACKWARD = -1
+_NODE_OF_EDGE = itemgetter(0)
 
 # No derivative of these, of any order, has a matmul. Leaving them unhooked only saves time.
 _ELEMENTWISE = frozenset(
@@ -76,7 +78,7 @@ def hook_nodes(
             runs_python = recomputes or isinstance(node, BackwardCFunction)
             node.register_prehook(partial(_enter_node, make_mode, runs_python, caller))
             node.register_hook(partial(_leave_node, caller))
-        pending += [child for child, _ in node.next_functions]
+        pending += map(_NODE_OF_EDGE, node.next_functions)
 
 
 def nodes_of(tensors: Iterable[Tensor | None]) -> Iterator[Node | None]:

@@ -37,6 +37,8 @@ def replace(statement: ast.stmt, spellings: Collection[str], replacement: Callab
     chosen = [call for call in calls_in(statement) if ast.unparse(call) in spellings]
 
     class Replacer(ast.NodeTransformer):
+        """Replaces the chosen calls."""
+
         def visit_Call(self, node: ast.Call) -> ast.AST:
             return replacement(node) if node in chosen else self.generic_visit(node)
 

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial, reduce
 from operator import attrgetter, or_
 from typing import TYPE_CHECKING, Any
@@ -131,6 +131,11 @@ def resumed(mode: Mode) -> Iterator[None]:
         yield
     finally:
         _pop_mode()
+
+
+def suspended(mode: Mode) -> AbstractContextManager[object]:
+    """Return a context without a mode, if it is the innermost one. The modes below it stay in force."""
+    return _pop_mode_temporarily() if _get_current_dispatch_mode() is mode else nullcontext()
 
 
 def name_of(operator: Operator) -> str:

@@ -10,12 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from operator import attrgetter
+from operator import attrgetter, itemgetter, methodcaller
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import SUPPORTED_NODES, tree_leaves, tree_map_only
@@ -25,6 +26,7 @@ from .frames import calling_frame, module_of, nearest_frame, nearest_frame_outsi
 __all__ = ["tree_leaves", "tree_map_only"]
 
 _C: Any = torch._C
+_FIRST = itemgetter(0)
 _SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
 any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
@@ -54,10 +56,8 @@ def pytree_children(value: object) -> list[Any]:
     return list(children)
 
 
-def sequence_number(node: Any) -> int:
-    """Return the number that its thread gave an autograd node. Later nodes have higher ones."""
-    number: int = node._sequence_nr()
-    return number
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+"""Gives the number that its thread gave an autograd node. Later nodes have higher ones."""
 
 
 def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
@@ -68,7 +68,16 @@ def graph_nodes(roots: Iterable[Any]) -> Iterator[Any]:
         if (node := pending.popleft()) not in seen:
             seen.add(node)
             yield node
-            pending.extend(child for child, _ in node.next_functions)
+            pending.extend(map(_FIRST, node.next_functions))
+
+
+def is_foreign_node_type(kind: type) -> bool:
+    """Return whether autograd nodes of this type run a custom function, which is written in Python or in C++."""
+    return issubclass(kind, BackwardCFunction) or kind.__name__ in ("CppFunction", "CopySlices")
+
+
+def has_gradient_hooks(tensor: object) -> bool:
+    return bool(getattr(tensor, "_backward_hooks", None))
 
 
 def version(tensor: Tensor) -> int:
@@ -178,7 +187,7 @@ def is_wrapper_subclass(cls: type[Tensor]) -> bool:
 @contextmanager
 def plain_torch() -> Iterator[None]:
     """Turn off gradients, ``__torch_function__``, ``torch.func`` and inference mode, for the guard's own work."""
-    with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._InferenceMode(False), torch.no_grad():
+    with _C.DisableTorchFunction(), _C._DisableFuncTorch(), _C._InferenceMode(False), torch.set_grad_enabled(False):
         yield
 
 
@@ -390,3 +399,9 @@ def remove_function_mode(mode: object) -> bool:
 def _pop_function_modes() -> list[Any]:
     """Empty the stack of function modes, and return them with the outermost first."""
     return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+
+
+def without_compile(module: torch.nn.Module) -> torch.nn.Module:
+    """Return the module inside the wrapper of ``torch.compile``, or any other module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner

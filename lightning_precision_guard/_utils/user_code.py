@@ -183,10 +183,11 @@ def referents_of(value: object, most_items: int) -> list[Any]:
 def length_of(value: object) -> int:
     """Return a built-in container's length without running a subclass's code, and 0 for any other object."""
     cls = type(value)
-    if not issubclass(cls, _CONTAINERS):
-        return 0
-    base: Any = next(base for base in _CONTAINERS if issubclass(cls, base))
-    return int(base.__len__(value))
+    base: Any
+    for base in _CONTAINERS:
+        if issubclass(cls, base):
+            return int(base.__len__(value))
+    return 0
 
 
 def _is_guards_own(value: Any) -> bool:

@@ -1,16 +1,17 @@
 """The scenes that test_sharded.py reads. Each is played under every way of sharding that the job is given."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
-from lightning_precision_guard import in_shadow, strict_fp32
+from lightning_precision_guard import LoopGuard, in_shadow, strict_fp32
 from tests.adapters.fabric.loops import fragile_loss, healthy_loss
 from tests.distributed.sharded_runs import layers, train
 from tests.distributed.stage import BARE, fragile_on_rank_1, off_and_on, rank
 from tests.distributed.strategies import FSDP, ZERO
-from tests.helpers import batch, variance_by_moments
+from tests.helpers import batch, guard_warnings, variance_by_moments
 
 IN_BF16 = {"gathers": torch.bfloat16}
 
@@ -144,6 +145,39 @@ def stepping_in_backward(run):
     return len(steps)
 
 
+def partly_frozen_and_tied():
+    """One layer is frozen, and two that FSDP keeps together share their weight."""
+    model = layers()
+    model[0].requires_grad_(False)
+    model.insert(2, nn.LayerNorm(33))
+    model[2].weight = model[1].weight
+    return model
+
+
+def in_a_plain_loop(kind):
+    """The objects come from a Fabric whose own guard is off."""
+
+    options = {"on_divergence": "pin", "check_every_n_steps": 1}
+
+    def body(run):
+        model = run.fabric.strategy.model if kind in ZERO else run.model._forward_module
+        optimizer = run.optimizer.optimizer
+        with guard_warnings() as told, LoopGuard(model, emulate=True, **options) as guard:
+            for step in range(4):
+                loss = fragile_gradient(model, *batch(seed=100 * rank() + step))
+                if kind in ZERO:
+                    model.backward(loss)
+                    model.step()
+                else:
+                    loss.backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+            tf32 = guard.report.fast_share > 0.9
+        return SimpleNamespace(report=guard.report, told=list(map(str, told)), tf32=tf32)
+
+    return train("fabric", kind, body=body, enabled=False).value
+
+
 def resumed_from_a_sharded_checkpoint(road, kind):
     folder = f"checkpoint-{road}-{kind}"
     strategy = {"state_dict_type": "sharded"} if kind in ("fsdp1", "flat") else {}
@@ -153,10 +187,10 @@ def resumed_from_a_sharded_checkpoint(road, kind):
 
     def save(run):
         run.train()
-        run.fabric.save(folder, {"model": run.model, "guard": run.guard.state_dict()})
+        run.fabric.save(folder, {"model": run.model, "guard": run.guard})
 
     def load(run):
-        state = {"model": run.model, "guard": run.guard.state_dict()}
+        state = {"model": run.model, "guard": run.guard}
         run.fabric.load(folder, state)
         run.guard.load_state_dict(state["guard"])
         run.train()
@@ -171,26 +205,29 @@ def scenes_of(road, kind):
         "bf16-mixed": off_and_on(partial(run, precision="bf16-mixed")),
         "accumulation": off_and_on(partial(run, accumulates=2)),
         "failing": off_and_on(partial(run, make_model=partial(layers, FailsInReplays))),
+        "marked": partial(run, marked_loss),
         "fault": off_and_on(partial(run, fragile_on_rank_1)),
     }
     if kind == "zero3":
-        return {**scenes, "half_fault": partial(run, fragile_loss, precision="bf16-mixed")}
+        return {**scenes, "half_fault": partial(run, fragile_loss, precision="bf16-mixed", on_divergence="pin")}
     scenes |= {
         "bf16-true": off_and_on(partial(run, precision="bf16-true")),
         "checkpointing": off_and_on(partial(run, make_model=partial(layers, reentrant=road == "fabric"))),
         "failing_backward": off_and_on(partial(run, make_model=partial(layers, FailsInBackwardOfReplays))),
         "out_of_memory": off_and_on(partial(run, make_model=partial(layers, NoRoomForReplays))),
         "gradient": partial(run, fragile_gradient, on_divergence="pin", check_every_n_steps=1),
-        "marked": partial(run, marked_loss),
         "nan": partial(run, make_model=partial(layers, FragileLater), check_every_n_steps=100, **BARE),
         "raises": partial(run, make_model=partial(layers, RaisesLater), check_every_n_steps=100, **BARE),
         "resumed": partial(resumed_from_a_sharded_checkpoint, road, kind),
     }
     if road == "fabric":
         scenes["mid_step"] = off_and_on(partial(run, with_a_teacher_call, watch=False))
+        scenes["plain_loop"] = partial(in_a_plain_loop, kind)
         scenes["recorded"] = partial(run, fragile_gradient, watch=False, on_divergence="pin", check_every_n_steps=1)
     if kind in FSDP:
         scenes["policy"] = off_and_on(partial(run, strategy=IN_BF16))
+        keeps_weights = {} if kind == "fsdp2" else {"sharding_strategy": "SHARD_GRAD_OP"}
+        scenes["frozen_and_tied"] = off_and_on(partial(run, make_model=partly_frozen_and_tied, strategy=keeps_weights))
         scenes["unrounded"] = partial(in_float32_and_in_bf16, partial(run, same_batch))
     if kind in FSDP and road == "fabric":
         scenes["by_hand"] = off_and_on(partial(run, body=accumulating_in_a_watched_function))

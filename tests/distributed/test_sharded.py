@@ -48,6 +48,12 @@ def test_so_is_one_with_a_mixed_precision_policy(play):
         assert {check.format for check in run.report.checks} == {"bf16"}
 
 
+@under(FSDP)
+def test_so_is_one_with_frozen_and_tied_weights(play):
+    for run in play("frozen_and_tied"):
+        assert_checked_in_silence(run)
+
+
 @under(ZERO_1_AND_2)
 @pytest.mark.parametrize("scene", ["fp16", "offload"])
 def test_so_is_one_with_deepspeeds_scaler_or_offloading(play, scene):
@@ -153,11 +159,12 @@ def test_a_fault_that_shows_only_in_the_gradient_is_named_and_healed(play):
 
 
 @under(WHOLE, ["fabric"])
-def test_also_in_a_loop_without_a_watched_function(play):
-    assert_gradient_is_healed(*play("recorded"))
+@pytest.mark.parametrize("scene", ["recorded", "plain_loop"])
+def test_also_in_a_loop_without_a_watched_function(play, scene):
+    assert_gradient_is_healed(*play(scene))
 
 
-@under(WHOLE)
+@under([*WHOLE, "zero3"])
 def test_a_mark_ends_the_fault(play):
     for run in play("marked"):
         assert training_checks(run)
@@ -208,4 +215,5 @@ def test_zero3_has_its_loss_compared_and_its_gradient_named_as_unchecked(play, s
 @under(["zero3"], ["trainer"])
 def test_the_gathers_of_zero3_get_no_blame(play):
     for run in play("half_fault"):
+        assert [check.suspicious for check in training_checks(run)[:3]] == [True, False, False]
         assert [culprit.name for culprit in run.report.culprits] == ["variance_by_moments"]

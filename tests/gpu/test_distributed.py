@@ -1,10 +1,12 @@
-"""DDP, SyncBatchNorm and FSDP2 in an NCCL process group of one rank."""
+"""DDP, SyncBatchNorm, FSDP and DeepSpeed in an NCCL process group of one rank."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from lightning_precision_guard import PrecisionGuard, PrecisionGuardPlugin
@@ -50,6 +52,20 @@ def fsdp2():
     return ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=1)
 
 
+def fsdp1():
+    return FSDPStrategy(auto_wrap_policy={nn.Linear})
+
+
+def zero2():
+    return DeepSpeedStrategy(stage=2, allgather_bucket_size=10**5, reduce_bucket_size=10**5)
+
+
+NEEDS_DEEPSPEED = [
+    pytest.mark.real_gpu("DeepSpeed asks the driver about the device"),
+    pytest.mark.skipif(not find_spec("deepspeed"), reason="DeepSpeed is not installed"),
+]
+
+
 @either_format
 @pytest.mark.parametrize(
     ("model", "strategy", "options"),
@@ -58,6 +74,8 @@ def fsdp2():
         pytest.param(Stateful, partial(DDPStrategy, gradient_as_bucket_view=True), {}, id="bucket views"),
         pytest.param(Stateful, DDPStrategy, {"sync_batchnorm": True}, id="SyncBatchNorm"),
         pytest.param(ShardedStateful, fsdp2, {}, id="fsdp2"),
+        pytest.param(Stateful, fsdp1, {}, id="fsdp1"),
+        pytest.param(Stateful, zero2, {}, id="zero2", marks=NEEDS_DEEPSPEED),
     ],
 )
 def test_checks_are_silent_and_change_no_bit(model, strategy, options, precision):
@@ -71,7 +89,13 @@ def test_checks_are_silent_and_change_no_bit(model, strategy, options, precision
 
 
 @pytest.mark.parametrize(
-    ("model", "strategy"), [(FragileModule, DDPStrategy), (ShardedFragile, fsdp2)], ids=["ddp", "fsdp2"]
+    ("model", "strategy"),
+    [
+        pytest.param(FragileModule, DDPStrategy, id="ddp"),
+        pytest.param(ShardedFragile, fsdp2, id="fsdp2"),
+        pytest.param(FragileModule, fsdp1, id="fsdp1"),
+        pytest.param(FragileModule, zero2, id="zero2", marks=NEEDS_DEEPSPEED),
+    ],
 )
 def test_a_fault_is_named_and_pinned(model, strategy):
     guard = PrecisionGuard(on_divergence="pin")

@@ -8,8 +8,9 @@ import torch
 
 from benchmarks import measuring, suite
 from benchmarks.__main__ import main
-from benchmarks.models import replays, tiny
+from benchmarks.models import tiny
 from lightning_precision_guard import precision_state
+from lightning_precision_guard._replay.replayer import Replayer
 
 
 @pytest.fixture
@@ -42,9 +43,12 @@ def number(cell):
     return float(re.match(r"-?[\d.]+", cell)[0])
 
 
-def test_a_quiet_check_is_two_replays(table, set_clock):
+def test_a_quiet_check_is_two_replays(table, set_clock, monkeypatch):
     steps = itertools.count()
-    set_clock(lambda: next(steps) + len(replays))  # A step and a replay take a second each.
+    calls = []
+    run = Replayer.run
+    monkeypatch.setattr(Replayer, "run", lambda *args, **kwargs: calls.append(None) or run(*args, **kwargs))
+    set_clock(lambda: next(steps) + len(calls))  # A step and a replay take a second each.
     assert table("check") == [
         {"model": "MLP", "format": "TF32", "step": "1000.0 ms", "check": "2.00 steps", "replays": "2.0"}
     ]
@@ -100,3 +104,9 @@ def test_the_gpu_table_is_refused_on_a_cpu(capsys):
     with pytest.raises(SystemExit):
         main(["gpu"])
     assert "needs --device cuda" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="FSDP2 trains on a CPU only in newer torch")
+def test_a_sharded_check_gathers_only_its_results(table):
+    (row,) = table("messages")
+    assert int(row["gathers"]) == 2 < int(row["digests"])

@@ -17,6 +17,9 @@ _ENTRY_POINT = """each_entry_point_sets_the_policy_and_logs_it each_entry_point_
     each_entry_point_sets_the_policy_and_logs_it each_entry_point_warns_unmarked_and_is_silent_marked
     each_entry_point_pins_the_culprit"""
 # For each row of docs/support.md that says yes, the test behind each of its cells.
+_SHARDED = """the_policy_is_set_and_logged a_mark_ends_the_fault the_policy_is_set_and_logged
+    a_healthy_model_is_checked_in_silence_and_keeps_its_bits
+    a_fault_that_shows_only_in_the_gradient_is_named_and_healed"""
 SUPPORT = {
     "Trainer": """policy_holds_during_each_entry_point_only marked_training_has_the_bits_of_fp32 values_can_be_read_back
         fault_warns_once_and_health_never cure_is_announced_once_and_undone_at_the_end""",
@@ -36,8 +39,15 @@ SUPPORT = {
     "DDP, spawn and fork": """the_policy_is_set_in_the_children_and_logged
         a_pinned_run_has_the_bits_of_a_marked_one_without_the_shadow the_policy_is_set_in_the_children_and_logged
         the_parent_has_the_report the_parent_has_the_report""",
-    "FSDP2": """the_policy_is_set_and_logged a_strict_region_ends_the_fault the_policy_is_set_and_logged
-        the_loss_is_shadowed_and_training_is_bit_identical a_fault_on_one_rank_is_located""",
+    "FSDP2": _SHARDED,
+    "FSDP1": _SHARDED,
+    "DeepSpeed, ZeRO-1 and 2": _SHARDED,
+    "DeepSpeed, ZeRO-3": """the_policy_is_set_and_logged a_mark_ends_the_fault the_policy_is_set_and_logged
+        zero3_has_its_loss_compared_and_its_gradient_named_as_unchecked the_gathers_of_zero3_get_no_blame""",
+    "torchao's float8, emulated": """a_healthy_transformer_is_checked_in_silence_and_keeps_its_bits
+        a_mark_keeps_a_layer_out_of_float8_without_a_guard
+        a_healthy_transformer_is_checked_in_silence_and_keeps_its_bits
+        a_recorded_loop_finds_the_layer_too the_layer_at_fault_is_named_and_kept_out_of_float8""",
 }
 
 

@@ -17,6 +17,7 @@ from torchmetrics import MeanMetric
 
 import lightning_precision_guard
 from lightning_precision_guard._adapters import lightning_private
+from lightning_precision_guard._replay.sharding import fsdp1, fsdp2
 from lightning_precision_guard._utils import dispatcher, torch_private
 from tests.helpers import Healthy, make_trainer, needs_torchscript
 
@@ -44,16 +45,34 @@ _C._parse_dispatch_key ops.aten.mm.default._defined_in_python ops.aten.mm.defaul
 _subclasses.fake_tensor.FakeTensor _subclasses.functional_tensor.FunctionalTensor ops.aten._safe_softmax
 ops.aten._softmax_backward_data _C._DisableTorchDispatch _C._ForceDispatchKeyGuard _C._RestorePythonTLSSnapshot
 _dynamo.utils.getfile autograd.function._SingleLevelFunction _dynamo.eval_frame.OptimizedModule
-_C._push_on_torch_function_stack _C._pop_torch_function_stack _C._EnableTorchFunction"""
+_C._push_on_torch_function_stack _C._pop_torch_function_stack _C._EnableTorchFunction
+_C._has_storage distributed.distributed_c10d._get_object_coll_device"""
 TORCHSCRIPT = """_C._is_tracing _jit_internal.get_closure _jit_internal._qualified_name _sources.parse_def
 jit._script._script_impl jit._trace.make_module jit._recursive.concrete_type_store.type_store
 _C.ScriptModule._get_method _C.ScriptModule._method_names _C._create_function_from_graph"""
-SHARDED_STATE = "_training_state.IDLE _state_ctx.iter_forward_root _mp_policy.param_dtype _modules_to_run_forward"
-SHARDED_GROUP = """_training_state _post_forward_indices _register_state_dict_hooks wait_for_unshard
-comm_ctx.post_forward_order"""
+FSDP2 = {
+    "state": """_training_state.IDLE _state_ctx.iter_forward_root _state_ctx.post_backward_final_callback_queued
+    _state_ctx.is_last_backward _comm_ctx _mp_policy.param_dtype""",
+    "group": """_training_state.IDLE _sharded_state.SHARDED _post_forward_indices _all_gather_result _init_mp_dtypes
+    _partial_reduce_output _all_reduce_hook _all_reduce_hook_stream _register_state_dict_hooks comm_ctx mp_policy
+    reduce_grads all_reduce_grads reshard_after_backward""",
+    "parameter": """sharded_param._local_tensor _sharded_param_data to_sharded_dtensor _module_info.param_name
+    _setattr_on_modules sharded_state.SHARDED all_gather_outputs _unsharded_inner_tensors unsharded_accumulated_grad
+    _unsharded_param""",
+}
+FSDP1 = """_exec_order_data _free_event_queue training_state.IDLE _post_backward_callback_queued _comm_hook
+_sync_gradients _handle._training_state.IDLE _handle._prefetched _handle._needs_pre_backward_unshard
+_handle._has_optim_in_backward _handle._orig_param_dtype _handle._keep_low_precision_grads _handle._use_orig_params
+_handle._init_param_reduce_dtypes _handle.init_flat_param_attributes _handle._use_sharded_views _flat_param
+_handle._ran_pre_backward_hook _flat_param._local_shard _flat_param._param_infos _flat_param._shared_param_infos
+_flat_param._params _flat_param._shared_params _flat_param._tensors _flat_param._is_flat_param
+_flat_param._post_backward_called _flat_param._post_backward_hook_state"""
+# FSDP1 sets these only during a backward pass, under torch.compile or with offloading.
+FSDP1_AT_TIMES = "_saved_grad_shard _post_backward_hook_handle _cpu_grad"
 TRAINER = """_run_stage _teardown _logger_connector._callback_metrics
 fit_loop.epoch_loop._batches_that_stepped _checkpoint_connector._loaded_checkpoint _checkpoint_connector.resume_end
-_logger_connector.epoch_end_reached _callback_connector.trainer _callback_connector._reorder_callbacks"""
+_logger_connector.epoch_end_reached _callback_connector.trainer _callback_connector._reorder_callbacks
+strategy._forward_redirection"""
 FABRIC = """_precision _connector._precision_instance _connector._precision_input
 _connector._check_and_init_precision _models_setup"""
 FABRIC_MODULE = """_original_module _forward_module _strategy _register_backward_hook mark_forward_method
@@ -108,16 +127,26 @@ def test_name_of_torchscript_exists(name):
     assert_has(torch, name)
 
 
-@pytest.mark.parametrize("name", SHARDED_STATE.split())
-def test_name_of_a_sharded_module_exists(name, sharded):
-    assert_has(sharded._get_fsdp_state(), name)
-
-
-@pytest.mark.parametrize("name", SHARDED_GROUP.split())
-def test_name_of_a_sharded_group_exists(name, sharded):
+@pytest.mark.parametrize(("owner", "name"), [(owner, name) for owner in FSDP2 for name in FSDP2[owner].split()])
+def test_name_of_fsdp2_exists(owner, name, sharded):
     state = sharded._get_fsdp_state()
     (parameters,) = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    assert_has(parameters, name)
+    assert_has({"state": state, "group": parameters, "parameter": parameters.fsdp_params[0]}[owner], name)
+
+
+@pytest.mark.filterwarnings("ignore:FSDP is switching to use `NO_SHARD`")
+@pytest.mark.parametrize("name", FSDP1.split())
+def test_name_of_fsdp1_exists(name, group):
+    if torch.__version__ < "2.9":
+        pytest.skip("FSDP1 runs on a CPU only in newer torch")
+    wrapper = torch.distributed.fsdp.FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    wrapper(torch.ones(2, 2))
+    assert_has(wrapper, name)
+
+
+@pytest.mark.parametrize("name", FSDP1_AT_TIMES.split())
+def test_name_is_in_the_source_of_fsdp1(name):
+    assert name in inspect.getsource(torch.distributed.fsdp._runtime_utils)
 
 
 def names_in_code(path):
@@ -140,7 +169,9 @@ def words(texts):
     return set(re.findall(r"\w+", " ".join(texts)))
 
 
-@pytest.mark.parametrize("module", [torch_private, dispatcher, lightning_private], ids=lambda module: module.__name__)
+@pytest.mark.parametrize(
+    "module", [torch_private, dispatcher, lightning_private, fsdp1, fsdp2], ids=lambda module: module.__name__
+)
 def test_each_private_name_has_a_case(module):
     attributes, _, strings = names_in_code(module.__file__)
     tested_attributes, _, tested_strings = names_in_code(__file__)
@@ -152,9 +183,15 @@ def test_each_listed_name_is_still_used():
     for path in Path(lightning_precision_guard.__file__).parent.rglob("*.py"):
         attributes, imports, strings = names_in_code(path)
         used |= attributes | imports | words(strings)
-    lists = [TORCHSCRIPT, SHARDED_STATE, SHARDED_GROUP, OPTIONAL, *(names for _, names in OWNERS.values())]
+    lists = [TORCHSCRIPT, *FSDP2.values(), FSDP1, FSDP1_AT_TIMES, OPTIONAL, *(names for _, names in OWNERS.values())]
     listed = {path.rpartition(".")[2] for names in lists for path in names.split()}
     assert private(listed) - used == set()
+
+
+def test_the_module_inside_compile_is_found():
+    """By its name, ``_orig_mod``."""
+    module = nn.Sequential()
+    assert torch.compile(module)._orig_mod is torch_private.without_compile(torch.compile(module)) is module
 
 
 def test_node_numbers_follow_the_counter():

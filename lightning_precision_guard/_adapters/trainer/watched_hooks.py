@@ -62,10 +62,10 @@ class _WatchedHook:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         hooks = self._hooks
-        cadence = self._run.cadence
+        quiet_steps = self._run.quiet_steps
         # The hook may come just before the next step.
-        is_quiet = hooks.step in cadence.quiet_steps and hooks.step + 1 in cadence.quiet_steps
-        if is_quiet and self._is_of_batch and hooks.stage == "train" and not cadence.has_follow_ups:
+        is_quiet = hooks.step in quiet_steps and hooks.step + 1 in quiet_steps
+        if is_quiet and self._is_of_batch and hooks.stage == "train":
             return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling() or hooks.trainer.sanity_checking:
             return self.__wrapped__(*args, **kwargs)

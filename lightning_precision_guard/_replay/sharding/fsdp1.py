@@ -57,7 +57,8 @@ def _install_twin(unit: Any, twins: Twins, precision: TwinPrecision, undo: ExitS
     flat = handle.flat_param
     has_run = hasattr(flat, "_local_shard")
     twin: Any = nn.Parameter(precision.convert(flat._local_shard if has_run else flat.data), flat.requires_grad)
-    vars(twin).update(with_own_containers(vars(flat)), _post_backward_called=False)
+    vars(twin).update(with_own_containers(vars(flat)))
+    twin._post_backward_called = False
     for name in _OF_THE_REAL_STEP:
         vars(twin).pop(name, None)
     handle.flat_param = twin
