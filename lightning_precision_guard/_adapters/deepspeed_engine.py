@@ -56,23 +56,24 @@ def _backward(loss: Tensor, retain_graph: bool = False, **options: Any) -> Tenso
 class _LossScale:
     """The loss scale of an engine's optimizer, with the methods of a ``GradScaler``."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
 
     def is_enabled(self) -> bool:
         return True
 
     def get_scale(self) -> float:
-        return float(self._optimizer.loss_scale)
+        return float(self._engine.optimizer.loss_scale)
 
     def scale(self, outputs: Tensor) -> Tensor:
-        return outputs.float() * self.get_scale()
+        return outputs.float() * (self.get_scale() / float(self._engine.gradient_accumulation_steps()))
 
 
 def _scaler_of(engines: list[Any]) -> Any:
+    """Return the scaler of the first engine that has one."""
     for engine in engines:
         if engine.fp16_enabled() and hasattr(engine.optimizer, "loss_scale"):
-            return _LossScale(engine.optimizer)
+            return _LossScale(engine)
         if scaler := getattr(engine, "torch_autocast_z0_gradscaler", None):
             return scaler
     return None

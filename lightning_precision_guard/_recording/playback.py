@@ -15,6 +15,7 @@ from .._replay.thread_state import thread
 from .._strict.casts import Strength
 from .._strict.execution import StrictBlock
 from .._utils.errors import UnsafeToReplay
+from .._utils.torch_private import is_freed
 from .cudnn_dropout import draws_hidden_dropout, without_dropout
 from .entries import CallerFrame, CallMode, Entry, Gap, Slot, mapped, result_tensors
 
@@ -113,6 +114,8 @@ class Playback:
     def _input_for(self, slot: Slot) -> Tensor:
         """Return the tensor that the replay uses for an input, with the elements that the real step found."""
         assert slot.input is not None
+        if is_freed(slot.input):
+            raise UnsafeToReplay("the loop uses weights that FSDP has since freed. Give the guard that model too")
         if self._keeps_graphs and slot.input.grad_fn is not None:
             return slot.input
         tensor: Tensor = thread.reach(slot.input)

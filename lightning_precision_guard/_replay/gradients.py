@@ -42,7 +42,7 @@ PATCHES: list[tuple[Any, str, Callable[..., Any]]] = [
 class Backward:
     """The runner of one replay's backward passes.
 
-    torch accumulates no gradient in them, so no hook of DDP's or an optimizer's runs.
+    No real weight accumulates a gradient in them, so no hook of DDP's or an optimizer's runs.
 
     Args:
         keys: By the id of each leaf whose gradient counts, the id of the real tensor.

@@ -153,8 +153,8 @@ class ReplayMode(dispatcher.Mode):
         self._has_met_subclass = False
 
     @property
-    def only_isolates(self) -> bool:
-        """Whether the mode has no other job than to isolate plain tensors, and to undo the step's casts."""
+    def is_needless_in_backward(self) -> bool:
+        """Whether the mode has nothing to do in torch's own backward nodes, whose types follow the forward pass."""
         return not (self.alteration or self.observer or self.selector or self._has_met_subclass)
 
     def is_old(self, tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ from .node_numbers import advance_device_threads
 from .operators import Confiner, HalfUse, Observer, Selector
 from .replay_values import ReplayValues, Value
 from .sandbox import Sandbox
-from .sharding import CAST_INPUTS, install_twins
+from .sharding import CAST_INPUTS, install_twins, is_sharded, sharded_parts
 from .sharding.sharded_backward import ShardedBackward
 from .sharding.twins import TwinPrecision, Twins
 from .signals import deliver_ctrl_c
@@ -49,7 +49,7 @@ from .snapshots import is_leaf
 from .splitting import fails_when_split, leading_samples
 from .step import Step
 from .stubs import no_op, no_op_step
-from .thread_state import refuse, thread
+from .thread_state import refuse, stop, thread
 from .upcast_operators import UpcastLiterals
 from .variants import STRICT, Variant
 
@@ -59,6 +59,14 @@ _LARGE_SHARD = 2**12
 _SECONDS_TO_WAIT_FOR_A_TURN = 5
 _HAVE_AUTOGRAD_THREADS = ("cuda", "xpu", "mps")
 _turn = threading.RLock()
+
+
+class _OtherShardedModule(UnsafeToReplay):
+    """Ends a replay that has reached a sharded module outside the guarded model, such as a teacher."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__("the step uses a sharded module that has no twins yet")
+        self.module = module
 
 
 @dataclass
@@ -143,6 +151,14 @@ class Replayer:
 
     def run(self, variant: Variant, reference: Outcome | None = None, hooks: ReplayHooks = NO_HOOKS) -> Outcome:
         """Replay the step in one variant. With a ``reference``, measure the gradient's distance from it."""
+        while True:
+            try:
+                return self._run_once(variant, reference, hooks)
+            except _OtherShardedModule as met:
+                sharded = list(dict.fromkeys([*self.step.replay.sharded, *sharded_parts([met.module])]))
+                self.step = replace(self.step, replay=replace(self.step.replay, sharded=sharded))
+
+    def _run_once(self, variant: Variant, reference: Outcome | None, hooks: ReplayHooks) -> Outcome:
         step = self.step
         keys = dict[int, int]()
         deliver_ctrl_c()
@@ -296,19 +312,23 @@ class Replayer:
     ) -> Tensor:
         """Return the tensor that the replay is to use for ``tensor``, and note in ``keys`` whose gradient it gets.
 
-        That is the tensor itself, unless it has an original in ``uncast``, is upcast, has a graph that the real step
-        needs, or is an inference tensor.
+        That is the tensor itself, unless it has an original in ``uncast`` or a twin, is upcast, has a graph that the
+        real step needs, or is an inference tensor.
         """
         if nn.parameter.is_lazy(tensor):
             raise UnsafeToReplay("lazy parameters were not yet initialised. Checks start once each has been used")
         if id(tensor) in uncast:
             return uncast[id(tensor)].to(tensor.device, torch.float32, copy=True)
-        if twins.ids and (id(tensor) in twins.ids or is_freed(tensor)):
+        is_sharded_step = bool(self.step.replay.sharded)
+        if is_sharded_step and (id(tensor) in twins.ids or is_freed(tensor)):
             return tensor
+        if id(tensor) in twins.substitutes:
+            return twins.substitutes[id(tensor)]
         upcasts = bool(variant.dtype) and tensor.dtype in HALF_DTYPES
         leaf = tensor
         replacement = tensor
-        if upcasts or not is_leaf(tensor) or tensor.is_inference():
+        is_in_real_backward = is_sharded_step and tensor.requires_grad  # Hooks such as DDP's would run in it.
+        if upcasts or is_in_real_backward or not is_leaf(tensor) or tensor.is_inference():
             leaf = tensor.detach().to(torch.float32 if upcasts else tensor.dtype, copy=tensor.is_inference())
             if type(tensor) is nn.Parameter:
                 leaf = nn.Parameter(leaf, requires_grad=False)
@@ -331,6 +351,8 @@ class Replayer:
             return {"step": no_op_step, "zero_grad": no_op}
         if isinstance(value, getattr(torch.jit, "ScriptModule", ())) and has_scripted_state(value):
             refuse("uses a TorchScript module that changes its attributes", "Use the module without scripting it")
+        if isinstance(value, nn.Module) and is_sharded(value) and value not in self.step.replay.sharded:
+            stop(_OtherShardedModule(value))
         if isinstance(value, nn.RNNBase) and self.step.device.type == "cuda":
             return {"dropout": 0.0}  # cuDNN draws its masks from a hidden state, which cannot be put back.
         if self.step.call.compares in ("logs", "metrics") and isinstance(value, nn.Module) and is_metric(value):

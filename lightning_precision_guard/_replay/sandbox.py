@@ -150,7 +150,7 @@ class Sandbox:
 
         Those nodes write nothing that is older than the replay, and watching takes longer than a small model's kernels.
         """
-        if self.journal.has_named(_HOOKS_INTO_BACKWARD) or not self.mode.only_isolates:
+        if self.journal.has_named(_HOOKS_INTO_BACKWARD) or not self.mode.is_needless_in_backward:
             yield
             return
         with self._watcher.suspended(), dispatcher.suspended(self.mode):

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_precision_guard import LoopGuard, in_shadow, strict_fp32
-from tests.adapters.fabric.loops import fragile_loss, healthy_loss
+from tests.adapters.fabric.loops import Rows, fingerprint, fragile_loss, healthy_loss
 from tests.distributed.sharded_runs import layers, train
-from tests.distributed.stage import BARE, fragile_on_rank_1, off_and_on, rank
+from tests.distributed.stage import BARE, fragile_on_rank_1, off_and_on, outcome, rank
 from tests.distributed.strategies import FSDP, ZERO
 from tests.helpers import batch, guard_warnings, variance_by_moments
 
@@ -178,6 +180,42 @@ def in_a_plain_loop(kind):
     return train("fabric", kind, body=body, enabled=False).value
 
 
+def with_a_penalty(run):
+    """The penalty reads the shards through a list from before the check, and its gradient is far from FP32's."""
+    weights = list(run.model.parameters())
+
+    def loss_of(x, y):
+        variance = variance_by_moments(weights[0].to_local())
+        return healthy_loss(run.model, x, y) + ((variance - variance.detach()) * variance.detach()).sum()
+
+    for step in range(3):
+        run.fabric.backward(run.guard.watch(loss_of)(*batch(seed=step)))
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+
+
+def distilling(watch, **options):
+    """DDP trains a student. The guard is not given the sharded teacher."""
+    teacher = layers().eval().requires_grad_(False)
+    fully_shard(teacher[0])
+    fully_shard(teacher)
+    student = DistributedDataParallel(layers(nn.Sigmoid), static_graph=True)
+    optimizer = torch.optim.Adam(student.parameters())
+
+    def loss_of(x):
+        prediction = student(x)
+        with torch.no_grad():
+            target = teacher(x)
+        return (prediction - target).square().mean()
+
+    with guard_warnings() as told, LoopGuard(student, optimizer, emulate=True, **options) as guard:
+        for step in range(4):
+            (guard.watch(loss_of) if watch else loss_of)(batch(seed=100 * rank() + step)[0]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return outcome(guard, Rows(), told, bits=fingerprint(student, optimizer))
+
+
 def resumed_from_a_sharded_checkpoint(road, kind):
     folder = f"checkpoint-{road}-{kind}"
     strategy = {"state_dict_type": "sharded"} if kind in ("fsdp1", "flat") else {}
@@ -233,6 +271,9 @@ def scenes_of(road, kind):
         scenes["by_hand"] = off_and_on(partial(run, body=accumulating_in_a_watched_function))
         scenes["cast_inputs"] = partial(run, large_inputs, partial(timesteps, offset=1000), strategy=IN_BF16)
     if (kind, road) == ("fsdp2", "fabric"):
+        scenes["penalty"] = partial(run, body=with_a_penalty)
+        scenes["distilling"] = off_and_on(partial(distilling, watch=True))
+        scenes["distilling_in_a_loop"] = off_and_on(partial(distilling, watch=False))
         scenes["hooks"] = off_and_on(partial(run, body=stepping_in_backward))
     if kind in ZERO:
         fp16 = {"precision": "16-mixed", "strategy": {"initial_scale_power": 8}}

@@ -71,9 +71,7 @@ def test_a_recorded_loss_is_compared_without_deepspeeds_scale(play):
 @under(FSDP, ["fabric"])
 def test_a_replay_leaves_accumulated_gradients_alone(play):
     for run in play("by_hand"):
-        assert run.is_unchanged
-        assert run.report.checks
-        assert (run.told, run.report.skipped) == ([], [])
+        assert_checked_in_silence(run)
 
 
 @under(WHOLE, ["fabric"])
@@ -88,6 +86,20 @@ def test_a_replay_runs_no_optimizer_in_backward(play):
     for run in play("hooks"):
         assert_checked_in_silence(run)
         assert run.value == 4 * 6
+
+
+@under(["fsdp2"], ["fabric"])
+def test_the_gradient_of_a_penalty_on_kept_weights_is_compared(play):
+    for run in play("penalty"):
+        assert [culprit.name for culprit in run.report.culprits] == ["variance_by_moments"]
+
+
+@under(["fsdp2"], ["fabric"])
+def test_a_sharded_teacher_that_the_guard_was_not_given_is_left_as_it_was(play):
+    for watched, recorded in zip(play("distilling"), play("distilling_in_a_loop"), strict=True):
+        assert_checked_in_silence(watched)
+        assert recorded.is_unchanged
+        assert recorded.report.checks or recorded.report.skipped
 
 
 @under(FSDP)

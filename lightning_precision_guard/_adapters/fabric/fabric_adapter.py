@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from types import MethodType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from lightning.fabric import Fabric
@@ -63,7 +63,7 @@ class FabricAdapter(LoopAdapter):
         self._looking_for_modules = ExitStack()
         self._streams_met: set[str] = set()
         self._wrappers_met: WeakSet[nn.Module] = WeakSet()
-        self._strategy_wrappers: WeakSet[nn.Module] = WeakSet()
+        self._strategy_wrappers: WeakKeyDictionary[nn.Module, None] = WeakKeyDictionary()  # It keeps their order.
 
     def to_plain(self) -> dict[str, Any]:
         """Return everything that outlasts the Fabric, in built-in types. Stored pickles fix the keys."""
@@ -213,7 +213,7 @@ class FabricAdapter(LoopAdapter):
     def _note_strategy_wrapper(self, module: nn.Module) -> None:
         """Keep what the strategy has made of a module. It may have sharded the weights, or cast them."""
         if module not in self._strategy_wrappers:
-            self._strategy_wrappers.add(module)
+            self._strategy_wrappers[module] = None
             if self.guard.run:
                 self.guard.run.follow_weights()
 

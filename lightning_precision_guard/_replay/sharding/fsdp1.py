@@ -70,11 +70,11 @@ def _install_twin(unit: Any, twins: Twins, precision: TwinPrecision, undo: ExitS
     if has_run:
         handle.init_flat_param_attributes()
     _save_views(unit, undo)
+    twins.ids.add(id(twin))
     if handle._use_orig_params:
-        twins.ids.add(id(twin))
         _install_original_twins(handle, twins)
     else:
-        twins.add(flat, twin)
+        twins.of_weights[id(flat)] = twin
         unit.module._parameters[_FLAT] = twin
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ..._utils.patching import assign
-from ..._utils.torch_private import TENSOR_HOOKS, local_shard
-from ..gradients import Backward, Gradient, comparable
+from ..._utils.torch_private import local_shard
+from ..gradients import Backward, Gradient
 from ..thread_state import unwatched
 from .twins import Twins
 
@@ -24,8 +24,10 @@ class ShardedBackward(Backward):
 
     def _differentiate(self, engine: Callable[..., Any], arguments: tuple[Any, ...], leaves: list[Any]) -> None:
         for leaf in leaves:
-            if isinstance(leaf, Tensor) and id(leaf) not in self._twins.ids:
-                self._set_gradient_aside(leaf)
+            if id(leaf) in self._keys:  # A weight that FSDP does not shard has a twin too, from the journal.
+                self._weights[self._keys[id(leaf)]] = leaf
+            elif isinstance(leaf, Tensor):
+                self._before_write(leaf)
         factor = self._factor if self.depth == 1 else None
         with ExitStack() as undo:
             for owner, name in self._twins.reduction_switches if self.depth == 1 else ():
@@ -35,16 +37,10 @@ class ShardedBackward(Backward):
                 undo.callback(self._scale_gradients, 1 / factor)
             engine(*arguments, allow_unreachable=True, accumulate_grad=True)
         self.ran = True
-
-    def _set_gradient_aside(self, leaf: Tensor) -> None:
-        """Prepare a leaf that FSDP does not shard. The journal puts its gradient and its hooks back."""
-        self._before_write(leaf)
-        key = self._keys.get(id(leaf))
-        if key is not None and key not in self._weights:
-            self._weights[key] = leaf
-            leaf.grad = None
-            if TENSOR_HOOKS["_post_accumulate_grad_hooks"].__get__(leaf):  # Such a hook may step an optimizer.
-                TENSOR_HOOKS["_post_accumulate_grad_hooks"].__set__(leaf, {})
+        for key, weight in self._weights.items():  # The step may go on to clear them.
+            # A shard without entries has no say in the norms, and some of torch's reductions refuse it.
+            if weight.grad is not None and local_shard(weight.grad).numel():
+                self._gradient[key] = weight.grad
 
     def _scale_gradients(self, factor: Tensor) -> None:
         """Multiply the gradients by a factor. They are kept unscaled between passes, as the step may clip them."""
@@ -57,8 +53,3 @@ class ShardedBackward(Backward):
         gradient, size = super().gradient()
         # A small part is a view, which would keep the gradient of its whole module alive.
         return {key: part if hasattr(part, "is_folded") else part.clone() for key, part in gradient.items()}, size
-
-    def _take(self) -> Gradient:
-        gradient = {key: comparable(weight.grad) for key, weight in self._weights.items() if weight.grad is not None}
-        # Without entries a shard has no say in the norms, and some of torch's reductions refuse it.
-        return {key: part for key, part in gradient.items() if part.numel()}

@@ -26,6 +26,8 @@ class Twins:
 
     of_weights: dict[int, Tensor] = field(default_factory=dict)
     """The twin that gets each weight's gradient, by the id of the real weight."""
+    substitutes: dict[int, Tensor] = field(default_factory=dict)
+    """Those of them that also replace the user's own references to a weight. A flat parameter is FSDP1's alone."""
     ids: set[int] = field(default_factory=set)
     """The ids of all twins, FSDP1's flat parameters included."""
     reduction_switches: list[tuple[Any, str]] = field(default_factory=list)
@@ -33,6 +35,7 @@ class Twins:
 
     def add(self, weight: Tensor, twin: Tensor) -> None:
         self.of_weights[id(weight)] = twin
+        self.substitutes[id(weight)] = twin
         self.ids.add(id(twin))
 
 
