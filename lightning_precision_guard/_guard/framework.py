@@ -93,6 +93,11 @@ class Framework:
         return sharded_parts([*self.wrappers(), *self.modules])
 
     @property
+    def frees_weights(self) -> bool:
+        """Whether the layers have their whole weights only while they run, so that no recording can read them."""
+        return bool(self.sharded) or self.partitions_weights()
+
+    @property
     def model_name(self) -> str | None:
         """The class of the first module."""
         return type(self.modules[0]).__qualname__ if self.modules else None

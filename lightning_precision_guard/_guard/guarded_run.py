@@ -144,7 +144,7 @@ class GuardedRun:
         """Check a step before it runs. Return False if its code is not safe to run again, so that it is recorded."""
         stream = real_step.position.stream
         step = self._steps.build(real_step)
-        can_record = not (step.replay.sharded or self._framework.cannot_replay)  # FSDP frees what a recording reads.
+        can_record = not (self._framework.frees_weights or self._framework.cannot_replay)
         if can_record and (stream in self._step_recording.streams or not step.call.can_run_again):
             return False
         if not step.call.can_run_again:

@@ -51,7 +51,7 @@ class HookChecks:
         return result
 
     def _check(self, recorder: HookRecorder, title: str, position: Position) -> None:
-        playback = None if self._framework.cannot_replay else recorder.playback()
+        playback = None if self._framework.cannot_replay or self._framework.frees_weights else recorder.playback()
         if playback is None:
             log.debug("%s cannot be checked: %s.", title, recorder.failure or "it leaves nothing to compare")
             self._writer.add_unchecked(title)

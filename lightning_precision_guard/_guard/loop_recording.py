@@ -106,7 +106,7 @@ class LoopRecording:
         if self._position.stream in self._streams_to_look_into:
             return True
         weights = (weight for root in self._framework.modules for weight in root.parameters())
-        return not (self._framework.sharded or all(isinstance(weight, nn.Parameter) for weight in weights))
+        return not (self._framework.frees_weights or all(isinstance(weight, nn.Parameter) for weight in weights))
 
     def _after_backward(self, backward: BackwardCall) -> None:
         recorder = self.recorder
@@ -118,7 +118,7 @@ class LoopRecording:
         if recorder.failure:
             self._checker.skip(recorder.failure)
             return
-        can_look_inside = not self._framework.sharded and position.stream not in self._streams_to_look_into
+        can_look_inside = not self._framework.frees_weights and position.stream not in self._streams_to_look_into
         checked = self._checks.check(recorder.playback_of_backward(backward), position, "loss", can_look_inside)
         if checked is Checked.NEEDS_OTHER_WAY:
             self._streams_to_look_into.add(position.stream)

@@ -32,6 +32,8 @@ _UNWATCHED = (
     *("torch.distributed.fsdp.", "torch.distributed._composable.fsdp."),
 )
 _CALL_THE_MODEL = ("forward", "wrapped_method")  # FSDP's functions that go on to the user's code.
+# Until CUDA starts, this loads the driver's library, and so may `torch.cuda.is_available` and autocast, which call it.
+_DEVICE_COUNT = torch.cuda.device_count.__code__
 _IMPORT = "_find_and_load"
 _RAW_ACCESS = ("numpy", "data_ptr", "_to_dlpack")
 _RESIZE_LISTS = ("heappush", "heappop", "delitem", "insort_left", "insort_right", "iadd", "iconcat", "setitem")
@@ -195,6 +197,8 @@ class Watcher:
             action = Watcher._refuse_transformer_engine
         elif f"{scope.get('__name__')}.".startswith(_UNWATCHED) and code.co_name not in _CALL_THE_MODEL:
             action = Watcher._pause if code.co_name == _IMPORT or origin != "python" else None
+        elif code is _DEVICE_COUNT:
+            action = Watcher._pause
         elif origin == "python" and side_effects.is_refused_function(frame):
             action = Watcher._refuse
         elif not self._journal.is_complete:

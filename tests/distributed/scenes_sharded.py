@@ -159,7 +159,7 @@ def partly_frozen_and_tied():
 def in_a_plain_loop(kind):
     """The objects come from a Fabric whose own guard is off."""
 
-    options = {"on_divergence": "pin", "check_every_n_steps": 1}
+    options = {"policy": "tf32", "on_divergence": "pin", "check_every_n_steps": 1}
 
     def body(run):
         model = run.fabric.strategy.model if kind in ZERO else run.model._forward_module
@@ -174,7 +174,7 @@ def in_a_plain_loop(kind):
                     loss.backward()
                     optimizer.step()
                     optimizer.zero_grad()
-            tf32 = guard.report.fast_share > 0.9
+            tf32 = (guard.report.fast_share or 0) > 0.9
         return SimpleNamespace(report=guard.report, told=list(map(str, told)), tf32=tf32)
 
     return train("fabric", kind, body=body, enabled=False).value
@@ -230,7 +230,8 @@ def resumed_from_a_sharded_checkpoint(road, kind):
     def load(run):
         state = {"model": run.model, "guard": run.guard}
         run.fabric.load(folder, state)
-        run.guard.load_state_dict(state["guard"])
+        if kind in FSDP:
+            run.guard.load_state_dict(state["guard"])
         run.train()
 
     return run(body=save), run(body=load)

@@ -118,7 +118,7 @@ def test_the_policy_is_set_and_logged(play):
 
 
 def assert_recorded_or_skipped(run, reason):
-    """A step that cannot run again is recorded, unless FSDP frees the weights that the recording would read."""
+    """A step that cannot run again is recorded, unless the weights that the recording would read are freed."""
     if not training_checks(run):
         assert run.report.skipped[0].startswith(reason)
     assert not any(check.suspicious for check in run.report.checks)
@@ -158,7 +158,7 @@ def assert_gradient_is_healed(first, second):
     [warning] = first.told + second.told
     assert "return (shifted * shifted) @ average - (shifted @ average) ** 2" in warning
     for run in (first, second):
-        before, *after = training_checks(run)
+        before, *after = [check for check in training_checks(run) if check.grad_error]
         assert before.loss_error < 1e-3
         assert before.grad_error > 1
         assert [check.grad_error < 0.02 for check in after] == [True] * 3

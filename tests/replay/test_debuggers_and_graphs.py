@@ -1,5 +1,6 @@
 """A debugger stops only in the real step, and a replay runs no CUDA graph."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from lightning_precision_guard import PrecisionGuard
+from lightning_precision_guard import PrecisionGuard, audit
 from tests.helpers import Healthy, fit
 
 DEBUGGED = """
@@ -55,3 +56,11 @@ def test_a_step_that_uses_a_cuda_graph_is_not_replayed(method, monkeypatch):
     guard = PrecisionGuard("tf32", emulate=True, on_divergence="warn")
     fit(Graphed(), guard, max_steps=2)
     assert (len(launches), len(guard.report.checks), guard.report.skipped) == (2, 2, [])
+
+
+def test_a_step_may_count_the_devices_before_cuda_has_started(monkeypatch):
+    """A CUDA build of torch then loads the driver's library. Its autocast does so on a CPU too."""
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: ctypes.CDLL(None) and 0)
+    report = audit(lambda x: (x @ x).sum() + torch.cuda.device_count(), torch.ones(8, 8))
+    assert (len(report.checks), report.skipped) == (1, [])
