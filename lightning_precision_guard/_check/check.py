@@ -92,7 +92,7 @@ def run_check(
     """
     history = history or ErrorHistory()
     measurement = Measurement(step, ranks, history, options, failure, adjustments)
-    if not (step.precision.is_reduced or measurement.has_float8 or measurement.lowers_precision()):
+    if not (step.precision.is_reduced or measurement.has_float8 or measurement.adjuster.lowers_precision()):
         return CheckResult(None, None, False, measurement.unchecked, measurement.replayer.adjustments, is_reduced=False)
     measurement.run(partial(_verify_and_test_noise, measurement))
 

@@ -5,7 +5,6 @@ import gc
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from types import FunctionType
 
 import torch
 
@@ -31,6 +30,7 @@ from .._utils.frames import nearest_frame
 from .._utils.patching import assign
 from .._utils.torch_private import local_shard
 from .._utils.user_code import is_plumbing
+from .adjusting import ReplayAdjuster
 from .distance import compare, gradient_sizes
 from .formats import format_name
 from .tolerances import MORE_OPERATIONS, WEIGHT_GRADIENT, Tolerances, is_gradient, is_loss
@@ -38,10 +38,8 @@ from .verdict import Difference, ErrorHistory, Kind, Reading, relative
 
 MANTISSA_BITS = {None: 10, torch.float16: 10, torch.bfloat16: 7}
 _FLOAT8_BITS = 3
-_SMALLEST_BATCH_SHARE = 1 / 64
 _SMALLEST_SCALE = 2**-14
 _MOST_METRICS = 32
-_MOST_REFUSALS = 8
 _MOST_CASTS = 32
 _MOST_LOST_GRADIENTS = 4
 _FAILURE_REPEATS = 5
@@ -102,8 +100,8 @@ class Measurement:
         self._options = options
         self.failure = failure
         self.replayer = Replayer(step, ranks, copy.copy(adjustments) or Adjustments())
+        self.adjuster = ReplayAdjuster(self.replayer)
         self.has_float8 = float8.may_use_float8(step.modules)
-        self._refusals = 0
         self.defeats_scaler = False
         self.iterates_otherwise = False
         """Whether an optimizer makes another number of matmuls than in FP32, as an iteration that stalls does."""
@@ -137,24 +135,6 @@ class Measurement:
     def tolerances(self) -> Tolerances:
         return Tolerances(self._options, bool(self.half), self.step.precision.line_search, self.has_float8)
 
-    def lowers_precision(self) -> bool:
-        """Return whether the step computes anything in 16 bits on any rank.
-
-        Unless that is known already, a forward pass is replayed to find out.
-        """
-        if not self.ranks.any("half", self.replayer.half):
-            with suppress(Aborted), self.ranks.sync_errors():
-                self.replayer.run(AS_TRAINED, hooks=ReplayHooks(forward_only=True))
-            self.replayer.abort_after_cuda_error()
-        return self._agree_on_half()
-
-    def _agree_on_half(self) -> bool:
-        """Share among the ranks the 16-bit types that the step uses, and return whether there is any."""
-        use = self.replayer.adjustments.half_use
-        if not self.step.precision.half:
-            use.dtypes = set().union(*self.ranks.all_gather("halves", use.dtypes))
-        return bool(self.replayer.half)
-
     def run(self, test_noise: Callable[[], None]) -> None:
         """Measure the errors and call ``test_noise``, adjusting the replays until they run.
 
@@ -165,7 +145,7 @@ class Measurement:
                 with self.ranks.sync_errors():
                     known = self._known_casts()
                     self._measure()
-                    self._agree_on_half()
+                    self.adjuster.agree_on_half()
                     if self.ranks.any("new casts", self._known_casts() != known):
                         # Replays that differ in their types run in another way, so the first pair does not count.
                         self._measure()
@@ -198,27 +178,13 @@ class Measurement:
     def _adapt_to(self, aborted: Aborted) -> bool:
         """Adjust the replays to what has aborted them, and return whether to try again."""
         self.replayer.abort_after_cuda_error()
-        adjustments = self.replayer.adjustments
         if aborted.out_of_memory:
-            adjustments.batch_share /= 2
-            return adjustments.batch_share >= _SMALLEST_BATCH_SHARE
+            return self.adjuster.halve_batch()
         if not self._foresees_failure and self.ranks.any("raises", self._is_new_failure):
             self.failure = self.failure or self._raised
             self._foresees_failure = True
             return True
-        if not (
-            self.ranks.any("suspect_kernels", self.replayer.suspect_kernels is not None) and self.lowers_precision()
-        ):
-            return False
-        if self._keep_a_kernel_half():
-            return True
-        if adjustments.keeps_casts:
-            return False
-        adjustments.keeps_casts = True
-        adjustments.half_kernels = []
-        self._refusals = 1
-        self.replayer.kept_half.clear()
-        return True
+        return self.adjuster.keep_more_in_half()
 
     @property
     def _is_new_failure(self) -> bool:
@@ -226,32 +192,6 @@ class Measurement:
         if not (self._options.may_cure or is_prevented_assert(self._raised)):
             return False
         return not (self.failure or isinstance(self._raised, Aborted)) and may_be_numerical(self._raised)
-
-    def _keep_a_kernel_half(self) -> bool:
-        """Keep one more kernel in 16 bits after a reference that raised, and return whether to try again.
-
-        The reference may have raised in a kernel that has no float32. The first time, it is only tried again.
-        """
-        adjustments = self.replayer.adjustments
-        suspect_kernels = self.replayer.suspect_kernels or []
-        self.replayer.suspect_kernels = None
-        self._refusals += 1
-        kept = [kernel.target for kernel in adjustments.half_kernels]
-        new = [kernel for kernel in suspect_kernels if kernel.target not in kept][:1]
-        if not self.ranks.any("suspect_kernels", new) or self._refusals > _MOST_REFUSALS:
-            return False
-        if self._refusals == 1:  # An error that does not come again must not leave a kernel unchecked.
-            return True
-        adjustments.half_kernels = [*adjustments.half_kernels, *new]
-        try:
-            with self.ranks.sync_errors():
-                # This replay records the kernel's types, and shows that the error comes only with float32.
-                self.replayer.run(AS_TRAINED)
-        except Aborted as aborted:
-            return aborted.out_of_memory and self._adapt_to(aborted)
-        # A function that is handed no 16-bit value needs casts of its own, and the rest of it can still be checked.
-        needs_casts = [kernel for kernel in new if isinstance(kernel.target, FunctionType) and not kernel.dtypes]
-        return adjustments.keeps_casts or not self.ranks.any("needs casts", needs_casts)
 
     def _measure(self) -> None:
         """Replay the step in FP32 and as trained, and turn their differences into readings."""
