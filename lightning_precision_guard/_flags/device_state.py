@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._report.precision_state import PrecisionState
+from .._utils.dispatcher import no_function_modes
 from . import environment, switches
 from .autocast import no_autocast
 
@@ -68,7 +69,8 @@ def _rounds(probe: Callable[[Tensor], Tensor], device: torch.device) -> bool | N
     The result should equal the operand, which is just above 1. Rounding shows as the loss of most of that excess.
     """
     try:
-        with torch.no_grad(), no_autocast(), warnings.catch_warnings():
+        # A hook that asks for the state is recorded, and the probe must not be taken for its work.
+        with no_function_modes(), torch.no_grad(), no_autocast(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # What a library says about the probe's kernels is not about the model.
             result = probe(torch.full((), 1 + _EXCESS, dtype=torch.float32, device=device))
             return bool(((result - 1).mean() < _EXCESS / 2).item())

@@ -320,6 +320,8 @@ class ReplayMode(dispatcher.Mode):
     def _announce(self, operator: Operator, args: Arguments) -> None:
         """Wait until all ranks have announced the same collective. End the replay if it cannot be repeated safely."""
         name = operator.__name__
+        if not thread.isolating and self._ranks.is_only_rank:  # FSDP1 reduces its gradients even then.
+            return
         if not self._ranks.is_distributed or name.startswith(_PAIRWISE):
             refuse(f"communicates ({name}) in a way that a replay cannot safely repeat")
         tensors = _tensors(args) if name.startswith(_NEED_EQUAL_SHAPES) else []

@@ -115,6 +115,11 @@ class RankGroup:
         self._missed_barriers = {True: 0, False: 0}
         """How many barriers in a row some rank has missed, for the patient ones and for the others."""
 
+    @property
+    def is_only_rank(self) -> bool:
+        """Whether the process group has no other rank."""
+        return self.in_process_group and dist.get_world_size() == 1
+
     def local(self) -> "RankGroup":
         """Return a group of this rank alone."""
         return RankGroup(self.rank, self.world_size, alone=True) if self.is_distributed else self

@@ -93,7 +93,7 @@ def test_checks_are_silent_and_change_no_bit(model, strategy, options, precision
     [
         pytest.param(FragileModule, DDPStrategy, id="ddp"),
         pytest.param(ShardedFragile, fsdp2, id="fsdp2"),
-        pytest.param(FragileModule, fsdp1, id="fsdp1"),
+        pytest.param(FragileModule, FSDPStrategy, id="fsdp1"),
         pytest.param(FragileModule, zero2, id="zero2", marks=NEEDS_DEEPSPEED),
     ],
 )

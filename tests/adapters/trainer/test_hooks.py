@@ -8,7 +8,7 @@ import lightning as L
 import pytest
 import torch
 
-from lightning_precision_guard import PrecisionGuard
+from lightning_precision_guard import PrecisionGuard, precision_state
 from tests.helpers import (
     Healthy,
     batch,
@@ -142,3 +142,13 @@ def test_a_copy_that_a_hook_makes_has_nothing_of_the_guard():
     del copies[0].log, copies[0].log_dict  # Lightning has added these, which lead to the module.
     assert b"precision_guard" not in pickle.dumps(copies)
     assert "on_validation_batch_end" not in vars(writer)
+
+
+def test_a_hook_that_asks_for_the_precision_state_is_not_checked():
+    class Asks(Healthy):
+        def on_train_batch_start(self, batch, batch_idx):
+            assert precision_state().measured["matmul"]
+
+    guard = PrecisionGuard("tf32", emulate=True)
+    assert fit(Asks(), guard) == []
+    assert ({check.stage for check in guard.report.checks}, guard.report.unchecked) == ({"train"}, [])
