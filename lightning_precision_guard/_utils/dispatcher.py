@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import (
     _push_mode,
 )
 
-from .patching import SharedContext
+from .patching import SharedContext, override_method
 
 Operator = Any
 Arguments = tuple[Any, ...]
@@ -105,11 +105,9 @@ def _patch_subclass_constructors() -> Callable[[], None]:
         return call
 
     undo = ExitStack()
-    constructors = ("__new__", "as_subclass") if torch.__version__ < "2.9" else ("__new__",)
-    for name in constructors:
-        patched = past_our_modes(getattr(Tensor, name))
-        setattr(Tensor, name, staticmethod(patched) if name == "__new__" else patched)
-        undo.callback(delattr, Tensor, name)
+    override_method(undo, Tensor, "__new__", lambda original: staticmethod(past_our_modes(original)))
+    if torch.__version__ < "2.9":
+        override_method(undo, Tensor, "as_subclass", past_our_modes)
     return undo.close
 
 

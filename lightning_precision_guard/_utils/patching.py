@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from typing import Any
 
 _ABSENT = object()
+_ended_overrides: dict[int, tuple[Any, Any]] = {}
+"""Each method of :func:`override_method` by its id, with what it has replaced, from its end until it is taken off."""
 
 
 def patch(undo: ExitStack, owner: object, name: str, value: Any) -> None:
@@ -36,12 +38,24 @@ def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any])
 
 
 def override_method(undo: ExitStack, cls: type, name: str, make: Callable[[Any], Any]) -> None:
-    """Give a class the method ``make(original)`` until ``undo`` closes. The original may be an inherited one."""
-    if name in vars(cls):
-        undo.callback(setattr, cls, name, vars(cls)[name])
-    else:
-        undo.callback(delattr, cls, name)
-    setattr(cls, name, make(getattr(cls, name)))
+    """Give a class the method ``make(original)`` until ``undo`` closes. The original may be an inherited one.
+
+    Overrides of one method may end in any order. One that lies under a later one stays until that ends too.
+    """
+    previous = vars(cls).get(name, _ABSENT)
+    method = make(getattr(cls, name))
+
+    def take_off() -> None:
+        _ended_overrides[id(method)] = method, previous
+        while ended := _ended_overrides.pop(id(vars(cls).get(name)), None):
+            _, below = ended
+            if below is _ABSENT:
+                delattr(cls, name)
+            else:
+                setattr(cls, name, below)
+
+    setattr(cls, name, method)
+    undo.callback(take_off)
 
 
 def replace_all(slots: Iterable[tuple[Any, str, Callable[[Any], Any]]]) -> Callable[[], None]:
