@@ -35,7 +35,7 @@ class Policy:
         train_only: Whether the policy holds only for the training step and its backward pass. All else then runs
             in FP32.
 
-    Example:
+    Examples:
         >>> from lightning_precision_guard import Policy
         >>> print(Policy(matmul="tf32", conv="fp32"))
         matmul=tf32, conv=fp32

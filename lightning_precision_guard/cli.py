@@ -26,7 +26,7 @@ def add_precision_guard_arguments(parser: "LightningArgumentParser | StandaloneP
     Args:
         parser: The CLI's ``LightningArgumentParser``.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch.cli import LightningArgumentParser
         >>> from lightning_precision_guard.cli import add_precision_guard_arguments
         >>> parser = LightningArgumentParser()
@@ -57,7 +57,7 @@ def _instantiate(instantiate: Callable[[object, "Namespace"], None], group: obje
 class PrecisionGuardCLI(LightningCLI):
     """A LightningCLI with the ``precision_guard:`` key. It takes the arguments of ``LightningCLI``.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch.demos.boring_classes import BoringModel
         >>> from lightning_precision_guard.cli import PrecisionGuardCLI
         >>> words = ["--precision_guard.on_divergence=pin", "--trainer.accelerator=cpu", "--seed_everything=false"]

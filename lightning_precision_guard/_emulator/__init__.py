@@ -32,7 +32,7 @@ def emulate_tf32(
     Raises:
         ValueError: If the policy or the rounding is unknown, or the policy needs a guard.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import emulate_tf32
         >>> ids = torch.full((2, 2), 2049.0)

@@ -26,7 +26,7 @@ def precision_state(device: torch.device | str | int | None = None) -> Precision
     Returns:
         The flags, the environment variables, the hardware, and whether the probe saw each kind of operation round.
 
-    Example:
+    Examples:
         >>> from lightning_precision_guard import precision_policy, precision_state
         >>> with precision_policy("tf32"):
         ...     state = precision_state("cpu")

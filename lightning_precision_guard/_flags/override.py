@@ -111,7 +111,7 @@ def precision_policy(policy: BlockPolicyName | Policy) -> AbstractContextManager
     Raises:
         ValueError: If the policy is unknown, or needs a guard, as "auto" and "tf32-train" do.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import precision_policy
         >>> with precision_policy("tf32"):

@@ -63,7 +63,7 @@ def in_shadow() -> bool:
     Returns:
         ``True`` on the thread that runs a replay. ``False`` in the real step, on other threads and in compiled code.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import in_shadow
         >>> def step(x):
@@ -92,7 +92,7 @@ def keep_writes() -> AbstractContextManager[None]:
     Returns:
         A context manager for one ``with`` block.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import audit, keep_writes
         >>> undone, kept = [], []

@@ -24,7 +24,7 @@ class PrecisionState:
         environment: The environment variables that affect precision and are set.
         measured: For matmul, conv and rnn, whether the probe saw rounding. None where it could not run.
 
-    Example:
+    Examples:
         >>> from lightning_precision_guard import precision_policy, precision_state
         >>> with precision_policy("tf32"):
         ...     state = precision_state("cpu")

@@ -22,7 +22,7 @@ class Limit:
         value: The relative error.
         reason: Why the limit is above the tolerance. Empty where the two are equal.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import audit
         >>> report = audit(lambda x: (x @ x).sum(), torch.ones(8, 8), loss_tolerance=0.02)
@@ -58,7 +58,7 @@ class Check:
         limits: The limit of "loss", of "gradient" and of each of ``metric_errors``. A metric with one of the first two
             names has "logged " before it.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import audit
         >>> [check] = audit(lambda x: (x @ x).sum(), torch.ones(8, 8)).checks
@@ -101,7 +101,7 @@ class Culprit:
             reaches.
         source: Its source text, starting at ``line``.
 
-    Example:
+    Examples:
         >>> from lightning_precision_guard import Culprit, Report
         >>> report = Report(culprits=[Culprit("head", "model.py", 12, kind="module", target="head")])
         >>> [culprit.target for culprit in report.culprits if culprit.kind == "module"]  # For strict_modules.
@@ -130,7 +130,7 @@ class Site:
             library.
         reason: Why the rounding does harm. Empty where the replays' numbers do not show it.
 
-    Example:
+    Examples:
         >>> from lightning_precision_guard import Site
         >>> site = Site("model.py", 14, "gram = x @ x.T", operation="matmul")
         >>> print(f"{site.file}:{site.line}: {site.source}")
@@ -166,7 +166,7 @@ class Pin:
         widens: Whether it may give float32 where there were 16 bits. While it is in force, such a value can still be
             written into a 16-bit tensor.
 
-    Example:
+    Examples:
         >>> from lightning_precision_guard import Culprit, Pin
         >>> scope = Culprit("similarity", "model.py", 12)
         >>> Pin(scope).name

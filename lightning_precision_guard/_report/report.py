@@ -33,7 +33,7 @@ class Report(ReportData):
         pins: The fix, for :func:`apply_pins` and the option ``pins``: what was pinned, or what a replay has shown to
             cure.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import audit
         >>> report = audit(lambda x: (x @ x).sum(), torch.ones(8, 8))
@@ -57,7 +57,7 @@ class Report(ReportData):
         Raises:
             ValueError: If the suffix names no format.
 
-        Example:
+        Examples:
             >>> from pathlib import Path
             >>> from lightning_precision_guard import Report
             >>> Report().save("report.html")
@@ -80,7 +80,7 @@ class Report(ReportData):
         Raises:
             ValueError: If the file is damaged, is not a report, or comes from a newer release.
 
-        Example:
+        Examples:
             >>> from lightning_precision_guard import Report
             >>> Report(diverged=True).save("report.json")
             >>> Report.load("report.json").diverged

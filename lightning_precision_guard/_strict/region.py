@@ -45,7 +45,7 @@ def strict_fp32(function: Any = None, /) -> Any:
     Raises:
         TypeError: If ``function`` is a class, is not callable, or is a generator or an async function.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import strict_fp32
         >>> @strict_fp32

@@ -53,7 +53,7 @@ def apply_pins(
     Raises:
         ValueError: If a pin matches nothing, in which case none is applied.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import Culprit, Pin, Report, apply_pins
         >>> pin = Pin(Culprit("head", "model.py", 12, kind="module", target="head"))

@@ -76,7 +76,7 @@ def audit(
         A report with one check, and the culprits if the call diverges. If no check could be made, its ``skipped``
         says why.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import audit
         >>> def nearest(points):
@@ -106,7 +106,7 @@ def assert_precision_safe(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     Raises:
         AssertionError: If the call diverges, or could not be checked.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import assert_precision_safe
         >>> assert_precision_safe(torch.nn.Linear(16, 4), torch.randn(8, 16))
@@ -132,7 +132,7 @@ def replay_failure(
     Returns:
         The report of the audit.
 
-    Example:
+    Examples:
         >>> import torch, warnings
         >>> from lightning_precision_guard import LoopGuard, replay_failure
         >>> model = torch.nn.Linear(3, 3)

@@ -26,7 +26,7 @@ _warnings_shown: dict[Any, Any] = {}
 class PrecisionGuardWarning(UserWarning):
     """A warning of something about precision that the user should know. Each is given once.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> from lightning_precision_guard import PrecisionGuardWarning
         >>> with warnings.catch_warnings():
@@ -38,7 +38,7 @@ class PrecisionGuardWarning(UserWarning):
 class PrecisionDivergenceWarning(PrecisionGuardWarning):
     """A warning that the run differs from its FP32 recomputation by more than the tolerance.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuardWarning
         >>> with warnings.catch_warnings(record=True) as caught:
@@ -54,7 +54,7 @@ class PrecisionDivergenceWarning(PrecisionGuardWarning):
 class PrecisionDivergenceError(RuntimeError):
     """The error that is raised in place of :class:`PrecisionDivergenceWarning` under ``on_divergence="raise"``.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import PrecisionDivergenceError, PrecisionGuardPlugin
         >>> points = (100 + torch.linspace(0, 1, 96).view(32, 3)).requires_grad_()

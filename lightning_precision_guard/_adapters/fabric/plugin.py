@@ -90,7 +90,7 @@ class PrecisionGuardPlugin(Precision, _StandalonePrecision):
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
         pins: A report, a report file or a checkpoint, whose pins are in force from the start.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning.fabric import Fabric
         >>> from lightning_precision_guard import PrecisionGuardPlugin

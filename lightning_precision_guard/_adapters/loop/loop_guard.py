@@ -44,7 +44,7 @@ class LoopGuard:
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
         pins: A report, a report file or a checkpoint, whose pins are in force from the start.
 
-    Example:
+    Examples:
         >>> import torch
         >>> from lightning_precision_guard import LoopGuard
         >>> model = torch.nn.Linear(8, 1)

@@ -63,7 +63,7 @@ class PrecisionGuard(AnyCallback):
         save_failure: Whether to save the batch, weights and random state of a step that diverges.
         pins: A report, a report file or a checkpoint, whose pins are in force from the start.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch import Trainer
         >>> from lightning.pytorch.demos.boring_classes import BoringModel
         >>> from lightning_precision_guard import PrecisionGuard

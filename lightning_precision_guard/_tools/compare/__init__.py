@@ -66,7 +66,7 @@ def compare_policies(
         The runs, a summary of each policy, and a recommendation with its config. A run that failed is among the runs,
         with its error.
 
-    Example:
+    Examples:
         >>> from lightning.pytorch.demos.boring_classes import BoringModel
         >>> from lightning_precision_guard import compare_policies
         >>> class Model(BoringModel):
