@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,26 +15,15 @@ from .._replay.thread_state import thread
 from .._strict import float8
 from .._utils.patching import SharedContext, override_method
 from .._utils.torch_private import (
-    CUSTOM_FUNCTION_BASE,
     compiled_module_class,
     insert_outermost_function_mode,
     remove_function_mode,
 )
+from . import custom_functions
+from .listener import Listener
 
 # In evaluation these layers take a fused path that a function mode would turn off, which changes their bits.
 _FUSED_LAYERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-# These autograd functions of torch's pass their tensors on unchanged, and only hook into the backward pass.
-_HOOKING_FUNCTIONS = ("_DDPSink", "BackwardHookFunction")
-
-
-class Listener(Protocol):
-    """What is done with each call."""
-
-    def call_function(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Make a call of one of torch's functions."""
-
-    def call_whole(self, real_call: Callable[[], Any], function: Any, args: Any, kwargs: Any) -> Any:
-        """Make ``real_call``, which a replay repeats as ``function(*args, **kwargs)``, unless that is None."""
 
 
 class _ThreadState(threading.local):
@@ -122,7 +111,7 @@ def _patch_whole_calls() -> Callable[[], None]:
     for cls in _FUSED_LAYERS:
         override_method(undo, cls, "__call__", partial(_as_whole_call, lambda layer: not layer.training))
     override_method(undo, torch.Tensor, "as_subclass", _as_seen_method)  # No function mode is shown this one.
-    override_method(undo, CUSTOM_FUNCTION_BASE, "apply", lambda original: classmethod(_apply))
+    custom_functions.intercept(undo, _listener)
     return undo.close
 
 
@@ -147,22 +136,3 @@ def _as_seen_method(original: Callable[..., Any]) -> Callable[..., Any]:
         return listener.call_whole(partial(original, *args, **kwargs), original, args, kwargs)
 
     return method
-
-
-def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for the ``apply`` behind that of every custom autograd function, even one that was bound earlier."""
-    base: Any = super(CUSTOM_FUNCTION_BASE, cls)
-    real_call = partial(base.apply, *args, **kwargs)
-    listener = _listener()
-    if listener is None:
-        return real_call()
-    function = cls.apply
-    if cls.__module__.startswith("torch._functorch"):  # A compiled graph, whose kernels cannot be run in FP32.
-        function = None
-    elif cls.__name__ in _HOOKING_FUNCTIONS:
-        function = _tensors_of
-    return listener.call_whole(real_call, function, args, kwargs)
-
-
-def _tensors_of(*args: Any) -> tuple[Any, ...]:
-    return args

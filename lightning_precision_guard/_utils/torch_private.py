@@ -352,8 +352,12 @@ def forget_scripted(value: object) -> None:
         torch.jit._recursive.concrete_type_store.type_store.pop(type(module), None)
 
 
-CUSTOM_FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
-"""The class whose ``apply`` that of every custom autograd function calls."""
+APPLY_IS_BUILTIN = inspect.isbuiltin(torch.autograd.Function.apply)
+"""Whether a custom autograd function is applied with no Python code of torch's, as in newer releases."""
+CUSTOM_FUNCTION_BASE: Any = (
+    torch.autograd.Function if APPLY_IS_BUILTIN else torch.autograd.function._SingleLevelFunction
+)
+"""The class whose ``apply`` every custom autograd function inherits or calls."""
 
 
 def compiled_module_class() -> type:

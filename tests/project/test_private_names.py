@@ -54,11 +54,11 @@ FSDP2 = {
     "state": """_training_state.IDLE _state_ctx.iter_forward_root _state_ctx.post_backward_final_callback_queued
     _state_ctx.is_last_backward _comm_ctx _mp_policy.param_dtype""",
     "group": """_training_state.IDLE _sharded_state.SHARDED _post_forward_indices _all_gather_result _init_mp_dtypes
-    _partial_reduce_output _all_reduce_hook _all_reduce_hook_stream _register_state_dict_hooks comm_ctx mp_policy
+    _partial_reduce_output _all_reduce_hook _all_reduce_hook_stream _register_state_dict_hooks comm_ctx
     reduce_grads all_reduce_grads reshard_after_backward""",
     "parameter": """sharded_param._local_tensor _sharded_param_data to_sharded_dtensor _module_info.param_name
     _setattr_on_modules sharded_state.SHARDED all_gather_outputs _unsharded_inner_tensors unsharded_accumulated_grad
-    _unsharded_param""",
+    _unsharded_param mp_policy""",
 }
 FSDP1 = """_exec_order_data _free_event_queue training_state.IDLE _post_backward_callback_queued _comm_hook
 _sync_gradients _handle._training_state.IDLE _handle._prefetched _handle._needs_pre_backward_unshard
@@ -79,6 +79,7 @@ FABRIC_MODULE = """_original_module _forward_module _strategy _register_backward
 _fabric_module_initialized"""
 # Only some releases of torch have these, so their cases test the functions that look for them.
 OPTIONAL = "_top_saved_tensors_default_hooks _torchdynamo_orig_callable _one_graph"
+FSDP2_OF_NEWEST_TORCH = "_partial_reduce_output_layout _post_backward_pending manual_backward_finalization_active"
 
 OWNERS = {
     "torch": (lambda: torch, TORCH),
@@ -149,6 +150,13 @@ def test_name_is_in_the_source_of_fsdp1(name):
     assert name in inspect.getsource(torch.distributed.fsdp._runtime_utils)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older releases do without these")
+@pytest.mark.parametrize("name", FSDP2_OF_NEWEST_TORCH.split())
+def test_name_of_the_newest_fsdp2_exists(name, sharded):
+    state = sharded._get_fsdp_state()
+    assert hasattr(state._state_ctx, name) or hasattr(state._fsdp_param_groups[0], name)
+
+
 def names_in_code(path):
     """Returns the attributes that a file reads, what it imports and its strings, without docstrings and comments."""
     nodes = list(ast.walk(ast.parse(Path(path).read_text(encoding="utf-8"))))
@@ -183,7 +191,15 @@ def test_each_listed_name_is_still_used():
     for path in Path(lightning_precision_guard.__file__).parent.rglob("*.py"):
         attributes, imports, strings = names_in_code(path)
         used |= attributes | imports | words(strings)
-    lists = [TORCHSCRIPT, *FSDP2.values(), FSDP1, FSDP1_AT_TIMES, OPTIONAL, *(names for _, names in OWNERS.values())]
+    lists = [
+        TORCHSCRIPT,
+        *FSDP2.values(),
+        FSDP1,
+        FSDP1_AT_TIMES,
+        FSDP2_OF_NEWEST_TORCH,
+        OPTIONAL,
+        *(names for _, names in OWNERS.values()),
+    ]
     listed = {path.rpartition(".")[2] for names in lists for path in names.split()}
     assert private(listed) - used == set()
 

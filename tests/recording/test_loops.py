@@ -63,7 +63,22 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+class ReversedWithoutACopy(Reversed):
+    @staticmethod
+    def forward(x, unused=None):
+        return x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient, None
+
+
 reverse = Reversed.apply
+reverse_without_a_copy = ReversedWithoutACopy.apply
 
 
 def plain(finish):
@@ -125,7 +140,15 @@ def with_a_gradient_penalty(finish):
 
 
 def with_a_custom_function(finish):
+    return lambda fabric, model, x, y: fabric.backward(finish(Reversed.apply(model(x)) - y))
+
+
+def with_a_custom_function_bound_earlier(finish):
     return lambda fabric, model, x, y: fabric.backward(finish(reverse(model(x)) - y))
+
+
+def with_a_custom_function_that_returns_its_input(finish):
+    return lambda fabric, model, x, y: fabric.backward(finish(reverse_without_a_copy(model(x)) - y))
 
 
 def with_a_checkpoint(finish, reentrant=False):
@@ -183,6 +206,8 @@ ITERATIONS = [
     with_a_given_gradient,
     with_a_gradient_penalty,
     with_a_custom_function,
+    with_a_custom_function_bound_earlier,
+    with_a_custom_function_that_returns_its_input,
     with_a_checkpoint,
     with_a_reentrant_checkpoint,
     with_a_tensor_subclass,

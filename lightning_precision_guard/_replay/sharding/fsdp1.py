@@ -44,7 +44,7 @@ def install_twins(units: list[Any], twins: Twins, precision: TwinPrecision, undo
         unit.training_state = type(unit.training_state).IDLE
         unit._post_backward_callback_queued = False
         unit._comm_hook = None
-        twins.reduction_switches.append((unit, "_sync_gradients"))
+        twins.reduction_switches.append((unit, "_sync_gradients", True))
         if not precision.casts_inputs:
             unit.mixed_precision = type(unit.mixed_precision)()
         if unit._handle:

@@ -33,7 +33,9 @@ def install_twins(units: list[Any], twins: Twins, precision: TwinPrecision, undo
         state._training_state = type(state._training_state).IDLE
         state._state_ctx.iter_forward_root = None
         state._state_ctx.post_backward_final_callback_queued = False
-        twins.reduction_switches.append((state._state_ctx, "is_last_backward"))
+        state._state_ctx.manual_backward_finalization_active = None
+        twins.reduction_switches.append((state._state_ctx, "is_last_backward", True))
+        twins.reduction_switches.append((state._state_ctx, "manual_backward_finalization", False))
         if not precision.casts_inputs:
             state._mp_policy = type(state._mp_policy)()
     for group in groups:
@@ -41,7 +43,7 @@ def install_twins(units: list[Any], twins: Twins, precision: TwinPrecision, undo
         if not precision.casts_weights:
             _gather_without_casts(group)
         switches = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")
-        twins.reduction_switches += [(group, name) for name in switches]
+        twins.reduction_switches += [(group, name, True) for name in switches]
 
 
 def _parameter_groups(state: Any) -> list[Any]:
@@ -70,7 +72,7 @@ def _install_twin(parameter: Any, twins: Twins, precision: TwinPrecision, undo: 
     parameter.sharded_state = type(parameter.sharded_state).SHARDED
     parameter.all_gather_outputs = []
     parameter._unsharded_inner_tensors = []
-    parameter.unsharded_accumulated_grad = None
+    vars(parameter)["unsharded_accumulated_grad"] = None  # Newer releases have a property, which reads the twin.
     vars(parameter).pop("_unsharded_param", None)
 
 
@@ -81,12 +83,15 @@ def _reset(group: Any) -> None:
     group._post_forward_indices = []
     group._all_gather_result = None
     group._partial_reduce_output = None
+    group._partial_reduce_output_layout = {}
+    group._post_backward_pending = False
     group._all_reduce_hook = None
     group._all_reduce_hook_stream = None
 
 
 def _gather_without_casts(group: Any) -> None:
-    group.mp_policy = type(group.mp_policy)()
-    for parameter in group.fsdp_params:
-        parameter.mp_policy = group.mp_policy
+    """Take away a group's mixed-precision policy. Older releases read the group's, and newer ones each weight's."""
+    no_casts = type(group.fsdp_params[0].mp_policy)()
+    for owner in (group, *group.fsdp_params):
+        owner.mp_policy = no_casts
     group._init_mp_dtypes()

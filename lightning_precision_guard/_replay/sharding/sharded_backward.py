@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._utils.patching import assign
+from ..._utils.patching import patch
 from ..._utils.torch_private import local_shard
 from ..gradients import Backward, Gradient
 from ..thread_state import unwatched
@@ -30,8 +30,8 @@ class ShardedBackward(Backward):
                 self._before_write(leaf)
         factor = self._factor if self.depth == 1 else None
         with ExitStack() as undo:
-            for owner, name in self._twins.reduction_switches if self.depth == 1 else ():
-                assign(undo, owner, name, True)
+            for owner, name, value in self._twins.reduction_switches if self.depth == 1 else ():
+                patch(undo, owner, name, value)
             if factor is not None:
                 self._scale_gradients(factor)
                 undo.callback(self._scale_gradients, 1 / factor)

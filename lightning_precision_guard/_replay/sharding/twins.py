@@ -30,8 +30,8 @@ class Twins:
     """Those of them that also replace the user's own references to a weight. A flat parameter is FSDP1's alone."""
     ids: set[int] = field(default_factory=set)
     """The ids of all twins, FSDP1's flat parameters included."""
-    reduction_switches: list[tuple[Any, str]] = field(default_factory=list)
-    """The attributes that have to be true in a backward pass, for it to leave each rank only its shards."""
+    reduction_switches: list[tuple[Any, str, bool]] = field(default_factory=list)
+    """The owner, name and value of each attribute that has a backward pass leave a rank only its shards."""
 
     def add(self, weight: Tensor, twin: Tensor) -> None:
         self.of_weights[id(weight)] = twin
