@@ -3,14 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.compiler import is_compiling
 
 from .._utils.frames import calling_frame, live_frames, module_of, nearest_frame
 from .._utils.patching import SharedContext, replace_all
 from . import switches
-from .program_choices import SetterCall
+from .program_choices import BlockPart, SetterCall
 
 _HISTORY = 100
 _BYSTANDERS = ("torch", "contextlib", __name__.partition(".")[0])
@@ -95,14 +95,13 @@ def _watched(setter: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _block_part(caller: FrameType, author: FrameType) -> Literal["__enter__", "__exit__"] | None:
+def _block_part(caller: FrameType, author: FrameType) -> BlockPart | None:
     """Return the method of a context manager in which a write is made, if any."""
     outermost = author.f_back or author  # For a manager that is written as a generator, this is contextlib's frame.
     for frame in live_frames(caller):
-        if frame.f_code.co_name == "__enter__":
-            return "__enter__"
-        if frame.f_code.co_name == "__exit__":
-            return "__exit__"
+        code = frame.f_code
+        if code.co_name in ("__enter__", "__exit__") and code.co_argcount:
+            return BlockPart(code.co_name, manager=id(frame.f_locals.get(code.co_varnames[0])))
         if frame is outermost:
             break
     return None

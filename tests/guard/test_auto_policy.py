@@ -1,5 +1,6 @@
 """``policy="auto"`` allows TF32 in the training step, except where the program has turned it off."""
 
+import inspect
 import pickle
 import warnings
 from contextlib import contextmanager
@@ -118,7 +119,18 @@ def exact_matmuls():
     torch.set_float32_matmul_precision(before)
 
 
-@pytest.mark.parametrize("block", [exact_matmuls, lambda: torch.backends.cudnn.flags(enabled=False)])
+@contextmanager
+def restores_more_than_it_sets():
+    matmul, cudnn = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    yield
+    torch.set_float32_matmul_precision(matmul)
+    torch.backends.cudnn.allow_tf32 = cudnn
+
+
+@pytest.mark.parametrize(
+    "block", [exact_matmuls, restores_more_than_it_sets, lambda: torch.backends.cudnn.flags(enabled=False)]
+)
 def test_a_block_that_puts_the_flags_back_is_no_choice(block):
     def use_block():
         with block():
@@ -203,6 +215,7 @@ def test_a_compiled_optimizer_step_keeps_the_flags_and_the_checks():
     assert guard.report.skipped == []
 
 
+@pytest.mark.skipif("warnings.warn" not in inspect.getsource(compile_fx._warn_tf32_disabled), reason="it only logs")
 def test_inductors_advice_to_turn_tf32_on_is_hidden_during_the_run(monkeypatch):
     def advise():
         with monkeypatch.context() as patch:
