@@ -13,7 +13,7 @@ from .._strict.functions import mark_function
 from .._strict.mixed_writes import mixed_writes
 from .._strict.module_names import check_patterns, named_modules
 from .._strict.pin_start import PinStart
-from .._utils.patching import assign
+from .._utils.patching import assign_shared
 from .context import RunContext
 from .state import new_pins
 
@@ -94,7 +94,7 @@ class RunMarks:
 
     def prepare_fallback(self, step: int) -> None:
         """Keep a fallback from breaking a graph that is older, or code that expects 16 bits."""
-        assign(self._undo, strict_state.run, "fallback_start", self._start_now(step))
+        assign_shared(self._undo, strict_state.run, "fallback_start", self._start_now(step))
         self._allow_mixed_writes()
 
     def _allow_mixed_writes(self) -> None:

@@ -22,7 +22,7 @@ from .._report.summary import UNCHECKED_FP8
 from .._strict import float8, strict_state
 from .._strict.region import HALF_WEIGHTS, is_marked
 from .._utils.force_eager import outside_dynamo
-from .._utils.patching import assign
+from .._utils.patching import assign_shared
 from .._utils.wording import listed
 from .context import RunContext
 from .run_flags import RunFlags
@@ -66,8 +66,8 @@ class RunPrecision:
         """Whether a batch may be dropped when its loss or its gradient is not finite."""
         self.rounds_training = False
         """Whether the policy or the framework reduces the precision of a training step."""
-        assign(flags.undo, strict_state.run, "half_weights", None)
-        assign(flags.undo, strict_state.run, "warn_of_half_weights", self._warn_of_half_weights)
+        assign_shared(flags.undo, strict_state.run, "half_weights", None)
+        assign_shared(flags.undo, strict_state.run, "warn_of_half_weights", self._warn_of_half_weights)
 
     def start(self, epoch: int, step: int) -> None:
         """Put the policy in force, and print the start line."""

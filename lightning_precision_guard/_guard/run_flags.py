@@ -11,7 +11,7 @@ from .._flags.program_choices import ProgramChoices, SetterCall
 from .._flags.watch import FlagWatch
 from .._policy import FP32, INHERIT, Policy, resolve_auto, switches_set_to
 from .._strict import strict_state
-from .._utils.patching import assign
+from .._utils.patching import assign_shared
 from .framework import RunSettings
 
 _INDUCTOR_ADVICE = "TensorFloat32 tensor cores for float32 matrix multiplication available but not enabled"
@@ -66,8 +66,8 @@ class RunFlags:
             _silence_inductor_advice(self.undo)
             self.undo.callback(self._release, 0)
             self.undo.callback(self._keep_changes, last)
-            assign(self.undo, strict_state.run, "stage_is_strict", False)
-            assign(self.undo, strict_state.run, "flags_stay_strict", False)
+            assign_shared(self.undo, strict_state.run, "stage_is_strict", False)
+            assign_shared(self.undo, strict_state.run, "flags_stay_strict", False)
             _open_runs.append(self)
             self.undo.callback(_open_runs.remove, self)
             self.undo.callback(self.watch.stop)

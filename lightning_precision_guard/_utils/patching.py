@@ -4,11 +4,22 @@ import operator
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 _ABSENT = object()
-_ended_overrides: dict[int, tuple[Any, Any]] = {}
-"""Each method of :func:`override_method` by its id, with what it has replaced, from its end until it is taken off."""
+
+
+@dataclass(eq=False)
+class _Layer:
+    """One change of an attribute that several runs or threads may change at a time."""
+
+    below: Any
+    """The value to put back, or ``_ABSENT``."""
+
+
+_layers: dict[tuple[int, str], list[_Layer]] = {}
+_layers_lock = threading.RLock()
 
 
 def patch(undo: ExitStack, owner: object, name: str, value: Any) -> None:
@@ -32,6 +43,12 @@ def assign(undo: ExitStack, owner: object, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
+def assign_shared(undo: ExitStack, owner: object, name: str, value: Any) -> None:
+    """Assign to an existing attribute until ``undo`` closes, where such assignments may end in any order."""
+    with _layers_lock:
+        _add_layer(undo, owner, name, getattr(owner, name), value)
+
+
 def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Route calls of a method through ``wrapper(method, *args, **kwargs)``, until ``undo`` closes."""
     patch(undo, owner, name, _Wrapped(wrapper, getattr(owner, name)))
@@ -42,19 +59,29 @@ def override_method(undo: ExitStack, cls: type, name: str, make: Callable[[Any],
 
     Overrides of one method may end in any order. One that lies under a later one stays until that ends too.
     """
-    previous = vars(cls).get(name, _ABSENT)
-    method = make(getattr(cls, name))
+    with _layers_lock:
+        _add_layer(undo, cls, name, vars(cls).get(name, _ABSENT), make(getattr(cls, name)))
+
+
+def _add_layer(undo: ExitStack, owner: object, name: str, below: Any, value: Any) -> None:
+    """Set an attribute until ``undo`` closes. A layer that ends out of turn hands what it has found to the next."""
+    setattr(owner, name, value)
+    layer = _Layer(below)
+    layers = _layers.setdefault((id(owner), name), [])
+    layers.append(layer)
 
     def take_off() -> None:
-        _ended_overrides[id(method)] = method, previous
-        while ended := _ended_overrides.pop(id(vars(cls).get(name)), None):
-            _, below = ended
-            if below is _ABSENT:
-                delattr(cls, name)
+        with _layers_lock:
+            if layer is not layers[-1]:
+                layers[layers.index(layer) + 1].below = layer.below
+            elif layer.below is _ABSENT:
+                delattr(owner, name)
             else:
-                setattr(cls, name, below)
+                setattr(owner, name, layer.below)
+            layers.remove(layer)
+            if not layers:
+                del _layers[id(owner), name]
 
-    setattr(cls, name, method)
     undo.callback(take_off)
 
 

@@ -14,7 +14,12 @@ from lightning.fabric.loggers import CSVLogger
 from lightning.fabric.plugins import MixedPrecision
 from lightning.fabric.utilities.throughput import _plugin_to_compute_dtype
 
-from lightning_precision_guard import PrecisionDivergenceWarning, PrecisionGuardPlugin, PrecisionGuardWarning
+from lightning_precision_guard import (
+    PrecisionDivergenceWarning,
+    PrecisionGuardPlugin,
+    PrecisionGuardWarning,
+    strict_fp32,
+)
 from tests.adapters.fabric.loops import (
     FragileNetwork,
     Rows,
@@ -280,3 +285,14 @@ def test_csv_rows_without_a_step_keep_their_numbers():
         rows = list(csv.DictReader(file))
     assert [row["step"] for row in rows if row["own"]] == list("01234")
     assert [row["step"] for row in rows if row["precision/loss_fp32"]] == list("0124")
+
+
+def test_two_guards_that_end_out_of_turn_leave_marks_as_they_were():
+    first = PrecisionGuardPlugin(precision="bf16-true").__enter__()
+    set_up(make_fabric(first), network())
+    with PrecisionGuardPlugin(precision="bf16-true") as second:
+        set_up(make_fabric(second), network())
+        first.restore()
+    with guard_warnings() as told:
+        assert strict_fp32(torch.square)(torch.ones(2)).dtype == torch.float32
+    assert told == []
