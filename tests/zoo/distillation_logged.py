@@ -1,7 +1,7 @@
 """A pruned copy of a teacher is distilled from it.
 
 The CPU's autocast leaves log_softmax in bf16, so the small KL divergence is logged with an error as large as itself,
-and often below zero. The student ends as well as in FP32.
+and often below zero. The student ends nearly as well as in FP32.
 """
 
 import copy
@@ -24,6 +24,8 @@ SHOWS_IN = "validation"
 HARMLESS_ON_CUDA = "CUDA's autocast runs log_softmax in float32"
 VAL_METRIC = "val_loss"
 HIGHER_IS_BETTER = False
+# The pin leaves the hidden layers in bf16. The student then scores 8% worse in FP32, and 15% worse as trained.
+MARGIN = 1.25
 STEPS = 264
 VALIDATE_EVERY = 24
 
