@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -324,7 +325,7 @@ def test_lightning_is_never_imported():
 def test_under_torchrun_a_fault_on_one_rank_is_cured_on_all():
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     done = subprocess.run([*command, "--nproc-per-node=2", SCRIPT], capture_output=True, text=True, check=True)
-    lines = sorted(done.stdout.splitlines())
+    lines = sorted(re.findall(r"rank=.*", done.stdout))  # Some releases of gloo print there too.
     assert lines == [f"rank={rank} culprit=spread pins=1 same_bits=True lightning=False" for rank in (0, 1)]
     assert done.stderr.count("differs from FP32 at step 0 on rank 1") == 1
 
