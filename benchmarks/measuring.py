@@ -1,12 +1,16 @@
 """Measures time and memory, and interleaves training runs so that their times can be compared."""
 
+import ctypes
+import gc
 import itertools
+import re
 import statistics
 import threading
 import time
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from unittest import mock
 
 import lightning as L
@@ -15,6 +19,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from lightning_precision_guard import precision_policy
 from lightning_precision_guard._flags import device_state
+
+_M_MMAP_THRESHOLD = -3
+_RESET_PEAK = "5"
 
 
 def now(device):
@@ -37,6 +44,25 @@ def peak_bytes(work, device="cpu"):
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(itertools.accumulate(changes, initial=0))
+
+
+def peak_resident_bytes(work):
+    """The most memory that the process holds during ``work``, above what it held before. It needs Linux and glibc.
+
+    Unlike the profiler, this sees what other threads free, as gloo's do. It leaves the process's allocations slow.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 4096)  # Each freed tensor then goes back to the system at once.
+    gc.collect()
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text(_RESET_PEAK)
+    before = _resident_peak()
+    work()
+    return _resident_peak() - before
+
+
+def _resident_peak():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """What a check costs under FSDP2, on several CPU processes that talk over gloo."""
 
-import gc
 import os
 import pickle
 import statistics
@@ -19,7 +18,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks.measuring import peak_bytes, tf32_hardware, typical_ratio
+from benchmarks.measuring import peak_resident_bytes, tf32_hardware, typical_ratio
 from benchmarks.models import MODELS, Block, tiny
 from lightning_precision_guard import LoopGuard
 
@@ -70,16 +69,22 @@ def _train(make_module, steps, **options):
     return times, sum(weight.to_local().nbytes for weight in module.parameters())
 
 
-def _time_and_memory(name, checks):
-    make_module = MODELS[name]
-    times, shard = _train(make_module, 2 * checks, check_every_n_steps=2)
+def _time(name, checks):
+    times, _ = _train(MODELS[name], 2 * checks, check_every_n_steps=2)
     checked, plain = times[0::2], times[1::2]
-    peaks = []
-    for shadow in (False, True):
-        gc.collect()
-        peaks.append(peak_bytes(partial(_train, make_module, 2, shadow=shadow)))
-    step = f"{statistics.median(plain[2:]) * 1e3:.0f} ms"
-    return step, f"{typical_ratio(checked, plain) - 1:.2f} steps", f"{(peaks[1] - peaks[0]) / shard:.2f}"
+    return f"{statistics.median(plain[2:]) * 1e3:.0f} ms", f"{typical_ratio(checked, plain) - 1:.2f} steps"
+
+
+def _memory(name, repeats):
+    train = partial(_train, MODELS[name], 2)
+
+    def extra_bytes():
+        return peak_resident_bytes(train) - peak_resident_bytes(partial(train, shadow=False))
+
+    shards = []
+    peak_resident_bytes(lambda: shards.append(train()[1]))  # The first run also imports and caches.
+    copies = sorted(extra_bytes() / shards[0] for _ in range(repeats))
+    return f"{statistics.median(copies):.2f} ({copies[0]:.2f} to {copies[-1]:.2f})"
 
 
 def sharded(setting):
@@ -87,7 +92,8 @@ def sharded(setting):
     yield "model", "step", "check", "memory"
     for name in ("ResNet-18", "transformer"):
         if name in setting.names:
-            yield name, *_on_ranks(2, partial(_time_and_memory, name, setting.steps(20)))
+            time_columns = _on_ranks(2, partial(_time, name, setting.steps(20)))
+            yield name, *time_columns, _on_ranks(2, partial(_memory, name, setting.steps(3, least=1)))
 
 
 @contextmanager
