@@ -18,10 +18,14 @@ from .._strict import strict_state
 from .._strict.code_swaps import intercept
 from .._strict.operations import StrictOperations
 from .._utils.containers import is_tensor, leaves, replace_leaves
-from .._utils.patching import assign
+from .._utils.patching import assign, override_method
 from .._utils.torch_private import autograd_function_of, is_operator, plain_torch, tree_map_only, wrap_operator
 from .._utils.user_code import find_functions, origin_of, short_path
 from .upcast_operators import keeping_casts
+
+
+def _wrapped_apply(wrapper: Callable[..., Any], apply: Callable[..., Any]) -> Any:
+    return staticmethod(lambda *args, **kwargs: wrapper(apply, args, kwargs))
 
 
 @dataclass
@@ -46,10 +50,7 @@ class HalfKernel:
         elif is_operator(self.target):
             wrap_operator(self.target, wrapper, undo)
         else:  # All autograd functions inherit the same `apply`, so only this class is given a wrapped one.
-            apply = self.target.apply
-            own = vars(self.target).get("apply")
-            undo.callback(lambda: setattr(self.target, "apply", own) if own else delattr(self.target, "apply"))
-            self.target.apply = staticmethod(lambda *args, **kwargs: wrapper(apply, args, kwargs))
+            override_method(undo, self.target, "apply", partial(_wrapped_apply, wrapper))
 
     def _call(self, thread: int, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != thread or self._is_running:  # A mode passes an operator on by calling it again.
