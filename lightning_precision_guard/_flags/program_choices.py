@@ -39,6 +39,7 @@ class ProgramChoices:
         """What was turned off before each open block, by its manager."""
         self._last_part: BlockPart | None = None
         self._to_restore: set[str] | None = None
+        """While a block is ending, what was turned off before it."""
         self._last_calls: dict[str, tuple[SetterCall, bool]] = {}
 
     def follow(self, call: SetterCall) -> None:
@@ -52,7 +53,10 @@ class ProgramChoices:
                 self.turned_off.discard(switch)
 
     def _begin(self, part: BlockPart | None) -> None:
-        """Note the first write of a block's start or end. Its end may make more writes than its start did."""
+        """Save the choices when a block starts, and look them up when it ends. None is a write outside any block.
+
+        This is done once for all writes of a start or an end, since the end may make more writes than the start did.
+        """
         self._last_part = part
         self._to_restore = None
         if part and part.method == "__enter__":

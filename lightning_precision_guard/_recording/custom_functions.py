@@ -54,7 +54,10 @@ def _tensors_of(*args: Any) -> tuple[Any, ...]:
 
 
 def _intercept_next_forward(undo: ExitStack, context: BackwardCFunction, get_listener: GetListener) -> None:
-    """Take the ``forward`` that torch is about to call, having made ``context`` for it, for the whole call."""
+    """Hand the next call of a custom function's ``forward`` to the listener, as if it were the call of ``apply``.
+
+    torch makes ``context`` just before it calls ``forward``. That is the only sign of an unpatched ``apply``.
+    """
     cls: Any = autograd_function_of(context)
     own_listener = get_listener()
     is_grad_enabled = torch.is_grad_enabled()

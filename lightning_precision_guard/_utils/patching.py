@@ -57,7 +57,7 @@ def wrap(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any])
 def override_method(undo: ExitStack, cls: type, name: str, make: Callable[[Any], Any]) -> None:
     """Give a class the method ``make(original)`` until ``undo`` closes. The original may be an inherited one.
 
-    Overrides of one method may end in any order. One that lies under a later one stays until that ends too.
+    Overrides of one method may end in any order. If an earlier one ends first, the later one goes on calling it.
     """
     with _layers_lock:
         _add_layer(undo, cls, name, vars(cls).get(name, _ABSENT), make(getattr(cls, name)))

@@ -31,7 +31,7 @@ class Twins:
     ids: set[int] = field(default_factory=set)
     """The ids of all twins, FSDP1's flat parameters included."""
     reduction_switches: list[tuple[Any, str, bool]] = field(default_factory=list)
-    """The owner, name and value of each attribute that has a backward pass leave a rank only its shards."""
+    """Attributes to set during a backward pass, as owner, name and value, so that FSDP reduces and reshards in it."""
 
     def add(self, weight: Tensor, twin: Tensor) -> None:
         self.of_weights[id(weight)] = twin
